@@ -1,0 +1,26 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* The properties of -object speculation. */
+#ifndef SPECULATION_CONFIG_H
+#define SPECULATION_CONFIG_H
+
+#include "qapi/qapi-builtin-types.h"
+
+/* SpeculationProperties in the schema documents the members. */
+typedef struct SpecConfig {
+    char *journal; /* NULL: beside the first writable image */
+    uint64_t journal_size;
+    bool xsync;
+    bool rollback;
+    bool eager_commit;
+    strList *allow;
+    uint64_t held_limit;
+    uint64_t layer_limit; /* 0: the size of guest RAM */
+} SpecConfig;
+
+/*
+ * NULL without the object.  Set before any chardev, disk, netdev or RAM is
+ * created, and constant from then on.
+ */
+extern const SpecConfig *spec_config;
+
+#endif
