@@ -1,0 +1,106 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""The specvm command: each verb is a call into the library."""
+
+import json
+import logging
+import sys
+from typing import NoReturn
+
+import click
+
+from specvm.errors import Error
+from specvm.report import format_status
+from specvm.units import parse_duration
+from specvm.vm import Input, connect
+
+_domain = click.argument("domain")
+_id = click.argument("id", type=click.IntRange(min=1, max=2**64 - 1))
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="specvm", prog_name="specvm")
+def cli() -> None:
+    """Let a VM run ahead while its output is held, then commit or roll back.
+
+    DOMAIN is the path of the VM's QMP socket, such as ./qmp.sock.
+    """
+
+
+@cli.command()
+@_domain
+@click.option(
+    "--deadline",
+    type=parse_duration,
+    metavar="DURATION",
+    help="Fail the speculation if it is still open after this long: 30s, 1h30m.  [default: 10m]",
+)
+def begin(domain: str, deadline: float | None) -> None:
+    """Begin a speculation and print its id."""
+    with connect(domain) as vm:
+        try:
+            speculation = vm.begin(deadline=deadline)
+        except ValueError as error:
+            raise click.BadParameter(str(error), param_hint="'--deadline'") from None
+        click.echo(speculation.id)
+
+
+@cli.command()
+@_domain
+@_id
+def commit(domain: str, id: int) -> None:
+    """Keep what speculation ID did, and release its output."""
+    with connect(domain) as vm:
+        vm.commit(id)
+
+
+@cli.command()
+@_domain
+@_id
+@click.option(
+    "--input",
+    type=click.Choice(["replay", "drop"]),
+    default="replay",
+    show_default=True,
+    help="What becomes of the input that arrived meanwhile.",
+)
+def fail(domain: str, id: int, input: Input) -> None:
+    """Roll the VM back to where speculation ID began."""
+    with connect(domain) as vm:
+        vm.fail(id, input=input)
+
+
+@cli.command()
+@_domain
+@click.option("--json", "as_json", is_flag=True, help="Print the reply to query-speculation.")
+def status(domain: str, as_json: bool) -> None:
+    """Show what is open, what is held, and why."""
+    with connect(domain) as vm:
+        if as_json:
+            click.echo(json.dumps(vm.qmp("query-speculation"), indent=2))
+        else:
+            click.echo(format_status(vm.status()))
+
+
+def _exit(message: str, code: int) -> NoReturn:
+    click.echo("specvm: " + " ".join(message.splitlines()), err=True)
+    sys.exit(code)
+
+
+def main() -> None:
+    """Exit with 0 on success, 1 on an error and 2 on wrong usage."""
+    # qemu.qmp logs the errors that it also raises.
+    logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)
+    try:
+        sys.exit(cli(prog_name="specvm", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "specvm"
+        _exit(f"{error.format_message().rstrip('.')}. See '{command} --help'.", error.exit_code)
+    except click.ClickException as error:
+        _exit(error.format_message(), error.exit_code)
+    except click.Abort:
+        _exit("interrupted", 130)
+    except Error as error:
+        _exit(str(error), 1)

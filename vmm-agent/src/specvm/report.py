@@ -1,0 +1,53 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""A VM's status as text for people."""
+
+from collections.abc import Iterator
+
+from specvm.status import Channel, Status, Timing
+from specvm.units import format_duration, format_size
+
+
+def format_status(status: Status) -> str:
+    return "\n".join(f"{label + ':':<12}{text}" for label, text in _rows(status))
+
+
+def _rows(status: Status) -> Iterator[tuple[str, str]]:
+    if not status.open:
+        yield "open", "none" if status.rollback_enabled else "none (rollback=off)"
+    for each in status.open:
+        age, left = format_duration(each.age), format_duration(each.time_left)
+        yield "open", f"{each.id}, began {age} ago, fails in {left}"
+    holding = [channel for channel in status.channels if channel.held_items]
+    if not holding:
+        yield "held", "nothing"
+    for channel in holding:
+        yield "held", _held(channel)
+    if status.waiting:
+        yield "VM waits", ", ".join(status.waiting)
+    if allowed := sorted({channel.name for channel in status.channels if channel.allow}):
+        yield "allowed", ", ".join(allowed)
+    yield "pauses", _timing(status.pause)
+    yield "rollbacks", _timing(status.rollback)
+    yield "memory", format_size(status.memory.private_bytes + status.memory.layer_bytes) + " extra"
+    yield "xsync", "on" if status.xsync else "off"
+    if journal := status.journal:
+        used, size = format_size(journal.used), format_size(journal.size)
+        yield "journal", f"{journal.path}, {used} of {size} used"
+
+
+def _held(channel: Channel) -> str:
+    return (
+        f"{channel.name}, {format_size(channel.held_bytes)} for "
+        f"{format_duration(channel.held_for)}, "
+        f"waits for {' and '.join(channel.waits_for) or 'its receiver'}"
+    )
+
+
+def _timing(timing: Timing) -> str:
+    if not timing.count:
+        return "none"
+    return (
+        f"{timing.count}, last {format_duration(timing.last)}, "
+        f"mean {format_duration(timing.total / timing.count)}, "
+        f"longest {format_duration(timing.max)}"
+    )

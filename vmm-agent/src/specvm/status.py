@@ -1,0 +1,128 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""The reply to query-speculation. Times are in seconds, sizes in bytes.
+
+Kinds, sources and reasons stay strings, so that a newer QEMU can add to them.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class OpenSpeculation:
+    """Neither committed nor failed. It fails by itself after `time_left`."""
+
+    id: int
+    age: float
+    time_left: float
+
+
+@dataclass(frozen=True)
+class Mark:
+    """Output takes the `current` mark of a source, and leaves once that is `committed`."""
+
+    current: int
+    committed: int
+
+
+@dataclass(frozen=True)
+class Channel:
+    """One ordered stream of output. `held_for` and `waits_for` tell of its oldest item."""
+
+    name: str
+    kind: str
+    allow: bool
+    held_items: int
+    held_bytes: int
+    held_for: float
+    waits_for: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Timing:
+    """How long the vCPUs were stopped for one kind of operation."""
+
+    count: int
+    last: float
+    max: float
+    total: float
+    last_pages: int
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Host memory that checkpoints use, on top of guest RAM."""
+
+    copy_on_write: bool
+    private_bytes: int
+    layer_bytes: int
+
+
+@dataclass(frozen=True)
+class Journal:
+    path: str
+    size: int
+    used: int
+
+
+@dataclass(frozen=True)
+class Status:
+    xsync: bool
+    rollback_enabled: bool
+    open: tuple[OpenSpeculation, ...]
+    marks: Mapping[str, Mark]
+    held_bytes: int
+    input_bytes: int
+    channels: tuple[Channel, ...]
+    waiting: tuple[str, ...]
+    pause: Timing
+    rollback: Timing
+    resets: int
+    memory: Memory
+    journal: Journal | None
+
+
+def parse_status(info: Mapping[str, Any]) -> Status:
+    memory = info["memory"]
+    journal = info.get("journal")
+    return Status(
+        xsync=info["xsync"],
+        rollback_enabled=info["rollback-enabled"],
+        open=tuple(
+            OpenSpeculation(each["id"], each["age-ms"] / 1e3, each["deadline-ms"] / 1e3)
+            for each in info["open"]
+        ),
+        marks={each["source"]: Mark(each["current"], each["committed"]) for each in info["marks"]},
+        held_bytes=info["held-bytes"],
+        input_bytes=info["input-bytes"],
+        channels=tuple(_parse_channel(each) for each in info["channels"]),
+        waiting=tuple(info["waiting"]),
+        pause=_parse_timing(info["pause"]),
+        rollback=_parse_timing(info["rollback"]),
+        resets=info["resets"],
+        memory=Memory(memory["copy-on-write"], memory["private-bytes"], memory["layer-bytes"]),
+        journal=Journal(journal["path"], journal["size"], journal["used"]) if journal else None,
+    )
+
+
+def _parse_channel(info: Mapping[str, Any]) -> Channel:
+    return Channel(
+        name=info["name"],
+        kind=info["kind"],
+        allow=info["allow"],
+        held_items=info["held-items"],
+        held_bytes=info["held-bytes"],
+        held_for=info["held-ms"] / 1e3,
+        waits_for=tuple(info["waits-for"]),
+    )
+
+
+def _parse_timing(info: Mapping[str, Any]) -> Timing:
+    return Timing(
+        count=info["count"],
+        last=info["last-ns"] / 1e9,
+        max=info["max-ns"] / 1e9,
+        total=info["total-ns"] / 1e9,
+        last_pages=info["last-pages"],
+    )

@@ -1,0 +1,117 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""A running VM and its speculations."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal, Self
+
+from specvm.errors import Error, MonitorError
+from specvm.monitor import Event, Monitor, SocketMonitor
+from specvm.status import Status, parse_status
+
+Input = Literal["replay", "drop"]
+
+_SHORTEST_DEADLINE = 0.001
+_LONGEST_DEADLINE = 7 * 24 * 3600
+
+
+def connect(domain: str | os.PathLike[str], *, timeout: float = 60) -> "VM":
+    """Connect to the QMP socket at a path. A command may take `timeout` seconds.
+
+    A string must contain a slash: those without are kept for libvirt's domains,
+    whose names cannot have one.
+    """
+    if isinstance(domain, str) and "/" not in domain:
+        raise MonitorError(
+            f"{domain}: not a path. Name the VM's QMP socket, such as './{domain or 'qmp.sock'}'."
+        )
+    return VM(SocketMonitor(os.fspath(domain), timeout))
+
+
+class VM:
+    """A connection to one VM, from `connect`. Use it from one thread at a time."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Disconnect. Open speculations stay open until their deadlines."""
+        self._monitor.close()
+
+    def begin(self, *, deadline: float | None = None) -> "Speculation":
+        """Take a checkpoint and hold output from now on.
+
+        The speculation fails by itself after `deadline` seconds, 10 minutes by default.
+        """
+        arguments = None
+        if deadline is not None:
+            if not _SHORTEST_DEADLINE <= deadline <= _LONGEST_DEADLINE:
+                raise ValueError(f"a deadline must be from 1 ms to 7 days, not {deadline:g} s")
+            arguments = {"deadline-ms": round(deadline * 1000)}
+        return Speculation(self, self.qmp("speculation-begin", arguments)["id"])
+
+    def commit(self, id: int) -> None:
+        """Keep what a speculation did. Its output leaves once no earlier one is open."""
+        self.qmp("speculation-commit", {"id": id})
+
+    def fail(self, id: int, *, input: Input = "replay") -> None:
+        """Roll back to where a speculation began, undoing all later ones too."""
+        self.qmp("speculation-fail", {"id": id, "input": input})
+
+    @contextmanager
+    def speculate(self, *, deadline: float | None = None) -> Iterator["Speculation"]:
+        """Begin, then commit at the end of the block, or fail if the block raises.
+
+        The block may also commit or fail by itself.
+        """
+        attempt = self.begin(deadline=deadline)
+        try:
+            yield attempt
+        except BaseException as exception:
+            try:
+                if not attempt._resolved:
+                    attempt.fail()
+            except Error as error:
+                exception.add_note(f"Could not fail speculation {attempt.id}: {error}")
+            raise
+        if not attempt._resolved:
+            attempt.commit()
+
+    def status(self) -> Status:
+        """What is open, what is held and why, and what it has cost."""
+        return parse_status(self.qmp("query-speculation"))
+
+    def next_event(self, timeout: float | None = None) -> Event | None:
+        """The oldest unread QMP event, or None if none comes in `timeout` seconds."""
+        return self._monitor.next_event(timeout)
+
+    def qmp(self, command: str, arguments: Mapping[str, object] | None = None) -> Any:
+        """Run any QMP command, and return its result."""
+        return self._monitor.execute(command, arguments)
+
+
+class Speculation:
+    """One speculation, from `VM.begin` or `VM.speculate`."""
+
+    def __init__(self, vm: VM, id: int) -> None:
+        self.id = id
+        self._vm = vm
+        self._resolved = False
+
+    def __repr__(self) -> str:
+        return f"<Speculation {self.id}>"
+
+    def commit(self) -> None:
+        self._vm.commit(self.id)
+        self._resolved = True
+
+    def fail(self, *, input: Input = "replay") -> None:
+        self._vm.fail(self.id, input=input)
+        self._resolved = True
