@@ -1,0 +1,77 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""The small guest: busybox, the agent from guest/, and the modules that a machine needs."""
+
+import functools
+import stat
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path, PurePosixPath
+
+from lab import kernel as kernel_module
+from lab.cache import cached
+from lab.host import run
+from lab.kernel import kernel
+from lab.packages import unpacked
+
+_GUEST = Path(__file__).parent / "guest"
+_CFLAGS = ("-O2", "-static", "-pthread", "-s", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Werror")
+
+_Entry = tuple[str, int, bytes]
+
+
+@functools.cache
+def agent_binary() -> Path:
+    """The agent, linked statically so that it runs in any guest."""
+
+    def compile_agent(folder: Path) -> None:
+        run("gcc", *_CFLAGS, "-o", folder / "agent", *sorted(_GUEST.glob("*.c")))
+
+    return cached("agent", [*_CFLAGS, *sorted(_GUEST.glob("*.[ch]"))], compile_agent) / "agent"
+
+
+def initramfs(modules: Sequence[str] = (), files: Mapping[str, Path] | None = None) -> Path:
+    """An archive that loads `modules` in order and starts the agent.
+
+    `files` maps further paths in the guest to files on the host. The archive is not
+    compressed, because an emulated guest would spend longer on that than on the rest.
+    """
+    busybox = next(unpacked("busybox-static").glob("**/bin/busybox"))
+    content = {"init": _GUEST / "init", "bin/agent": agent_binary(), "bin/busybox": busybox}
+    content |= {name.lstrip("/"): path for name, path in (files or {}).items()}
+
+    def entries() -> Iterator[_Entry]:
+        for name in ("dev", "proc", "sys", "tmp", "mnt"):
+            yield name, stat.S_IFDIR | 0o755, b""
+        for applet in run(busybox, "--list").split():
+            if f"bin/{applet}" not in content:
+                yield f"bin/{applet}", stat.S_IFLNK | 0o777, b"busybox"
+        for name, path in content.items():
+            yield name, stat.S_IFREG | 0o755, path.read_bytes()
+        for index, (name, module) in enumerate(kernel().load_order(modules).items()):
+            yield f"modules/{index:02}-{name}.ko", stat.S_IFREG | 0o644, module
+
+    def write(folder: Path) -> None:
+        (folder / "initramfs").write_bytes(b"".join(_cpio(_with_folders(entries()))))
+
+    recipe = [Path(__file__), Path(kernel_module.__file__)]
+    inputs = [*recipe, kernel().release, " ".join(modules), *content, *content.values()]
+    return cached("initramfs", inputs, write) / "initramfs"
+
+
+def _with_folders(entries: Iterator[_Entry]) -> Iterator[_Entry]:
+    made = {"."}
+    for entry in entries:
+        for parent in map(str, reversed(PurePosixPath(entry[0]).parents)):
+            if parent not in made:
+                made.add(parent)
+                yield parent, stat.S_IFDIR | 0o755, b""
+        yield entry
+
+
+def _cpio(entries: Iterator[_Entry]) -> Iterator[bytes]:
+    """The "newc" format, as in Linux's Documentation/driver-api/early-userspace/."""
+    for inode, (name, mode, data) in enumerate([*entries, ("TRAILER!!!", 0, b"")], start=1):
+        path = name.encode() + b"\0"
+        fields = (inode, mode, 0, 0, 1, 0, len(data), 0, 0, 0, 0, len(path), 0)
+        header = b"070701" + b"".join(b"%08x" % field for field in fields) + path
+        for part in (header, data):
+            yield part + bytes(-len(part) % 4)

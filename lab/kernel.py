@@ -1,0 +1,72 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""The guests' kernel: Debian's stock Linux 6.12, and its modules."""
+
+import functools
+import lzma
+import re
+import struct
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from lab.host import LabError
+from lab.packages import package_fields, unpacked
+
+# Debian 12 has 6.12 beside its own kernel; in Debian 13 it is the default.
+_METAPACKAGES = ("linux-image-6.12-amd64", "linux-image-amd64")
+_SIGNATURE_END = b"~Module signature appended~\n"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    release: str
+    image: Path
+    modules: Path  # as /lib/modules/RELEASE, without depmod's files
+
+    def load_order(self, names: Iterable[str]) -> dict[str, bytes]:
+        """The named modules, each after those that it needs, ready for insmod."""
+        files = {_module_name(path.name): path for path in self.modules.rglob("*.ko*")}
+        built_in = (self.modules / "modules.builtin").read_text().split()
+        present = {_module_name(Path(path).name) for path in built_in}
+        ordered: dict[str, bytes] = {}
+
+        def add(name: str) -> None:
+            if name in ordered or name in present:
+                return
+            if name not in files:
+                raise LabError(f"Linux {self.release} has no module {name}")
+            module = _read_module(files[name])
+            needs = re.search(rb"\0depends=([\w,-]+)\0", module)
+            for needed in needs[1].decode().split(",") if needs else ():
+                add(_module_name(needed))
+            ordered[name] = module
+
+        for name in names:
+            add(_module_name(name))
+        return ordered
+
+
+@functools.cache
+def kernel() -> Kernel:
+    for metapackage in _METAPACKAGES:
+        if depends := package_fields(metapackage).get("Depends"):
+            root = unpacked(depends.split()[0])
+            (image,) = root.glob("boot/vmlinuz-*")
+            release = image.name.removeprefix("vmlinuz-")
+            modules = (root / prefix / "modules" / release for prefix in ("usr/lib", "lib"))
+            return Kernel(release, image, next(path for path in modules if path.exists()))
+    raise LabError(f"apt knows neither {' nor '.join(_METAPACKAGES)}. Run 'apt-get update'.")
+
+
+def _module_name(file_name: str) -> str:
+    return file_name.split(".")[0].replace("-", "_")
+
+
+def _read_module(path: Path) -> bytes:
+    """Unpacking a module and checking its signature are slow in an emulated guest."""
+    module = lzma.decompress(path.read_bytes()) if path.suffix == ".xz" else path.read_bytes()
+    if module.endswith(_SIGNATURE_END):
+        module = module.removesuffix(_SIGNATURE_END)
+        (signature_size,) = struct.unpack(">8xI", module[-12:])
+        module = module[: -12 - signature_size]
+    return module

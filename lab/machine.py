@@ -1,0 +1,85 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""A VM's description, and the QEMU arguments that follow from it."""
+
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from lab.devices import Device, Wiring, escape
+from lab.initramfs import initramfs
+from lab.kernel import kernel
+from lab.packages import unpacked
+
+# Leaves out what is slow under emulation, and traffic that nobody asked for.
+KERNEL_ARGS = (
+    "console=ttyS0 quiet mitigations=off nokaslr no_timer_check tsc=reliable cryptomgr.notests "
+    "init_on_alloc=0 rodata=off audit=0 lsm=capability ipv6.disable=1 scsi_mod.scan=sync"
+)
+
+
+def default_accelerator() -> str:
+    """KVM only where the CPU itself virtualises: software variants cannot boot our guests."""
+    return "kvm" if re.search(r"\b(vmx|svm)\b", Path("/proc/cpuinfo").read_text()) else "tcg"
+
+
+@dataclass(frozen=True)
+class Machine:
+    """By default a small busybox guest with a console, the agent and a speculation object."""
+
+    type: str = "q35"  # may go on with machine options
+    cpus: int = 1
+    memory_mib: int = 192
+    firmware: Literal["bios", "uefi"] = "bios"
+    accelerator: str = field(default_factory=default_accelerator)
+    cpu: str = "qemu64,+rdrand"  # without RDRAND, the guest is slow to seed its generator
+    devices: Sequence[Device] = ()
+
+    # Properties of the object, or None for no object. "allow" defaults to the agent.
+    speculation: Mapping[str, object] | None = field(default_factory=dict)
+
+    modules: Sequence[str] = ()  # beside the drivers of the devices
+    files: Mapping[str, Path] = field(default_factory=dict)  # to add to the initramfs
+    initrd: Path | None = None  # in place of the small guest
+    kernel_args: str = ""
+
+    def wire(self, folder: Path) -> Wiring:
+        """Prepare a start of this machine, with its sockets and logs in `folder`."""
+        wiring = Wiring(folder)
+        wiring.args += ["-nodefaults", "-no-user-config", "-display", "none"]
+        wiring.args += ["-machine", self.type, "-accel", self.accelerator, "-cpu", self.cpu]
+        wiring.args += ["-smp", str(self.cpus), "-m", f"{self.memory_mib}M"]
+        if self.speculation is not None:
+            properties = {"allow": ["agent"], **self.speculation}
+            wiring.add("-object", {"qom-type": "speculation", "id": "spec", **properties})
+        if self.firmware == "uefi":
+            _plug_uefi(wiring)
+        _plug_console_and_agent(wiring)
+        for device in self.devices:
+            device.plug(wiring)
+
+        modules = list(dict.fromkeys([*wiring.modules, *self.modules]))
+        wiring.args += ["-kernel", str(kernel().image)]
+        wiring.args += ["-initrd", str(self.initrd or initramfs(modules, self.files))]
+        wiring.args += ["-append", f"{KERNEL_ARGS} {self.kernel_args}"]
+        return wiring
+
+
+def _plug_console_and_agent(wiring: Wiring) -> None:
+    wiring.args += ["-chardev", f"file,id=console,path={escape(wiring.folder / 'console.log')}"]
+    wiring.add("-device", {"driver": "isa-serial", "chardev": "console"})
+    wiring.add_socket_chardev("agent")
+    wiring.add("-device", {"driver": "virtio-serial-pci", "id": "ports", "max_ports": 8})
+    wiring.add("-device", {"driver": "virtserialport", "chardev": "agent", "name": "agent"})
+
+
+def _plug_uefi(wiring: Wiring) -> None:
+    ovmf = unpacked("ovmf") / "usr/share/OVMF"
+    variables = shutil.copy(ovmf / "OVMF_VARS_4M.fd", wiring.folder / "uefi-variables.fd")
+    code = ovmf / "OVMF_CODE_4M.fd"
+    wiring.args += ["-drive", f"if=pflash,format=raw,readonly=on,file={escape(code)}"]
+    wiring.args += ["-drive", f"if=pflash,format=raw,file={escape(variables)}"]
+    wiring.modules.append("efivarfs")
+    wiring.setup.append("mount -t efivarfs efivars /sys/firmware/efi/efivars")
