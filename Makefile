@@ -1,0 +1,46 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+# The project's verbs. Each does its own set-up; see docs/building.md.
+
+export PATH := $(CURDIR)/build/venv/bin:$(PATH)
+
+MESON = build/venv/bin/meson
+PYTHON = build/venv/bin/python3
+PYTEST = $(PYTHON) -m pytest
+
+.PHONY: all demo test test-quick test-long test-core lint bench clean setup lab
+.NOTPARALLEL:
+
+all: setup
+	@$(MESON) compile -C build/meson qemu
+
+demo: lab
+	@$(PYTHON) -m demo $(ARGS)
+
+test: lint test-core lab
+	@$(PYTEST) -n 2 -m 'not long' $(ARGS)
+
+test-quick: test-core lab
+	@$(PYTEST) -n 2 -m quick $(ARGS)
+
+test-long: lab
+	@$(PYTEST) -m long $(ARGS)
+
+test-core: setup
+	@$(MESON) test -C build/meson --print-errorlogs
+
+lint: setup
+	@scripts/lint.sh
+
+bench: lab
+	@$(PYTHON) -m benchmarks $(B) $(ARGS)
+
+clean:
+	rm -rf build
+
+setup:
+	@scripts/install-packages.sh build
+	@scripts/make-venv.sh
+	@test -e build/meson/build.ninja || $(MESON) setup build/meson
+
+lab: all
+	@scripts/install-packages.sh lab
