@@ -4,7 +4,9 @@
 
 set -euo pipefail
 shopt -s nullglob inherit_errexit
-export LC_ALL=C.UTF-8
+# One locale for all: it decides sort order, and ccache hashes it.
+unset "${!LC_@}"
+export LANG=C.UTF-8
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 build=$root/build
