@@ -10,6 +10,7 @@ from typing import Literal, Protocol
 
 from lab.host import run
 from lab.lines import Frames, Lines
+from lab.tap import open_tap
 
 GUEST_ADDRESS = "10.0.2.15"
 
@@ -24,7 +25,7 @@ class Wiring:
     setup: list[str] = field(default_factory=list)  # shell commands for the booted guest
     sockets: dict[str, Path] = field(default_factory=dict)  # where QEMU listens, by id
     channels: dict[str, Lines] = field(default_factory=dict)  # our ends, by id
-    passed: list[socket.socket] = field(default_factory=list)  # QEMU's ends
+    passed: list[int] = field(default_factory=list)  # QEMU's ends, as descriptors
     nics: int = 0
 
     def add(self, option: str, properties: Mapping[str, object]) -> None:
@@ -84,22 +85,24 @@ class Nic:
     """A NIC, called `id` in the guest too.
 
     With `forward`, it is on a closed user network, and `vm.connect(port)` reaches those
-    TCP ports of the guest. With `netdev`, that is its backend. Otherwise its frames go
-    to `vm.channel(id)`.
+    TCP ports of the guest. Otherwise its frames go to `vm.channel(id)`: through a
+    socket, or through a tap with `tap_queues`. `netdev` adds options to the backend.
     """
 
     id: str
     model: str = "virtio-net-pci"
     forward: Sequence[int] = ()
-    netdev: str | None = None
+    tap_queues: int = 0
+    netdev: str = ""
     properties: Mapping[str, object] = field(default_factory=dict)
 
     def plug(self, wiring: Wiring) -> None:
         wiring.nics += 1
         mac = f"52:54:00:00:00:{wiring.nics:02x}"
-        wiring.args += ["-netdev", f"{self.netdev or self._backend(wiring)},id={self.id}"]
+        wiring.args += ["-netdev", f"{self._backend(wiring)},id={self.id},{self.netdev}"]
         nic = {"id": f"{self.id}-nic", "netdev": self.id, "mac": mac, "romfile": ""}
-        wiring.add("-device", {"driver": self.model, **nic, **self.properties})
+        queues = {"mq": True, "vectors": 2 * self.tap_queues + 2} if self.tap_queues > 1 else {}
+        wiring.add("-device", {"driver": self.model, **nic, **queues, **self.properties})
         wiring.modules.append("virtio_net" if self.model.startswith("virtio") else self.model)
         wiring.setup.append(f"nameif {self.id} {mac}; ip link set dev {self.id} up")
         if self.forward:
@@ -109,10 +112,16 @@ class Nic:
         if self.forward:
             rules = "".join(f",hostfwd=tcp:127.0.0.1:0-:{port}" for port in self.forward)
             return f"user,restrict=on,ipv6=off{rules}"
-        ours, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
+        if self.tap_queues:
+            ours, queues = open_tap(self.tap_queues)
+            wiring.passed += queues
+            backend = f"tap,fds={':'.join(map(str, queues))}"
+        else:
+            ours, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
+            wiring.passed.append(theirs.detach())
+            backend = f"dgram,local.type=fd,local.str={wiring.passed[-1]}"
         wiring.channels[self.id] = Frames(ours)
-        wiring.passed.append(theirs)
-        return f"dgram,local.type=fd,local.str={theirs.fileno()}"
+        return backend
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,10 @@ from pathlib import Path
 
 from lab.host import PATIENCE
 
-# To all, from a locally administered address, of the type that guest/service.c serves.
-_FRAME_HEADER = bytes.fromhex("ffffffffffff 020000000001 88b5")
+FRAME_TYPE = 0x88B5  # as in guest/service.c
+
+# To all, from a locally administered address.
+_FRAME_HEADER = bytes.fromhex("ffffffffffff 020000000001") + FRAME_TYPE.to_bytes(2)
 _SHORTEST_FRAME = 60
 
 

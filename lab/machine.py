@@ -16,7 +16,8 @@ from lab.packages import unpacked
 # Leaves out what is slow under emulation, and traffic that nobody asked for.
 KERNEL_ARGS = (
     "console=ttyS0 quiet mitigations=off nokaslr no_timer_check tsc=reliable cryptomgr.notests "
-    "init_on_alloc=0 rodata=off audit=0 lsm=capability ipv6.disable=1 scsi_mod.scan=sync"
+    "init_on_alloc=0 rodata=off audit=0 lsm=capability ipv6.disable=1 scsi_mod.scan=sync "
+    "initcall_blacklist=jent_mod_init,trace_eval_init"
 )
 
 
@@ -69,7 +70,7 @@ class Machine:
 
 def _plug_console_and_agent(wiring: Wiring) -> None:
     wiring.args += ["-chardev", f"file,id=console,path={escape(wiring.folder / 'console.log')}"]
-    wiring.add("-device", {"driver": "isa-serial", "chardev": "console"})
+    wiring.add("-device", {"driver": "isa-serial", "chardev": "console", "index": 0})
     wiring.add_socket_chardev("agent")
     wiring.add("-device", {"driver": "virtio-serial-pci", "id": "ports", "max_ports": 8})
     wiring.add("-device", {"driver": "virtserialport", "chardev": "agent", "name": "agent"})

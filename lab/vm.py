@@ -172,12 +172,14 @@ def _spawn(qemu: Path, wiring: Wiring, pass_fds: Sequence[int]) -> "subprocess.P
         command += ["-qmp", f"unix:{escape(wiring.folder / name)},server=on,wait=off"]
     (wiring.folder / "command.log").write_text(shlex.join(command))
     with (wiring.folder / "qemu.log").open("w") as log, ExitStack() as passed:
+        for fd in wiring.passed:
+            passed.callback(os.close, fd)
         return subprocess.Popen(
             ["setpriv", "--pdeathsig", "KILL", *command],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            pass_fds=[*pass_fds, *(passed.enter_context(end).fileno() for end in wiring.passed)],
+            pass_fds=[*pass_fds, *wiring.passed],
         )
 
 

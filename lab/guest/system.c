@@ -5,6 +5,7 @@
 
 #include <fcntl.h>
 #include <inttypes.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <sys/random.h>
 #include <sys/syscall.h>
@@ -62,6 +63,20 @@ static int system_insmod(char **args, FILE *out)
     return status;
 }
 VERB("insmod", 0, system_insmod)
+
+/* on-cpu NUMBER VERB ARG...: runs another verb on that CPU. */
+static int system_on_cpu(char **args, FILE *out)
+{
+    cpu_set_t cpus;
+
+    CPU_ZERO(&cpus);
+    CPU_SET(atoi(args[0]), &cpus);
+    if (sched_setaffinity(0, sizeof(cpus), &cpus) < 0) {
+        return complain(out, "sched_setaffinity");
+    }
+    return verb_run(args + 1, out);
+}
+VERB("on-cpu", 2, system_on_cpu)
 
 /* random: prints 64 bits from the kernel's generator. */
 static int system_random(char **args, FILE *out)

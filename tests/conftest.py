@@ -1,0 +1,92 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Fixtures that start guests, end them, and show their logs when a test fails."""
+
+from contextlib import ExitStack
+
+import pytest
+
+from lab.vm import boot, logs, start
+
+pytest.register_assert_rewrite("observe", "crowded")
+
+from talker import talker_guest  # noqa: E402
+
+_VMS = pytest.StashKey[list]()
+_FAILED = pytest.StashKey[bool]()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed:
+        item.stash[_FAILED] = True
+        for vm in item.stash.get(_VMS, []):
+            report.sections.append((f"QEMU, exit status {vm.process.poll()}", logs(vm.folder)))
+    return report
+
+
+@pytest.fixture
+def launch(request):
+    """launch(machine) boots a VM for this test alone; with booted=False it does not wait."""
+    with ExitStack() as stack:
+
+        def launch(machine, *, booted=True, **options):
+            vm = stack.enter_context((boot if booted else start)(machine, **options))
+            request.node.stash.setdefault(_VMS, []).append(vm)
+            return vm
+
+        yield launch
+
+
+class _KeptGuest:
+    """The guest that a worker keeps running between tests. Booting costs more than most."""
+
+    def __init__(self):
+        self._stack = ExitStack()
+        self._key = self.guest = None
+
+    def get(self, *key):
+        if key != self._key:
+            self.discard()
+            factory, *arguments = key
+            self.guest = self._stack.enter_context(factory(*arguments))
+            self._key = key
+        return self.guest
+
+    def discard(self):
+        self._key = self.guest = None
+        self._stack.close()
+
+
+@pytest.fixture(scope="session")
+def _kept_guest():
+    kept = _KeptGuest()
+    yield kept
+    kept.discard()
+
+
+@pytest.fixture
+def reuse(request, _kept_guest):
+    """reuse(factory, *arguments) enters that context manager, unless the last test did.
+
+    It yields an object with a `vm`. A test must leave that as usable as it found it;
+    after a failure the next test gets a new one.
+    """
+
+    def reuse(factory, *arguments):
+        guest = _kept_guest.get(factory, *arguments)
+        request.node.stash.setdefault(_VMS, []).append(guest.vm)
+        guest.vm.events()
+        return guest
+
+    yield reuse
+    if request.node.stash.get(_FAILED, False):
+        _kept_guest.discard()
+    elif _kept_guest.guest and (left := _kept_guest.guest.vm.status().open):
+        _kept_guest.discard()
+        pytest.fail(f"the test left speculations open: {left}")
+
+
+@pytest.fixture
+def talker(reuse):
+    return reuse(talker_guest)

@@ -1,0 +1,54 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Observations that tests of several topics make."""
+
+import pytest
+
+import specvm
+from lab.host import wait_for
+
+# How long to listen for output that must not come, once it is known to have been made.
+QUIET = 0.2
+
+
+def held_items(vm, name):
+    return sum(channel.held_items for channel in vm.status().channels if channel.name == name)
+
+
+def assert_held(vm, name, outside):
+    """Output is at the gate, and none of it has come out."""
+    wait_for(lambda: held_items(vm, name) or not outside.is_silent(0), f"output on {name}")
+    assert outside.is_silent(QUIET)
+
+
+def assert_nothing_more(service):
+    """Order holds within a channel, so anything stray would come before this reply."""
+    assert service.outside.ask("last") == "last"
+
+
+def open_ids(vm):
+    return [speculation.id for speculation in vm.status().open]
+
+
+def run_state(vm):
+    return vm.qmp("query-status")["status"]
+
+
+def event_names(vm):
+    return [event.name for event in vm.events()]
+
+
+def wait_until_waiting(vm, *reasons):
+    wait_for(lambda: vm.status().waiting == reasons, f"the VM to wait for {reasons or 'nothing'}")
+
+
+def refusal(call, *arguments, **options):
+    """QEMU's reason for refusing a call, without the socket's path before it."""
+    with pytest.raises(specvm.CommandError) as refused:
+        call(*arguments, **options)
+    return str(refused.value).split(": ", 1)[1]
+
+
+def assert_kernel_is_healthy(vm):
+    log = vm.agent.run("dmesg")
+    for sign in ("BUG:", "Oops", "Kernel panic", "I/O error", "is not a head", "nobody cared"):
+        assert sign not in log, log[-4000:]
