@@ -1,0 +1,89 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""The large guest: Debian with systemd, sshd, PostgreSQL and storage benchmarks.
+
+    machine = Machine(memory_mib=1024, devices=[root_disk(folder), Nic("net", forward=[5432])])
+    with boot_debian(machine) as vm:
+        vm.agent.run("psql -U postgres -c 'select 1'")
+
+PostgreSQL trusts every client. The agent is the small guest's, and runs as root.
+"""
+
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from lab.cache import cached
+from lab.devices import Disk
+from lab.host import PATIENCE, run
+from lab.machine import Machine
+from lab.vm import LabVM, boot
+
+SSH_PORT = 22
+POSTGRES_PORT = 5432
+
+_GUEST = Path(__file__).parent / "debian-guest"
+_IMAGE_BYTES = 2 << 30
+_PACKAGES = (
+    "systemd-sysv,openssh-server,postgresql,iproute2,procps,"
+    "e2fsprogs,fio,postmark,python3-minimal,sqlite3"
+)
+
+
+def image() -> Path:
+    """The raw, sparse ext4 image. It is shared: copy it, or use `root_disk`."""
+    script = _GUEST / "build-image.sh"
+    host = platform.freedesktop_os_release()
+    suite = host.get("VERSION_CODENAME", "stable") if host["ID"] == "debian" else "stable"
+
+    def build(folder: Path) -> None:
+        # Made by us, so that it stays ours when root fills it.
+        file = folder / "root.img"
+        file.touch()
+        os.truncate(file, _IMAGE_BYTES)
+        sudo = ["sudo", "--preserve-env=http_proxy,https_proxy"] if os.geteuid() else []
+        run(*sudo, script, file, suite, _mirror(), _PACKAGES)
+        file.chmod(0o444)
+
+    return cached("debian", [script, suite, _PACKAGES, str(_IMAGE_BYTES)], build) / "root.img"
+
+
+def root_disk(folder: Path) -> Disk:
+    """A new disk in `folder` that starts as the image and keeps only its own changes."""
+    path = folder.absolute() / "root.qcow2"
+    run("qemu-img", "create", "-q", "-f", "qcow2", "-F", "raw", "-b", image(), path)
+    return Disk("root", path, "qcow2")
+
+
+@contextmanager
+def boot_debian(machine: Machine, *, root: str = "/dev/vda") -> Iterator[LabVM]:
+    """Boot Debian from the disk `root`, and enter the block once its services are up.
+
+    The machine's `files` are copied onto that disk.
+    """
+    files = {f"files/{name.lstrip('/')}": path for name, path in machine.files.items()}
+    machine = replace(
+        machine,
+        modules=["crc32c_generic", "ext4", *machine.modules],
+        files={"init": _GUEST / "init", **files},
+        kernel_args=f"lab_root={root} {machine.kernel_args}",
+    )
+    with boot(machine) as vm:
+        vm.agent.run(
+            """
+            systemctl is-system-running --wait || { systemctl --failed; exit 1; }
+            until pg_isready --quiet; do sleep 0.2; done
+            """,
+            timeout=3 * PATIENCE,
+        )
+        yield vm
+
+
+def _mirror() -> str:
+    """The host's own Debian mirror; on another distribution, Debian's default."""
+    mirrors = run(
+        "apt-get", "indextargets", "--format", "$(REPO_URI)", "Origin: Debian", "Label: Debian"
+    ).split()
+    return mirrors[0] if mirrors else ""
