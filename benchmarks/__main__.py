@@ -1,0 +1,84 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Runs one benchmark and writes build/bench/NAME.json."""
+
+import argparse
+import importlib
+import json
+import os
+import pkgutil
+import platform
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import benchmarks
+from benchmarks.result import Result
+from lab.host import REPOSITORY, run
+from lab.kernel import kernel
+from lab.machine import default_accelerator
+from lab.vm import qemu_binary
+
+
+def find_benchmarks() -> dict[str, Callable[[bool], Result]]:
+    names = (each.name for each in pkgutil.iter_modules(benchmarks.__path__))
+    modules = {
+        name: importlib.import_module(f"benchmarks.{name}") for name in names if name != "__main__"
+    }
+    return {
+        name: module.run
+        for name, module in modules.items()
+        # Helper modules may import lab's run().
+        if getattr(module, "run", run).__module__.startswith(module.__name__)
+    }
+
+
+def describe_machine() -> dict[str, object]:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return {
+        "cpu": model[1] if model else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "memory_mib": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20,
+        "load_before": round(os.getloadavg()[0], 2),
+        "host_kernel": platform.release(),
+        "guest_kernel": kernel().release,
+        "qemu": run(qemu_binary(), "--version").splitlines()[0],
+    }
+
+
+def main() -> None:
+    known = find_benchmarks()
+    parser = argparse.ArgumentParser(usage="make bench B=NAME [ARGS=--quick]", prog="make bench")
+    parser.add_argument("name", nargs="?", choices=sorted(known))
+    parser.add_argument("--quick", action="store_true", help="a small trial, to NAME-quick.json")
+    parser.add_argument("--output", type=Path, help="write the result to this file instead")
+    arguments = parser.parse_args()
+    if not arguments.name:
+        parser.error(f"name a benchmark: {', '.join(sorted(known))}")
+    stem = f"{arguments.name}-quick" if arguments.quick else arguments.name
+    output = arguments.output or REPOSITORY / "build/bench" / f"{stem}.json"
+    output.parent.mkdir(parents=True, exist_ok=True)
+
+    machine = describe_machine()
+    started = time.monotonic()
+    result = known[arguments.name](arguments.quick)
+    ratios = {name: float(f"{value:.4g}") for name, value in result.ratios.items()}
+    report = {
+        "benchmark": arguments.name,
+        "quick": arguments.quick,
+        "accelerator": default_accelerator(),
+        "machine": machine,
+        "seconds": round(time.monotonic() - started),
+        "ratios": ratios,
+        "details": result.details,
+    }
+    output.write_text(json.dumps(report, indent=2) + "\n")
+
+    print(f"\n{stem} under {report['accelerator']} on {machine['cpu']}; higher is better")
+    for name, value in ratios.items():
+        print(f"  {value:>9g}  {name}")
+    print(f"All figures are in {output}")
+
+
+if __name__ == "__main__":
+    main()

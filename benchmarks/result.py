@@ -1,0 +1,29 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""What a benchmark returns, and the arithmetic that all of them use."""
+
+import math
+import statistics
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Result:
+    """`ratios` compare with a peer of the same run; higher is better. `details` is any JSON."""
+
+    ratios: Mapping[str, float]
+    details: Mapping[str, object]
+
+
+def summarize_ms(seconds: Sequence[float]) -> dict[str, float]:
+    """Times in milliseconds. There is a 99th percentile only with samples enough for one."""
+    ordered = sorted(seconds)
+    figures = {"median_ms": statistics.median(ordered), "max_ms": ordered[-1]}
+    if len(ordered) >= 100:
+        figures["p99_ms"] = ordered[math.ceil(0.99 * len(ordered)) - 1]
+    return {"samples": len(ordered)} | {key: round(s * 1000, 3) for key, s in figures.items()}
+
+
+def progress(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
