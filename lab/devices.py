@@ -26,6 +26,7 @@ class Wiring:
     sockets: dict[str, Path] = field(default_factory=dict)  # where QEMU listens, by id
     channels: dict[str, Lines] = field(default_factory=dict)  # our ends, by id
     passed: list[int] = field(default_factory=list)  # QEMU's ends, as descriptors
+    environment: dict[str, str] = field(default_factory=dict)  # added to QEMU's
     nics: int = 0
 
     def add(self, option: str, properties: Mapping[str, object]) -> None:

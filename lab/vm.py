@@ -180,6 +180,7 @@ def _spawn(qemu: Path, wiring: Wiring, pass_fds: Sequence[int]) -> "subprocess.P
             stdout=log,
             stderr=log,
             pass_fds=[*pass_fds, *wiring.passed],
+            env=os.environ | wiring.environment,
         )
 
 

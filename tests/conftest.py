@@ -5,6 +5,8 @@ from contextlib import ExitStack
 
 import pytest
 
+from lab import powercut
+from lab.disk_rig import Drive, Rig
 from lab.vm import boot, logs, start
 
 pytest.register_assert_rewrite("observe", "crowded")
@@ -90,3 +92,25 @@ def reuse(request, _kept_guest):
 @pytest.fixture
 def talker(reuse):
     return reuse(talker_guest)
+
+
+@pytest.fixture
+def storage(tmp_path):
+    """Storage that forgets unsynced writes when its power is cut."""
+    with powercut.mount(tmp_path / "storage") as storage:
+        yield storage
+
+
+@pytest.fixture
+def make_rig(storage, tmp_path):
+    """make_rig(*drives) creates images on that storage: by default a raw and a qcow2 one."""
+
+    def make_rig(*drives, folder="vm"):
+        return Rig(storage, storage.path / folder, tmp_path, *(drives or (Drive(), Drive("qcow2"))))
+
+    return make_rig
+
+
+@pytest.fixture
+def rig(make_rig):
+    return make_rig()

@@ -1,0 +1,55 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Booted guests, saved once and resumed in a fraction of a boot's time."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from lab.devices import Args
+from lab.host import LabError, run, wait_for
+from lab.machine import Machine
+from lab.vm import LabVM, qemu_binary, start
+
+
+@functools.cache
+def state_format() -> str:
+    """An input for the cache: states saved under the same text can be resumed."""
+    return run(qemu_binary(), "--version")
+
+
+def migrate(vm: LabVM, uri: str) -> None:
+    """Send the guest away, and wait until it has left."""
+    vm.qmp("migrate-set-parameters", {"max-bandwidth": 1 << 40})
+    vm.qmp("migrate", {"uri": uri})
+    _await_migration(vm)
+
+
+def save(vm: LabVM, state: Path) -> None:
+    migrate(vm, f"file:{state}")
+
+
+def incoming(machine: Machine) -> Machine:
+    """The machine, waiting for migrate-incoming instead of booting."""
+    return dataclasses.replace(machine, devices=[*machine.devices, Args(["-incoming", "defer"])])
+
+
+@contextmanager
+def resume(machine: Machine, state: Path) -> Iterator[LabVM]:
+    """Run a saved guest. Only the backends of its devices may differ from then."""
+    with start(incoming(machine)) as vm:
+        vm.qmp("migrate-incoming", {"uri": f"file:{state}", "exit-on-error": False})
+        _await_migration(vm)
+        wait_for(lambda: vm.qmp("query-status")["running"], "the guest to resume")
+        yield vm
+
+
+def _await_migration(vm: LabVM) -> None:
+    def ended() -> bool:
+        info = vm.qmp("query-migrate")
+        if info.get("status") == "failed":
+            raise LabError(f"the migration failed: {info.get('error-desc')}")
+        return bool(info.get("status") == "completed")
+
+    wait_for(ended, "the migration to end")
