@@ -11,7 +11,7 @@ source "$(dirname "$0")/common.sh"
 
 features=(tcg kvm slirp linux-aio linux-io-uring zstd pixman vnc spice spice-protocol tpm
     vhost-kernel vhost-net vhost-user seccomp gnutls attr cap-ng numa usb-redir malloc-trim
-    avx2 avx512bw)
+    virtfs avx2 avx512bw)
 options=(--python="$build/venv/bin/python3" --cc="ccache gcc" --target-list=x86_64-softmmu
     --without-default-features --disable-download --disable-install-blobs --disable-docs
     --disable-debug-info --extra-cflags=-g1 --disable-werror --disable-fdt

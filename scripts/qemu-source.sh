@@ -2,7 +2,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 # Prints the path of an unpatched QEMU tree, fetching it into the cache if need be.
 # In order: QEMU_SOURCE, Debian's source package, QEMU's release tarball.
-source "$(dirname "$0")/common.sh"
+source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 qemu_series=10.0
 # Debian drops old point releases, so only the suite that carries the series is fixed.
@@ -21,13 +21,19 @@ check_tree() {
         die "$origin is QEMU $(<"$tree/VERSION"), but the patches are for $qemu_series.x. Name that in QEMU_SOURCE."
 }
 
-# unpack TARBALL TREE: the tree appears whole or not at all.
+# unpack TARBALL: into $work/tree.
 unpack() {
     mkdir "$work/tree"
     tar --extract --no-same-owner --strip-components=1 --file="$1" --directory="$work/tree" ||
         die "cannot unpack $1. Name a QEMU $qemu_series.x tree or tarball in QEMU_SOURCE."
     check_tree "$work/tree" "$1"
-    mv "$work/tree" "$2"
+}
+
+# Debian strips the BIOS from the source. The host's own may be too old for this
+# QEMU: Debian 12's stalls for half a minute on every AHCI disk.
+restore_bios() {
+    dpkg-deb --extract "$work"/seabios_*.deb "$work/seabios"
+    cp --dereference "$work"/seabios/usr/share/seabios/*.bin "$work/tree/pc-bios/"
 }
 
 debian_mirror() {
@@ -43,13 +49,15 @@ download_from_debian() {
     [[ $mirror ]] || return 1
     say "fetching QEMU from Debian $debian_suite's source package"
     mkdir -p "$work"/apt/{lists/partial,cache,empty}
-    echo "deb-src [signed-by=$debian_keyring] $mirror $debian_suite main" >"$work/apt/sources.list"
+    printf '%s\n' {deb,deb-src}" [signed-by=$debian_keyring] $mirror $debian_suite main" \
+        >"$work/apt/sources.list"
     local apt=(apt-get -qq -o "Dir::State=$work/apt" -o "Dir::Cache=$work/apt/cache"
         -o "Dir::Etc::SourceList=$work/apt/sources.list" -o "Dir::Etc::SourceParts=$work/apt/empty"
-        -o "Dir::State::status=/dev/null" -o "APT::Sandbox::User=$(id -un)"
+        -o Dir::State::status=/dev/null -o Acquire::Languages=none -o "APT::Sandbox::User=$(id -un)"
         -o APT::Get::AllowUnauthenticated=false -o Acquire::AllowInsecureRepositories=false)
     quietly "$work/apt.log" "${apt[@]}" update --error-on=any &&
         (cd "$work" && quietly apt.log "${apt[@]}" source --download-only --only-source qemu) &&
+        (cd "$work" && quietly apt.log "${apt[@]}" download seabios) &&
         mv "$work"/qemu_"$qemu_series".*.orig.tar.xz "$work/qemu.tar.xz" 2>/dev/null
 }
 
@@ -73,7 +81,7 @@ download_release() {
 }
 
 main() {
-    local given=${QEMU_SOURCE:-} tree=$cache/source/qemu-$qemu_series
+    local given=${QEMU_SOURCE:-} tree=$cache/source/qemu-$qemu_series-$debian_suite
     if [[ $given ]]; then
         given=$(cd "$root" && realpath -m -- "$given")
         if [[ -d $given ]]; then
@@ -92,11 +100,17 @@ main() {
         rm -rf "$work"
         mkdir "$work"
         trap 'rm -rf "$work"' EXIT
-        if [[ -z $given ]] && ! download_from_debian; then
+        if [[ $given ]]; then
+            unpack "$given"
+        elif download_from_debian; then
+            unpack "$work/qemu.tar.xz"
+            restore_bios
+        else
             say "QEMU $qemu_series.x is not to be had from a Debian mirror of this machine"
             download_release
+            unpack "$work/qemu.tar.xz"
         fi
-        unpack "${given:-$work/qemu.tar.xz}" "$tree"
+        mv "$work/tree" "$tree"
     fi
     echo "$tree"
 }
