@@ -29,6 +29,10 @@ class Wiring:
     environment: dict[str, str] = field(default_factory=dict)  # added to QEMU's
     nics: int = 0
 
+    def close(self) -> None:
+        for channel in self.channels.values():
+            channel.close()
+
     def add(self, option: str, properties: Mapping[str, object]) -> None:
         """Add an option in its JSON form, where text needs no escaping."""
         self.args += [option, json.dumps(properties)]

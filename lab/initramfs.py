@@ -53,8 +53,8 @@ def initramfs(modules: Sequence[str] = (), files: Mapping[str, Path] | None = No
         (folder / "initramfs").write_bytes(b"".join(_cpio(_with_folders(entries()))))
 
     recipe = [Path(__file__), Path(kernel_module.__file__)]
-    inputs = [*recipe, kernel().release, " ".join(modules), *content, *content.values()]
-    return cached("initramfs", inputs, write) / "initramfs"
+    names = [kernel().release, " ".join(modules), *content]
+    return cached("initramfs", [*recipe, *names, *content.values()], write) / "initramfs"
 
 
 def _with_folders(entries: Iterator[_Entry]) -> Iterator[_Entry]:

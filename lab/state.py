@@ -91,7 +91,10 @@ def _compare(kind: str, before: dict[str, bytes], after: dict[str, bytes], unit:
             found.append(f"{kind} {name}: {len(old)} bytes became {len(new)}")
         elif old != new:
             places = _differing_offsets(old, new, unit)
-            shown = " ".join(hex(at) for at in places[:_SHOWN])
+            shown = ", ".join(
+                f"{at:#x}" if unit > 1 else f"{at:#x} ({old[at]:#x} to {new[at]:#x})"
+                for at in places[:_SHOWN]
+            )
             found.append(f"{kind} {name}: differs in {len(places)} places, at {shown}")
     return found
 

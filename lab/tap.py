@@ -26,7 +26,12 @@ def open_tap(queues: int) -> tuple[socket.socket, list[int]]:
         as_root = ["--map-root-user"] if os.geteuid() else []
         command = ["unshare", "--net", *as_root, sys.executable, "-m", "lab.tap", str(queues)]
         done = subprocess.run(
-            command, stdin=theirs, cwd=REPOSITORY, capture_output=True, text=True, check=False
+            command,
+            stdin=theirs.fileno(),
+            cwd=REPOSITORY,
+            capture_output=True,
+            text=True,
+            check=False,
         )
         if done.returncode:
             raise LabError(f"cannot make a tap in a network namespace:\n{done.stderr}")

@@ -134,7 +134,7 @@ def start(
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="specvm-")))
         wiring = machine.wire(folder)
-        stack.callback(lambda: [channel.close() for channel in wiring.channels.values()])
+        stack.callback(wiring.close)
         process = _spawn(qemu or qemu_binary(), wiring, pass_fds)
         stack.callback(process.wait)
         stack.callback(process.kill)

@@ -31,11 +31,11 @@ void verb_register(Verb *verb);
 int verb_run(char **words, FILE *out);
 
 /* Makes @func the verb @name, which needs at least @min_args arguments. */
-#define VERB(name, min_args, func)                                             \
-    static void __attribute__((constructor)) register_##func(void)             \
-    {                                                                          \
-        static Verb verb = { name, min_args, func, NULL };                     \
-        verb_register(&verb);                                                  \
+#define VERB(name, min_args, func)                                 \
+    static void __attribute__((constructor)) register_##func(void) \
+    {                                                              \
+        static Verb verb = { name, min_args, func, NULL };         \
+        verb_register(&verb);                                      \
     }
 
 /* Prints @what and errno to @out.  Returns the exit status of a failure. */

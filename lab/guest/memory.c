@@ -62,7 +62,8 @@ static int memory_dirty(char **args, FILE *out)
 }
 VERB("dirty", 1, memory_dirty)
 
-/* digest: prints a number that depends on every word that "dirty" can change. */
+/* digest: prints a number that depends on every word that "dirty" can change.
+ */
 static int memory_digest(char **args, FILE *out)
 {
     uint64_t digest = 0;

@@ -190,7 +190,8 @@ static int service_serve(char **args, FILE *out)
     if (isdigit(args[0][0])) {
         started = start_tcp(service);
     } else {
-        started = args[0][0] == '/' ? start_device(service) : start_nic(service);
+        started =
+            args[0][0] == '/' ? start_device(service) : start_nic(service);
     }
     if (!started) {
         return complain(out, args[0]);

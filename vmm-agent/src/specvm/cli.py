@@ -11,10 +11,14 @@ import click
 from specvm.errors import Error
 from specvm.report import format_status
 from specvm.units import parse_duration
-from specvm.vm import Input, connect
+from specvm.vm import Input, check_deadline, connect
 
 _domain = click.argument("domain")
 _id = click.argument("id", type=click.IntRange(min=1, max=2**64 - 1))
+
+
+def _deadline(text: str) -> float:
+    return check_deadline(parse_duration(text))
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -30,18 +34,14 @@ def cli() -> None:
 @_domain
 @click.option(
     "--deadline",
-    type=parse_duration,
+    type=_deadline,
     metavar="DURATION",
     help="Fail the speculation if it is still open after this long: 30s, 1h30m.  [default: 10m]",
 )
 def begin(domain: str, deadline: float | None) -> None:
     """Begin a speculation and print its id."""
     with connect(domain) as vm:
-        try:
-            speculation = vm.begin(deadline=deadline)
-        except ValueError as error:
-            raise click.BadParameter(str(error), param_hint="'--deadline'") from None
-        click.echo(speculation.id)
+        click.echo(vm.begin(deadline=deadline).id)
 
 
 @cli.command()

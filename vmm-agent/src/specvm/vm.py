@@ -16,6 +16,12 @@ _SHORTEST_DEADLINE = 0.001
 _LONGEST_DEADLINE = 7 * 24 * 3600
 
 
+def check_deadline(seconds: float) -> float:
+    if not _SHORTEST_DEADLINE <= seconds <= _LONGEST_DEADLINE:
+        raise ValueError(f"a deadline must be from 1 ms to 7 days, not {seconds:g} s")
+    return seconds
+
+
 def connect(domain: str | os.PathLike[str], *, timeout: float = 60) -> "VM":
     """Connect to the QMP socket at a path. A command may take `timeout` seconds.
 
@@ -34,6 +40,8 @@ class VM:
 
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
+        # Ids of the `speculate` blocks under way whose speculations are still to decide.
+        self._undecided: set[int] = set()
 
     def __enter__(self) -> Self:
         return self
@@ -52,18 +60,18 @@ class VM:
         """
         arguments = None
         if deadline is not None:
-            if not _SHORTEST_DEADLINE <= deadline <= _LONGEST_DEADLINE:
-                raise ValueError(f"a deadline must be from 1 ms to 7 days, not {deadline:g} s")
-            arguments = {"deadline-ms": round(deadline * 1000)}
+            arguments = {"deadline-ms": round(check_deadline(deadline) * 1000)}
         return Speculation(self, self.qmp("speculation-begin", arguments)["id"])
 
     def commit(self, id: int) -> None:
         """Keep what a speculation did. Its output leaves once no earlier one is open."""
         self.qmp("speculation-commit", {"id": id})
+        self._undecided.discard(id)
 
     def fail(self, id: int, *, input: Input = "replay") -> None:
         """Roll back to where a speculation began, undoing all later ones too."""
         self.qmp("speculation-fail", {"id": id, "input": input})
+        self._undecided = {each for each in self._undecided if each < id}
 
     @contextmanager
     def speculate(self, *, deadline: float | None = None) -> Iterator["Speculation"]:
@@ -72,17 +80,21 @@ class VM:
         The block may also commit or fail by itself.
         """
         attempt = self.begin(deadline=deadline)
+        self._undecided.add(attempt.id)
         try:
             yield attempt
         except BaseException as exception:
             try:
-                if not attempt._resolved:
+                if attempt.id in self._undecided:
                     attempt.fail()
             except Error as error:
                 exception.add_note(f"Could not fail speculation {attempt.id}: {error}")
             raise
-        if not attempt._resolved:
-            attempt.commit()
+        else:
+            if attempt.id in self._undecided:
+                attempt.commit()
+        finally:
+            self._undecided.discard(attempt.id)
 
     def status(self) -> Status:
         """What is open, what is held and why, and what it has cost."""
@@ -103,15 +115,12 @@ class Speculation:
     def __init__(self, vm: VM, id: int) -> None:
         self.id = id
         self._vm = vm
-        self._resolved = False
 
     def __repr__(self) -> str:
         return f"<Speculation {self.id}>"
 
     def commit(self) -> None:
         self._vm.commit(self.id)
-        self._resolved = True
 
     def fail(self, *, input: Input = "replay") -> None:
         self._vm.fail(self.id, input=input)
-        self._resolved = True
