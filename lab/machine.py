@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """A VM's description, and the QEMU arguments that follow from it."""
 
+import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
@@ -23,6 +24,8 @@ KERNEL_ARGS = (
 
 def default_accelerator() -> str:
     """KVM only where the CPU itself virtualises: software variants cannot boot our guests."""
+    if chosen := os.environ.get("SPECVM_ACCELERATOR"):
+        return chosen
     return "kvm" if re.search(r"\b(vmx|svm)\b", Path("/proc/cpuinfo").read_text()) else "tcg"
 
 
