@@ -1,26 +1,27 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 # The project's verbs. Each does its own set-up; see docs/building.md.
 
-export PATH := $(CURDIR)/build/venv/bin:$(PATH)
+export PATH := $(CURDIR)/build/venv/bin:$(PATH):/usr/sbin:/sbin
 
 MESON = build/venv/bin/meson
 PYTHON = build/venv/bin/python3
 PYTEST = $(PYTHON) -m pytest
+WORKERS = -n 2 --dist worksteal
 
 .PHONY: all demo test test-quick test-long test-core lint bench clean setup lab
 .NOTPARALLEL:
 
 all: setup
-	@$(MESON) compile -C build/meson qemu
+	@ninja -C build/meson qemu
 
 demo: lab
 	@$(PYTHON) -m demo $(ARGS)
 
 test: lint test-core lab
-	@$(PYTEST) -n 2 -m 'not long' $(ARGS)
+	@$(PYTEST) $(WORKERS) -m 'not long' $(ARGS)
 
 test-quick: test-core lab
-	@$(PYTEST) -n 2 -m quick $(ARGS)
+	@$(PYTEST) $(WORKERS) -m quick $(ARGS)
 
 test-long: lab
 	@$(PYTEST) -m long $(ARGS)
@@ -40,7 +41,7 @@ clean:
 setup:
 	@scripts/install-packages.sh build
 	@scripts/make-venv.sh
-	@test -e build/meson/build.ninja || $(MESON) setup build/meson
+	@test -e build/meson/build.ninja || CC="$(CC)" $(MESON) setup build/meson
 
 lab: all
 	@scripts/install-packages.sh lab

@@ -65,7 +65,7 @@ export_series() {
         name=$(in_tree log -1 --format=%b "$commit" | sed -n '/^Patch: / { s///p; q; }')
         [[ $name ]] ||
             name=$(printf %04d $((number + 1)))-$(in_tree log -1 --format=%f "$commit" | cut -c1-52).patch
-        [[ $name =~ ^([0-9]{4})-[^/]+\.patch$ && 10#${BASH_REMATCH[1]} -gt $number ]] ||
+        [[ $name =~ ^([0-9]{4})-[^/]+\.patch$ && $((10#${BASH_REMATCH[1]})) -gt $number ]] ||
             die "'$name' is not NNNN-name.patch with a number above $number. Mend its commit's Patch: trailer."
         number=$((10#${BASH_REMATCH[1]}))
         print_patch "$commit" >"$out/$name"
