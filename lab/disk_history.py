@@ -53,10 +53,20 @@ class History:
         self._stamp += 1
         return Change("fua" if fua else "write", disk, first, count, self._stamp)
 
-    def bulk(self, disk: int, mib: int) -> Step:
-        """Sequential writes from the disk's start."""
+    def fill(self, disk: int) -> list[Request]:
+        """Add one step of large sequential writes over a whole disk."""
         part = SECTORS_PER_MIB // 2
-        return Step([self.write(disk, index * part, part) for index in range(2 * mib)])
+        starts = range(0, len(self.start[disk]), part)
+        return self.add(Step([self.write(disk, first, part) for first in starts]))
+
+    def flushed_writes(self, count: int, sectors: int = 8) -> list[Request]:
+        """Add steps of one write each, on the disks in turn."""
+        steps = []
+        for index in range(count):
+            disk = index % len(self.start)
+            first = self._chance.randrange(len(self.start[disk]) // sectors) * sectors
+            steps.append(Step([self.write(disk, first, sectors)]))
+        return self.add(*steps)
 
     def forget_after(self, count: int) -> None:
         """Follow a rollback to where `count` steps were done."""
@@ -112,6 +122,5 @@ class History:
 
 def _apply(disks: Sequence[Stamps], changes: Iterable[Change]) -> None:
     for change in changes:
-        disks[change.disk][change.first : change.first + change.count] = [
-            change.stamp
-        ] * change.count
+        end = change.first + change.count
+        disks[change.disk][change.first : end] = [change.stamp] * change.count

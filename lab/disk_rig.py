@@ -18,17 +18,19 @@ from typing import Any, Literal
 from lab import nbd, saved
 from lab.cache import cached
 from lab.devices import Device, Disk, Nic, Serial, create_image
-from lab.disk_script import Script, Stamps, stamps_of
+from lab.disk_history import History
+from lab.disk_script import SECTORS_PER_MIB, Script, Stamps, stamps_of
 from lab.host import PATIENCE, LabError, run, wait_for
-from lab.initramfs import initramfs
 from lab.machine import Machine
 from lab.powercut import Storage
 from lab.vm import LabVM, boot
 
 IMAGES = "*.img"
 JOURNAL = "*.specvm-journal"
+MARKERS = "*.specvm-marker"
 
 _PORT = 7000
+_LEAKED_CLUSTERS = 3
 _NAME_DISK = """
 until found=$(grep -l {id} /sys/block/*/serial /sys/block/*/device/serial \
     /sys/block/*/device/vpd_pg80 2>/dev/null | cut -d/ -f4 | head -1); [ -b "/dev/$found" ]
@@ -114,14 +116,14 @@ class Rig:
         files = (self.image(i) for i, drive in enumerate(self.drives) if drive.format != "nbd")
         return self.journal or Path(f"{next(files)}.specvm-journal")
 
-    def machine(self, properties: Mapping[str, object] | None) -> Machine:
+    def machine(self, properties: Mapping[str, object] | None, *more: Device) -> Machine:
         """With these properties of the speculation object, or with None for no object."""
         if properties is not None:
             journal = {"journal": str(self.journal)} if self.journal else {}
             defaults = {"allow": ["agent", "control"], "journal-size": 16 << 20, **journal}
             properties = {**defaults, **properties}
         disks = [drive.disk(f"disk{i}", self._source(i)) for i, drive in enumerate(self.drives)]
-        return _machine([*disks, self.storage], properties)
+        return _machine([*disks, self.storage, *more], properties)
 
     @contextmanager
     def run(self, properties: Mapping[str, object] | None, cold: bool = False) -> Iterator[Guest]:
@@ -148,6 +150,29 @@ class Rig:
                     stack.enter_context(nbd.serve(self.image(index), address, environment))
             yield
 
+    def cut(self, guest: Guest, seed: int = 0, keep: float | None = 0.0) -> None:
+        """Cut the power of storage and VM. By default, nothing unsynced survives."""
+        self.storage.power_off()
+        guest.vm.kill()
+        self.storage.power_on(seed, keep)
+
+    def disks_after_restart(self) -> list[Stamps]:
+        with self.run({}) as guest:
+            return guest.disks()
+
+    def history(self, seed: int = 0) -> History:
+        """One that starts with empty disks."""
+        return History([[0] * drive.size_mib * SECTORS_PER_MIB for drive in self.drives], seed)
+
+    def check_images(self) -> None:
+        """Raise if a qcow2 image is corrupt. A power cut may leak clusters, which is harmless."""
+        for index, drive in enumerate(self.drives):
+            if drive.format == "qcow2":
+                command = ["qemu-img", "check", "-f", "qcow2", str(self.image(index))]
+                done = subprocess.run(command, capture_output=True, text=True, check=False)
+                if done.returncode not in (0, _LEAKED_CLUSTERS):
+                    raise LabError(f"{self.image(index)} is corrupt: {done.stderr}")
+
     def images(self) -> list[Stamps]:
         """The images, as a tool that knows nothing of journals sees them."""
         return [
@@ -157,7 +182,8 @@ class Rig:
 
     def journal_command(self, verb: str, *args: str) -> "subprocess.CompletedProcess[str]":
         """Run `specvm journal VERB`, which may fail."""
-        command = [Path(sys.executable).with_name("specvm"), "journal", verb, self.journal_path]
+        specvm = Path(sys.executable).with_name("specvm")
+        command = [str(specvm), "journal", verb, str(self.journal_path)]
         with self.nbd_servers():
             return subprocess.run(
                 [*command, *args], capture_output=True, text=True, check=False, timeout=PATIENCE
@@ -195,7 +221,7 @@ def read_image(image: Path, format: str, scratch: Path) -> Stamps:
 
 def _machine(disks: Sequence[Device], properties: Mapping[str, object] | None) -> Machine:
     ports = [Serial("client", "virtio", 2), Serial("control", "virtio", 3)]
-    devices = [*ports, Nic("net", forward=[_PORT]), *disks]
+    devices: list[Device] = [*ports, Nic("net", forward=[_PORT]), *disks]
     return Machine(memory_mib=128, devices=devices, speculation=properties)
 
 
@@ -226,6 +252,6 @@ def _saved_state(drives: Sequence[Drive]) -> Path:
                 _start_scripts(vm, len(shapes))
                 saved.save(vm, folder / "state")
 
-    recipe = [Path(__file__).with_name(f"{name}.py") for name in ("disk_rig", "devices", "machine")]
-    guest = [str(initramfs()), Machine().accelerator, saved.state_format()]
-    return cached("disk-rig", [*recipe, *guest, repr(shapes)], build) / "state"
+    disks = [shape.disk(f"disk{index}", {}) for index, shape in enumerate(shapes)]
+    inputs = [*saved.inputs(_machine(disks, None)), _NAME_DISK, _START_SCRIPTS, repr(shapes)]
+    return cached("disk-rig", inputs, build) / "state"

@@ -14,9 +14,14 @@ from lab.vm import LabVM, qemu_binary, start
 
 
 @functools.cache
-def state_format() -> str:
-    """An input for the cache: states saved under the same text can be resumed."""
+def _qemu_version() -> str:
     return run(qemu_binary(), "--version")
+
+
+def inputs(machine: Machine) -> list[str]:
+    """What a saved state of this machine depends on, for the cache."""
+    wiring = machine.wire(Path())
+    return [_qemu_version(), *wiring.args, *wiring.setup]
 
 
 def migrate(vm: LabVM, uri: str) -> None:

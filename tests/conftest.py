@@ -9,7 +9,7 @@ from lab import powercut
 from lab.disk_rig import Drive, Rig
 from lab.vm import boot, logs, start
 
-pytest.register_assert_rewrite("observe", "crowded")
+pytest.register_assert_rewrite("disk_checks", "observe", "crowded")
 
 from talker import talker_guest  # noqa: E402
 

@@ -13,7 +13,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from lab import powercut
-from lab.host import wait_for
 
 SECTOR = 512
 
@@ -134,22 +133,20 @@ def test_write_faults_strike_by_name_until_mended(storage, file):
 
 def test_a_sync_does_not_cover_a_write_that_overlaps_it(storage, file):
     overwrite(file, b"b")
-    storage.stall_syncs("file")
     script = "import os, sys; os.fdatasync(os.open(sys.argv[1], os.O_RDWR))"
-    with subprocess.Popen([sys.executable, "-c", script, file], env=storage.environment) as syncer:
-        wait_for(lambda: storage.counters().stalled == 1, "the sync to stall")
+    with storage.stalled_syncs("file"):
+        syncer = subprocess.Popen([sys.executable, "-c", script, file], env=storage.environment)
+        storage.wait_stalled()
         overwrite(file, b"c", 1)
-        storage.resume_syncs()
-    assert syncer.returncode == 0
+    assert syncer.wait() == 0
     cut(storage)
     assert file.read_bytes()[:3] == b"baa"
 
 
 def test_a_cut_fails_the_syncs_in_flight(storage, file):
-    storage.stall_syncs()
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor() as pool, storage.stalled_syncs():
         syncing = pool.submit(sync, file)
-        wait_for(lambda: storage.counters().stalled == 1, "the sync to stall")
+        storage.wait_stalled()
         storage.power_off()
         assert syncing.exception().errno == errno.EIO
 

@@ -6,8 +6,8 @@
  *   flush DISK                           read DISK
  *   say TEXT
  *
- * DISK n is /dev/diskn.  Each 8 bytes of a written sector hold the stamp and the
- * sector's number.  Only "say" and "read" answer, the latter with runs of
+ * DISK n is /dev/diskn.  Each 8 bytes of a written sector hold the stamp and
+ * the sector's number.  Only "say" and "read" answer, the latter with runs of
  * "STAMP*COUNT": 0 for zeroes, -1 for anything but a stamp in its place.
  * The first error is reported and ends the script.
  */
@@ -30,7 +30,13 @@
 #define MAX_SECTORS 8192
 #define MAX_DISKS 8
 
-enum { DISK, FIRST, COUNT, STAMP, NUMBERS };
+enum {
+    DISK,
+    FIRST,
+    COUNT,
+    STAMP,
+    NUMBERS
+};
 
 static _Alignas(PAGE) uint64_t buffer[MAX_SECTORS][WORDS];
 

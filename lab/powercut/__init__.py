@@ -26,7 +26,7 @@ from pathlib import Path
 
 from lab.cache import cached
 from lab.devices import Wiring
-from lab.host import LabError, run
+from lab.host import LabError, run, wait_for
 
 _SOURCE = Path(__file__).parent
 _CFLAGS = ("-O2", "-g", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror")
@@ -57,7 +57,7 @@ class Counters:
     syncs: int
     errors: int
     stalled: int
-    """Syncs that wait in stall_syncs() right now."""
+    """Syncs that wait in stalled_syncs() right now."""
 
 
 class Storage:
@@ -127,12 +127,17 @@ class Storage:
         """Limit all writes together; 0 lifts the limit."""
         self._ask("write-rate", bytes_per_second)
 
-    def stall_syncs(self, pattern: str = "*") -> None:
-        """Let no sync of these files end until resume_syncs() or a cut."""
+    @contextlib.contextmanager
+    def stalled_syncs(self, pattern: str = "*") -> Iterator[None]:
+        """Within the block, only a cut ends a sync of these files; not even SIGKILL does."""
         self._ask("stall", pattern=pattern)
+        try:
+            yield
+        finally:
+            self._ask("stall")
 
-    def resume_syncs(self) -> None:
-        self._ask("stall")
+    def wait_stalled(self) -> None:
+        wait_for(lambda: self.counters().stalled, "a sync to stall")
 
     def fail_writes(self, error: int, pattern: str = "*", times: int = _ALWAYS) -> None:
         """Fail writing, allocating and creating with an errno, until mend()."""

@@ -147,8 +147,8 @@ static void block_cut(Block *block, const Fate *fate)
 
 static Block *contents_block(const Contents *contents, uint64_t index)
 {
-    return index < contents->blocks->len ? contents->blocks->pdata[index] :
-                                           NULL;
+    return index < contents->blocks->len ? contents->blocks->pdata[index]
+                                         : NULL;
 }
 
 static const char *contents_page(const Contents *contents, uint64_t index)

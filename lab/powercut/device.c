@@ -99,7 +99,8 @@ int device_admit_write(Node *node, uint64_t bytes)
     if (device.write_rate) {
         uint64_t now = now_ns();
 
-        busy_until = MAX(busy_until, now) + bytes * NS_PER_S / device.write_rate;
+        busy_until =
+            MAX(busy_until, now) + bytes * NS_PER_S / device.write_rate;
         device_sleep_until(busy_until);
     }
     if (boot != device.boot || device_admit_change()) {

@@ -10,8 +10,8 @@
 #include "node.h"
 
 /* Holds the lock until the end of the scope. */
-#define DEVICE_LOCK_GUARD()                                                    \
-    G_GNUC_UNUSED g_autoptr(GMutexLocker) guard =                              \
+#define DEVICE_LOCK_GUARD()                       \
+    G_GNUC_UNUSED g_autoptr(GMutexLocker) guard = \
         g_mutex_locker_new(&device.lock)
 
 typedef struct Counters {

@@ -6,7 +6,11 @@
 
 #define TORN_SHARE 0.3
 
-enum { ASK_KEPT, ASK_TORN, ASK_FIRST_SECTOR };
+enum {
+    ASK_KEPT,
+    ASK_TORN,
+    ASK_FIRST_SECTOR
+};
 
 /* Uniform in [0, 1). */
 static double fate_draw(const Fate *fate, uint64_t change, uint64_t question)

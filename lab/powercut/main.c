@@ -101,7 +101,8 @@ int main(int argc, char **argv)
     signal(SIGPIPE, SIG_IGN);
     setlinebuf(stdout);
     device_init();
-    session = fuse_session_new(&arguments, &operations, sizeof(operations), NULL);
+    session =
+        fuse_session_new(&arguments, &operations, sizeof(operations), NULL);
     if (!session || fuse_session_mount(session, argv[1])) {
         return 1;
     }
@@ -123,6 +124,8 @@ int main(int argc, char **argv)
         obey(&command);
         puts("");
     }
+    /* The other threads would complain of losing their device. */
+    fclose(stderr);
     fuse_session_unmount(session);
     _exit(0);
 }

@@ -88,8 +88,8 @@ void node_link(Node *directory, const char *name, Node *child, uint64_t change)
 {
     NameChange *entry = g_new(NameChange, 1);
 
-    *entry = (NameChange){ change, g_strdup(name),
-                           child ? node_ref(child) : NULL };
+    *entry =
+        (NameChange){ change, g_strdup(name), child ? node_ref(child) : NULL };
     g_queue_push_tail(&directory->changes, entry);
     node_enter(directory, name, child);
 }

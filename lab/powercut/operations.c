@@ -192,9 +192,8 @@ static void op_link(fuse_req_t req, fuse_ino_t ino, fuse_ino_t parent,
 
 static int check_removable(const Node *node)
 {
-    return node && node->entries && g_hash_table_size(node->entries) ?
-               ENOTEMPTY :
-               0;
+    return node && node->entries && g_hash_table_size(node->entries) ? ENOTEMPTY
+                                                                     : 0;
 }
 
 static void op_remove(fuse_req_t req, fuse_ino_t parent, const char *name)

@@ -1,0 +1,117 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Debian's databases and storage benchmarks, with their data on ext4 on a disk of its own.
+
+The small guest mounts Debian's image read-only and runs its programs in a chroot.
+That boots in seconds, and a power cut can harm nothing but the data.
+"""
+
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from lab import debian
+from lab.cache import cached
+from lab.devices import Device, Disk, Nic, create_image
+from lab.host import PATIENCE, run
+from lab.lines import Lines
+from lab.machine import Machine
+from lab.vm import LabVM, boot
+
+DATA_DEVICE = "/dev/vdb"
+SPARE_PORT = 7000
+
+_SQLITE_PORTS = {"delete": 7001, "wal": 7002}
+_ENTER_DEBIAN = """
+mount -t ext4 -o ro /dev/vda /mnt
+for folder in dev proc sys; do mount --bind /$folder /mnt/$folder; done
+mkdir -p /dev/shm
+for folder in dev/shm run tmp; do mount -t tmpfs -o mode=1777 tmpfs /mnt/$folder; done
+ip link set lo up
+"""
+_DEBIAN_SHELL = "set -e; PATH=$(echo /usr/lib/postgresql/*/bin):/usr/sbin:/usr/bin; cd /;"
+_AS_POSTGRES = "setpriv --reuid postgres --regid postgres --clear-groups"
+# Debian's own cluster, because initdb takes a minute under emulation.
+_FORMAT = f"""
+mke2fs -q -t ext4 -b 4096 -E lazy_itable_init=0,lazy_journal_init=0 {DATA_DEVICE}
+mount {DATA_DEVICE} /srv
+cp -a /var/lib/postgresql/*/main /srv/postgresql
+cp -a /etc/postgresql/*/main/pg_hba.conf /etc/postgresql/*/main/pg_ident.conf /srv/postgresql
+cat /etc/postgresql/*/main/conf.d/lab.conf - >/srv/postgresql/postgresql.conf <<SETTINGS
+unix_socket_directories = '/tmp'
+autovacuum = off
+max_wal_size = 256MB
+SETTINGS
+"""
+
+
+class DatabaseGuest:
+    """/srv is the data disk, once mounted."""
+
+    def __init__(self, vm: LabVM) -> None:
+        self.vm = vm
+
+    def run(self, script: str, timeout: float = 3 * PATIENCE) -> str:
+        """Run a shell script in Debian. The first command that fails ends it."""
+        quoted = shlex.quote(f"{_DEBIAN_SHELL} export PGHOST=/tmp PGUSER=postgres; {script}")
+        return self.vm.agent.run(f"chroot /mnt /bin/sh -c {quoted}", timeout)
+
+    def mount(self) -> None:
+        self.run(f"mount {DATA_DEVICE} /srv")
+
+    def postgres(self, action: str) -> None:
+        """Start or stop the server."""
+        self.run(f"{_AS_POSTGRES} pg_ctl -D /srv/postgresql -l /tmp/postgresql.log -t 300 {action}")
+
+    def sqlite(self, journal_mode: str = "delete") -> Lines:
+        """An outsider's connection to sqlite3, on one database for each mode. Once a boot."""
+        port = _SQLITE_PORTS[journal_mode]
+        shell = f"chroot /mnt /usr/bin/sqlite3 -bail /srv/{journal_mode}.sqlite"
+        self.vm.agent.run(
+            f"nc -l -p {port} -e {shell} </dev/null >/dev/null 2>&1 &\n"
+            f"until netstat -ltn | grep -q :{port}; do sleep 0.05; done"
+        )
+        client = self.vm.connect(port)
+        # Below EXTRA, SQLite itself may lose its last commit in a power cut.
+        client.ask(f"PRAGMA synchronous = EXTRA; PRAGMA journal_mode = {journal_mode};")
+        return client
+
+
+@contextmanager
+def boot_databases(
+    data: Disk, speculation: Mapping[str, object] | None, *more: Device
+) -> Iterator[DatabaseGuest]:
+    system = Disk("system", debian.image(), node={"read-only": True})
+    network = Nic("net", forward=[debian.POSTGRES_PORT, SPARE_PORT, *_SQLITE_PORTS.values()])
+    machine = Machine(
+        memory_mib=768,
+        devices=[system, data, network, *more],
+        modules=["crc32c_generic", "ext4"],
+        speculation=speculation,
+    )
+    with boot(machine) as vm:
+        vm.agent.run(f"set -e; {_ENTER_DEBIAN}")
+        yield DatabaseGuest(vm)
+
+
+def create_data_image(path: Path, pgbench_scale: int = 0) -> Path:
+    """A raw image with a PostgreSQL cluster, and pgbench's tables unless the scale is 0."""
+
+    def build(folder: Path) -> None:
+        image = create_image(folder / "data.img", 1024)
+        with boot_databases(data_disk(image, unsafe=True), None) as guest:
+            guest.run(_FORMAT)
+            if pgbench_scale:
+                guest.postgres("start")
+                guest.run(f"pgbench -q -i -I dtGvp -s {pgbench_scale}", 10 * PATIENCE)
+                guest.postgres("stop")
+            guest.run("umount /srv")
+
+    template = cached("database", [str(debian.image()), _FORMAT, str(pgbench_scale)], build)
+    run("cp", "--sparse=always", template / "data.img", path)
+    return path
+
+
+def data_disk(image: Path, *, unsafe: bool = False, id: str = "data") -> Disk:
+    """With `unsafe`, QEMU ignores flushes, as with cache=unsafe."""
+    return Disk(id, image, node={"cache": {"no-flush": unsafe}})

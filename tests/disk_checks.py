@@ -1,0 +1,62 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""What the tests of disks, xsync and the journal share."""
+
+import itertools
+
+import pytest
+
+from lab.devices import Args
+from lab.disk_rig import IMAGES, Drive
+from lab.host import wait_for
+from lab.vm import start
+
+XSYNC = {"xsync": True}
+MIB = 1 << 20
+
+with_and_without_xsync = pytest.mark.parametrize("properties", [{}, XSYNC], ids=["plain", "xsync"])
+
+# Each new arrangement of buses costs a boot, so there are only these two.
+FILE_AND_NBD = (Drive("qcow2", cache="none"), Drive("nbd"))
+EVERY_BUS = (
+    Drive("qcow2", "virtio", iothread=True),
+    Drive("nbd", "scsi"),
+    Drive("raw", "ahci"),
+    Drive("raw", "virtio", "writethrough"),
+    Drive("qcow2", "scsi", "writethrough", iothread=True),
+    Drive("nbd", "ahci", "writethrough"),
+)
+
+
+def assert_same(found, expected):
+    """Compares the stamps of disks, and names the first runs of sectors that differ."""
+    __tracebackhide__ = True
+    runs = []
+    for disk, pair in enumerate(zip(found, expected, strict=True)):
+        first = 0
+        for (stamp, wanted), run in itertools.groupby(zip(*pair, strict=True)):
+            count = len(list(run))
+            if stamp != wanted:
+                runs.append(f"disk {disk}, sectors {first}+{count}: {stamp} instead of {wanted}")
+            first += count
+    if runs:
+        pytest.fail("\n".join([f"{len(runs)} runs of sectors differ", *runs[:8]]))
+
+
+def wait_for_images(rig, expected):
+    wait_for(lambda: rig.images() == expected, "the writes to reach the images")
+
+
+def start_and_quit(rig):
+    with start(rig.machine({}, Args(["-S"]))) as vm:
+        vm.quit()
+
+
+def crash(rig, seed=0):
+    """Leaves acknowledged writes that only the journal has, and returns their history."""
+    history = rig.history(seed)
+    with rig.run(XSYNC) as guest, rig.storage.stalled_syncs(IMAGES):
+        for _ in range(6):
+            guest.client.run(history.flushed_writes(4))
+        rig.cut(guest)
+    assert_same(rig.images(), history.start)
+    return history
