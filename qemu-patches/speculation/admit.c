@@ -1,0 +1,203 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/*
+ * Refuses what cannot be gated or rolled back.
+ *
+ * A device may be listed here once all its output passes a gate, all its
+ * state is saved, and it marks every write to RAM dirty.
+ */
+#include "qemu/osdep.h"
+#include "hw/boards.h"
+#include "qapi/error.h"
+#include "qemu/config-file.h"
+#include "qemu/error-report.h"
+#include "qemu/option.h"
+#include "system/cpu-timers.h"
+#include "system/kvm.h"
+#include "system/system.h"
+#include "system/tcg.h"
+#include "admit.h"
+#include "config.h"
+#include "hooks.h"
+
+/* clang-format off */
+/* Subtypes are admitted too. */
+static const char *const admitted_types[] = {
+    /* Processors, interrupts and time */
+    "cpu", "apic-common", "ioapic-common", "pic-common", "pit-common", "hpet",
+    "mc146818rtc", "kvmclock", "kvmvapic", "split-irq",
+    /* Chipsets */
+    "q35-pcihost", "mch", "ICH9-LPC", "ICH9-SMB", "i440FX-pcihost", "i440FX",
+    "pci-piix", "PIIX4_PM", "smbus-eeprom", "i8257", "port92", "isa-pcspk",
+    "fw_cfg_io", "cfi.pflash01", "vmport", "vmcoreinfo", "vmgenid",
+    "pvpanic", "pvpanic-pci", "i6300esb",
+    /* Bridges */
+    "pcie-root-port-base", "pci-bridge", "pcie-pci-bridge", "i82801b11-bridge",
+    /* Storage */
+    "virtio-blk-pci-base", "virtio-blk-device", "virtio-scsi-pci-base",
+    "virtio-scsi-device", "scsi-hd", "scsi-cd", "ich9-ahci", "piix3-ide",
+    "ide-hd", "ide-cd", "isa-fdc", "floppy",
+    /* Network */
+    "virtio-net-pci-base", "virtio-net-device", "e1000-base", "e1000e", "igb",
+    /* Characters */
+    "isa-serial", "pci-serial", "serial", "isa-parallel", "isa-debugcon",
+    "virtio-serial-pci-base", "virtio-serial-device", "virtserialport",
+    /* Input */
+    "i8042", "ps2-device", "vmmouse", "pci-xhci", "base-xhci", "pci-ehci-usb",
+    "pci-uhci-usb", "usb-hub", "usb-hid",
+    /* The rest */
+    "pci-vga", "virtio-rng-pci-base", "virtio-rng-device",
+    "virtio-balloon-pci-base", "virtio-balloon-device",
+};
+
+/* By a part of the type's name; the first match counts. */
+static const struct {
+    const char *part;
+    const char *reason;
+} refusals[] = {
+    {"vhost-user-fs", "shares files with the host past the journal. Use a disk"},
+    {"virtio-9p", "shares files with the host past the journal. Use a disk"},
+    {"vsock", "sends past the output gate. Use a virtio-serial port"},
+    {"vhost", "is served outside QEMU, past the output gate. "
+              "Use the plain virtio device"},
+    {"vfio", "is real hardware, which cannot be held or rolled back. "
+             "Use an emulated device"},
+    {"tpm", "keeps its state outside QEMU. Remove the TPM"},
+    {"usb-redir", "talks to a real USB device past the output gate. Remove it"},
+    {"usb-host", "talks to a real USB device past the output gate. Remove it"},
+    {"qxl", "draws past the output gate. Use -vga std"},
+    {"", "cannot be gated or rolled back. Remove it, or use one of the "
+         "devices in docs/guarantees.md"},
+};
+/* clang-format on */
+
+static const char *const refused_netdevs[] = { "vhost-user", "vhost-vdpa",
+                                               NULL };
+
+static bool device_is_admitted(DeviceState *dev)
+{
+    for (int i = 0; i < ARRAY_SIZE(admitted_types); i++) {
+        if (object_dynamic_cast(OBJECT(dev), admitted_types[i])) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool device_has_audio(DeviceState *dev)
+{
+    g_autofree char *audiodev = NULL;
+
+    if (object_property_find(OBJECT(dev), "audiodev")) {
+        audiodev = object_property_get_str(OBJECT(dev), "audiodev", NULL);
+    }
+    return audiodev && *audiodev;
+}
+
+static bool device_has_failover(DeviceState *dev)
+{
+    return object_property_find(OBJECT(dev), "failover") &&
+           object_property_get_bool(OBJECT(dev), "failover", NULL);
+}
+
+/* Returns NULL if there is nothing against @dev. */
+static const char *device_objection(DeviceState *dev)
+{
+    int i = 0;
+
+    if (!device_is_admitted(dev)) {
+        while (!strstr(object_get_typename(OBJECT(dev)), refusals[i].part)) {
+            i++;
+        }
+        return refusals[i].reason;
+    }
+    if (device_has_audio(dev)) {
+        return "plays sound past the output gate. Remove its audiodev";
+    }
+    if (device_has_failover(dev)) {
+        return "lets the guest plug in another NIC. Use failover=off";
+    }
+    return NULL;
+}
+
+bool speculation_check_device(DeviceState *dev, Error **errp)
+{
+    const char *objection;
+
+    if (!spec_config) {
+        return true;
+    }
+    objection = device_objection(dev);
+    if (objection) {
+        error_setg(errp, "speculation: device '%s' %s",
+                   object_get_typename(OBJECT(dev)), objection);
+        return false;
+    }
+    return speculation_check_idle("plug in a device", errp);
+}
+
+bool speculation_check_netdev(const char *type, Error **errp)
+{
+    if (spec_config && g_strv_contains(refused_netdevs, type)) {
+        error_setg(errp,
+                   "speculation: netdev '%s' sends past the output gate. Use "
+                   "tap, user, stream or dgram",
+                   type);
+        return false;
+    }
+    return true;
+}
+
+static QemuOpts *first_opts(const char *group)
+{
+    QemuOptsList *list = qemu_find_opts_err(group, NULL);
+
+    return list ? QTAILQ_FIRST(&list->head) : NULL;
+}
+
+/* With no display option at all, QEMU falls back to a VNC server. */
+static void drop_fallback_vnc(void)
+{
+    QemuOpts *vnc = first_opts("vnc");
+
+    if (vnc && !g_strcmp0(qemu_opt_get(vnc, "vnc"), "localhost:0") &&
+        !g_strcmp0(qemu_opt_get(vnc, "to"), "99")) {
+        warn_report("speculation: no VNC server is started, since it would "
+                    "show frames past the output gate");
+        qemu_opts_del(vnc);
+    }
+}
+
+bool spec_admit_command_line(Error **errp)
+{
+    drop_fallback_vnc();
+    if (first_opts("vnc") || first_opts("spice")) {
+        error_setg(errp,
+                   "speculation: %s shows frames past the output gate. Use "
+                   "-display none and a serial console",
+                   first_opts("vnc") ? "VNC (-vnc)" : "SPICE (-spice)");
+        return false;
+    }
+    if (spec_config->rollback && should_mlock(mlock_state)) {
+        error_setg(errp, "speculation: mem-lock would keep two copies of all "
+                         "RAM. Remove it, or use rollback=off");
+        return false;
+    }
+    return true;
+}
+
+bool spec_admit_machine(Error **errp)
+{
+    if (!kvm_enabled() && !tcg_enabled()) {
+        error_setg(errp, "speculation: this accelerator is not supported. Use "
+                         "-accel kvm or -accel tcg");
+    } else if (icount_enabled()) {
+        error_setg(errp, "speculation: -icount cannot be rolled back. "
+                         "Remove it");
+    } else if (current_machine->cgs) {
+        error_setg(errp, "speculation: a confidential guest hides its state "
+                         "from QEMU. Remove confidential-guest-support");
+    } else {
+        return true;
+    }
+    return false;
+}

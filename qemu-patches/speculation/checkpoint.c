@@ -1,0 +1,98 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* A point that the whole VM can go back to. */
+#include "qemu/osdep.h"
+#include "system/runstate.h"
+#include "checkpoint.h"
+#include "devices.h"
+#include "disk.h"
+#include "hooks.h"
+#include "output.h"
+#include "pause.h"
+#include "ram.h"
+
+struct Checkpoint {
+    uint64_t id;
+    SpecDevices *devices;
+};
+
+static bool restoring;
+
+bool speculation_is_restoring(void)
+{
+    return restoring;
+}
+
+Checkpoint *checkpoint_take(uint64_t id, size_t *pages, Error **errp)
+{
+    Checkpoint *checkpoint;
+    SpecDevices *devices;
+    ssize_t copied;
+
+    spec_pause_drain();
+
+    /* Before RAM, which a device may write to as it saves. */
+    devices = spec_devices_save(errp);
+    if (!devices) {
+        return NULL;
+    }
+    copied = spec_ram_checkpoint(id, errp);
+    if (copied < 0) {
+        spec_devices_free(devices);
+        return NULL;
+    }
+    spec_disk_begin(id);
+
+    checkpoint = g_new(Checkpoint, 1);
+    *checkpoint = (Checkpoint){ .id = id, .devices = devices };
+    *pages = copied;
+    return checkpoint;
+}
+
+bool checkpoint_restore(Checkpoint *checkpoint, SpeculationInput input,
+                        size_t *pages)
+{
+    bool running = runstate_is_running();
+    bool reset;
+
+    restoring = true;
+
+    /* Before the drain, since a device takes one last request as it stops. */
+    if (running) {
+        vm_state_notify(false, RUN_STATE_RESTORE_VM);
+    }
+    spec_pause_drain();
+
+    reset = spec_devices_prepare_load(checkpoint->devices);
+    spec_disk_abort(checkpoint->id);
+    *pages = spec_ram_restore(checkpoint->id);
+    spec_devices_load(checkpoint->devices);
+    spec_channels_roll_back(checkpoint->id, input);
+
+    if (runstate_check(RUN_STATE_INTERNAL_ERROR)) {
+        runstate_set(RUN_STATE_PAUSED);
+    }
+    restoring = false;
+    return reset;
+}
+
+void checkpoint_restart_devices(void)
+{
+    spec_pause_undrain();
+    if (runstate_is_running()) {
+        restoring = true;
+        vm_state_notify(true, RUN_STATE_RUNNING);
+        restoring = false;
+    }
+}
+
+void checkpoint_release(Checkpoint *checkpoint)
+{
+    spec_ram_release(checkpoint->id);
+    checkpoint_free(checkpoint);
+}
+
+void checkpoint_free(Checkpoint *checkpoint)
+{
+    spec_devices_free(checkpoint->devices);
+    g_free(checkpoint);
+}

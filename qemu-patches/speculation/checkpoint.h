@@ -1,0 +1,37 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/*
+ * A point that the whole VM can go back to: RAM, CPUs, devices and disks.
+ * Call from the main loop itself, as for a pause.
+ */
+#ifndef SPECULATION_CHECKPOINT_H
+#define SPECULATION_CHECKPOINT_H
+
+#include "qapi/qapi-types-speculation.h"
+
+typedef struct Checkpoint Checkpoint;
+
+/*
+ * Each takes a pause that has begun, and leaves it to the caller to end: the
+ * marks must change first.  @pages is set to the number of pages copied.
+ */
+
+/* @id is higher than that of any checkpoint before. */
+Checkpoint *checkpoint_take(uint64_t id, size_t *pages, Error **errp);
+
+/*
+ * Output since @checkpoint is discarded, and input replayed or dropped.  It
+ * and all later checkpoints are then only fit for checkpoint_free().  Returns
+ * whether the machine had to be reset.
+ */
+bool checkpoint_restore(Checkpoint *checkpoint, SpeculationInput input,
+                        size_t *pages);
+
+/* Follows checkpoint_restore(), once the marks that output takes are right. */
+void checkpoint_restart_devices(void);
+
+/* Gives up going back to @checkpoint, and frees it.  Needs no pause. */
+void checkpoint_release(Checkpoint *checkpoint);
+
+void checkpoint_free(Checkpoint *checkpoint);
+
+#endif

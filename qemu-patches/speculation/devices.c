@@ -1,0 +1,327 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/*
+ * The CPU and device half of checkpoints.
+ *
+ * loadvm resets the machine and loads every device, which takes many times
+ * longer than the rest of a rollback.  Instead we save again, compare, and
+ * load only the sections that differ.  Two things make that unsound, and are
+ * dealt with:
+ *
+ * - An optional subsection that the checkpoint lacks stands for a device's
+ *   reset value.  If one has appeared since, the machine is reset after all.
+ * - Some devices keep state that follows from RAM, and rebuild it in a load.
+ *   They are always loaded, some after a reset of their own.
+ */
+#include "qemu/osdep.h"
+#include "hw/acpi/vmgenid.h"
+#include "hw/qdev-core.h"
+#include "io/channel-buffer.h"
+#include "migration/qemu-file.h"
+#include "migration/vmstate.h"
+#include "qapi/error.h"
+#include "qemu/error-report.h"
+#include "qemu/timer.h"
+#include "system/cpus.h"
+#include "system/runstate.h"
+#include "devices.h"
+#include "hooks.h"
+#include "x86.h"
+
+/* Follows each section, whose load would take some bytes for a subsection. */
+#define SECTION_END 0xff
+
+typedef struct Subsection {
+    const VMStateDescription *vmsd;
+    void *opaque;
+} Subsection;
+
+typedef struct Section {
+    const VMStateDescription *vmsd;
+    void *opaque;
+    size_t start, end;                   /* in SpecDevices.bytes */
+    guint first_subsection, subsections; /* in SpecDevices.subsections */
+    bool load;                           /* in the rollback in progress */
+} Section;
+
+struct SpecDevices {
+    GArray *sections; /* one that is not needed has no bytes */
+    GArray *subsections;
+    uint8_t *bytes;
+    int64_t guest_clock_ns;
+    ShutdownCause pending_reset;
+};
+
+typedef struct Saver {
+    SpecDevices *saved;
+    uint64_t origin; /* of the file's count of bytes */
+    Error *error;
+} Saver;
+
+/* Time goes on through a rollback, and the run state is not the guest's. */
+static const char *const unsaved_sections[] = {
+    "globalstate", "kvmclock", "replay", "timer", NULL,
+};
+
+/* Controllers with transfers in progress, and the balloon's parked buffer. */
+static const char *const types_reset_before_load[] = {
+    "pci-ehci-usb",
+    "pci-ohci",
+    "pci-uhci-usb",
+    "pci-xhci",
+    "virtio-balloon-pci-base",
+};
+
+QEMUFile *speculation_state_file;
+
+static QIOChannelBuffer *save_buffer;
+static QEMUFile *save_file;
+static GArray *noted_subsections;
+static GSList *devices_reset_before_load;
+static GSList *generation_ids;
+
+void speculation_note_subsection(const VMStateDescription *vmsd, void *opaque)
+{
+    Subsection subsection = { vmsd, opaque };
+
+    g_array_append_val(noted_subsections, subsection);
+}
+
+static void devices_save_section(const VMStateDescription *vmsd, void *opaque,
+                                 void *data)
+{
+    Saver *saver = data;
+    Section section = { .vmsd = vmsd, .opaque = opaque };
+
+    if (saver->error || g_strv_contains(unsaved_sections, vmsd->name)) {
+        return;
+    }
+    section.start = qemu_file_transferred(save_file) - saver->origin;
+    section.first_subsection = noted_subsections->len;
+    if (vmsd->unmigratable) {
+        error_setg(&saver->error, "'%s' cannot save its state", vmsd->name);
+    } else if (vmstate_section_needed(vmsd, opaque)) {
+        if (vmstate_save_state_with_err(save_file, vmsd, opaque, NULL,
+                                        &saver->error) &&
+            !saver->error) {
+            error_setg(&saver->error, "'%s' failed to save", vmsd->name);
+        }
+        qemu_put_byte(save_file, SECTION_END);
+    }
+    section.end = qemu_file_transferred(save_file) - saver->origin;
+    section.subsections = noted_subsections->len - section.first_subsection;
+    g_array_append_val(saver->saved->sections, section);
+}
+
+SpecDevices *spec_devices_save(Error **errp)
+{
+    SpecDevices *saved = g_new0(SpecDevices, 1);
+    Saver saver = { .saved = saved,
+                    .origin = qemu_file_transferred(save_file) };
+
+    saved->sections = g_array_sized_new(false, false, sizeof(Section), 64);
+    saved->subsections =
+        g_array_sized_new(false, false, sizeof(Subsection), 64);
+    saved->pending_reset = qemu_reset_requested_get();
+
+    cpu_synchronize_all_states();
+    saved->guest_clock_ns = qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL);
+    save_buffer->usage = save_buffer->offset = 0;
+    noted_subsections = saved->subsections;
+    speculation_state_file = save_file;
+    qemu_savevm_foreach_vmsd(devices_save_section, &saver);
+    speculation_state_file = NULL;
+    qemu_fflush(save_file);
+    saved->bytes = g_memdup2(save_buffer->data, save_buffer->usage);
+
+    if (saver.error) {
+        error_propagate_prepend(errp, saver.error,
+                                "Cannot take a checkpoint: ");
+        spec_devices_free(saved);
+        return NULL;
+    }
+    return saved;
+}
+
+void spec_devices_free(SpecDevices *saved)
+{
+    if (saved) {
+        g_array_free(saved->sections, true);
+        g_array_free(saved->subsections, true);
+        g_free(saved->bytes);
+        g_free(saved);
+    }
+}
+
+static Section *devices_section(SpecDevices *devices, guint index)
+{
+    return &g_array_index(devices->sections, Section, index);
+}
+
+static Subsection *section_subsections(SpecDevices *devices, Section *section)
+{
+    return &g_array_index(devices->subsections, Subsection,
+                          section->first_subsection);
+}
+
+/* Both lists are in the order of saving. */
+static bool section_has_grown(SpecDevices *saved, Section *then,
+                              SpecDevices *current, Section *now)
+{
+    Subsection *old = section_subsections(saved, then);
+    Subsection *new = section_subsections(current, now);
+    guint found = 0;
+
+    if (then->start == then->end) {
+        return now->start != now->end;
+    }
+    for (guint i = 0; i < then->subsections && found < now->subsections; i++) {
+        found += old[i].vmsd == new[found].vmsd &&
+                 old[i].opaque == new[found].opaque;
+    }
+    return found < now->subsections;
+}
+
+/* A CPU has its TLB, and a virtio device what it last read of its rings. */
+static bool section_follows_ram(const Section *section)
+{
+    return g_str_has_prefix(section->vmsd->name, "cpu") ||
+           g_str_has_prefix(section->vmsd->name, "virtio");
+}
+
+/* Returns false if loading would not be enough. */
+static bool devices_mark_changed(SpecDevices *saved, SpecDevices *current)
+{
+    if (saved->sections->len != current->sections->len) {
+        return false;
+    }
+    for (guint i = 0; i < saved->sections->len; i++) {
+        Section *then = devices_section(saved, i);
+        Section *now = devices_section(current, i);
+        size_t size = then->end - then->start;
+
+        if (then->opaque != now->opaque ||
+            section_has_grown(saved, then, current, now)) {
+            return false;
+        }
+        then->load = section_follows_ram(then) ||
+                     size != now->end - now->start ||
+                     memcmp(saved->bytes + then->start,
+                            current->bytes + now->start, size);
+    }
+    return true;
+}
+
+bool spec_devices_prepare_load(SpecDevices *saved)
+{
+    SpecDevices *current;
+    bool reset;
+
+    for (GSList *dev = devices_reset_before_load; dev; dev = dev->next) {
+        device_cold_reset(dev->data);
+    }
+
+    /* After an I/O error, devices have requests that a load would add to. */
+    current = spec_devices_save(NULL);
+    reset = !current || runstate_check(RUN_STATE_IO_ERROR) ||
+            runstate_needs_reset() || !devices_mark_changed(saved, current);
+    spec_devices_free(current);
+
+    if (reset) {
+        qemu_system_reset(SHUTDOWN_CAUSE_SNAPSHOT_LOAD);
+        for (guint i = 0; i < saved->sections->len; i++) {
+            devices_section(saved, i)->load = true;
+        }
+        cpu_synchronize_all_pre_loadvm();
+    }
+    return reset;
+}
+
+static void devices_load_sections(SpecDevices *saved)
+{
+    g_autoptr(GByteArray) bytes = g_byte_array_new();
+    QIOChannelBuffer *buffer = qio_channel_buffer_new(0);
+
+    for (guint i = 0; i < saved->sections->len; i++) {
+        Section *section = devices_section(saved, i);
+
+        section->load &= section->start != section->end;
+        if (section->load) {
+            g_byte_array_append(bytes, saved->bytes + section->start,
+                                section->end - section->start);
+        }
+    }
+    buffer->data = g_byte_array_steal(bytes, &buffer->usage);
+    buffer->capacity = buffer->usage;
+    speculation_state_file = qemu_file_new_input(QIO_CHANNEL(buffer));
+    object_unref(buffer);
+
+    for (guint i = 0; i < saved->sections->len; i++) {
+        Section *section = devices_section(saved, i);
+
+        /* Half a rollback must never run.  The disks are safe in the journal.
+         */
+        if (section->load &&
+            (vmstate_load_state(speculation_state_file, section->vmsd,
+                                section->opaque, section->vmsd->version_id) ||
+             qemu_get_byte(speculation_state_file) != SECTION_END)) {
+            error_report("speculation: '%s' did not accept its own state",
+                         section->vmsd->name);
+            abort();
+        }
+    }
+    qemu_fclose(g_steal_pointer(&speculation_state_file));
+}
+
+/* The guest must not go on with the random numbers of a discarded future. */
+static void devices_renew_generation_id(void *dev, void *unused)
+{
+    const VMStateDescription *vmsd = qdev_get_vmsd(dev);
+
+    qemu_uuid_generate(&VMGENID(dev)->guid);
+    vmsd->post_load(dev, vmsd->version_id);
+}
+
+void spec_devices_load(SpecDevices *saved)
+{
+    devices_load_sections(saved);
+    spec_x86_loaded(qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL) -
+                    saved->guest_clock_ns);
+    cpu_synchronize_all_post_init();
+    spec_x86_tell_stopped();
+    g_slist_foreach(generation_ids, devices_renew_generation_id, NULL);
+
+    if (qemu_reset_requested_get() != saved->pending_reset) {
+        qemu_system_reset_request(saved->pending_reset);
+    }
+}
+
+static void devices_realized(DeviceListener *listener, DeviceState *dev)
+{
+    for (int i = 0; i < ARRAY_SIZE(types_reset_before_load); i++) {
+        if (object_dynamic_cast(OBJECT(dev), types_reset_before_load[i])) {
+            devices_reset_before_load =
+                g_slist_append(devices_reset_before_load, dev);
+        }
+    }
+    if (object_dynamic_cast(OBJECT(dev), TYPE_VMGENID)) {
+        generation_ids = g_slist_append(generation_ids, dev);
+    }
+}
+
+static void devices_unrealized(DeviceListener *listener, DeviceState *dev)
+{
+    devices_reset_before_load = g_slist_remove(devices_reset_before_load, dev);
+    generation_ids = g_slist_remove(generation_ids, dev);
+}
+
+void spec_devices_init(void)
+{
+    static DeviceListener listener = {
+        .realize = devices_realized,
+        .unrealize = devices_unrealized,
+    };
+
+    device_listener_register(&listener);
+    save_buffer = qio_channel_buffer_new(0);
+    save_file = qemu_file_new_output(QIO_CHANNEL(save_buffer));
+}

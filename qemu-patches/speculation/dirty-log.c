@@ -1,0 +1,127 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* QEMU's log of the pages that have been written. */
+#include "qemu/osdep.h"
+#include "cpu.h"
+#include "exec/exec-all.h"
+#include "exec/ram_addr.h"
+#include "core/page-pool.h"
+#include "dirty-log.h"
+
+#define WORDS_PER_DIRTY_BLOCK (DIRTY_MEMORY_BLOCK_SIZE / BITS_PER_LONG)
+
+QEMU_BUILD_BUG_ON(TARGET_PAGE_SIZE != POOL_PAGE_SIZE);
+
+bool spec_dirty_log_start(Error **errp)
+{
+    return memory_global_dirty_log_start(GLOBAL_DIRTY_SPECULATION, errp);
+}
+
+void spec_dirty_log_stop(void)
+{
+    memory_global_dirty_log_stop(GLOBAL_DIRTY_SPECULATION);
+}
+
+void spec_dirty_log_sync(void)
+{
+    memory_global_dirty_log_sync(false);
+}
+
+/*
+ * The words of @client's log from word @index of the block on, and in @count
+ * how many follow in one piece.  Blocks begin on a word.  Needs the RCU lock.
+ */
+static unsigned long *dirty_log_words(RAMBlock *block, unsigned client,
+                                      size_t index, size_t *count)
+{
+    DirtyMemoryBlocks *log = qatomic_rcu_read(&ram_list.dirty_memory[client]);
+    size_t words = BITS_TO_LONGS(block->used_length >> TARGET_PAGE_BITS);
+    size_t word = BIT_WORD(block->offset >> TARGET_PAGE_BITS) + index;
+    size_t within = word % WORDS_PER_DIRTY_BLOCK;
+
+    if (index >= words) {
+        return NULL;
+    }
+    *count = MIN(words - index, WORDS_PER_DIRTY_BLOCK - within);
+    return log->blocks[word / WORDS_PER_DIRTY_BLOCK] + within;
+}
+
+/* Most of the log is zero, and a cache line of it is one test. */
+static size_t dirty_log_skip_clean(const unsigned long *log, size_t i,
+                                   size_t count)
+{
+    while (i + 8 <= count &&
+           !(log[i] | log[i + 1] | log[i + 2] | log[i + 3] | log[i + 4] |
+             log[i + 5] | log[i + 6] | log[i + 7])) {
+        i += 8;
+    }
+    while (i < count && !log[i]) {
+        i++;
+    }
+    return i;
+}
+
+size_t spec_dirty_log_collect(RAMBlock *block, unsigned long *dirty)
+{
+    size_t pages = block->used_length >> TARGET_PAGE_BITS;
+    size_t added = 0, count;
+    unsigned long *log;
+    bool any = false;
+
+    RCU_READ_LOCK_GUARD();
+    for (size_t index = 0;
+         (log = dirty_log_words(block, DIRTY_MEMORY_MIGRATION, index, &count));
+         index += count) {
+        for (size_t i = 0; (i = dirty_log_skip_clean(log, i, count)) < count;
+             i++) {
+            unsigned long bits = qatomic_xchg(&log[i], 0);
+
+            if (index + i == BIT_WORD(pages)) {
+                bits &= BITMAP_LAST_WORD_MASK(pages);
+            }
+            added += ctpopl(bits & ~dirty[index + i]);
+            dirty[index + i] |= bits;
+            any = true;
+        }
+    }
+
+    /* Without this, neither accelerator would log the next write. */
+    if (any) {
+        cpu_physical_memory_dirty_bits_cleared(block->offset,
+                                               block->used_length);
+        memory_region_clear_dirty_bitmap(block->mr, 0, block->used_length);
+    }
+    return added;
+}
+
+size_t spec_dirty_log_count(RAMBlock *block)
+{
+    size_t pages = 0, count;
+    unsigned long *log;
+
+    RCU_READ_LOCK_GUARD();
+    for (size_t index = 0;
+         (log = dirty_log_words(block, DIRTY_MEMORY_MIGRATION, index, &count));
+         index += count) {
+        for (size_t i = 0; (i = dirty_log_skip_clean(log, i, count)) < count;
+             i++) {
+            pages += ctpopl(log[i]);
+        }
+    }
+    return pages;
+}
+
+void spec_dirty_log_invalidate(RAMBlock *block, size_t page, size_t count)
+{
+    ram_addr_t start = block->offset + (page << TARGET_PAGE_BITS);
+    ram_addr_t length = count << TARGET_PAGE_BITS;
+
+    /* A page is clean for TCG while it holds translated code. */
+    if (tcg_enabled() &&
+        !cpu_physical_memory_all_dirty(start, length, DIRTY_MEMORY_CODE)) {
+        tb_invalidate_phys_range(start, start + length - 1);
+    }
+    if (block->mr->vga_logging_count) {
+        cpu_physical_memory_set_dirty_range(start, length,
+                                            1 << DIRTY_MEMORY_VGA);
+    }
+}

@@ -1,0 +1,283 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/*
+ * The gate of each NIC queue.
+ *
+ * A send that a NIC still waits for is in no saved state.  So the backend
+ * never gets the NIC's callback: it gets ours, and we complete the NIC's
+ * sends, at the latest when a pause begins.
+ */
+#include "qemu/osdep.h"
+#include "monitor/monitor.h"
+#include "net/net.h"
+#include "qemu/error-report.h"
+#include "qemu/iov.h"
+#include "standard-headers/linux/virtio_net.h"
+#include "config.h"
+#include "hooks.h"
+#include "output.h"
+#include "pause.h"
+
+/* QEMU's own bound on packets for a busy backend from a NIC that can't wait. */
+#define BACKLOG_PACKETS 10000
+
+typedef struct SpecNetChannel {
+    SpecChannel channel;
+    NetClientState *nc;
+    bool backend_busy;      /* it has queued a packet and will call back */
+    bool completing;        /* no send may be delayed now */
+    NetPacketSent *delayed; /* the NIC waits for this call */
+    bool input_waits;       /* the NIC's queue needs a flush */
+} SpecNetChannel;
+
+static SpecNetChannel *net_channel(SpecChannel *channel)
+{
+    return container_of(channel, SpecNetChannel, channel);
+}
+
+/* An item's private member is the length of its virtio-net header. */
+static SpecItem *net_item_new(const struct iovec *iov, int iovcnt,
+                              size_t header_len)
+{
+    SpecItem *item = spec_item_new(iov_size(iov, iovcnt));
+
+    iov_to_buf(iov, iovcnt, 0, item->data, item->gate.bytes);
+    item->private = MIN(header_len, item->gate.bytes);
+    return item;
+}
+
+/*
+ * The header's length changes when the guest resets the device, which it may
+ * have done since the packet was taken.  The longer forms only add fields
+ * that may be zero.
+ */
+static void net_item_to_iov(SpecNetChannel *net, SpecItem *item,
+                            struct iovec iov[3])
+{
+    static const struct virtio_net_hdr_v1_hash padding;
+    size_t wanted = net->nc->peer->vnet_hdr_len;
+    size_t kept = MIN(wanted, item->private);
+
+    assert(wanted <= sizeof(padding));
+    iov[0] = (struct iovec){ item->data, kept };
+    iov[1] = (struct iovec){ (void *)&padding, wanted - kept };
+    iov[2] = (struct iovec){ item->data + item->private,
+                             item->gate.bytes - item->private };
+}
+
+static void net_backend_ready(NetClientState *nc, ssize_t len)
+{
+    nc->gate->backend_busy = false;
+    spec_output_retry();
+}
+
+static void net_forward(SpecNetChannel *net, const struct iovec *iov,
+                        int iovcnt)
+{
+    net->backend_busy = true;
+    if (qemu_net_forward(net->nc, iov, iovcnt, net_backend_ready)) {
+        net->backend_busy = false;
+    }
+}
+
+static bool net_send(SpecChannel *channel, SpecItem *item)
+{
+    SpecNetChannel *net = net_channel(channel);
+    NetClientState *backend = net->nc->peer;
+    struct iovec iov[3];
+
+    if (!backend) {
+        return true;
+    }
+    if (net->backend_busy) {
+        return false;
+    }
+    if (item->private == backend->vnet_hdr_len) {
+        iov[0] = (struct iovec){ item->data, item->gate.bytes };
+        net_forward(net, iov, 1);
+    } else {
+        net_item_to_iov(net, item, iov);
+        net_forward(net, iov, ARRAY_SIZE(iov));
+    }
+    /* QEMU queues all packets of a stopped VM, but this one is overdue. */
+    if (net->backend_busy && qemu_can_receive_packet(backend)) {
+        qemu_flush_queued_packets(backend);
+    }
+    return true;
+}
+
+static bool net_must_wait(SpecNetChannel *net)
+{
+    return net->backend_busy || spec_output_is_full();
+}
+
+ssize_t speculation_net_send(NetClientState *nc, unsigned flags,
+                             const struct iovec *iov, int iovcnt,
+                             NetPacketSent *sent_cb)
+{
+    SpecNetChannel *net = nc->gate;
+    size_t header_len =
+        flags & QEMU_NET_PACKET_FLAG_RAW ? 0 : nc->peer->vnet_hdr_len;
+    size_t size = iov_size(iov, iovcnt);
+
+    if (!net->backend_busy && header_len == nc->peer->vnet_hdr_len &&
+        spec_output_is_open(&net->channel)) {
+        net_forward(net, iov, iovcnt);
+    } else if (net->backend_busy && !sent_cb &&
+               net->channel.output.items.length >= BACKLOG_PACKETS) {
+        return size;
+    } else {
+        spec_output_hold(&net->channel, net_item_new(iov, iovcnt, header_len));
+    }
+
+    if (sent_cb && net_must_wait(net) && !net->completing &&
+        !spec_pause_is_active()) {
+        assert(!net->delayed);
+        net->delayed = sent_cb;
+        return 0;
+    }
+    return MAX(size, 1); /* 0 would promise a call of @sent_cb */
+}
+
+static void net_complete_delayed(SpecNetChannel *net)
+{
+    NetPacketSent *sent_cb = net->delayed;
+
+    if (sent_cb) {
+        net->delayed = NULL;
+        sent_cb(net->nc, 0);
+    }
+}
+
+void speculation_net_complete(NetClientState *nc)
+{
+    SpecNetChannel *net = nc->gate;
+
+    if (net && net->delayed) {
+        net->completing = true;
+        net_complete_delayed(net);
+        net->completing = false;
+    }
+}
+
+static void net_settle(SpecChannel *channel)
+{
+    speculation_net_complete(net_channel(channel)->nc);
+}
+
+static void net_resume(SpecChannel *channel)
+{
+    SpecNetChannel *net = net_channel(channel);
+    NetClientState *nc = net->nc;
+
+    if (!net_must_wait(net)) {
+        net_complete_delayed(net);
+    }
+    if (net->input_waits && nc->peer && !spec_input_is_full(channel)) {
+        net->input_waits = false;
+        nc->receive_disabled = 0;
+        /* If the NIC is not ready, it flushes the queue when it is. */
+        if (qemu_can_send_packet(nc->peer)) {
+            qemu_flush_queued_packets(nc);
+        }
+    }
+}
+
+bool speculation_net_can_receive(NetClientState *nc)
+{
+    if (spec_input_is_full(&nc->gate->channel)) {
+        nc->gate->input_waits = true;
+        return false;
+    }
+    return true;
+}
+
+void speculation_net_received(NetClientState *nc, const struct iovec *iov,
+                              int iovcnt)
+{
+    SpecChannel *channel = &nc->gate->channel;
+
+    if (nc->peer && spec_input_is_recorded(channel)) {
+        spec_input_record(channel,
+                          net_item_new(iov, iovcnt, nc->peer->vnet_hdr_len));
+    }
+}
+
+static void net_replay(SpecChannel *channel, SpecItem *item)
+{
+    SpecNetChannel *net = net_channel(channel);
+    NetClientState *nc = net->nc;
+
+    if (nc->peer) {
+        struct iovec iov[3];
+        g_autofree uint8_t *packet = NULL;
+        size_t size;
+
+        net_item_to_iov(net, item, iov);
+        size = iov_size(iov, ARRAY_SIZE(iov));
+        packet = g_malloc(size);
+        iov_to_buf(iov, ARRAY_SIZE(iov), 0, packet, size);
+        qemu_net_queue_prepend(nc->incoming_queue, nc->peer, packet, size);
+    }
+    g_free(item);
+}
+
+static void net_rolled_back(SpecChannel *channel, bool drop_input)
+{
+    SpecNetChannel *net = net_channel(channel);
+    NetClientState *nc = net->nc;
+
+    if (drop_input && nc->peer) {
+        qemu_net_queue_purge(nc->incoming_queue, nc->peer);
+    }
+    /* The NIC may have had no buffers, and have some again. */
+    net->input_waits = true;
+    /* The event that switched this off may just have been discarded. */
+    nc->rxfilter_notify_enabled = 1;
+}
+
+static const SpecChannelOps net_ops = {
+    .send = net_send,
+    .replay = net_replay,
+    .rolled_back = net_rolled_back,
+    .settle = net_settle,
+    .resume = net_resume,
+};
+
+void speculation_net_attach(NetClientState *nc)
+{
+    if (spec_config) {
+        nc->gate = g_new0(SpecNetChannel, 1);
+        nc->gate->nc = nc;
+        spec_channel_add(&nc->gate->channel, &net_ops,
+                         SPECULATION_CHANNEL_KIND_NET,
+                         nc->peer ? nc->peer->name : nc->name, nc->name);
+    }
+}
+
+void speculation_net_detach(NetClientState *nc)
+{
+    if (nc->gate) {
+        /* The backend may have a packet with our callback. */
+        qemu_purge_queued_packets(nc);
+        spec_channel_remove(&nc->gate->channel);
+        g_clear_pointer(&nc->gate, g_free);
+    }
+}
+
+bool speculation_replaces_vhost(const char *netdev, const char *vhostfd)
+{
+    if (!spec_config) {
+        return false;
+    }
+    warn_report_once("speculation: netdev '%s' runs without vhost, which "
+                     "would send past the output gate",
+                     netdev);
+    if (vhostfd) {
+        int fd = monitor_fd_param(monitor_cur(), vhostfd, NULL);
+
+        if (fd >= 0) {
+            close(fd);
+        }
+    }
+    return true;
+}

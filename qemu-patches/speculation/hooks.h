@@ -1,0 +1,103 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/*
+ * What the patches in series/ connect.  All is called with the BQL.  In a VM
+ * without the speculation object, no hook changes anything.
+ */
+#ifndef SPECULATION_HOOKS_H
+#define SPECULATION_HOOKS_H
+
+#include "qapi/qapi-types-run-state.h"
+
+struct CharBackend;
+struct InputEvent;
+struct NetQueue;
+struct VMStateField;
+
+typedef void SpecPacketSent(NetClientState *sender, ssize_t len);
+
+/* Refusals.  Each returns false and sets @errp to refuse. */
+bool speculation_check_device(DeviceState *dev, Error **errp);
+bool speculation_check_netdev(const char *type, Error **errp);
+/* @action completes the sentence "Cannot ...". */
+bool speculation_check_idle(const char *action, Error **errp);
+/* Also hands RAM, the dirty log and the images back to QEMU. */
+bool speculation_prepare_migration(Error **errp);
+
+/* Whether tap must do without vhost.  If so, closes the descriptor. */
+bool speculation_replaces_vhost(const char *netdev, const char *vhostfd);
+
+/* QEMU exits.  The VM has stopped; disks and backends are still open. */
+void speculation_shutdown(void);
+
+/* Whether the vCPUs must stay paused although the VM is running. */
+bool speculation_vcpus_wait(void);
+
+/* Whether the present stop, reset or load is part of a rollback. */
+bool speculation_is_restoring(void);
+
+/* @block has its host memory and is about to be listed. */
+bool speculation_ram_add(RAMBlock *block, Error **errp);
+void speculation_ram_remove(RAMBlock *block);
+/* Returns true and sets @ret if it has dealt with the discard. */
+bool speculation_ram_discard(RAMBlock *block, uint64_t start, size_t length,
+                             int *ret);
+
+/* The file that a checkpoint is saving to or loading from, else NULL. */
+extern QEMUFile *speculation_state_file;
+/* Each returns true if it has dealt with all @count elements. */
+bool speculation_put_array(QEMUFile *f, const struct VMStateField *field,
+                           void *elements, int count, int size);
+bool speculation_get_array(QEMUFile *f, const struct VMStateField *field,
+                           void *elements, int count, int size);
+void speculation_note_subsection(const VMStateDescription *vmsd, void *opaque);
+
+/* @nc is a queue of a NIC.  Attaching sets nc->gate. */
+void speculation_net_attach(NetClientState *nc);
+void speculation_net_detach(NetClientState *nc);
+/* Returns as qemu_sendv_packet_async() does. */
+ssize_t speculation_net_send(NetClientState *nc, unsigned flags,
+                             const struct iovec *iov, int iovcnt,
+                             SpecPacketSent *sent_cb);
+/* Completes a send that the gate has delayed.  @nc may be any client. */
+void speculation_net_complete(NetClientState *nc);
+bool speculation_net_can_receive(NetClientState *nc);
+void speculation_net_received(NetClientState *nc, const struct iovec *iov,
+                              int iovcnt);
+
+/* @be belongs to a device.  Attaching sets be->gate. */
+bool speculation_char_attach(struct CharBackend *be, Error **errp);
+void speculation_char_detach(struct CharBackend *be);
+void speculation_char_wrap_handlers(struct CharBackend *be);
+
+/*
+ * Each of the following returns true if it has taken its argument, and the
+ * caller must do nothing more.
+ */
+bool speculation_char_hold(struct CharBackend *be, const uint8_t *buf, int len);
+/* @event is NULL for the end of a group of events. */
+bool speculation_input_event(QemuConsole *src, struct InputEvent *event);
+/* @event is a QAPIEvent.  May be called without the BQL. */
+bool speculation_hold_event(int event, QDict *message);
+bool speculation_hold_shutdown(ShutdownCause cause);
+bool speculation_hold_suspend(void);
+bool speculation_hold_panic(GuestPanicInformation *info);
+bool speculation_hold_watchdog(WatchdogAction action);
+bool speculation_hold_eject(DeviceState *dev);
+
+/* What the patches add to QEMU's own files. */
+
+typedef void SaveVMSectionFunc(const VMStateDescription *vmsd, void *opaque,
+                               void *data);
+/* Visits the devices' sections in the order in which they must be loaded. */
+void qemu_savevm_foreach_vmsd(SaveVMSectionFunc *func, void *data);
+
+/* Whether requests wait in @blk for the end of a drained section. */
+bool blk_has_queued_requests(BlockBackend *blk);
+
+/* The part of qemu_sendv_packet_async() that comes after the gate. */
+ssize_t qemu_net_forward(NetClientState *sender, const struct iovec *iov,
+                         int iovcnt, SpecPacketSent *sent_cb);
+void qemu_net_queue_prepend(struct NetQueue *queue, NetClientState *sender,
+                            const uint8_t *buf, size_t size);
+
+#endif

@@ -1,0 +1,37 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+
+# For QEMU's tools and tests, which link some of the files with hooks.
+stub_ss.add(files('stubs.c'))
+
+if not have_system
+  subdir_done()
+endif
+
+subdir('core')
+system_ss.add(speculation_core_files, speculation_core_deps)
+
+system_ss.add(files(
+  'admit.c',
+  'checkpoint.c',
+  'devices.c',
+  'explicit.c',
+  'gate-char.c',
+  'gate-events.c',
+  'gate-input.c',
+  'gate-net.c',
+  'object.c',
+  'output.c',
+  'pause.c',
+  'qmp.c',
+  'ram-map.c',
+  'ram-upkeep.c',
+  'ram.c',
+  'state-arrays.c',
+  'wait.c',
+))
+specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: files(
+  'dirty-log.c',
+  'x86.c',
+))
+
+system_ss.add(files('disk.c'))

@@ -1,0 +1,448 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/*
+ * The VM's one gate, with its sources and channels.
+ *
+ * Recorded input is kept in a second Gate, since it lives by the same rules:
+ * it is released (forgotten) when its speculation commits, and discarded
+ * (handed back for replay) when that fails.
+ */
+#include "qemu/osdep.h"
+#include "qapi/error.h"
+#include "qemu/main-loop.h"
+#include "qemu/stats64.h"
+#include "qemu/timer.h"
+#include "config.h"
+#include "output.h"
+#include "source.h"
+#include "wait.h"
+
+/* What an item costs besides its bytes, so that tiny ones meet the limit. */
+#define ITEM_OVERHEAD (sizeof(SpecItem) + 16)
+/* A UART writes byte by byte; such writes share an item. */
+#define STREAM_ITEM_CAPACITY 256
+/* How long an exit waits for a receiver that takes nothing. */
+#define SHUTDOWN_PATIENCE_MS 1000
+
+QEMU_BUILD_BUG_ON((int)MARK_EXPLICIT != SPECULATION_SOURCE_EXPLICIT ||
+                  (int)MARK_DISK != SPECULATION_SOURCE_DISK ||
+                  (int)MARK_REPLICA != SPECULATION_SOURCE_REPLICA);
+
+static Gate output_gate;
+static Gate input_log;
+static const SpecSource *sources[MARK_SOURCES];
+static Stat64 committed[MARK_SOURCES]; /* any thread; the gates follow */
+static QEMUBH *release_bh;
+static QTAILQ_HEAD(, SpecChannel) channels = QTAILQ_HEAD_INITIALIZER(channels);
+static GHashTable *allowed_names_seen;
+static bool replaying_input; /* what a rollback in progress does with it */
+
+void spec_source_register(MarkSource id, const SpecSource *source)
+{
+    sources[id] = source;
+}
+
+void spec_source_committed(MarkSource id, uint64_t mark)
+{
+    stat64_max(&committed[id], mark);
+    qemu_bh_schedule(release_bh);
+}
+
+static uint64_t source_current(MarkSource id)
+{
+    return sources[id] ? sources[id]->current() : 0;
+}
+
+static Marks marks_current(void)
+{
+    Marks marks;
+
+    for (int id = 0; id < MARK_SOURCES; id++) {
+        marks.of[id] = source_current(id);
+    }
+    return marks;
+}
+
+static bool channel_bypasses(const SpecChannel *channel)
+{
+    return channel->allow && source_current(MARK_EXPLICIT);
+}
+
+static Marks output_marks(const SpecChannel *channel)
+{
+    return channel_bypasses(channel) ? (Marks){} : marks_current();
+}
+
+static Marks input_marks(void)
+{
+    return (Marks){ .of[MARK_EXPLICIT] = source_current(MARK_EXPLICIT) };
+}
+
+static uint64_t gate_memory(const Gate *gate)
+{
+    return gate->bytes + gate->items * ITEM_OVERHEAD;
+}
+
+bool spec_output_is_full(void)
+{
+    return spec_wait_is_set(SPECULATION_WAIT_REASON_HELD_LIMIT);
+}
+
+static void output_check_limit(void)
+{
+    uint64_t limit = spec_config->held_limit;
+
+    /* The gap keeps a slow receiver from stopping the VM for every packet. */
+    if (spec_output_is_full()) {
+        limit -= limit / 4;
+    }
+    spec_wait_set(SPECULATION_WAIT_REASON_HELD_LIMIT,
+                  gate_memory(&output_gate) >= limit);
+}
+
+static SpecItem *item_alloc(size_t bytes, size_t capacity)
+{
+    SpecItem *item = g_malloc(sizeof(*item) + capacity);
+
+    *item = (SpecItem){ .gate.bytes = bytes, .capacity = capacity };
+    return item;
+}
+
+SpecItem *spec_item_new(size_t bytes)
+{
+    return item_alloc(bytes, bytes);
+}
+
+static SpecItem *item_of(GateItem *gate_item)
+{
+    return container_of(gate_item, SpecItem, gate);
+}
+
+static void item_free(SpecChannel *channel, GateItem *gate_item)
+{
+    if (channel->ops->clear) {
+        channel->ops->clear(item_of(gate_item));
+    }
+    g_free(item_of(gate_item));
+}
+
+/* Returns NULL if the bytes have found room in the newest item. */
+static SpecItem *stream_append(Gate *gate, GateChannel *channel, Marks marks,
+                               const void *buf, size_t len)
+{
+    GateItem *newest = gate_newest(channel);
+    SpecItem *item;
+
+    if (newest && marks_equal(newest->depends_on, marks) &&
+        item_of(newest)->capacity - newest->bytes >= len) {
+        memcpy(item_of(newest)->data + newest->bytes, buf, len);
+        gate_grow(gate, channel, newest, len);
+        return NULL;
+    }
+    item = item_alloc(len, MAX(len, STREAM_ITEM_CAPACITY));
+    memcpy(item->data, buf, len);
+    return item;
+}
+
+static bool output_release(GateChannel *output, GateItem *item)
+{
+    SpecChannel *channel = container_of(output, SpecChannel, output);
+
+    if (!channel->ops->send(channel, item_of(item))) {
+        return false;
+    }
+    item_free(channel, item);
+    return true;
+}
+
+static void output_discard(GateChannel *output, GateItem *item)
+{
+    item_free(container_of(output, SpecChannel, output), item);
+}
+
+static const GateChannelOps output_ops = {
+    .release = output_release,
+    .discard = output_discard,
+};
+
+static bool input_release(GateChannel *input, GateItem *item)
+{
+    item_free(container_of(input, SpecChannel, input), item);
+    return true;
+}
+
+static void input_discard(GateChannel *input, GateItem *item)
+{
+    SpecChannel *channel = container_of(input, SpecChannel, input);
+
+    if (replaying_input) {
+        channel->ops->replay(channel, item_of(item));
+    } else {
+        item_free(channel, item);
+    }
+}
+
+static const GateChannelOps input_ops = {
+    .release = input_release,
+    .discard = input_discard,
+};
+
+static bool name_is_allowed(const char *name)
+{
+    for (strList *allow = spec_config->allow; allow; allow = allow->next) {
+        if (!g_strcmp0(allow->value, name)) {
+            g_hash_table_add(allowed_names_seen, allow->value);
+            return true;
+        }
+    }
+    return false;
+}
+
+void spec_channel_add(SpecChannel *channel, const SpecChannelOps *ops,
+                      SpeculationChannelKind kind, const char *name,
+                      const char *alias)
+{
+    channel->ops = ops;
+    channel->kind = kind;
+    channel->name = g_strdup(name);
+    if (kind != SPECULATION_CHANNEL_KIND_EVENT) {
+        channel->allow = name_is_allowed(name);
+        channel->allow |= name_is_allowed(alias);
+    }
+    gate_channel_init(&channel->output, &output_ops);
+    gate_channel_init(&channel->input, &input_ops);
+    QTAILQ_INSERT_TAIL(&channels, channel, next);
+}
+
+void spec_channel_remove(SpecChannel *channel)
+{
+    QTAILQ_REMOVE(&channels, channel, next);
+    gate_channel_remove(&output_gate, &channel->output);
+    gate_channel_remove(&input_log, &channel->input);
+    g_free(channel->name);
+    spec_output_retry();
+}
+
+bool spec_channels_check_allowed(Error **errp)
+{
+    for (strList *allow = spec_config->allow; allow; allow = allow->next) {
+        if (!g_hash_table_contains(allowed_names_seen, allow->value)) {
+            error_setg(errp,
+                       "speculation: allow=%s names no channel of the guest. "
+                       "Give the id of a chardev or netdev that a device uses",
+                       allow->value);
+            return false;
+        }
+    }
+    return true;
+}
+
+bool spec_output_is_open(SpecChannel *channel)
+{
+    /* A direct write may be cut short, and a rollback cannot resume it. */
+    return !source_current(MARK_EXPLICIT) &&
+           gate_is_open(&output_gate, &channel->output, marks_current());
+}
+
+static void output_hold(SpecChannel *channel, SpecItem *item, Marks marks)
+{
+    for (int id = 0; id < MARK_SOURCES; id++) {
+        if (marks.of[id] > output_gate.committed.of[id] && sources[id]->hurry) {
+            sources[id]->hurry(marks.of[id]);
+        }
+    }
+    item->gate.depends_on = marks;
+    item->since_ms = qemu_clock_get_ms(QEMU_CLOCK_REALTIME);
+    gate_hold(&output_gate, &channel->output, &item->gate);
+}
+
+void spec_output_hold(SpecChannel *channel, SpecItem *item)
+{
+    output_hold(channel, item, output_marks(channel));
+    output_check_limit();
+}
+
+void spec_output_hold_bytes(SpecChannel *channel, const void *buf, size_t len)
+{
+    Marks marks = output_marks(channel);
+    SpecItem *item =
+        stream_append(&output_gate, &channel->output, marks, buf, len);
+
+    if (item) {
+        output_hold(channel, item, marks);
+    }
+    output_check_limit();
+}
+
+void spec_output_retry(void)
+{
+    qemu_bh_schedule(release_bh);
+}
+
+void spec_output_release(void)
+{
+    SpecChannel *channel;
+    Marks marks;
+
+    for (int id = 0; id < MARK_SOURCES; id++) {
+        marks.of[id] = stat64_get(&committed[id]);
+    }
+    gate_advance(&input_log, marks);
+    gate_advance(&output_gate, marks);
+    output_check_limit();
+
+    QTAILQ_FOREACH(channel, &channels, next) {
+        if (channel->ops->resume) {
+            channel->ops->resume(channel);
+        }
+    }
+}
+
+static void output_release_bh(void *opaque)
+{
+    spec_output_release();
+}
+
+bool spec_input_is_recorded(SpecChannel *channel)
+{
+    return !channel->allow && source_current(MARK_EXPLICIT);
+}
+
+bool spec_input_is_full(SpecChannel *channel)
+{
+    return spec_input_is_recorded(channel) &&
+           gate_memory(&input_log) >= spec_config->held_limit;
+}
+
+void spec_input_record(SpecChannel *channel, SpecItem *item)
+{
+    item->gate.depends_on = input_marks();
+    gate_hold(&input_log, &channel->input, &item->gate);
+}
+
+void spec_input_record_bytes(SpecChannel *channel, const void *buf, size_t len)
+{
+    SpecItem *item =
+        stream_append(&input_log, &channel->input, input_marks(), buf, len);
+
+    if (item) {
+        spec_input_record(channel, item);
+    }
+}
+
+void spec_channels_settle(void)
+{
+    SpecChannel *channel;
+
+    QTAILQ_FOREACH(channel, &channels, next) {
+        if (channel->ops->settle) {
+            channel->ops->settle(channel);
+        }
+    }
+}
+
+void spec_channels_roll_back(uint64_t id, SpeculationInput input)
+{
+    SpecChannel *channel;
+
+    gate_discard(&output_gate, MARK_EXPLICIT, id);
+    output_check_limit();
+
+    replaying_input = input == SPECULATION_INPUT_REPLAY;
+    gate_discard(&input_log, MARK_EXPLICIT, id);
+    replaying_input = false;
+
+    QTAILQ_FOREACH(channel, &channels, next) {
+        if (channel->ops->rolled_back) {
+            channel->ops->rolled_back(
+                channel, input == SPECULATION_INPUT_DROP && !channel->allow);
+        }
+    }
+}
+
+/* Bytes in channels whose oldest item waits only for its receiver. */
+static size_t output_backlog(void)
+{
+    SpecChannel *channel;
+    size_t bytes = 0;
+
+    QTAILQ_FOREACH(channel, &channels, next) {
+        GateItem *oldest = gate_oldest(&channel->output);
+
+        if (oldest && marks_cover(output_gate.committed, oldest->depends_on)) {
+            bytes += channel->output.bytes;
+        }
+    }
+    return bytes;
+}
+
+void spec_output_shutdown(void)
+{
+    size_t backlog = SIZE_MAX;
+
+    for (int idle_ms = 0; idle_ms < SHUTDOWN_PATIENCE_MS; idle_ms++) {
+        spec_output_release();
+        if (output_backlog() < backlog) {
+            backlog = output_backlog();
+            idle_ms = 0;
+        }
+        if (!backlog) {
+            break;
+        }
+        g_usleep(1000);
+    }
+}
+
+static SpeculationChannelInfo *channel_query(SpecChannel *channel)
+{
+    SpeculationChannelInfo *info = g_new0(SpeculationChannelInfo, 1);
+    GateItem *oldest = gate_oldest(&channel->output);
+
+    info->name = g_strdup(channel->name);
+    info->kind = channel->kind;
+    info->allow = channel->allow;
+    info->held_items = channel->output.items.length;
+    info->held_bytes = channel->output.bytes;
+    if (oldest) {
+        SpeculationSourceList **tail = &info->waits_for;
+
+        info->held_ms =
+            qemu_clock_get_ms(QEMU_CLOCK_REALTIME) - item_of(oldest)->since_ms;
+        for (int id = 0; id < MARK_SOURCES; id++) {
+            if (oldest->depends_on.of[id] > output_gate.committed.of[id]) {
+                QAPI_LIST_APPEND(tail, (SpeculationSource)id);
+            }
+        }
+    }
+    return info;
+}
+
+void spec_output_query(SpeculationInfo *info)
+{
+    SpeculationChannelInfoList **channel_tail = &info->channels;
+    SpeculationMarkInfoList **mark_tail = &info->marks;
+    SpecChannel *channel;
+
+    info->held_bytes = output_gate.bytes;
+    info->input_bytes = input_log.bytes;
+    QTAILQ_FOREACH(channel, &channels, next) {
+        if (channel->ops->send) {
+            QAPI_LIST_APPEND(channel_tail, channel_query(channel));
+        }
+    }
+    for (int id = 0; id < MARK_SOURCES; id++) {
+        SpeculationMarkInfo *mark = g_new(SpeculationMarkInfo, 1);
+
+        mark->source = (SpeculationSource)id;
+        mark->current = source_current(id);
+        mark->committed = output_gate.committed.of[id];
+        QAPI_LIST_APPEND(mark_tail, mark);
+    }
+}
+
+void spec_output_init(void)
+{
+    /* Unlike the main context, this one never runs inside a drain. */
+    release_bh =
+        aio_bh_new(iohandler_get_aio_context(), output_release_bh, NULL);
+    allowed_names_seen = g_hash_table_new(g_str_hash, g_str_equal);
+}

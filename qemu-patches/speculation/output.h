@@ -1,0 +1,122 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/*
+ * The VM's one gate, as the channels see it: it holds their output, and keeps
+ * their input for replay.  Call with the BQL.
+ */
+#ifndef SPECULATION_OUTPUT_H
+#define SPECULATION_OUTPUT_H
+
+#include "qapi/qapi-types-speculation.h"
+#include "qemu/queue.h"
+#include "core/gate.h"
+
+/* A piece of output or input.  Free it with g_free(). */
+typedef struct SpecItem {
+    GateItem gate; /* gate.bytes of @data are in use */
+    int64_t since_ms;
+    size_t capacity;
+    size_t private; /* the channel's */
+    uint8_t data[] QEMU_ALIGNED(8);
+} SpecItem;
+
+typedef struct SpecChannel SpecChannel;
+
+/* Any may be NULL, but a channel that records input has @replay. */
+typedef struct SpecChannelOps {
+    /*
+     * Lets output out.  Returns false if the receiver is busy, and then calls
+     * spec_output_retry() once it no longer is.  NULL: the channel only
+     * carries input.
+     */
+    bool (*send)(SpecChannel *channel, SpecItem *item);
+
+    /* Frees what item->data points to. */
+    void (*clear)(SpecItem *item);
+
+    /* Takes input that the guest must get again.  The newest comes first. */
+    void (*replay)(SpecChannel *channel, SpecItem *item);
+
+    /*
+     * The VM has gone back.  With @drop_input, input that is on its way to
+     * the guest must go too.
+     */
+    void (*rolled_back)(SpecChannel *channel, bool drop_input);
+
+    /* A pause begins: leave no request of the device half done. */
+    void (*settle)(SpecChannel *channel);
+
+    /* Something has committed or failed: take up what had to wait. */
+    void (*resume)(SpecChannel *channel);
+} SpecChannelOps;
+
+struct SpecChannel {
+    const SpecChannelOps *ops;
+    SpeculationChannelKind kind;
+    char *name;
+    bool allow;
+    GateChannel output;
+    GateChannel input;
+    QTAILQ_ENTRY(SpecChannel) next;
+};
+
+void spec_output_init(void);
+
+/* The object's allow property may call the channel by @name or @alias. */
+void spec_channel_add(SpecChannel *channel, const SpecChannelOps *ops,
+                      SpeculationChannelKind kind, const char *name,
+                      const char *alias);
+void spec_channel_remove(SpecChannel *channel);
+
+/* Fails if the allow property has named something that is no channel. */
+bool spec_channels_check_allowed(Error **errp);
+
+/* An item with room for @bytes, all in use. */
+SpecItem *spec_item_new(size_t bytes);
+
+/* Whether output may go straight to the receiver now. */
+bool spec_output_is_open(SpecChannel *channel);
+
+/* Takes @item, which depends on all that the VM depends on now. */
+void spec_output_hold(SpecChannel *channel, SpecItem *item);
+
+/* The same for a stream, in which the boundaries of items mean nothing. */
+void spec_output_hold_bytes(SpecChannel *channel, const void *buf, size_t len);
+
+bool spec_output_is_full(void);
+
+/* Has the main loop offer busy receivers their output again. */
+void spec_output_retry(void);
+
+/* Releases what has committed, at once.  Main loop only. */
+void spec_output_release(void);
+
+/* Whether input that the guest gets now must be recorded. */
+bool spec_input_is_recorded(SpecChannel *channel);
+
+/* Whether input must wait, because there is no room to record it. */
+bool spec_input_is_full(SpecChannel *channel);
+
+void spec_input_record(SpecChannel *channel, SpecItem *item);
+void spec_input_record_bytes(SpecChannel *channel, const void *buf, size_t len);
+
+/* For a pause.  The vCPUs have stopped. */
+void spec_channels_settle(void);
+
+/* Discards the output of speculation @id and later, and sees to their input. */
+void spec_channels_roll_back(uint64_t id, SpeculationInput input);
+
+/* QEMU exits: gives slow receivers a moment to take what has committed. */
+void spec_output_shutdown(void);
+
+/* Fills in the members on marks, held output and channels. */
+void spec_output_query(SpeculationInfo *info);
+
+/* The kinds of channel that need setting up. */
+void spec_char_init(void);
+void spec_events_init(void);
+void spec_input_init(void);
+
+/* Fails while the guest waits for something to be done to its machine. */
+bool spec_events_can_begin(Error **errp);
+
+#endif

@@ -1,0 +1,116 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* The QMP commands of qapi/speculation.json. */
+#include "qemu/osdep.h"
+#include "qapi/error.h"
+#include "qapi/qapi-commands-speculation.h"
+#include "qemu/coroutine.h"
+#include "qemu/main-loop.h"
+#include "config.h"
+#include "disk.h"
+#include "explicit.h"
+#include "output.h"
+#include "ram-upkeep.h"
+#include "ram.h"
+#include "wait.h"
+
+#define DEFAULT_DEADLINE_MS (10 * 60 * 1000)
+#define MAX_DEADLINE_MS (7 * 24 * 60 * 60 * 1000)
+
+typedef struct BeginRequest {
+    Coroutine *co;
+    int64_t deadline_ms;
+    SpecPrecopy precopy;
+    uint64_t id;
+    Error **errp;
+} BeginRequest;
+
+static bool qmp_check_object(Error **errp)
+{
+    if (!spec_config) {
+        error_setg(errp, "This VM does not speculate. Start it with "
+                         "-object speculation,id=spec");
+    }
+    return spec_config != NULL;
+}
+
+static void qmp_begin_step(void *opaque)
+{
+    BeginRequest *request = opaque;
+
+    if (spec_explicit_can_begin(request->errp)) {
+        if (spec_upkeep_precopy(&request->precopy)) {
+            aio_bh_schedule_oneshot(iohandler_get_aio_context(), qmp_begin_step,
+                                    request);
+            return;
+        }
+        request->id = spec_explicit_begin(request->deadline_ms, request->errp);
+    }
+    aio_co_wake(request->co);
+}
+
+/* A coroutine, so that devices work on while a large dirty set is copied. */
+SpeculationId *coroutine_fn
+qmp_speculation_begin(bool has_deadline_ms, int64_t deadline_ms, Error **errp)
+{
+    BeginRequest request = {
+        .co = qemu_coroutine_self(),
+        .deadline_ms = has_deadline_ms ? deadline_ms : DEFAULT_DEADLINE_MS,
+        .errp = errp,
+    };
+    SpeculationId *result;
+
+    if (!qmp_check_object(errp)) {
+        return NULL;
+    }
+    if (request.deadline_ms < 1 || request.deadline_ms > MAX_DEADLINE_MS) {
+        error_setg(errp,
+                   "Parameter 'deadline-ms' must be from 1 to %d (a week)",
+                   MAX_DEADLINE_MS);
+        return NULL;
+    }
+    aio_bh_schedule_oneshot(iohandler_get_aio_context(), qmp_begin_step,
+                            &request);
+    qemu_coroutine_yield();
+    if (!request.id) {
+        return NULL;
+    }
+    result = g_new(SpeculationId, 1);
+    result->id = request.id;
+    return result;
+}
+
+void qmp_speculation_commit(uint64_t id, Error **errp)
+{
+    if (qmp_check_object(errp)) {
+        spec_explicit_commit(id, errp);
+    }
+}
+
+void qmp_speculation_fail(uint64_t id, bool has_input, SpeculationInput input,
+                          Error **errp)
+{
+    if (qmp_check_object(errp)) {
+        spec_explicit_fail(id, has_input ? input : SPECULATION_INPUT_REPLAY,
+                           errp);
+    }
+}
+
+SpeculationInfo *qmp_query_speculation(Error **errp)
+{
+    SpeculationInfo *info;
+
+    if (!qmp_check_object(errp)) {
+        return NULL;
+    }
+    info = g_new0(SpeculationInfo, 1);
+    info->xsync = spec_config->xsync;
+    info->rollback_enabled = spec_config->rollback;
+    spec_explicit_query(info);
+    spec_output_query(info);
+    info->waiting = spec_wait_reasons();
+    info->memory = spec_ram_query();
+    info->journal = spec_disk_query();
+    info->replication = g_new0(SpeculationReplicationInfo, 1);
+    info->replication->state = SPECULATION_REPLICATION_STATE_OFF;
+    return info;
+}

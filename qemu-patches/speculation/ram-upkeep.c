@@ -1,0 +1,162 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/*
+ * The work on RAM that is done outside checkpoints.
+ *
+ * Left alone, every page that the guest writes would cost twice: once in the
+ * base and once as a private copy.  So written pages are captured, folded into
+ * the base and, once cold, dropped.  Each step is a slice of a millisecond or
+ * two, with the main loop running in between.
+ */
+#include "qemu/osdep.h"
+#include "hw/boards.h"
+#include "qemu/timer.h"
+#include "qemu/units.h"
+#include "core/page-pool.h"
+#include "config.h"
+#include "explicit.h"
+#include "pause.h"
+#include "ram-upkeep.h"
+#include "ram.h"
+#include "wait.h"
+
+#define SLICE_PAGES 1024
+#define PERIOD_MS 250
+/* Between pauses that drop cold pages. */
+#define DROP_INTERVAL_MS 10
+#define SHARE_AFTER_IDLE_MS 10000
+/* A pause may copy this many pages; more are copied ahead of it. */
+#define PAUSE_PAGES 4096
+#define PRECOPY_ROUNDS 4
+/* Private pages that are not worth a pause to drop. */
+#define PRIVATE_ALLOWANCE_PAGES (16 * MiB / POOL_PAGE_SIZE)
+
+static QEMUTimer upkeep_timer;
+static int64_t last_open_ms;
+static int64_t next_period_ms;
+static bool dropping; /* this period may have cold pages left */
+
+static int64_t now_ms(void)
+{
+    return qemu_clock_get_ms(QEMU_CLOCK_REALTIME);
+}
+
+static size_t upkeep_collect(void)
+{
+    size_t dirty;
+
+    spec_pause_begin();
+    dirty = spec_ram_collect();
+    spec_pause_end();
+    return dirty;
+}
+
+/* While a speculation is open, a copy is of use only to a nested one. */
+static bool upkeep_copy_slice(void)
+{
+    return spec_ram_fold(SLICE_PAGES) ||
+           (!spec_explicit_is_open() && spec_ram_capture(SLICE_PAGES));
+}
+
+static bool upkeep_drop_slice(void)
+{
+    size_t dropped;
+
+    if (spec_ram_private_pages() <= PRIVATE_ALLOWANCE_PAGES) {
+        return false;
+    }
+    spec_pause_begin();
+    spec_pause_drain();
+    dropped = spec_ram_drop_cold(2 * SLICE_PAGES);
+    spec_pause_end();
+    return dropped == 2 * SLICE_PAGES;
+}
+
+static void upkeep_share(void)
+{
+    spec_pause_begin();
+    spec_pause_drain();
+    spec_ram_share();
+    spec_pause_end();
+}
+
+static void upkeep_new_period(void)
+{
+    next_period_ms = now_ms() + PERIOD_MS;
+    dropping = true;
+    spec_ram_age();
+    if (spec_explicit_is_open()) {
+        return;
+    }
+    if (upkeep_collect() <= PAUSE_PAGES &&
+        now_ms() - last_open_ms >= SHARE_AFTER_IDLE_MS) {
+        upkeep_share();
+    }
+}
+
+static void upkeep_step(void *opaque)
+{
+    int64_t next_ms = 0;
+
+    if (!spec_ram_is_copy_on_write()) {
+        return;
+    }
+    if (upkeep_copy_slice()) {
+        /* Come back at once. */
+    } else if (now_ms() >= next_period_ms) {
+        upkeep_new_period();
+    } else {
+        dropping = dropping && upkeep_drop_slice();
+        next_ms = dropping ? now_ms() + DROP_INTERVAL_MS : next_period_ms;
+    }
+    /* A timer that is already due would run again without a break. */
+    timer_mod_ns(&upkeep_timer,
+                 MAX(next_ms * SCALE_MS,
+                     qemu_clock_get_ns(QEMU_CLOCK_REALTIME) + 100 * SCALE_US));
+}
+
+void spec_upkeep_notify(void)
+{
+    uint64_t limit = spec_config->layer_limit ?: current_machine->ram_size;
+
+    spec_wait_set(SPECULATION_WAIT_REASON_LAYER_LIMIT,
+                  spec_ram_pinned_pages() * POOL_PAGE_SIZE >= limit);
+    last_open_ms = now_ms();
+    if (!timer_pending(&upkeep_timer)) {
+        next_period_ms = now_ms() + PERIOD_MS;
+        timer_mod(&upkeep_timer, next_period_ms);
+    }
+}
+
+bool spec_upkeep_precopy(SpecPrecopy *precopy)
+{
+    size_t dirty;
+
+    if (precopy->rounds && spec_ram_capture(SLICE_PAGES)) {
+        spec_ram_fold(SLICE_PAGES);
+        return true;
+    }
+    dirty = spec_ram_count_dirty();
+    if (dirty <= PAUSE_PAGES || precopy->rounds == PRECOPY_ROUNDS ||
+        (precopy->rounds && dirty > precopy->last_dirty / 2)) {
+        return false;
+    }
+    precopy->rounds++;
+    precopy->last_dirty = upkeep_collect();
+    return true;
+}
+
+void spec_upkeep_share_now(void)
+{
+    SpecPrecopy precopy = {};
+
+    if (spec_ram_is_copy_on_write()) {
+        while (spec_upkeep_precopy(&precopy)) {
+        }
+        upkeep_share();
+    }
+}
+
+void spec_upkeep_init(void)
+{
+    timer_init_ms(&upkeep_timer, QEMU_CLOCK_REALTIME, upkeep_step, NULL);
+}

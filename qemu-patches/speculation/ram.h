@@ -1,0 +1,58 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/*
+ * The RAM half of checkpoints, for all RAM blocks.  Main loop only.
+ *
+ * While RAM is copy-on-write, each page of the guest's mapping either equals
+ * its newest captured contents, or is dirty: in the dirty log, or collected
+ * from it and not yet captured.
+ */
+#ifndef SPECULATION_RAM_H
+#define SPECULATION_RAM_H
+
+#include "qapi/qapi-types-speculation.h"
+
+/* Counts are in pages. */
+
+bool spec_ram_is_copy_on_write(void);
+
+/* These need a drained pause. */
+
+/* Returns how many pages it copied, or -1 and then changes nothing. */
+ssize_t spec_ram_checkpoint(uint64_t id, Error **errp);
+
+/* Goes back to checkpoint @id, and releases it and all later ones. */
+size_t spec_ram_restore(uint64_t id);
+
+/* Frees up to @limit private pages that have not been written for a while. */
+size_t spec_ram_drop_cold(size_t limit);
+
+/* Ends copy-on-write and the dirty log.  There must be no checkpoint. */
+void spec_ram_share(void);
+
+/* This needs paused vCPUs. */
+
+/* Empties the dirty log.  Returns how many pages await capture. */
+size_t spec_ram_collect(void);
+
+/* These work while the guest runs. */
+
+void spec_ram_release(uint64_t id);
+
+/* About how many pages a checkpoint would copy now. */
+size_t spec_ram_count_dirty(void);
+
+/* Each does up to @limit pages, and returns how many it did. */
+size_t spec_ram_capture(size_t limit);
+size_t spec_ram_fold(size_t limit);
+
+/* Pages that are not written between two calls of this become cold. */
+void spec_ram_age(void);
+
+size_t spec_ram_private_pages(void);
+
+/* Copies in layers that nested checkpoints keep from being folded. */
+size_t spec_ram_pinned_pages(void);
+
+SpeculationMemoryInfo *spec_ram_query(void);
+
+#endif

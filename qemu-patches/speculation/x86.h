@@ -1,0 +1,15 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* What a rollback needs of x86 vCPUs under KVM.  No effect under TCG. */
+#ifndef SPECULATION_X86_H
+#define SPECULATION_X86_H
+
+/*
+ * The vCPUs' state has been loaded but not yet handed to KVM, and the guest
+ * has run for @elapsed_ns since it was saved.
+ */
+void spec_x86_loaded(int64_t elapsed_ns);
+
+/* Has the guest's lockup and stall detectors excuse a jump of the clock. */
+void spec_x86_tell_stopped(void);
+
+#endif
