@@ -1,0 +1,120 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""At a limit the VM waits, the monitor answers, and nothing leaves early or is lost."""
+
+import hashlib
+import random
+import time
+
+import pytest
+from observe import QUIET, assert_nothing_more, run_state, wait_until_waiting
+from talker import RAW_CHANNELS, talker_guest
+
+from lab.host import wait_for
+from lab.machine import Machine
+
+HELD_LIMIT = 16 << 10
+LINES, TEXT = 800, "x" * 200
+
+
+@pytest.fixture
+def tight(reuse):
+    return reuse(talker_guest, HELD_LIMIT)
+
+
+def assert_waits(vm, reason):
+    wait_until_waiting(vm, reason)
+    assert vm.wait_event("SPECULATION_WAITING").data == {"reasons": [reason]}
+    assert not vm.agent.answers(QUIET)
+    assert run_state(vm) == "running"
+
+
+@pytest.mark.parametrize("channel", RAW_CHANNELS)
+def test_vm_waits_at_the_held_limit_and_loses_nothing(tight, channel):
+    vm, service = tight.vm, tight.services[channel]
+    with vm.speculate():
+        request = vm.agent.start("say", service.address, TEXT, LINES)
+        assert_waits(vm, "held-limit")
+        held = vm.status().held_bytes
+        assert service.outside.is_silent(QUIET)
+        assert HELD_LIMIT <= vm.status().held_bytes == held < LINES * len(TEXT)
+
+    for n in range(LINES):
+        assert service.outside.receive() == f"{n} {TEXT}"
+    vm.agent.result(request)
+    assert vm.status().waiting == ()
+
+
+@pytest.mark.parametrize("channel", RAW_CHANNELS)
+def test_failure_ends_the_wait_at_the_held_limit(tight, channel):
+    vm, service = tight.vm, tight.services[channel]
+    with vm.speculate() as attempt:
+        vm.agent.start("say", service.address, TEXT, LINES)
+        assert_waits(vm, "held-limit")
+        attempt.fail()
+    assert vm.wait_event("SPECULATION_WAITING").data == {"reasons": []}
+    assert_nothing_more(service)
+
+
+def test_stop_and_cont_do_not_end_a_wait(tight):
+    vm = tight.vm
+    with vm.speculate() as attempt:
+        vm.agent.start("say", "net", TEXT, LINES)
+        assert_waits(vm, "held-limit")
+        vm.qmp("stop")
+        vm.qmp("cont")
+        assert not vm.agent.answers(QUIET)
+        vm.qmp("stop")
+        attempt.fail()
+    assert not vm.agent.answers(QUIET)
+    vm.qmp("cont")
+    assert_nothing_more(tight.services["net"])
+
+
+def test_same_output_stays_under_the_default_limit(talker):
+    vm = talker.vm
+    with vm.speculate() as attempt:
+        vm.agent.call("say", "net", TEXT, LINES)
+        assert vm.status().waiting == ()
+        attempt.fail()
+
+
+@pytest.mark.parametrize("ending", ["commit", "fail"])
+def test_input_waits_at_the_limit_and_loses_nothing(tight, ending):
+    vm, data = tight.vm, random.Random(ending).randbytes(6 * HELD_LIMIT)
+    reader = vm.agent.start("sh", f"head -c {len(data)} /dev/port3 | md5sum")
+    wait_for(lambda: "head" in vm.agent.run("ps -o comm"), "the reader")
+
+    speculation = vm.begin()
+    vm.channel("spare").socket.sendall(data)
+    wait_for(lambda: vm.status().input_bytes >= HELD_LIMIT, "input to reach the limit")
+    time.sleep(QUIET)
+    assert vm.status().input_bytes < 2 * HELD_LIMIT
+    getattr(speculation, ending)()
+    assert vm.agent.result(reader).split()[0] == hashlib.md5(data).hexdigest()
+
+
+def test_vm_waits_at_the_layer_limit_until_the_layer_goes(launch):
+    vm = launch(Machine(speculation={"layer-limit": 8 << 20}))
+    vm.agent.call("hold", 16)
+
+    def nest_over(pages):
+        outer = vm.begin()
+        vm.agent.call("dirty", pages)
+        memory = vm.agent.call("digest")
+        return outer, vm.begin(), memory
+
+    outer, _, _ = nest_over(100)
+    assert vm.agent.call("echo", "running") == "running"
+    outer.fail()
+
+    outer, inner, memory = nest_over(4096)
+    assert_waits(vm, "layer-limit")
+    outer.commit()
+    vm.agent.call("dirty", 100)
+    inner.fail()
+    assert vm.agent.call("digest") == memory
+
+    outer, _, _ = nest_over(4096)
+    wait_until_waiting(vm, "layer-limit")
+    outer.fail()
+    assert vm.agent.call("digest") == memory
