@@ -33,6 +33,7 @@ import_series() {
     mkdir -p "$tree"
     copy_source "$source" "$tree"
     in_tree init --quiet --initial-branch=series
+    in_tree config gc.auto 0
     in_tree add --all --force 2>/dev/null
     commit --message="QEMU $(<"$source/VERSION")"
     in_tree tag base
@@ -71,7 +72,7 @@ export_series() {
         print_patch "$commit" >"$out/$name"
     done
     rsync --recursive --checksum --delete --include='*.patch' --exclude='*' \
-        --out-format='%o %n' "$out/" "$series/"
+        --out-format='changed: %n' "$out/" "$series/"
     rm -rf "$out"
 }
 
