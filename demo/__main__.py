@@ -7,12 +7,13 @@ import tempfile
 from pathlib import Path
 
 import specvm
-from demo import rollback
+from demo import rollback, xsync
 from demo.stage import CheckFailed, Stage
 from lab.host import LabError
 
 ACTS = {
     "rollback": rollback.play,
+    "xsync": xsync.play,
 }
 
 

@@ -49,17 +49,20 @@ def psql(vm: LabVM, database: str) -> Iterator[Lines]:
         yield lines
 
 
+def clean_environment() -> dict[str, str]:
+    """The user's PGHOSTADDR or PGSERVICE would lead a client to another server."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("PG")}
+
+
 @contextmanager
 def _talk_to(command: list[str], folder: Path) -> Iterator[Lines]:
-    # The user's PGHOSTADDR or PGSERVICE would lead psql to another server.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("PG")}
     ours, theirs = socket.socketpair()
     with ExitStack() as stack:
         lines = stack.enter_context(closing(Lines(ours)))
         with theirs:
             end = theirs.fileno()
             process = subprocess.Popen(
-                command, stdin=end, stdout=end, stderr=end, cwd=folder, env=environment
+                command, stdin=end, stdout=end, stderr=end, cwd=folder, env=clean_environment()
             )
         stack.callback(process.wait)
         stack.callback(process.kill)

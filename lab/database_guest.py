@@ -6,8 +6,8 @@ That boots in seconds, and a power cut can harm nothing but the data.
 """
 
 import shlex
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from lab import debian
@@ -16,6 +16,7 @@ from lab.devices import Device, Disk, Nic, create_image
 from lab.host import PATIENCE, run
 from lab.lines import Lines
 from lab.machine import Machine
+from lab.powercut import Storage
 from lab.vm import LabVM, boot
 
 DATA_DEVICE = "/dev/vdb"
@@ -92,6 +93,19 @@ def boot_databases(
     with boot(machine) as vm:
         vm.agent.run(f"set -e; {_ENTER_DEBIAN}")
         yield DatabaseGuest(vm)
+
+
+def cut_power(guest: DatabaseGuest, storage: Storage, clients: Iterable[Lines]) -> list[list[int]]:
+    """Power off storage and VM. Returns the numbers that still reached each client."""
+
+    def numbers(client: Lines) -> Iterator[int]:
+        with suppress(EOFError, ConnectionError):
+            while (line := client.receive()) and line.isdigit():
+                yield int(line)
+
+    storage.power_off()
+    guest.vm.kill()
+    return [list(numbers(client)) for client in clients]
 
 
 def create_data_image(path: Path, pgbench_scale: int = 0) -> Path:

@@ -2,13 +2,12 @@
 """Power cuts under real SQLite and PostgreSQL on ext4, with clients outside the VM."""
 
 import random
-from contextlib import suppress
 
 import pytest
 from disk_checks import MIB, XSYNC
 
 from lab import clients
-from lab.database_guest import DATA_DEVICE, boot_databases, create_data_image, data_disk
+from lab.database_guest import DATA_DEVICE, boot_databases, create_data_image, cut_power, data_disk
 
 CREATE = "CREATE TABLE IF NOT EXISTS rows (id integer PRIMARY KEY, text text); SELECT 'created';"
 SUMMARY = "SELECT count(*), coalesce(max(id), 0) FROM rows;"
@@ -23,18 +22,12 @@ def insert_until_cut(guest, storage, connections, rows, seed):
         client.send(
             "\n".join(f"INSERT INTO rows VALUES ({id}, '{id:0100}'); SELECT {id};" for id in ids)
         )
-    acknowledged = {}
-    for name, client in connections.items():
-        for _ in range(chance.randrange(10, 40)):
-            acknowledged[name] = int(client.receive())
-
-    storage.power_off()
-    guest.vm.kill()
-    for name, client in connections.items():
-        with suppress(EOFError, ConnectionError):
-            while (line := client.receive()) and line.isdigit():
-                acknowledged[name] = int(line)
-    return acknowledged
+    heard = {
+        name: [int(client.receive()) for _ in range(chance.randrange(10, 40))]
+        for name, client in connections.items()
+    }
+    late = cut_power(guest, storage, connections.values())
+    return {name: max(heard[name] + more) for name, more in zip(heard, late, strict=True)}
 
 
 def count_rows(client):

@@ -146,7 +146,6 @@ static int disk_script(char **args, FILE *out)
 {
     char line[256];
 
-    memset(buffer, 0, sizeof(buffer)); /* no page faults later */
     setsockopt(fileno(out), IPPROTO_TCP, TCP_NODELAY, &(int){ 1 }, sizeof(int));
     for (;;) {
         if (fgets(line, sizeof(line), stdin)) {

@@ -1,0 +1,92 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Real programs. Each function runs one for about `seconds` and returns its operations a second."""
+
+import functools
+import json
+import re
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks.xsync.peers import Peer, seconds_for
+from lab.clients import clean_environment
+from lab.debian import POSTGRES_PORT
+from lab.host import LabError
+from lab.packages import package_fields, unpacked
+
+# PostMark divides by zero if it is given fewer transactions.
+_FIRST_COUNT = 10
+
+
+def prepare(peer: Peer) -> None:
+    peer.guest.run(
+        """
+        dd if=/dev/urandom of=/srv/fio bs=1M count=16 conv=fsync
+        sqlite3 /srv/bench.sqlite 'CREATE TABLE rows (id integer PRIMARY KEY, text text)'
+        mkdir /srv/postmark
+        chattr +S +D /srv/postmark
+        """
+    )
+    peer.guest.postgres("start")
+
+
+def fio(peer: Peer, seconds: float) -> float:
+    """Random writes of 4 KiB to a file, each with an fsync. The figure is fio's own."""
+    report = peer.guest.run(
+        "fio --name=job --filename=/srv/fio --size=16M --rw=randwrite --bs=4k --fsync=1 --thread "
+        f"--time_based --runtime={round(seconds * 1000)}ms --output-format=json"
+    )
+    return float(json.loads(report)["jobs"][0]["write"]["iops"])
+
+
+def sqlite(peer: Peer, seconds: float) -> float:
+    """One insert a transaction, with SQLite's default settings, timed from outside."""
+    insert = "INSERT INTO rows (text) VALUES (hex(randomblob(50)));"
+    return _rate(
+        lambda count: peer.guest.run(f"yes '{insert}' | head -{count} | sqlite3 /srv/bench.sqlite"),
+        seconds,
+    )
+
+
+def postmark(peer: Peer, seconds: float) -> float:
+    """Transactions, timed from outside. PostMark never syncs, so its folder is synchronous."""
+
+    def transact(count: int) -> None:
+        settings = ["location /srv/postmark", f"number {count // 2}", f"transactions {count}"]
+        commands = "".join(f"set {setting}\n" for setting in settings)
+        report = peer.guest.run(f"echo '{commands}run' | postmark")
+        if "Error" in report or "Data:" not in report:
+            raise LabError(f"PostMark failed: {report}")
+
+    return _rate(transact, seconds)
+
+
+def pgbench(peer: Peer, seconds: float, clients: int) -> float:
+    """The TPC-B-like script, from the host: each of its seven statements is a round trip."""
+    address = ["--host=127.0.0.1", f"--port={peer.vm.host_port(POSTGRES_PORT)}", "-Upostgres"]
+    load = [f"--client={clients}", f"--time={round(seconds)}", "--protocol=prepared", "--no-vacuum"]
+    done = subprocess.run(
+        [str(_pgbench_program()), *address, *load, "postgres"],
+        env=clean_environment(),
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if done.returncode or not (found := re.search(r"tps = ([\d.]+)", done.stdout)):
+        raise LabError(f"pgbench failed: {done.stderr}")
+    return float(found[1])
+
+
+@functools.cache
+def _pgbench_program() -> Path:
+    """Debian ships it with the server, which is only unpacked so that none starts on the host."""
+    server = package_fields("postgresql")["Depends"].split(",")[0].split()[0]
+    return next(unpacked(server).glob("usr/lib/postgresql/*/bin/pgbench"))
+
+
+def _rate(work: Callable[[int], object], seconds: float) -> float:
+    """Give a program that cannot stop by the clock more work, until it takes long enough."""
+    count = _FIRST_COUNT
+    while (taken := seconds_for(functools.partial(work, count))) < 0.6 * seconds:
+        count = round(count * seconds / taken)
+    return count / taken

@@ -1,0 +1,85 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""The VMs that are compared: one binary and one machine, with four ways to treat a flush."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from lab import powercut
+from lab.database_guest import SPARE_PORT, boot_databases, create_data_image, data_disk
+from lab.devices import create_image
+from lab.disk_script import Script
+
+T = TypeVar("T")
+
+RAW_DISK_MIB = 256
+
+# "honest" and "unsafe" have no speculation object, so they are stock QEMU.
+SPECULATION: Mapping[str, Mapping[str, object] | None] = {
+    "honest": None,
+    "unsafe": None,
+    "xsync": {"xsync": True},
+    "eager": {"xsync": True, "x-eager-commit": True},
+}
+
+
+class Peer:
+    """A guest with ext4 on /srv and a raw disk 0, both on storage of its own with the journal.
+
+    It is stopped except while it is measured.
+    """
+
+    def __init__(self, stack: ExitStack, name: str, folder: Path, pgbench_scale: int) -> None:
+        self.name = name
+        self.storage = stack.enter_context(powercut.mount(folder / name))
+        data = create_data_image(self.storage.path / "data.img", pgbench_scale)
+        raw = create_image(self.storage.path / "raw.img", RAW_DISK_MIB)
+        self.storage.settle()
+        disks = [data_disk(image, unsafe=name == "unsafe", id=image.stem) for image in (data, raw)]
+        self.guest = stack.enter_context(
+            boot_databases(disks[0], SPECULATION[name], disks[1], self.storage)
+        )
+        self.vm = self.guest.vm
+        self.guest.mount()
+        self.vm.agent.run(
+            "ln -s vdc /dev/disk0\n"
+            f"nc -ll -p {SPARE_PORT} -e agent disk-script </dev/null >/dev/null 2>&1 &\n"
+            f"until netstat -ltn | grep -q :{SPARE_PORT}; do sleep 0.05; done"
+        )
+        self.client = Script(self.vm.connect(SPARE_PORT))
+        self.client.run([])
+        self.vm.qmp("stop")
+
+    @contextmanager
+    def running(self, latency: float = 0) -> Iterator[None]:
+        """Let the guest run, on storage whose syncs take `latency` seconds."""
+        self.vm.qmp("cont")
+        # Timers that came due meanwhile fire now.
+        self.client.run([])
+        self.storage.set_sync_latency(latency)
+        yield
+        self.storage.set_sync_latency(0)
+        self.vm.qmp("stop")
+
+    def syncs(self) -> int:
+        return self.storage.counters().syncs
+
+
+def in_turns(
+    peers: Sequence[Peer], rounds: int, latency: float, measure: Callable[[Peer], T]
+) -> dict[str, list[T]]:
+    """Measure each peer once a round, in alternating order so that drift favours none."""
+    results: dict[str, list[T]] = {peer.name: [] for peer in peers}
+    for round in range(rounds):
+        for peer in reversed(peers) if round % 2 else peers:
+            with peer.running(latency):
+                results[peer.name].append(measure(peer))
+    return results
+
+
+def seconds_for(action: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
