@@ -31,7 +31,7 @@ class Plan:
     short_rounds: int  # of what takes under a second
 
 
-FULL = Plan((0.1, 1, HEADLINE_MS, 30), 16, 2, 2, 3000, 11)
+FULL = Plan((0.1, 1, HEADLINE_MS, 30), 16, 1.5, 2, 3000, 9)
 QUICK = Plan((HEADLINE_MS,), 1, 1, 1, 300, 3)
 
 

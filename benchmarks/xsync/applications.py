@@ -3,6 +3,7 @@
 
 import functools
 import json
+import math
 import re
 import subprocess
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from lab.packages import package_fields, unpacked
 
 # PostMark divides by zero if it is given fewer transactions.
 _FIRST_COUNT = 10
+_CLIENT_SECONDS = 0.2
 
 
 def prepare(peer: Peer) -> None:
@@ -64,17 +66,23 @@ def postmark(peer: Peer, seconds: float) -> float:
 def pgbench(peer: Peer, seconds: float, clients: int) -> float:
     """The TPC-B-like script, from the host: each of its seven statements is a round trip."""
     address = ["--host=127.0.0.1", f"--port={peer.vm.host_port(POSTGRES_PORT)}", "-Upostgres"]
-    load = [f"--client={clients}", f"--time={round(seconds)}", "--protocol=prepared", "--no-vacuum"]
-    done = subprocess.run(
-        [str(_pgbench_program()), *address, *load, "postgres"],
-        env=clean_environment(),
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    if done.returncode or not (found := re.search(r"tps = ([\d.]+)", done.stdout)):
-        raise LabError(f"pgbench failed: {done.stderr}")
-    return float(found[1])
+    load = [f"--client={clients}", "--protocol=prepared", "--no-vacuum"]
+    # Connecting is slow under emulation. It uses up pgbench's time, but is not in its rate.
+    limit = math.ceil(seconds + clients * _CLIENT_SECONDS)
+    while True:
+        done = subprocess.run(
+            [str(_pgbench_program()), *address, *load, f"--time={limit}", "postgres"],
+            env=clean_environment(),
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        if done.returncode:
+            raise LabError(f"pgbench failed: {done.stderr}")
+        found = re.search(r"connection time = ([\d.]+) ms\ntps = ([\d.]+)", done.stdout)
+        if found and limit - float(found[1]) / 1000 >= seconds:
+            return float(found[2])
+        limit *= 2
 
 
 @functools.cache
