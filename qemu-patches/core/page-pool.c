@@ -18,7 +18,7 @@ typedef struct Chunk {
 
 G_STATIC_ASSERT(sizeof(Chunk) <= POOL_PAGE_SIZE);
 
-static Chunk *chunk_new(void)
+static Chunk *chunk_new(PagePool *pool)
 {
     uint8_t *area = mmap(NULL, 2 * CHUNK_SIZE, PROT_READ | PROT_WRITE,
                          MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -36,6 +36,7 @@ static Chunk *chunk_new(void)
     madvise(chunk, CHUNK_SIZE, MADV_HUGEPAGE);
     madvise(chunk, CHUNK_SIZE, MADV_DONTFORK);
 
+    pool->chunks++;
     chunk->link.data = chunk;
     for (size_t page = CHUNK_PAGES; page > 0; page--) {
         chunk->free_pages[chunk->free_count++] = page;
@@ -51,7 +52,7 @@ void *page_pool_get(PagePool *pool)
     if (!chunk) {
         GList *link = g_queue_pop_head_link(&pool->unused);
 
-        chunk = link ? link->data : chunk_new();
+        chunk = link ? link->data : chunk_new(pool);
         g_queue_push_head_link(&pool->partial, &chunk->link);
     }
     page = chunk->free_pages[--chunk->free_count];
@@ -78,9 +79,25 @@ void page_pool_put(PagePool *pool, void *page)
     pool->pages_in_use--;
 }
 
+bool page_pool_grow(PagePool *pool, size_t pages)
+{
+    Chunk *chunk;
+
+    if ((pool->chunks + 1) * CHUNK_PAGES > pages) {
+        return false;
+    }
+    chunk = chunk_new(pool);
+    for (size_t page = 1; page <= CHUNK_PAGES; page++) {
+        ((volatile uint8_t *)chunk)[page * POOL_PAGE_SIZE] = 0;
+    }
+    g_queue_push_tail_link(&pool->unused, &chunk->link);
+    return true;
+}
+
 void page_pool_trim(PagePool *pool, size_t keep_pages)
 {
     while (pool->unused.length * CHUNK_PAGES > keep_pages) {
         munmap(g_queue_pop_tail_link(&pool->unused)->data, CHUNK_SIZE);
+        pool->chunks--;
     }
 }

@@ -38,6 +38,7 @@ static const char *const admitted_types[] = {
     "ide-hd", "ide-cd", "isa-fdc", "floppy",
     /* Network */
     "virtio-net-pci-base", "virtio-net-device", "e1000-base", "e1000e", "igb",
+    "igbvf",
     /* Characters */
     "isa-serial", "pci-serial", "serial", "isa-parallel", "isa-debugcon",
     "virtio-serial-pci-base", "virtio-serial-device", "virtserialport",

@@ -65,7 +65,7 @@ static const char *const unsaved_sections[] = {
 /* Controllers with transfers in progress, and the balloon's parked buffer. */
 static const char *const types_reset_before_load[] = {
     "pci-ehci-usb",
-    "pci-ohci",
+
     "pci-uhci-usb",
     "pci-xhci",
     "virtio-balloon-pci-base",

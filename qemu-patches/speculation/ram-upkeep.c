@@ -100,7 +100,7 @@ static void upkeep_step(void *opaque)
     if (!spec_ram_is_copy_on_write()) {
         return;
     }
-    if (upkeep_copy_slice()) {
+    if (upkeep_copy_slice() || spec_ram_prepare_buffers()) {
         /* Come back at once. */
     } else if (now_ms() >= next_period_ms) {
         upkeep_new_period();

@@ -412,6 +412,11 @@ size_t spec_ram_fold(size_t limit)
     return folded;
 }
 
+bool spec_ram_prepare_buffers(void)
+{
+    return page_pool_grow(&pool, POOL_SPARE_PAGES);
+}
+
 void spec_ram_age(void)
 {
     SpecRam *ram;

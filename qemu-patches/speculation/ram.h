@@ -45,6 +45,9 @@ size_t spec_ram_count_dirty(void);
 size_t spec_ram_capture(size_t limit);
 size_t spec_ram_fold(size_t limit);
 
+/* Gets some buffers ready for later checkpoints; false once it has enough. */
+bool spec_ram_prepare_buffers(void);
+
 /* Pages that are not written between two calls of this become cold. */
 void spec_ram_age(void);
 

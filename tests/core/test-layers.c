@@ -208,7 +208,12 @@ static void test_pool_reuses_pages_and_gives_them_back(void)
     page_pool_trim(&pool, 600);
     g_assert_cmpuint(pool.unused.length, ==, 1);
     page_pool_trim(&pool, 0);
-    g_assert_cmpuint(pool.unused.length, ==, 0);
+    g_assert_cmpuint(pool.chunks, ==, 0);
+    g_assert_true(page_pool_grow(&pool, 600));
+    g_assert_false(page_pool_grow(&pool, 600));
+    page_pool_put(&pool, page_pool_get(&pool));
+    g_assert_cmpuint(pool.chunks, ==, 1);
+    page_pool_trim(&pool, 0);
 }
 
 int main(int argc, char **argv)
