@@ -2,8 +2,18 @@
 # Read by both QEMU's Meson project and the top-level one.
 
 speculation_core_files = files(
+  'extent-map.c',
   'gate.c',
+  'journal-apply.c',
+  'journal-file.c',
+  'journal-format.c',
+  'journal-marker.c',
+  'journal-scan.c',
+  'journal-session.c',
+  'journal-sync.c',
+  'journal-write-back.c',
+  'journal.c',
   'layers.c',
   'page-pool.c',
 )
-speculation_core_deps = [dependency('glib-2.0')]
+speculation_core_deps = [dependency('glib-2.0'), dependency('libxxhash')]

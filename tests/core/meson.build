@@ -6,8 +6,19 @@ core = static_library(
   dependencies: speculation_core_deps,
 )
 
+sim_storage = static_library(
+  'sim-storage',
+  'sim-storage.c',
+  include_directories: include_directories('../../qemu-patches'),
+  dependencies: speculation_core_deps,
+)
+
 foreach name : [
+  'extent-map',
   'gate',
+  'journal',
+  'journal-cuts',
+  'journal-reader',
   'layers',
 ]
   test(
@@ -16,7 +27,7 @@ foreach name : [
       'test-' + name,
       'test-' + name + '.c',
       include_directories: include_directories('../../qemu-patches'),
-      link_with: core,
+      link_with: [core, sim_storage],
       dependencies: speculation_core_deps,
     ),
     protocol: 'tap',

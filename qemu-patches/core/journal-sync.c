@@ -1,0 +1,347 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/*
+ * The syncer: the only writer of a journal file in use.  It works in rounds:
+ *
+ *   1. plan: put all pending entries that fit into batches;
+ *   2. flush the images that took writes straight, so that no batch can be
+ *      found after a cut without the writes that came before it;
+ *   3. write the batches, and one copy of the header if that has changed;
+ *   4. sync.
+ *
+ * The guest fills the next round meanwhile.  A round that failed is written
+ * again, byte for byte, before the sync is tried again.
+ */
+#include "journal-apply.h"
+#include "journal-internal.h"
+#include "journal-session.h"
+
+/* With the time that a round takes, this keeps the promise of 5 s. */
+#define SYNC_DELAY (4 * G_TIME_SPAN_SECOND)
+#define RECEIPT_DELAY (20 * G_TIME_SPAN_MILLISECOND)
+
+static uint64_t sync_room(Journal *j, uint64_t position)
+{
+    return j->header.tail + j->capacity - position;
+}
+
+static uint64_t sync_first_pending(Journal *j)
+{
+    return j->first_pending ? ((Entry *)j->first_pending->data)->record.sequence
+                            : j->next;
+}
+
+/* The mark that is durable once all placed entries are. */
+static uint64_t sync_reachable(Journal *j)
+{
+    return MIN(journal_committed(j), sync_first_pending(j));
+}
+
+static bool sync_can_place(Journal *j)
+{
+    return j->first_pending && !j->no_room;
+}
+
+static bool sync_header_is_stale(Journal *j)
+{
+    return j->copies_left || j->new_tail != j->header.tail ||
+           j->new_applied != j->header.applied;
+}
+
+static bool sync_has_work(Journal *j)
+{
+    return j->round_open || sync_can_place(j) || sync_header_is_stale(j) ||
+           j->durable < sync_reachable(j);
+}
+
+/* Whether a record in the ring is committed, and the file does not say so. */
+static bool sync_commit_is_unrecorded(Journal *j)
+{
+    GList *last = j->first_pending ? j->first_pending->prev : j->entries.tail;
+
+    return last && ((Entry *)last->data)->record.sequence >= j->recorded &&
+           journal_committed(j) > j->recorded;
+}
+
+/* Whether the batch holds an entry, or was wanted empty. */
+static bool sync_plan_batch(Journal *j, bool even_if_empty)
+{
+    Round *round = &j->round;
+    uint64_t room = MIN(sync_room(j, round->head), JOURNAL_MAX_BATCH);
+    JournalBatch batch = {
+        .position = round->head,
+        .length = JOURNAL_BATCH_HEAD,
+        .synced = j->head,
+        .committed = journal_committed(j),
+        .aborted = j->aborted,
+    };
+
+    for (; j->first_pending; j->first_pending = j->first_pending->next) {
+        Entry *entry = j->first_pending->data;
+
+        if (batch.length + journal_entry_bytes(entry) > room) {
+            break;
+        }
+        entry->refs++;
+        entry->placed = true;
+        entry->batch = batch.position;
+        entry->record.position =
+            batch.position + batch.length + JOURNAL_RECORD_HEAD;
+        g_ptr_array_add(round->entries, entry);
+        batch.length += journal_entry_bytes(entry);
+        batch.count++;
+    }
+    if (!room || (!batch.count && !even_if_empty)) {
+        return false;
+    }
+
+    g_array_append_val(round->batches, batch);
+    round->head += journal_padded(batch.length);
+    round->recorded = batch.committed;
+    j->aborted = 0;
+    return true;
+}
+
+static void sync_start_header(Journal *j, uint64_t committed)
+{
+    j->storing = j->header;
+    j->storing.generation++;
+    j->storing.tail = j->new_tail;
+    j->storing.applied = j->new_applied;
+    j->storing.synced = j->head;
+    j->storing.committed = committed;
+    j->copies_left = 2;
+}
+
+static void sync_plan(Journal *j)
+{
+    Round *round = &j->round;
+    bool unrecorded = sync_commit_is_unrecorded(j);
+
+    round->head = j->head;
+    round->recorded = j->recorded;
+    while (sync_plan_batch(j, unrecorded)) {
+        unrecorded = false;
+    }
+    j->no_room = j->first_pending != NULL;
+    round->durable = sync_reachable(j);
+
+    if (unrecorded) {
+        /*
+         * The ring is full, and only this commit can empty it.  The header
+         * carries it instead, short of any abort that no batch has told yet.
+         */
+        if (!j->copies_left) {
+            sync_start_header(
+                j, MIN(journal_committed(j), j->aborted ?: UINT64_MAX));
+        }
+        if (j->copies_left == 1) {
+            round->recorded = MAX(j->recorded, j->storing.committed);
+        }
+        round->durable = MIN(round->durable, round->recorded);
+    } else if (!j->copies_left && sync_header_is_stale(j)) {
+        sync_start_header(j, j->recorded);
+    }
+    round->with_header = j->copies_left;
+    round->header_copy = j->copies_left == 1;
+
+    j->round_open = true;
+    j->syncer.since = JOURNAL_NEVER;
+}
+
+/* Drops the lock while it waits. */
+static bool sync_flush_images(Journal *j, JournalFault *fault)
+{
+    g_autofree JournalRequest *flushes =
+        g_new(JournalRequest, j->header.disks->len);
+    size_t count = 0;
+    bool ok;
+
+    for (unsigned disk = 0; disk < j->header.disks->len; disk++) {
+        if (j->disks[disk].direct != j->disks[disk].direct_flushed) {
+            flushes[count++] =
+                (JournalRequest){ .action = JOURNAL_FLUSH, .disk = disk };
+        }
+    }
+    if (!count) {
+        return true;
+    }
+    g_mutex_unlock(&j->lock);
+    ok = journal_run_requests(j->options.images, flushes, count, fault);
+    g_mutex_lock(&j->lock);
+    return ok;
+}
+
+static bool sync_write_batch(Journal *j, const JournalBatch *batch,
+                             JournalFault *fault)
+{
+    size_t length = journal_padded(MAX(batch->length, JOURNAL_BATCH_HEAD));
+
+    journal_batch_seal(j->buffer, batch, j->header.salt);
+    return journal_check(journal_ring_write(j->options.file, j->capacity,
+                                            j->buffer, length, batch->position),
+                         JOURNAL_ITSELF, JOURNAL_OP_WRITE, fault);
+}
+
+/* Needs no lock: only the syncer changes what it reads. */
+static bool sync_write_round(Journal *j, JournalFault *fault)
+{
+    Round *round = &j->round;
+    unsigned next = 0;
+
+    for (unsigned i = 0; i < round->batches->len; i++) {
+        JournalBatch *batch = &g_array_index(round->batches, JournalBatch, i);
+        uint8_t *at = j->buffer + JOURNAL_BATCH_HEAD;
+
+        for (unsigned left = batch->count; left; left--) {
+            Entry *entry = round->entries->pdata[next++];
+
+            at += journal_record_encode(at, &entry->record, entry->data);
+        }
+        if (!sync_write_batch(j, batch, fault)) {
+            return false;
+        }
+    }
+    if (round->with_header &&
+        !journal_write_header(j->options.file, &j->storing, round->header_copy,
+                              fault)) {
+        return false;
+    }
+    return journal_sync_file(j->options.file, fault);
+}
+
+/* Moves the entries' data to @garbage, to be freed without the lock. */
+static void sync_complete(Journal *j, GPtrArray *garbage)
+{
+    Round *round = &j->round;
+
+    for (unsigned i = 0; i < round->entries->len; i++) {
+        Entry *entry = round->entries->pdata[i];
+
+        entry->synced = true;
+        j->memory -= journal_entry_bytes(entry);
+        g_ptr_array_add(garbage, g_steal_pointer(&entry->data));
+    }
+    if (round->with_header && !--j->copies_left) {
+        j->no_room &= j->storing.tail == j->header.tail;
+        j->header.generation = j->storing.generation;
+        j->header.tail = j->storing.tail;
+        j->header.applied = j->storing.applied;
+    }
+    if (round->batches->len) {
+        j->receipt_at = g_get_monotonic_time() + RECEIPT_DELAY;
+    }
+    j->head = round->head;
+    j->recorded = round->recorded;
+    j->durable = MAX(j->durable, round->durable);
+
+    g_ptr_array_set_size(round->entries, 0);
+    g_array_set_size(round->batches, 0);
+    j->round_open = false;
+}
+
+bool journal_sync_step(Journal *j)
+{
+    g_autoptr(GPtrArray) garbage = g_ptr_array_new_with_free_func(g_free);
+    JournalFault fault = { 0 };
+    bool ok;
+
+    g_mutex_lock(&j->lock);
+    if (j->lost.error || !sync_has_work(j)) {
+        g_mutex_unlock(&j->lock);
+        return false;
+    }
+    if (!j->round_open) {
+        sync_plan(j);
+    }
+
+    /* A guest's own flush may have failed first, and made ours look good. */
+    ok = sync_flush_images(j, &fault) && !j->lost.error;
+    if (ok && (j->round.batches->len || j->round.with_header)) {
+        j->counters.syncs++;
+        g_mutex_unlock(&j->lock);
+        ok = sync_write_round(j, &fault);
+        g_mutex_lock(&j->lock);
+    }
+    if (ok) {
+        sync_complete(j, garbage);
+    }
+    journal_end_turn(j, &j->syncer, &fault);
+    journal_wake_write_back(j);
+    g_mutex_unlock(&j->lock);
+
+    j->options.changed();
+    return true;
+}
+
+/*
+ * Only a later batch can show that the last one was synced.  A receipt does
+ * that until the next batch overwrites it.  It is never synced or relied on.
+ */
+void journal_write_receipt(Journal *j)
+{
+    JournalBatch receipt = { 0 };
+    JournalFault ignored;
+    bool possible;
+
+    g_mutex_lock(&j->lock);
+    j->receipt_at = JOURNAL_NEVER;
+    receipt.position = receipt.synced = j->head;
+    possible = !j->round_open && sync_room(j, j->head);
+    g_mutex_unlock(&j->lock);
+
+    if (possible) {
+        sync_write_batch(j, &receipt, &ignored);
+    }
+}
+
+static int64_t sync_round_due(Journal *j)
+{
+    Worker *syncer = &j->syncer;
+
+    if (!sync_has_work(j)) {
+        syncer->since = JOURNAL_NEVER;
+        return JOURNAL_NEVER;
+    }
+    if (j->draining || j->no_room || sync_header_is_stale(j) ||
+        j->durable < MIN(j->wanted, journal_committed(j)) ||
+        j->memory >= j->sync_bytes || j->entries.length >= j->max_entries) {
+        return 0;
+    }
+    /* Writes that went straight and that nobody flushed can stay as they are */
+    if (!j->first_pending && j->acknowledged <= j->durable &&
+        !sync_commit_is_unrecorded(j)) {
+        syncer->since = JOURNAL_NEVER;
+        return JOURNAL_NEVER;
+    }
+    if (syncer->since == JOURNAL_NEVER) {
+        syncer->since = g_get_monotonic_time();
+    }
+    return syncer->since + SYNC_DELAY;
+}
+
+static int64_t sync_due(Journal *j)
+{
+    int64_t round = sync_round_due(j);
+
+    return MIN(round, j->receipt_at);
+}
+
+static void sync_turn(Journal *j)
+{
+    bool round;
+
+    g_mutex_lock(&j->lock);
+    round = j->round_open || sync_round_due(j) <= g_get_monotonic_time();
+    g_mutex_unlock(&j->lock);
+
+    if (round) {
+        journal_sync_step(j);
+    } else {
+        journal_write_receipt(j);
+    }
+}
+
+void journal_run_syncer(Journal *j)
+{
+    journal_run_worker(j, &j->syncer, sync_due, sync_turn);
+}

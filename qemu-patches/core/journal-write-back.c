@@ -1,0 +1,199 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/*
+ * Write-back: copies committed and durable entries to the images, flushes
+ * those, has the syncer move the header past the entries, and only then
+ * retires them.  Until then a replay would repeat them, so they stay in the
+ * view and keep later writes from going straight to the image.
+ */
+#include <errno.h>
+
+#include "journal-apply.h"
+#include "journal-internal.h"
+
+/* With xsync, waiting lets overwrites merge and image flushes be shared. */
+#define XSYNC_DELAY (5 * G_TIME_SPAN_SECOND)
+#define HONEST_DELAY (100 * G_TIME_SPAN_MILLISECOND)
+#define START_BYTES (64 * JOURNAL_MIB)
+
+#define TURN_BYTES (256 * JOURNAL_MIB)
+#define TURN_ENTRIES 65536
+/* Guest requests and checkpoints get the lock after this many entries. */
+#define LOCKED_ENTRIES 128
+
+static bool write_back_may_copy(Journal *j, const Entry *entry)
+{
+    return entry && entry->synced && entry->record.sequence < j->recorded;
+}
+
+/* Whether the header is still to be told of the last turn. */
+static bool write_back_is_waiting(Journal *j)
+{
+    return j->new_applied != j->header.applied || j->new_tail != j->header.tail;
+}
+
+static bool write_back_has_work(Journal *j)
+{
+    return !write_back_is_waiting(j) &&
+           (j->retired != j->header.applied ||
+            write_back_may_copy(j, journal_oldest(j)) ||
+            journal_needed_from(j) != j->header.tail);
+}
+
+static void write_back_let_others_in(Journal *j, unsigned done)
+{
+    if (done % LOCKED_ENTRIES == 0) {
+        g_mutex_unlock(&j->lock);
+        g_thread_yield();
+        g_mutex_lock(&j->lock);
+    }
+}
+
+static void write_back_retire_oldest(Journal *j)
+{
+    Entry *entry = g_queue_pop_head_link(&j->entries)->data;
+    const JournalRecord *record = &entry->record;
+    ExtentMap *view = j->disks[record->disk].view;
+    uint64_t at = record->offset, end = at + record->length;
+    const Extent *extent;
+
+    while ((extent = extent_map_first(view, at, end))) {
+        at = extent->end;
+        if (extent->sequence == record->sequence) {
+            extent_map_clear(view, extent->start, extent->end, NULL);
+        }
+    }
+    j->retired = record->sequence + 1;
+    journal_entry_unref(entry);
+}
+
+static void write_back_retire(Journal *j)
+{
+    for (unsigned done = 1; j->retired != j->header.applied; done++) {
+        write_back_retire_oldest(j);
+        write_back_let_others_in(j, done);
+    }
+    j->write_back_urged = false;
+}
+
+/* Committed entries leave the list only here, so it may drop the lock. */
+static GList *write_back_collect(Journal *j, GArray *records)
+{
+    GList *last = NULL, *next = j->entries.head;
+    uint64_t bytes = 0;
+
+    while (next && write_back_may_copy(j, next->data) && bytes < TURN_BYTES &&
+           records->len < TURN_ENTRIES) {
+        Entry *entry = next->data;
+
+        g_array_append_val(records, entry->record);
+        bytes += journal_entry_bytes(entry);
+        write_back_let_others_in(j, records->len);
+        last = next;
+        next = last->next;
+    }
+    return last;
+}
+
+/* Drops the lock while it waits. */
+static bool write_back_copy(Journal *j, GArray *records, JournalFault *fault)
+{
+    JournalHeader header = j->header;
+    g_autofree uint64_t *failed = g_new(uint64_t, header.disks->len);
+    uint64_t written = 0;
+    bool ok;
+
+    for (unsigned disk = 0; disk < header.disks->len; disk++) {
+        failed[disk] = j->disks[disk].failed_flushes;
+    }
+    g_mutex_unlock(&j->lock);
+    ok = journal_apply(j->options.file, &header, j->options.images, records,
+                       &written, fault);
+    g_mutex_lock(&j->lock);
+    j->counters.written_back_bytes += written;
+
+    /* Someone else's flush may have lost our writes, and taken the error. */
+    for (unsigned disk = 0; ok && disk < header.disks->len; disk++) {
+        if (failed[disk] != j->disks[disk].failed_flushes) {
+            ok = journal_check(-EIO, disk, JOURNAL_OP_FLUSH, fault);
+        }
+    }
+    return ok;
+}
+
+static void write_back_advance(Journal *j, JournalFault *fault)
+{
+    g_autoptr(GArray) records =
+        g_array_new(FALSE, FALSE, sizeof(JournalRecord));
+    GList *last = write_back_collect(j, records);
+    Entry *next;
+
+    j->write_back.since = JOURNAL_NEVER;
+    if (!last) {
+        /* Aborted records alone were in the way. */
+        j->new_tail = journal_needed_from(j);
+    } else if (write_back_copy(j, records, fault)) {
+        next = last->next ? last->next->data : NULL;
+        j->new_tail = next && next->synced ? next->batch : j->head;
+        j->new_applied = ((Entry *)last->data)->record.sequence + 1;
+    }
+    g_cond_signal(&j->syncer.wake);
+}
+
+bool journal_write_back_step(Journal *j)
+{
+    JournalFault fault = { 0 };
+    bool worked;
+
+    g_mutex_lock(&j->lock);
+    worked = !j->lost.error && write_back_has_work(j);
+    if (worked && j->retired != j->header.applied) {
+        write_back_retire(j);
+    } else if (worked) {
+        write_back_advance(j, &fault);
+    }
+    journal_end_turn(j, &j->write_back, &fault);
+    g_mutex_unlock(&j->lock);
+
+    j->options.changed();
+    return worked;
+}
+
+static int64_t write_back_due(Journal *j)
+{
+    Worker *worker = &j->write_back;
+    uint64_t start_bytes = MIN(j->capacity / 4, START_BYTES);
+
+    if (!write_back_has_work(j)) {
+        worker->since = JOURNAL_NEVER;
+        return JOURNAL_NEVER;
+    }
+    if (j->retired != j->header.applied || j->draining || j->no_room ||
+        j->write_back_urged || j->head - j->header.tail >= start_bytes ||
+        j->entries.length >= j->max_entries / 4) {
+        return 0;
+    }
+    if (worker->since == JOURNAL_NEVER) {
+        worker->since = g_get_monotonic_time();
+    }
+    return worker->since + (j->options.xsync ? XSYNC_DELAY : HONEST_DELAY);
+}
+
+void journal_wake_write_back(Journal *j)
+{
+    bool clock_ran = j->write_back.since != JOURNAL_NEVER;
+    int64_t due = write_back_due(j);
+
+    if (!due || (!clock_ran && due != JOURNAL_NEVER)) {
+        g_cond_signal(&j->write_back.wake);
+    }
+}
+
+static void write_back_turn(Journal *j)
+{
+    journal_write_back_step(j);
+}
+
+void journal_run_write_back(Journal *j)
+{
+    journal_run_worker(j, &j->write_back, write_back_due, write_back_turn);
+}
