@@ -34,4 +34,4 @@ specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: files(
   'x86.c',
 ))
 
-system_ss.add(files('disk.c'))
+subdir('disk')

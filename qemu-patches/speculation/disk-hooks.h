@@ -1,0 +1,37 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/*
+ * Where QEMU's own files meet the disk path.  All need the BQL and no
+ * coroutine, and may be called in a VM without the speculation object.
+ */
+#ifndef SPECULATION_DISK_HOOKS_H
+#define SPECULATION_DISK_HOOKS_H
+
+/*
+ * A device has taken @blk, and has not read from it yet.  Recovers the journal
+ * if need be, and refuses an image that is not whole.
+ */
+bool spec_disk_attached(BlockBackend *blk, Error **errp);
+
+/* The device of @blk is about to let go of it. */
+void spec_disk_detaching(BlockBackend *blk);
+
+/*
+ * The host is about to read images or to rearrange them.  Drains the journal
+ * and takes the filters out, at least until the main loop runs again.
+ * @operation names the cause in an error.
+ */
+bool spec_disk_suspend(const char *operation, Error **errp);
+
+/* The node below @bs if that is our filter, or else @bs. */
+BlockDriverState *spec_disk_image_of(BlockDriverState *bs);
+
+/* Calls spec_disk_suspend() if this HMP command needs it; prints any error. */
+bool spec_disk_allow_hmp(Monitor *mon, const char *command);
+
+/*
+ * In block/file-posix.c; any context.  Lets flushes of @bs succeed again after
+ * one has failed.  The caller repeats every write since the last good one.
+ */
+void raw_forget_flush_error(BlockDriverState *bs);
+
+#endif

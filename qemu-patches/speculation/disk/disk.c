@@ -1,0 +1,449 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/*
+ * Decides when the journal is in use, and for which disks.
+ *
+ * Whatever needs whole images or another set of disks ends the session: the
+ * journal is drained, and the filters and markers go.  The VM is then an
+ * ordinary one with honest flushes, on which all of QEMU's block operations
+ * work unchanged.  When nothing is in the way any more, a new session starts
+ * with the disks as they are by then.
+ */
+#include "qemu/osdep.h"
+
+#include "block/block-io.h"
+#include "block/block_int.h"
+#include "migration/misc.h"
+#include "qapi/error.h"
+#include "qapi/qapi-commands-block-export.h"
+#include "qemu/error-report.h"
+#include "qemu/job.h"
+#include "qemu/timer.h"
+#include "qemu/units.h"
+#include "speculation/config.h"
+#include "speculation/core/journal-marker.h"
+#include "speculation/disk-hooks.h"
+#include "speculation/disk.h"
+#include "speculation/disk/commands.h"
+#include "speculation/disk/filter.h"
+#include "speculation/disk/image.h"
+#include "speculation/disk/recovery.h"
+#include "speculation/disk/report.h"
+#include "speculation/disk/session.h"
+#include "speculation/source.h"
+#include "system/block-backend.h"
+#include "system/runstate.h"
+#include "system/system.h"
+
+#define MIN_JOURNAL_SIZE (1 * MiB)
+#define POLL_MS 100
+#define RETRY_MS 500
+
+static char *journal_path;  /* absolute; stays once it is chosen */
+static GArray *open_ids;    /* uint64_t: the open speculations, oldest first */
+static bool recovered;      /* at start-up */
+static bool started;        /* from the end of start-up until shutdown */
+static bool disk_unplugged; /* and still in the session */
+
+/* Runs in the main loop proper, so never in the middle of a command. */
+static QEMUTimer *resume_timer;
+
+static void disk_resume_in(int64_t ms)
+{
+    timer_mod(resume_timer, qemu_clock_get_ms(QEMU_CLOCK_REALTIME) + ms);
+}
+
+static bool disk_is_writable(BlockBackend *blk)
+{
+    return blk_get_attached_dev(blk) && blk_bs(blk) &&
+           !bdrv_is_read_only(blk_bs(blk));
+}
+
+static GPtrArray *disk_list_writable(void)
+{
+    GPtrArray *backends = g_ptr_array_new();
+    BlockBackend *blk = NULL;
+
+    while ((blk = blk_all_next(blk))) {
+        if (disk_is_writable(blk)) {
+            g_ptr_array_add(backends, blk);
+        }
+    }
+    return backends;
+}
+
+/* Like the paths of images, so that one can be told relative to the other. */
+static char *disk_resolve(const char *path)
+{
+    g_autofree char *folder = g_path_get_dirname(path);
+    g_autofree char *name = g_path_get_basename(path);
+    g_autofree char *real_folder = realpath(folder, NULL);
+
+    return realpath(path, NULL)
+               ?: g_build_filename(real_folder ?: folder, name, NULL);
+}
+
+/* Beside the first writable image, unless a crash has left one elsewhere. */
+static char *disk_default_journal(void)
+{
+    g_autoptr(GPtrArray) images = image_list_roots();
+    g_autofree char *first = NULL;
+
+    for (unsigned i = 0; i < images->len; i++) {
+        Image *image = images->pdata[i];
+        g_autofree char *marker = journal_marker_path(image->path);
+        g_autofree char *path =
+            g_strconcat(image->path, ".specvm-journal", NULL);
+
+        if (image->kind != JOURNAL_DISK_FILE) {
+            continue;
+        }
+        if (g_file_test(marker, G_FILE_TEST_EXISTS) &&
+            g_file_test(path, G_FILE_TEST_EXISTS)) {
+            return g_steal_pointer(&path);
+        }
+        if (!first) {
+            first = g_steal_pointer(&path);
+        }
+    }
+    return g_steal_pointer(&first);
+}
+
+static void disk_choose_journal(void)
+{
+    if (!journal_path) {
+        journal_path = spec_config->journal ? disk_resolve(spec_config->journal)
+                                            : disk_default_journal();
+    }
+}
+
+/* Only temporary disks can do without a place for the journal. */
+static bool disk_check_journal(GPtrArray *backends, Error **errp)
+{
+    disk_choose_journal();
+    for (unsigned i = 0; !journal_path && i < backends->len; i++) {
+        g_autoptr(Image) image = image_new(blk_bs(backends->pdata[i]));
+
+        if (image->kind != JOURNAL_DISK_TEMPORARY) {
+            error_setg(errp,
+                       "disk '%s' is no local file to put a journal beside. "
+                       "Add journal=PATH to the speculation object",
+                       image->path);
+            return false;
+        }
+    }
+    return true;
+}
+
+/* Every image on the command line is open before the first device is. */
+static bool disk_recover_at_start(Error **errp)
+{
+    if (recovered) {
+        return true;
+    }
+    recovered = true;
+    if (spec_config->journal_size < MIN_JOURNAL_SIZE ||
+        spec_config->journal_size > JOURNAL_MAX_CAPACITY) {
+        error_setg(errp, "journal-size must be from 1M to 16T");
+        return false;
+    }
+    disk_choose_journal();
+    return !journal_path || recovery_run(journal_path, errp);
+}
+
+/* What keeps the journal suspended, or NULL. */
+static const char *disk_obstacle(GPtrArray *backends)
+{
+    g_autoptr(BlockExportInfoList) exports = qmp_query_block_exports(NULL);
+
+    if (migration_is_running() || runstate_check(RUN_STATE_INMIGRATE)) {
+        return "a migration is under way";
+    }
+    if (exports) {
+        return "a disk is exported";
+    }
+    if (commands_are_running()) {
+        return "a block command is running";
+    }
+    WITH_JOB_LOCK_GUARD()
+    {
+        for (Job *job = job_next_locked(NULL); job;
+             job = job_next_locked(job)) {
+            if (job->status != JOB_STATUS_CONCLUDED &&
+                job->status != JOB_STATUS_NULL) {
+                return "a block job is running";
+            }
+        }
+    }
+    for (unsigned i = 0; i < backends->len; i++) {
+        if (bdrv_is_inactive(blk_bs(backends->pdata[i]))) {
+            return "a disk is inactive";
+        }
+    }
+    return NULL;
+}
+
+static bool disk_open_session(GPtrArray *backends, Error **errp)
+{
+    for (unsigned i = 0; i < backends->len; i++) {
+        if (!image_check_markers(blk_bs(backends->pdata[i]), session_name(),
+                                 errp)) {
+            return false;
+        }
+    }
+    return session_open(journal_path, backends, errp);
+}
+
+/*
+ * Starts a session if one is needed.  If something is in the way, that is no
+ * error: @obstacle names it, and the timer tries again.
+ */
+static bool disk_resume(const char **obstacle, Error **errp)
+{
+    g_autoptr(GPtrArray) backends = NULL;
+
+    *obstacle = NULL;
+    if (session_journal() || !started) {
+        return true;
+    }
+    backends = disk_list_writable();
+    if (!backends->len) {
+        report_storage_error(NULL);
+        return true;
+    }
+    if (!disk_check_journal(backends, errp)) {
+        return false;
+    }
+    *obstacle = disk_obstacle(backends);
+    if (*obstacle) {
+        disk_resume_in(POLL_MS);
+        return true;
+    }
+    return disk_open_session(backends, errp);
+}
+
+/* For when there is nobody to return an error to. */
+static void disk_resume_or_wait(void)
+{
+    Error *error = NULL;
+    const char *obstacle;
+    SpeculationStorageError *report;
+
+    if (disk_resume(&obstacle, &error)) {
+        return;
+    }
+    report = g_new(SpeculationStorageError, 1);
+    *report = (SpeculationStorageError){
+        .file = g_strdup(journal_path ?: "journal"),
+        .operation = SPECULATION_STORAGE_OPERATION_OPEN,
+        .reason = g_strdup(error_get_pretty(error)),
+        .recoverable = true,
+    };
+    report_storage_error(report);
+    error_free(error);
+    disk_resume_in(RETRY_MS);
+}
+
+/* Lets go of an unplugged disk, as soon as the journal can be drained. */
+static void disk_release_unplugged(void)
+{
+    Journal *journal = session_journal();
+
+    if (journal && (open_ids->len || journal_status(journal).fault.error ||
+                    !session_close(NULL))) {
+        disk_resume_in(POLL_MS);
+        return;
+    }
+    disk_unplugged = false;
+    disk_resume_in(0);
+}
+
+static void disk_timer(void *opaque)
+{
+    if (disk_unplugged) {
+        disk_release_unplugged();
+    }
+    disk_resume_or_wait();
+}
+
+/* After an incoming migration, the markers are checked before the VM runs. */
+static void disk_vm_state_changed(void *opaque, bool running, RunState state)
+{
+    if (running && !qemu_in_coroutine()) {
+        disk_resume_or_wait();
+    }
+}
+
+static void disk_machine_done(Notifier *notifier, void *unused)
+{
+    const char *obstacle;
+
+    disk_recover_at_start(&error_fatal);
+    started = true;
+    disk_resume(&obstacle, &error_fatal);
+}
+
+/* Hooks */
+
+bool spec_disk_suspend(const char *operation, Error **errp)
+{
+    if (!spec_config) {
+        return true;
+    }
+    if (open_ids->len) {
+        error_setg(errp,
+                   "%s is not possible during a speculation. Commit or fail "
+                   "speculation %" PRIu64 " first",
+                   operation, g_array_index(open_ids, uint64_t, 0));
+        return false;
+    }
+    if (!session_close(errp)) {
+        error_prepend(errp, "%s needs whole images, and ", operation);
+        return false;
+    }
+    disk_resume_in(0);
+    return true;
+}
+
+static bool disk_hotplug(Error **errp)
+{
+    const char *obstacle;
+
+    if (!spec_disk_suspend("adding a disk", errp)) {
+        return false;
+    }
+    disk_choose_journal();
+    return (!journal_path || recovery_run(journal_path, errp)) &&
+           disk_resume(&obstacle, errp);
+}
+
+bool spec_disk_attached(BlockBackend *blk, Error **errp)
+{
+    if (!blk_bs(blk)) {
+        return true;
+    }
+    if (spec_config) {
+        if (!disk_recover_at_start(errp) ||
+            (started && disk_is_writable(blk) && !disk_hotplug(errp))) {
+            return false;
+        }
+    }
+    return image_check_markers(blk_bs(blk), session_name(), errp);
+}
+
+void spec_disk_detaching(BlockBackend *blk)
+{
+    if (session_has_backend(blk)) {
+        disk_unplugged = true;
+        disk_release_unplugged();
+    }
+}
+
+/* The disk source */
+
+static void disk_hurry(uint64_t mark)
+{
+    if (session_journal()) {
+        journal_hurry(session_journal(), mark);
+    }
+}
+
+void spec_disk_init(void)
+{
+    static const SpecSource source = { filter_current_mark, disk_hurry };
+    static Notifier machine_done = { .notify = disk_machine_done };
+
+    open_ids = g_array_new(FALSE, FALSE, sizeof(uint64_t));
+    resume_timer = timer_new_ms(QEMU_CLOCK_REALTIME, disk_timer, NULL);
+    filter_set_early(FILTER_EARLY_XSYNC, spec_config->xsync);
+    spec_source_register(MARK_DISK, &source);
+    commands_init();
+    qemu_add_machine_init_done_notifier(&machine_done);
+    qemu_add_vm_change_state_handler(disk_vm_state_changed, NULL);
+}
+
+bool spec_disk_can_begin(Error **errp)
+{
+    const char *obstacle;
+
+    if (!disk_resume(&obstacle, errp)) {
+        return false;
+    }
+    if (obstacle) {
+        error_setg(errp,
+                   "the disks cannot be rolled back while %s. Begin when "
+                   "that has ended",
+                   obstacle);
+    }
+    return !obstacle;
+}
+
+void spec_disk_set_checkpointing(bool checkpointing)
+{
+    filter_set_early(FILTER_EARLY_CHECKPOINT, checkpointing);
+}
+
+void spec_disk_begin(uint64_t id)
+{
+    g_array_append_val(open_ids, id);
+    filter_set_early(FILTER_EARLY_SPECULATION, true);
+    if (session_journal()) {
+        journal_begin(session_journal(), id);
+    }
+}
+
+/* How many open speculations have an id below @id. */
+static unsigned disk_open_below(uint64_t id)
+{
+    unsigned count = 0;
+
+    while (count < open_ids->len &&
+           g_array_index(open_ids, uint64_t, count) < id) {
+        count++;
+    }
+    return count;
+}
+
+void spec_disk_commit(uint64_t id)
+{
+    g_array_remove_range(open_ids, 0, disk_open_below(id + 1));
+    if (session_journal()) {
+        journal_commit(session_journal(), id);
+    }
+    filter_set_early(FILTER_EARLY_SPECULATION, open_ids->len);
+}
+
+void spec_disk_abort(uint64_t id)
+{
+    g_array_set_size(open_ids, disk_open_below(id));
+    if (session_journal()) {
+        journal_abort(session_journal(), id);
+    }
+    filter_set_early(FILTER_EARLY_SPECULATION, open_ids->len);
+}
+
+bool spec_disk_prepare_migration(Error **errp)
+{
+    return spec_disk_suspend("saving, loading or migrating the VM", errp);
+}
+
+void spec_disk_shutdown(void)
+{
+    Error *error = NULL;
+
+    started = false;
+    spec_disk_abort(0);
+    if (!session_close(&error)) {
+        error_append_hint(&error, "The next start replays it.\n");
+        error_report_err(error);
+        session_abandon();
+    }
+}
+
+SpeculationJournalInfo *spec_disk_query(void)
+{
+    g_autoptr(GPtrArray) backends = disk_list_writable();
+
+    return session_journal() || backends->len
+               ? session_query(journal_path ?: "")
+               : NULL;
+}

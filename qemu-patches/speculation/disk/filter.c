@@ -1,0 +1,507 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/*
+ * The block filter: sends each guest write to the journal or straight to the
+ * image, lays the journal over reads, and turns flushes into disk marks.
+ *
+ * A request may wait for the journal, but never through a drain: a write is
+ * then accepted beyond the limit, and a flush completes early.  That is always
+ * safe, because the gate holds whatever the guest says next.
+ */
+#include "qemu/osdep.h"
+
+#include "block/aio-wait.h"
+#include "block/block-io.h"
+#include "block/block_int.h"
+#include "block/thread-pool.h"
+#include "qapi/error.h"
+#include "qemu/stats64.h"
+#include "qemu/units.h"
+#include "speculation/disk-hooks.h"
+#include "speculation/disk/filter.h"
+#include "system/block-backend.h"
+#include "system/runstate.h"
+
+/* Bounds the memory of a read, and how long it holds the journal's lock. */
+#define MAX_OVERLAY_READ (1 * MiB)
+
+typedef struct Filter {
+    ImageIO *io; /* NULL once the filter is out */
+    uint32_t disk;
+} Filter;
+
+typedef struct Waiter {
+    Coroutine *co;
+    AioContext *context;
+    struct Waiter *next;
+} Waiter;
+
+typedef enum FlushState {
+    FLUSH_RUNNING,
+    FLUSH_DONE,
+    FLUSH_ABANDONED,
+} FlushState;
+
+/* A flush of an image on a guest's behalf, which can outlive the request. */
+typedef struct LooseFlush {
+    ImageIO *io;
+    uint32_t disk;
+    BlockDriverState *image;
+    FlushState state; /* atomic; leaves FLUSH_RUNNING once */
+    int result;
+} LooseFlush;
+
+static Stat64 current_mark;
+static unsigned early_reasons; /* atomic */
+static unsigned loose_flushes; /* atomic */
+
+static GMutex waiters_lock;
+static Waiter *waiters;
+static unsigned wakes; /* atomic; written under waiters_lock */
+
+uint64_t filter_current_mark(void)
+{
+    return stat64_get(&current_mark);
+}
+
+bool filter_has_loose_flushes(void)
+{
+    return qatomic_read(&loose_flushes);
+}
+
+void filter_wake(void)
+{
+    Waiter *waiter, *oldest = NULL;
+
+    g_mutex_lock(&waiters_lock);
+    qatomic_inc(&wakes);
+    while ((waiter = waiters)) {
+        waiters = waiter->next;
+        waiter->next = oldest;
+        oldest = waiter;
+    }
+    g_mutex_unlock(&waiters_lock);
+
+    while ((waiter = oldest)) {
+        oldest = waiter->next;
+        aio_co_schedule(waiter->context, waiter->co);
+    }
+}
+
+/* Read this before the condition to wait for. */
+static unsigned filter_wakes(void)
+{
+    return qatomic_load_acquire(&wakes);
+}
+
+/* Waits for filter_wake(), unless there was one since filter_wakes(). */
+static void coroutine_fn filter_co_wait(unsigned seen)
+{
+    Waiter waiter = { qemu_coroutine_self(), qemu_get_current_aio_context() };
+    bool missed;
+
+    g_mutex_lock(&waiters_lock);
+    missed = wakes != seen;
+    if (!missed) {
+        waiter.next = waiters;
+        waiters = &waiter;
+    }
+    g_mutex_unlock(&waiters_lock);
+
+    if (!missed) {
+        qemu_coroutine_yield();
+    }
+}
+
+void filter_set_early(FilterEarly reason, bool early)
+{
+    if (!early) {
+        qatomic_and(&early_reasons, ~reason);
+    } else if (!(qatomic_fetch_or(&early_reasons, reason) & reason)) {
+        filter_wake();
+    }
+}
+
+static bool filter_may_wait(BlockDriverState *bs, unsigned unless)
+{
+    return !qatomic_read(&bs->quiesce_counter) &&
+           !(qatomic_read(&early_reasons) & unless);
+}
+
+static void filter_drain_begin(BlockDriverState *bs)
+{
+    filter_wake();
+}
+
+/* Reads */
+
+static int filter_fetch(void *read)
+{
+    return journal_read_fetch(read);
+}
+
+static int coroutine_fn GRAPH_RDLOCK filter_co_overlay(BlockDriverState *bs,
+                                                       JournalRead *read,
+                                                       QEMUIOVector *qiov,
+                                                       size_t qiov_offset)
+{
+    if (read->image_start < read->image_end) {
+        int ret = bdrv_co_preadv_part(
+            bs->file, read->image_start, read->image_end - read->image_start,
+            qiov, qiov_offset + (read->image_start - read->offset), 0);
+
+        if (ret < 0) {
+            return ret;
+        }
+    }
+    for (unsigned i = 0; i < read->pieces->len; i++) {
+        JournalPiece *piece = &g_array_index(read->pieces, JournalPiece, i);
+        size_t at = piece->start - read->offset;
+
+        qemu_iovec_from_buf(qiov, qiov_offset + at, read->data + at,
+                            piece->end - piece->start);
+    }
+    return 0;
+}
+
+static int coroutine_fn GRAPH_RDLOCK
+filter_co_preadv_part(BlockDriverState *bs, int64_t offset, int64_t bytes,
+                      QEMUIOVector *qiov, size_t qiov_offset,
+                      BdrvRequestFlags flags)
+{
+    Filter *s = bs->opaque;
+    Journal *journal = s->io->journal;
+
+    while (bytes && journal_overlaps(journal, s->disk, offset, bytes)) {
+        size_t length = MIN(bytes, MAX_OVERLAY_READ);
+        g_autoptr(JournalRead) read =
+            journal_read_new(journal, s->disk, offset, length);
+        int ret = 0;
+
+        if (read->needs_fetch) {
+            ret = thread_pool_submit_co(filter_fetch, read);
+            if (ret == -EAGAIN) {
+                continue;
+            }
+        }
+        ret = ret < 0 ? ret : filter_co_overlay(bs, read, qiov, qiov_offset);
+        if (ret < 0) {
+            return ret;
+        }
+        offset += length;
+        qiov_offset += length;
+        bytes -= length;
+    }
+    return bytes ? bdrv_co_preadv_part(bs->file, offset, bytes, qiov,
+                                       qiov_offset, flags)
+                 : 0;
+}
+
+/* Writes */
+
+static int coroutine_fn GRAPH_RDLOCK
+filter_co_write_image(BlockDriverState *bs, const JournalRequest *write,
+                      QEMUIOVector *qiov, size_t qiov_offset,
+                      BdrvRequestFlags flags)
+{
+    switch (write->action) {
+    case JOURNAL_WRITE:
+        return bdrv_co_pwritev_part(bs->file, write->offset, write->length,
+                                    qiov, qiov_offset, flags);
+    case JOURNAL_DISCARD:
+        return bdrv_co_pdiscard(bs->file, write->offset, write->length);
+    default:
+        return bdrv_co_pwrite_zeroes(bs->file, write->offset, write->length,
+                                     flags);
+    }
+}
+
+static JournalRoute coroutine_fn filter_co_route(BlockDriverState *bs,
+                                                 const JournalRequest *write)
+{
+    Filter *s = bs->opaque;
+
+    for (;;) {
+        unsigned seen = filter_wakes();
+        JournalRoute route =
+            journal_route(s->io->journal, write,
+                          filter_may_wait(bs, FILTER_EARLY_CHECKPOINT));
+
+        if (route != JOURNAL_ROUTE_WAIT) {
+            return route;
+        }
+        filter_co_wait(seen);
+    }
+}
+
+static int coroutine_fn GRAPH_RDLOCK
+filter_co_write(BlockDriverState *bs, JournalAction action, int64_t offset,
+                int64_t bytes, QEMUIOVector *qiov, size_t qiov_offset,
+                BdrvRequestFlags flags)
+{
+    Filter *s = bs->opaque;
+    Journal *journal = s->io->journal;
+
+    while (bytes) {
+        JournalRequest write = { action, s->disk, offset, bytes };
+        JournalRoute route = filter_co_route(bs, &write);
+
+        if (route == JOURNAL_ROUTE_REFUSE) {
+            return -ENOSPC;
+        }
+        if (route == JOURNAL_ROUTE_IMAGE) {
+            write.result =
+                filter_co_write_image(bs, &write, qiov, qiov_offset, flags);
+            journal_wrote_image(journal, &write);
+            /* With xsync an error means the same on both routes: a wait. */
+            if (write.result >= 0 ||
+                !(qatomic_read(&early_reasons) & FILTER_EARLY_XSYNC)) {
+                return write.result;
+            }
+        }
+
+        if (action == JOURNAL_WRITE) {
+            write.length = MIN(write.length, journal_max_write(journal));
+            write.data = g_malloc(write.length);
+            qemu_iovec_to_buf(qiov, qiov_offset, write.data, write.length);
+        }
+        journal_append(journal, &write);
+        offset += write.length;
+        qiov_offset += write.length;
+        bytes -= write.length;
+    }
+    return 0;
+}
+
+static int coroutine_fn GRAPH_RDLOCK
+filter_co_pwritev_part(BlockDriverState *bs, int64_t offset, int64_t bytes,
+                       QEMUIOVector *qiov, size_t qiov_offset,
+                       BdrvRequestFlags flags)
+{
+    return filter_co_write(bs, JOURNAL_WRITE, offset, bytes, qiov, qiov_offset,
+                           flags);
+}
+
+static int coroutine_fn GRAPH_RDLOCK
+filter_co_pwrite_zeroes(BlockDriverState *bs, int64_t offset, int64_t bytes,
+                        BdrvRequestFlags flags)
+{
+    return filter_co_write(
+        bs, flags & BDRV_REQ_MAY_UNMAP ? JOURNAL_ZERO_UNMAP : JOURNAL_ZERO,
+        offset, bytes, NULL, 0, flags);
+}
+
+static int coroutine_fn GRAPH_RDLOCK
+filter_co_pdiscard(BlockDriverState *bs, int64_t offset, int64_t bytes)
+{
+    return filter_co_write(bs, JOURNAL_DISCARD, offset, bytes, NULL, 0, 0);
+}
+
+/* Flushes.  The block layer turns FUA into a write and one of these. */
+
+static bool filter_flush_may_wait(BlockDriverState *bs)
+{
+    return filter_may_wait(bs, ~0u);
+}
+
+static bool loose_flush_report(void *opaque, int result)
+{
+    LooseFlush *flush = opaque;
+
+    flush->result = result;
+    return qatomic_cmpxchg(&flush->state, FLUSH_RUNNING, FLUSH_DONE) ==
+           FLUSH_RUNNING;
+}
+
+static void coroutine_fn loose_flush_co_entry(void *opaque)
+{
+    LooseFlush *flush = opaque;
+
+    WITH_GRAPH_RDLOCK_GUARD() {
+        image_io_co_flush(flush->io, flush->disk, loose_flush_report, flush);
+    }
+    filter_wake();
+    qatomic_dec(&loose_flushes);
+    bdrv_dec_in_flight(flush->image);
+    g_atomic_rc_box_release(flush);
+}
+
+/* Returns whether the flush ended before the request had to. */
+static bool coroutine_fn GRAPH_RDLOCK
+filter_co_flush_image(BlockDriverState *bs, int *result)
+{
+    Filter *s = bs->opaque;
+    LooseFlush *flush = g_atomic_rc_box_new0(LooseFlush);
+    bool done;
+
+    *flush = (LooseFlush){ s->io, s->disk, bs->file->bs, FLUSH_RUNNING };
+    qatomic_inc(&loose_flushes);
+    bdrv_inc_in_flight(flush->image);
+    qemu_coroutine_enter(qemu_coroutine_create(loose_flush_co_entry,
+                                               g_atomic_rc_box_acquire(flush)));
+    for (;;) {
+        unsigned seen = filter_wakes();
+
+        if (qatomic_read(&flush->state) == FLUSH_DONE ||
+            !filter_flush_may_wait(bs)) {
+            break;
+        }
+        filter_co_wait(seen);
+    }
+
+    done = qatomic_cmpxchg(&flush->state, FLUSH_RUNNING, FLUSH_ABANDONED) ==
+           FLUSH_DONE;
+    if (done) {
+        *result = flush->result;
+    }
+    g_atomic_rc_box_release(flush);
+    return done;
+}
+
+/* Returns whether @mark became durable before the request had to end. */
+static bool coroutine_fn filter_co_await(BlockDriverState *bs, uint64_t mark)
+{
+    Filter *s = bs->opaque;
+
+    journal_hurry(s->io->journal, mark);
+    for (;;) {
+        unsigned seen = filter_wakes();
+
+        if (journal_status(s->io->journal).durable >= mark) {
+            return true;
+        }
+        if (!filter_flush_may_wait(bs)) {
+            return false;
+        }
+        filter_co_wait(seen);
+    }
+}
+
+static int coroutine_fn GRAPH_RDLOCK filter_co_flush(BlockDriverState *bs)
+{
+    Filter *s = bs->opaque;
+    bool image_suffices;
+    uint64_t mark;
+    int ret = 0;
+
+    if (!s->io || (bs->open_flags & BDRV_O_NO_FLUSH)) {
+        return 0;
+    }
+
+    mark = journal_flush(s->io->journal, &image_suffices);
+    if (filter_flush_may_wait(bs) &&
+        (image_suffices ? filter_co_flush_image(bs, &ret)
+                        : filter_co_await(bs, mark))) {
+        return ret;
+    }
+
+    journal_acknowledge(s->io->journal, mark);
+    stat64_max(&current_mark, mark);
+    if (!runstate_is_running()) {
+        /* The host's flush of a VM that stops: no output will ask for it. */
+        journal_hurry(s->io->journal, mark);
+    }
+    return 0;
+}
+
+/* The node */
+
+static void filter_child_perm(BlockDriverState *bs, BdrvChild *child,
+                              BdrvChildRole role, BlockReopenQueue *queue,
+                              uint64_t perm, uint64_t shared, uint64_t *nperm,
+                              uint64_t *nshared)
+{
+    bdrv_default_perms(bs, child, role, queue, perm, shared, nperm, nshared);
+
+    /* Write-back goes on without the device, and would undo others' writes. */
+    if (!QLIST_EMPTY(&bs->parents)) {
+        *nperm |= BLK_PERM_WRITE;
+        *nshared &= ~(BLK_PERM_WRITE | BLK_PERM_RESIZE);
+    }
+}
+
+static BlockDriver filter_driver = {
+    .format_name = "speculation",
+    .instance_size = sizeof(Filter),
+    .is_filter = true,
+
+    .bdrv_child_perm = filter_child_perm,
+    .bdrv_drain_begin = filter_drain_begin,
+
+    .bdrv_co_preadv_part = filter_co_preadv_part,
+    .bdrv_co_pwritev_part = filter_co_pwritev_part,
+    .bdrv_co_pwrite_zeroes = filter_co_pwrite_zeroes,
+    .bdrv_co_pdiscard = filter_co_pdiscard,
+    .bdrv_co_flush = filter_co_flush,
+};
+
+BlockDriverState *spec_disk_image_of(BlockDriverState *bs)
+{
+    GRAPH_RDLOCK_GUARD_MAINLOOP();
+    return bs->drv == &filter_driver ? bs->file->bs : bs;
+}
+
+/* Makes a node above @image that nothing uses yet. */
+static BlockDriverState *filter_new(BlockDriverState *image, Error **errp)
+{
+    int flags = image->open_flags &
+                (BDRV_O_RDWR | BDRV_O_UNMAP | BDRV_O_NOCACHE | BDRV_O_NO_FLUSH);
+    BlockDriverState *bs =
+        bdrv_new_open_driver(&filter_driver, NULL, flags, &error_abort);
+    BdrvChild *child;
+
+    /* Keeps it out of query-block. */
+    bs->implicit = true;
+    bs->total_sectors = image->total_sectors;
+    bs->supported_zero_flags = BDRV_REQ_MAY_UNMAP;
+    bdrv_try_change_aio_context(bs, bdrv_get_aio_context(image), NULL,
+                                &error_abort);
+
+    bdrv_ref(image);
+    bdrv_drained_begin(image);
+    bdrv_graph_wrlock();
+    child = bdrv_attach_child(bs, image, "file", &child_of_bds,
+                              BDRV_CHILD_FILTERED | BDRV_CHILD_PRIMARY, errp);
+    if (child) {
+        bdrv_refresh_limits(bs, NULL, &error_abort);
+    }
+    bdrv_graph_wrunlock();
+    bdrv_drained_end(image);
+
+    if (!child) {
+        bdrv_unref(bs);
+        return NULL;
+    }
+    return bs;
+}
+
+BlockDriverState *filter_insert(BlockBackend *blk, ImageIO *io, uint32_t disk,
+                                Error **errp)
+{
+    BlockDriverState *bs = filter_new(blk_bs(blk), errp);
+
+    if (!bs) {
+        return NULL;
+    }
+    bdrv_drained_begin(bs);
+    if (blk_replace_bs(blk, bs, errp) < 0) {
+        bdrv_drained_end(bs);
+        bdrv_unref(bs);
+        return NULL;
+    }
+
+    GRAPH_RDLOCK_GUARD_MAINLOOP();
+    io->targets[disk].child = bs->file;
+    *(Filter *)bs->opaque = (Filter){ io, disk };
+    return bs;
+}
+
+void filter_remove(BlockBackend *blk, BlockDriverState *filter)
+{
+    Filter *s = filter->opaque;
+    BlockDriverState *image = s->io->targets[s->disk].child->bs;
+
+    s->io = NULL;
+    blk_replace_bs(blk, image, &error_abort);
+    bdrv_drained_end(filter);
+    bdrv_unref(filter);
+}

@@ -1,0 +1,41 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/*
+ * The journal's own I/O to the images.  It goes to the nodes below the filters,
+ * so a drain of a filter does not wait for it.
+ */
+#ifndef SPECULATION_DISK_IMAGE_IO_H
+#define SPECULATION_DISK_IMAGE_IO_H
+
+#include "block/graph-lock.h"
+#include "qemu/coroutine.h"
+#include "speculation/core/journal.h"
+
+typedef struct ImageTarget {
+    BdrvChild *child; /* with write permission */
+    CoMutex flush_lock;
+} ImageTarget;
+
+/*
+ * JournalImages for the main loop and for threads outside the block layer.
+ * Requests are held back while their image is drained.
+ */
+typedef struct ImageIO {
+    JournalImages images;
+    ImageTarget *targets; /* by the journal's disk number */
+    Journal *journal;     /* told of flushes; NULL during recovery */
+    bool ignore_drain;    /* whoever drains them waits for these requests */
+} ImageIO;
+
+/* The caller fills in the children. */
+ImageIO *image_io_new(unsigned disks);
+void image_io_free(ImageIO *io);
+
+/*
+ * Flushes an image.  Unless it is NULL, @report is offered the result, and
+ * returns whether a guest will get it.
+ */
+int coroutine_fn GRAPH_RDLOCK image_io_co_flush(ImageIO *io, uint32_t disk,
+                                                bool (*report)(void *, int),
+                                                void *opaque);
+
+#endif

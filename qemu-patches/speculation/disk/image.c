@@ -1,0 +1,166 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* Finds the file or address behind a block node, and the markers beside it. */
+#include "qemu/osdep.h"
+
+#include "block/block-io.h"
+#include "block/block_int.h"
+#include "qapi/error.h"
+#include "qemu/cutils.h"
+#include "speculation/core/journal-file.h"
+#include "speculation/core/journal-marker.h"
+#include "speculation/disk/image.h"
+
+/* The real path if @bs is a regular file that has a name, or NULL. */
+static char *image_file_path(BlockDriverState *bs)
+{
+    if (!bs->drv || strcmp(bs->drv->format_name, "file") ||
+        !g_file_test(bs->filename, G_FILE_TEST_IS_REGULAR)) {
+        return NULL;
+    }
+    return realpath(bs->filename, NULL);
+}
+
+Image *image_new(BlockDriverState *bs)
+{
+    Image *image = g_new0(Image, 1);
+    const char *name = bdrv_get_device_or_node_name(bs);
+    BlockDriverState *leaf = bs;
+
+    GRAPH_RDLOCK_GUARD_MAINLOOP();
+    while (bdrv_primary_bs(leaf)) {
+        leaf = bdrv_primary_bs(leaf);
+    }
+    bdrv_refresh_filename(leaf);
+
+    image->bs = bs;
+    /* QEMU makes up the names with a '#' anew at each start. */
+    image->name = g_strdup(name[0] == '#' ? "" : name);
+    if (((bs->open_flags | leaf->open_flags) & BDRV_O_TEMPORARY) ||
+        (leaf->drv && strstart(leaf->drv->format_name, "null-", NULL))) {
+        image->kind = JOURNAL_DISK_TEMPORARY;
+    } else {
+        image->path = image_file_path(leaf);
+        image->kind = image->path ? JOURNAL_DISK_FILE : JOURNAL_DISK_ADDRESS;
+    }
+    if (!image->path) {
+        image->path = g_strdup(leaf->filename);
+    }
+    return image;
+}
+
+void image_free(Image *image)
+{
+    g_free(image->path);
+    g_free(image->name);
+    g_free(image);
+}
+
+GPtrArray *image_list_roots(void)
+{
+    GPtrArray *images =
+        g_ptr_array_new_with_free_func((GDestroyNotify)image_free);
+    BlockDriverState *bs = NULL;
+
+    GRAPH_RDLOCK_GUARD_MAINLOOP();
+    while ((bs = bdrv_next_all_states(bs))) {
+        bool used = false;
+        BdrvChild *parent;
+
+        QLIST_FOREACH(parent, &bs->parents, next_parent) {
+            used |= parent->klass->parent_is_bds;
+        }
+        if (bs->drv && !used && !bdrv_is_read_only(bs)) {
+            g_ptr_array_add(images, image_new(bs));
+        }
+    }
+    return images;
+}
+
+char *image_location(const Image *image, const char *journal)
+{
+    g_autofree char *directory = g_path_get_dirname(journal);
+    g_autofree char *folder = g_strconcat(directory, "/", NULL);
+    g_autofree char *socket = g_strconcat("socket=", folder, NULL);
+    g_auto(GStrv) parts = g_strsplit(image->path, socket, 2);
+    const char *rest;
+
+    if (image->kind == JOURNAL_DISK_FILE) {
+        return g_strdup(strstart(image->path, folder, &rest) ? rest
+                                                             : image->path);
+    }
+    return g_strjoinv("socket=", parts);
+}
+
+void image_describe(const Image *image, const char *journal, GArray *disks)
+{
+    JournalDisk disk = {
+        .kind = image->kind,
+        .size = image->bs->total_sectors * BDRV_SECTOR_SIZE,
+        .name = g_strdup(image->name),
+        .location = image_location(image, journal),
+    };
+    BlockDriver *driver;
+
+    GRAPH_RDLOCK_GUARD_MAINLOOP();
+    driver = bdrv_skip_filters(image->bs)->drv;
+    disk.format =
+        g_strdup(driver && driver->is_format ? driver->format_name : "raw");
+    if (image->kind == JOURNAL_DISK_FILE) {
+        disk.stamp = journal_file_stamp(image->path);
+    }
+    g_array_append_val(disks, disk);
+}
+
+static bool image_check_marker(const char *path, const char *session,
+                               Error **errp)
+{
+    g_autoptr(GError) error = NULL;
+    g_autoptr(JournalMarker) marker = journal_marker_read(path, &error);
+    g_autofree char *marker_path = journal_marker_path(path);
+
+    if (error) {
+        error_setg(errp, "%s", error->message);
+        return false;
+    }
+    if (!marker || !g_strcmp0(marker->session, session)) {
+        return true;
+    }
+
+    if (!g_file_test(marker->journal, G_FILE_TEST_EXISTS) && !session) {
+        error_setg(errp,
+                   "image '%s' is undrained, and its journal is missing from "
+                   "'%s'. Give its new place with journal=PATH, or remove "
+                   "'%s' to give up the writes in it",
+                   path, marker->journal, marker_path);
+    } else {
+        error_setg(errp,
+                   "image '%s' is undrained: its last writes are in journal "
+                   "'%s', %s. Run 'specvm journal recover' on that journal, or "
+                   "remove '%s' to give up the writes in it",
+                   path, marker->journal,
+                   session ? "and the journal here is another VM's or from "
+                             "another run"
+                           : "which cannot be replayed here",
+                   marker_path);
+    }
+    return false;
+}
+
+bool image_check_markers(BlockDriverState *bs, const char *session,
+                         Error **errp)
+{
+    g_autofree char *path = image_file_path(bs);
+    BdrvChild *child;
+
+    GRAPH_RDLOCK_GUARD_MAINLOOP();
+    if (path && !bdrv_is_inactive(bs) &&
+        !image_check_marker(path, session, errp)) {
+        return false;
+    }
+    QLIST_FOREACH(child, &bs->children, next) {
+        if (!image_check_markers(child->bs, session, errp)) {
+            return false;
+        }
+    }
+    return true;
+}

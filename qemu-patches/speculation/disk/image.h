@@ -1,0 +1,36 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* What the journal needs to know about a block node.  Main loop only. */
+#ifndef SPECULATION_DISK_IMAGE_H
+#define SPECULATION_DISK_IMAGE_H
+
+#include "speculation/core/journal-format.h"
+
+typedef struct Image {
+    BlockDriverState *bs;
+    JournalDiskKind kind;
+    char *path; /* of a file, without symbolic links; otherwise an address */
+    char *name; /* what the command line calls it; may be empty */
+} Image;
+
+Image *image_new(BlockDriverState *bs);
+void image_free(Image *image);
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(Image, image_free)
+
+/* An Image for each writable node that no other node uses, oldest first. */
+GPtrArray *image_list_roots(void);
+
+/* Where it is, relative to @journal's folder if it is in there. */
+char *image_location(const Image *image, const char *journal);
+
+/* Appends it to a table from journal_disks_new(). */
+void image_describe(const Image *image, const char *journal, GArray *disks);
+
+/*
+ * Refuses @bs if it, or a node below it, has a marker of another session than
+ * @session, which may be NULL.  Inactive nodes pass: the source of a migration
+ * still has them.
+ */
+bool image_check_markers(BlockDriverState *bs, const char *session,
+                         Error **errp);
+
+#endif

@@ -1,0 +1,13 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+
+system_ss.add(files(
+  'commands.c',
+  'disk.c',
+  'filter.c',
+  'image-io.c',
+  'image.c',
+  'inspect.c',
+  'recovery.c',
+  'report.c',
+  'session.c',
+))

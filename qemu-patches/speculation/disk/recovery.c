@@ -1,0 +1,291 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* Matches a journal's disks to block nodes, checks them, and replays. */
+#include "qemu/osdep.h"
+
+#include "block/block-io.h"
+#include "block/block_int.h"
+#include "qapi/error.h"
+#include "qemu/cutils.h"
+#include "speculation/core/journal-file.h"
+#include "speculation/core/journal-marker.h"
+#include "speculation/core/journal-session.h"
+#include "speculation/disk/image-io.h"
+#include "speculation/disk/image.h"
+#include "speculation/disk/recovery.h"
+#include "speculation/disk/report.h"
+#include "system/block-backend.h"
+#include "system/runstate.h"
+
+/* 'specvm journal recover --disk N=...' names a node thus, and then N. */
+#define CHOSEN_PREFIX "specvm-recover-"
+
+typedef struct Recovery {
+    const char *path;
+    JournalFile *file;
+    JournalScan *scan;
+    char *session;
+    unsigned count; /* of the journal's disks */
+    Image **found;  /* for each of them, or NULL */
+} Recovery;
+
+static const JournalDisk *recovery_disk(Recovery *r, unsigned index)
+{
+    return &g_array_index(r->scan->header.disks, JournalDisk, index);
+}
+
+/* The disk that the marker of @path names, or r->count. */
+static unsigned recovery_marked_disk(Recovery *r, const char *path)
+{
+    g_autoptr(JournalMarker) marker = journal_marker_read(path, NULL);
+
+    return marker && !strcmp(marker->session, r->session)
+               ? MIN(marker->disk, r->count)
+               : r->count;
+}
+
+/* Which of the journal's disks @image is, or r->count. */
+static unsigned recovery_identify(Recovery *r, const Image *image)
+{
+    g_autofree char *location = image_location(image, r->path);
+    unsigned index = r->count;
+    const char *number;
+
+    if (image->kind == JOURNAL_DISK_FILE) {
+        index = recovery_marked_disk(r, image->path);
+    }
+    if (index < r->count) {
+        return index;
+    }
+    if (strstart(bdrv_get_node_name(image->bs), CHOSEN_PREFIX, &number) &&
+        !qemu_strtoui(number, NULL, 10, &index)) {
+        return MIN(index, r->count);
+    }
+    for (index = 0; index < r->count; index++) {
+        const JournalDisk *disk = recovery_disk(r, index);
+
+        if (image->kind == JOURNAL_DISK_ADDRESS && disk->kind == image->kind &&
+            !strcmp(disk->location, location)) {
+            break;
+        }
+    }
+    return index;
+}
+
+static bool recovery_match(Recovery *r, GPtrArray *images, Error **errp)
+{
+    for (unsigned i = 0; i < images->len; i++) {
+        Image *image = images->pdata[i];
+        unsigned index = recovery_identify(r, image);
+
+        if (index == r->count) {
+            continue;
+        }
+        if (r->found[index]) {
+            error_setg(errp,
+                       "images '%s' and '%s' both claim to be disk %u of "
+                       "journal '%s'. Leave out the copy",
+                       r->found[index]->path, image->path, index, r->path);
+            return false;
+        }
+        r->found[index] = image;
+    }
+    return true;
+}
+
+/* A disk may stay away only if the journal can forget it without harm. */
+static bool recovery_check_absent(Recovery *r, unsigned index, Error **errp)
+{
+    const JournalDisk *disk = recovery_disk(r, index);
+    g_autofree char *folder = g_path_get_dirname(r->path);
+    g_autofree char *path = g_canonicalize_filename(disk->location, folder);
+
+    if (!journal_scan_count(r->scan, index) &&
+        (disk->kind != JOURNAL_DISK_FILE ||
+         recovery_marked_disk(r, path) != index)) {
+        return true;
+    }
+    error_setg(errp,
+               "journal '%s' is undrained, and its disk %u ('%s') is missing "
+               "here%s: it may be another VM's journal. Attach that disk, "
+               "choose another journal=PATH, or run 'specvm journal recover'",
+               r->path, index, disk->location,
+               disk->kind == JOURNAL_DISK_FILE
+                   ? ", read-only or without its marker"
+                   : "");
+    return false;
+}
+
+/* Whether @image has taken the place that @other had. */
+static bool recovery_is_in_place_of(Recovery *r, const Image *image,
+                                    const JournalDisk *other)
+{
+    g_autofree char *location = image_location(image, r->path);
+
+    if (!strcmp(location, other->location)) {
+        return true;
+    }
+    /* libvirt numbers its nodes anew at each start. */
+    if (image->name[0] && !strstart(image->name, "libvirt-", NULL) &&
+        !strcmp(image->name, other->name)) {
+        return true;
+    }
+    return other->stamp && image->kind == JOURNAL_DISK_FILE &&
+           other->stamp == journal_file_stamp(image->path);
+}
+
+static bool recovery_check_found(Recovery *r, unsigned index, Error **errp)
+{
+    const JournalDisk *disk = recovery_disk(r, index);
+    const Image *image = r->found[index];
+    uint64_t size = image->bs->total_sectors * BDRV_SECTOR_SIZE;
+
+    for (unsigned other = 0; other < r->count; other++) {
+        if (other != index && r->found[other] &&
+            recovery_is_in_place_of(r, image, recovery_disk(r, other))) {
+            error_setg(errp,
+                       "images '%s' and '%s' were swapped while journal '%s' "
+                       "was undrained. Put them back",
+                       image->path, r->found[other]->path, r->path);
+            return false;
+        }
+    }
+    if (size != disk->size) {
+        error_setg(errp,
+                   "image '%s' was resized from %" PRIu64 " to %" PRIu64
+                   " bytes while journal '%s' was undrained. Give it its old "
+                   "size and format again",
+                   image->path, disk->size, size, r->path);
+        return false;
+    }
+    return true;
+}
+
+static bool recovery_check(Recovery *r, GPtrArray *images, Error **errp)
+{
+    for (unsigned i = 0; i < images->len; i++) {
+        Image *image = images->pdata[i];
+
+        if (!image_check_markers(image->bs, r->session, errp)) {
+            return false;
+        }
+    }
+    for (unsigned i = 0; i < r->count && !r->scan->header.drained; i++) {
+        if (!(r->found[i] ? recovery_check_found(r, i, errp)
+                          : recovery_check_absent(r, i, errp))) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static BlockBackend *recovery_open_disk(BlockDriverState *bs, Error **errp)
+{
+    GRAPH_RDLOCK_GUARD_MAINLOOP();
+
+    /* With -incoming.  No source runs on it, or the journal would be locked. */
+    if (bdrv_is_inactive(bs) && bdrv_activate(bs, errp) < 0) {
+        return NULL;
+    }
+    return blk_new_with_bs(bs, BLK_PERM_CONSISTENT_READ | BLK_PERM_WRITE,
+                           BLK_PERM_CONSISTENT_READ, errp);
+}
+
+static bool recovery_replay(Recovery *r, Error **errp)
+{
+    g_autofree BlockBackend **writers = g_new0(BlockBackend *, r->count);
+    g_autofree bool *inactive = g_new0(bool, r->count);
+    ImageIO *io = image_io_new(r->count);
+    JournalFault fault;
+    bool ok = true;
+
+    for (unsigned i = 0; ok && i < r->count; i++) {
+        if (journal_scan_count(r->scan, i)) {
+            inactive[i] = bdrv_is_inactive(r->found[i]->bs);
+            writers[i] = recovery_open_disk(r->found[i]->bs, errp);
+            io->targets[i].child =
+                writers[i] ? (BdrvChild *)blk_root(writers[i]) : NULL;
+            ok = writers[i];
+        }
+    }
+    if (ok && !journal_recover(r->file, r->scan, &io->images, &fault)) {
+        ok = report_fault(
+            fault.disk == JOURNAL_ITSELF ? r->path : r->found[fault.disk]->path,
+            &fault, errp);
+    }
+
+    for (unsigned i = 0; i < r->count; i++) {
+        blk_unref(writers[i]);
+        if (ok && inactive[i]) {
+            ok = bdrv_inactivate(r->found[i]->bs, errp) >= 0;
+        }
+    }
+    image_io_free(io);
+    return ok;
+}
+
+static bool recovery_remove_markers(Recovery *r, Error **errp)
+{
+    for (unsigned i = 0; i < r->count; i++) {
+        Image *image = r->found[i];
+        int ret = image && image->kind == JOURNAL_DISK_FILE
+                      ? journal_marker_remove(image->path)
+                      : 0;
+
+        if (ret < 0) {
+            error_setg_errno(errp, -ret, "cannot remove the marker of '%s'",
+                             image->path);
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool recovery_is_needed(Recovery *r)
+{
+    bool needed = !r->scan->header.drained;
+
+    for (unsigned i = 0; i < r->count; i++) {
+        needed |= r->found[i] && r->found[i]->kind == JOURNAL_DISK_FILE;
+    }
+    return needed;
+}
+
+static bool recovery_run_scanned(Recovery *r, Error **errp)
+{
+    g_autoptr(GPtrArray) images = image_list_roots();
+    g_autofree char *session = journal_session_name(&r->scan->header);
+    g_autofree Image **found = g_new0(Image *, r->scan->header.disks->len);
+
+    r->session = session;
+    r->count = r->scan->header.disks->len;
+    r->found = found;
+    if (!recovery_match(r, images, errp)) {
+        return false;
+    }
+    return !recovery_is_needed(r) ||
+           (recovery_check(r, images, errp) && recovery_replay(r, errp) &&
+            recovery_remove_markers(r, errp));
+}
+
+bool recovery_run(const char *path, Error **errp)
+{
+    g_autoptr(GError) error = NULL;
+    Recovery r = { .path = path };
+    bool ok;
+
+    r.file = journal_file_open(path, JOURNAL_ACCESS_WRITE, &error);
+    r.scan = r.file ? journal_scan(r.file, &error) : NULL;
+    if (r.scan) {
+        ok = recovery_run_scanned(&r, errp);
+        journal_scan_free(r.scan);
+    } else {
+        /* The source of a migration lets go of it when it starts to send. */
+        ok = error->code == JOURNAL_ERROR_MISSING ||
+             error->code == JOURNAL_ERROR_BLANK ||
+             (error->code == JOURNAL_ERROR_LOCKED &&
+              runstate_check(RUN_STATE_INMIGRATE)) ||
+             report_journal_error(path, error, errp);
+    }
+    journal_file_close(r.file);
+    return ok;
+}

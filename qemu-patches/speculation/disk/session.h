@@ -1,0 +1,39 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/*
+ * The journal in use, with its filters, markers and threads.  There is at most
+ * one session, and its disks are fixed.  BQL, outside coroutines.
+ */
+#ifndef SPECULATION_DISK_SESSION_H
+#define SPECULATION_DISK_SESSION_H
+
+#include "qapi/qapi-types-speculation-disk.h"
+#include "speculation/core/journal.h"
+
+/*
+ * Starts a session for @backends, an array of BlockBackend, in the drained or
+ * missing journal at @path.  Without a path it is a temporary file, which will
+ * do for temporary disks.
+ */
+bool session_open(const char *path, GPtrArray *backends, Error **errp);
+
+/* NULL between sessions. */
+Journal *session_journal(void);
+
+/* Of the current or last session, as markers have it; NULL before the first. */
+const char *session_name(void);
+
+bool session_has_backend(BlockBackend *blk);
+
+/*
+ * Drains the journal and ends the session, if there is one.  If storage fails,
+ * the session goes on.  No speculation may be open.
+ */
+bool session_close(Error **errp);
+
+/* Ends the session as a crash would. */
+void session_abandon(void);
+
+/* @path stands in between sessions. */
+SpeculationJournalInfo *session_query(const char *path);
+
+#endif
