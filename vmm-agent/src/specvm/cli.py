@@ -9,6 +9,7 @@ from typing import NoReturn
 import click
 
 from specvm.errors import Error
+from specvm.journal_cli import journal
 from specvm.report import format_status
 from specvm.units import parse_duration
 from specvm.vm import Input, check_deadline, connect
@@ -79,6 +80,9 @@ def status(domain: str, as_json: bool) -> None:
             click.echo(json.dumps(vm.qmp("query-speculation"), indent=2))
         else:
             click.echo(format_status(vm.status()))
+
+
+cli.add_command(journal)
 
 
 def _exit(message: str, code: int) -> NoReturn:

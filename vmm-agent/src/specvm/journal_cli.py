@@ -1,0 +1,74 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""The `specvm journal` commands."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import click
+
+from specvm.journal import JournalFile, inspect, recover
+from specvm.units import format_size
+
+_journal = click.argument("path", metavar="JOURNAL", type=click.Path(path_type=Path))
+
+
+def _disk_place(text: str) -> tuple[int, str]:
+    index, _, place = text.partition("=")
+    if not index.isdecimal() or not place:
+        raise ValueError(f"{text!r} is not INDEX=PLACE, such as 0=disk.qcow2")
+    return int(index), place
+
+
+def _describe(found: JournalFile) -> str:
+    rows = [
+        ("state", found.state),
+        ("format", f"version {found.version}, {format_size(found.size)}"),
+        ("to replay", f"{found.records} records, {format_size(found.bytes)}"),
+    ]
+    if found.uncommitted_records:
+        rows.append(("to drop", f"{found.uncommitted_records} records of open speculations"))
+    if found.torn_tail:
+        rows.append(("tail", "torn, as is normal after a power cut"))
+    for disk in found.disks:
+        kind = "temporary" if disk.kind == "temporary" else disk.format
+        facts = f"{kind}, {format_size(disk.size)}, {disk.records} records"
+        rows.append((f"disk {disk.index}", f"{disk.location} ({facts})"))
+    return "\n".join(f"{label + ':':<12}{text}" for label, text in rows)
+
+
+@click.group()
+def journal() -> None:
+    """Inspect or recover the journal of a VM that is not running."""
+
+
+@journal.command("inspect")
+@_journal
+@click.option("--json", "as_json", is_flag=True, help="Print it as JSON.")
+def inspect_command(path: Path, as_json: bool) -> None:
+    """Check JOURNAL and show what it holds. Writes nothing."""
+    found = inspect(path)
+    if as_json:
+        fields = {key.replace("_", "-"): value for key, value in dataclasses.asdict(found).items()}
+        click.echo(json.dumps(fields, indent=2))
+    else:
+        click.echo(_describe(found))
+
+
+@journal.command("recover")
+@_journal
+@click.option(
+    "--disk",
+    "disks",
+    type=_disk_place,
+    multiple=True,
+    metavar="INDEX=PLACE",
+    help="The path or NBD URI of a disk that has moved or lost its marker.",
+)
+def recover_command(path: Path, disks: tuple[tuple[int, str], ...]) -> None:
+    """Replay JOURNAL, so that any tool can use its images."""
+    found = recover(path, dict(disks))
+    if found.state == "clean":
+        click.echo("The journal is clean; there was nothing to replay.")
+    else:
+        click.echo(f"Replayed {found.records} records, {format_size(found.bytes)}.")
