@@ -34,6 +34,7 @@ static Stat64 committed[MARK_SOURCES]; /* any thread; the gates follow */
 static QEMUBH *release_bh;
 static QTAILQ_HEAD(, SpecChannel) channels = QTAILQ_HEAD_INITIALIZER(channels);
 static GHashTable *allowed_names_seen;
+static bool shut_down;
 static bool replaying_input; /* what a rollback in progress does with it */
 
 void spec_source_register(MarkSource id, const SpecSource *source)
@@ -283,6 +284,9 @@ void spec_output_release(void)
     SpecChannel *channel;
     Marks marks;
 
+    if (shut_down) {
+        return;
+    }
     for (int id = 0; id < MARK_SOURCES; id++) {
         marks.of[id] = stat64_get(&committed[id]);
     }
@@ -390,6 +394,12 @@ void spec_output_shutdown(void)
         }
         g_usleep(1000);
     }
+    shut_down = true;
+}
+
+bool spec_output_is_shut_down(void)
+{
+    return shut_down;
 }
 
 static SpeculationChannelInfo *channel_query(SpecChannel *channel)

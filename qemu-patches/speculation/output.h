@@ -105,8 +105,12 @@ void spec_channels_settle(void);
 /* Discards the output of speculation @id and later, and sees to their input. */
 void spec_channels_roll_back(uint64_t id, SpeculationInput input);
 
-/* QEMU exits: gives slow receivers a moment to take what has committed. */
+/*
+ * QEMU exits: gives slow receivers a moment to take what has committed, and
+ * then shuts the gate for good.
+ */
 void spec_output_shutdown(void);
+bool spec_output_is_shut_down(void);
 
 /* Fills in the members on marks, held output and channels. */
 void spec_output_query(SpeculationInfo *info);

@@ -29,15 +29,22 @@ static bool qmp_check_object(Error **errp)
     if (!spec_config) {
         error_setg(errp, "This VM does not speculate. Start it with "
                          "-object speculation,id=spec");
+        return false;
     }
-    return spec_config != NULL;
+    /* A command under way still runs after the disks have closed. */
+    if (spec_output_is_shut_down()) {
+        error_setg(errp, "QEMU is exiting, and has dropped what was open");
+        return false;
+    }
+    return true;
 }
 
 static void qmp_begin_step(void *opaque)
 {
     BeginRequest *request = opaque;
 
-    if (spec_explicit_can_begin(request->errp)) {
+    if (qmp_check_object(request->errp) &&
+        spec_explicit_can_begin(request->errp)) {
         if (spec_upkeep_precopy(&request->precopy)) {
             aio_bh_schedule_oneshot(iohandler_get_aio_context(), qmp_begin_step,
                                     request);
@@ -59,9 +66,6 @@ qmp_speculation_begin(bool has_deadline_ms, int64_t deadline_ms, Error **errp)
     };
     SpeculationId *result;
 
-    if (!qmp_check_object(errp)) {
-        return NULL;
-    }
     if (request.deadline_ms < 1 || request.deadline_ms > MAX_DEADLINE_MS) {
         error_setg(errp,
                    "Parameter 'deadline-ms' must be from 1 to %d (a week)",

@@ -252,26 +252,17 @@ size_t spec_ram_capture(size_t limit)
 }
 
 /* Blocks that no device uses are not logged, and nothing writes to them. */
-static bool ram_make_all_copy_on_write(Error **errp)
+static bool ram_start_all_layers(Error **errp)
 {
     SpecRam *ram;
 
-    if (!copy_on_write) {
-        if (!spec_dirty_log_start(errp)) {
-            return false;
-        }
-        copy_on_write = true;
-        checkpoints = g_array_new(false, false, sizeof(uint64_t));
-    }
     if (checkpoints->len) {
         return true; /* no device can have come since */
     }
     QLIST_FOREACH(ram, &rams, next) {
-        if (!ram->layers && qemu_ram_is_migratable(ram->block)) {
-            spec_dirty_log_sync();
-            if (!ram_start_layers(ram, errp)) {
-                return false;
-            }
+        if (!ram->layers && qemu_ram_is_migratable(ram->block) &&
+            !ram_start_layers(ram, errp)) {
+            return false;
         }
     }
     return true;
@@ -282,10 +273,17 @@ ssize_t spec_ram_checkpoint(uint64_t id, Error **errp)
     size_t captured;
     SpecRam *ram;
 
-    if (!ram_make_all_copy_on_write(errp)) {
-        return -1;
+    if (!copy_on_write) {
+        if (!spec_dirty_log_start(errp)) {
+            return -1;
+        }
+        copy_on_write = true;
+        checkpoints = g_array_new(false, false, sizeof(uint64_t));
     }
     spec_ram_collect();
+    if (!ram_start_all_layers(errp)) {
+        return -1;
+    }
     captured = spec_ram_capture(SIZE_MAX);
 
     g_array_append_val(checkpoints, id);
