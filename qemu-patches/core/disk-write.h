@@ -1,0 +1,20 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* A change to a disk, on its way to a standby. */
+#ifndef SPECULATION_CORE_DISK_WRITE_H
+#define SPECULATION_CORE_DISK_WRITE_H
+
+#include "journal-io.h"
+
+/* Longer writes are split. */
+#define DISK_WRITE_MAX_DATA (512 * 1024)
+
+/* One allocation; free it with g_free(). */
+typedef struct DiskWrite {
+    uint32_t disk;
+    JournalAction action; /* one that a record can have */
+    uint64_t offset;
+    uint64_t length;
+    uint8_t data[]; /* @length bytes for JOURNAL_WRITE, else none */
+} DiskWrite;
+
+#endif
