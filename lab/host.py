@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Running programs on the host, and waiting for things to happen."""
 
+import os
 import shlex
 import subprocess
 import time
@@ -11,7 +12,7 @@ from typing import TypeVar
 REPOSITORY = Path(__file__).resolve().parent.parent
 
 # Seconds after which something that should happen is taken not to, even on a busy host.
-PATIENCE = 120.0
+PATIENCE = float(os.environ.get("SPECVM_PATIENCE", "120"))
 
 T = TypeVar("T")
 

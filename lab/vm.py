@@ -188,8 +188,9 @@ def _attach(process: "subprocess.Popen[bytes]", wiring: Wiring) -> LabVM:
     def attempt() -> LabVM | None:
         if process.poll() is not None:
             raise StartError(process.returncode, _log(wiring.folder, "qemu"))
-        with suppress(specvm.MonitorError):
-            return LabVM(process, wiring)
+        if (wiring.folder / "qmp.sock").exists():
+            with suppress(specvm.MonitorError):
+                return LabVM(process, wiring)
         return None
 
     return wait_for(attempt, "QEMU's monitor")

@@ -55,7 +55,8 @@ def serve_all(vm):
 @contextmanager
 def talker_guest(held_limit=None):
     screen_and_keys = Args(["-device", "VGA"], modules=["evdev"])
-    limit = {"held-limit": held_limit} if held_limit else {}
-    with boot(talker_machine(screen_and_keys, **limit)) as vm:
+    # Hundreds of layers can outgrow so small a guest's RAM, which is the default limit.
+    limits = {"layer-limit": 2 << 30} | ({"held-limit": held_limit} if held_limit else {})
+    with boot(talker_machine(screen_and_keys, **limits)) as vm:
         vm.agent.call("hold", 16)
         yield serve_all(vm)

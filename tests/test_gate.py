@@ -128,12 +128,8 @@ def test_monitor_on_a_mux_answers_while_the_guests_bytes_are_held(launch):
     class SerialAndMonitor:
         def plug(self, wiring):
             wiring.add_socket_chardev("mux", ",mux=on")
-            wiring.args += [
-                "-mon",
-                "chardev=mux,mode=readline",
-                "-device",
-                "isa-serial,chardev=mux",
-            ]
+            wiring.args += ["-mon", "chardev=mux,mode=readline"]
+            wiring.add("-device", {"driver": "isa-serial", "chardev": "mux"})
 
     def lines_until(end):
         lines = []

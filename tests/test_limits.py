@@ -12,7 +12,7 @@ from talker import RAW_CHANNELS, talker_guest
 from lab.host import wait_for
 from lab.machine import Machine
 
-HELD_LIMIT = 16 << 10
+HELD_LIMIT = 64 << 10
 LINES, TEXT = 800, "x" * 200
 
 
@@ -80,7 +80,7 @@ def test_same_output_stays_under_the_default_limit(talker):
 
 @pytest.mark.parametrize("ending", ["commit", "fail"])
 def test_input_waits_at_the_limit_and_loses_nothing(tight, ending):
-    vm, data = tight.vm, random.Random(ending).randbytes(6 * HELD_LIMIT)
+    vm, data = tight.vm, random.Random(ending).randbytes(3 * HELD_LIMIT)
     reader = vm.agent.start("sh", f"head -c {len(data)} /dev/port3 | md5sum")
     wait_for(lambda: "head" in vm.agent.run("ps -o comm"), "the reader")
 

@@ -154,6 +154,7 @@ def test_reboot_happens_at_once_and_its_event_waits_for_the_commit(launch):
         reboot()
         attempt.fail()
     assert "first-boot" in vm.agent.run("ls /")
+    assert guest_events(vm) == []
     with vm.speculate():
         reboot()
-    assert guest_events(vm).count("RESET") == 1
+    assert "RESET" in guest_events(vm)

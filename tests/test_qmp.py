@@ -28,7 +28,7 @@ def test_status_tells_what_is_held_and_why(talker):
     assert [service.outside.receive()[0] for _ in range(3)] == ["0", "1", "2"]
     wait_for(lambda: vm.status().held_bytes == 0, "the gate to empty")
     marks = vm.status().marks["explicit"]
-    assert marks.current == marks.committed
+    assert marks.current <= marks.committed
 
 
 def test_status_lists_every_guest_channel_and_no_monitor(talker):

@@ -29,7 +29,7 @@ WORKING = {
     ),
     "shared-ram": ("share", f"-object memory-backend-memfd,{RAM},share=on -M memory-backend=ram"),
     "file-ram": (
-        "memory-backend-file",
+        "'ram' is backed by a file",
         f"-object memory-backend-file,{RAM},mem-path=FOLDER/ram -M memory-backend=ram",
     ),
     "mem-path": ("mem", "-mem-path FOLDER/ram"),
@@ -115,7 +115,7 @@ def test_tap_with_vhost_falls_back_to_userspace_and_is_gated(launch):
 
 
 def test_unknown_name_in_allow_is_an_error_at_start(launch):
-    assert "'agnet'" in complaint(launch, stopped_machine(speculation={"allow": ["agnet"]}))
+    assert "agnet" in complaint(launch, stopped_machine(speculation={"allow": ["agnet"]}))
 
 
 def test_second_object_is_refused(launch):

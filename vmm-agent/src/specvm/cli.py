@@ -2,7 +2,6 @@
 """The specvm command: each verb is a call into the library."""
 
 import json
-import logging
 import sys
 from typing import NoReturn
 
@@ -92,8 +91,6 @@ def _exit(message: str, code: int) -> NoReturn:
 
 def main() -> None:
     """Exit with 0 on success, 1 on an error and 2 on wrong usage."""
-    # qemu.qmp logs the errors that it also raises.
-    logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)
     try:
         sys.exit(cli(prog_name="specvm", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:
