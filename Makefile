@@ -29,8 +29,9 @@ test-long: lab
 test-core: setup
 	@$(MESON) test -C build/meson --print-errorlogs
 
-lint: setup
+lint: all
 	@scripts/lint.sh
+	@$(PYTHON) scripts/check_warnings.py
 
 bench: lab
 	@$(PYTHON) -m benchmarks $(B) $(ARGS)

@@ -27,7 +27,5 @@ build_qemu = find_program('scripts/build-qemu.sh')
 run_target('qemu', command: [build_qemu])
 run_target('qemu-sanitized', command: [build_qemu, '--sanitize'])
 
-if import('fs').exists('tests/core/meson.build')
-  subdir('qemu-patches/core')
-  subdir('tests/core')
-endif
+subdir('qemu-patches/core')
+subdir('tests/core')
