@@ -18,9 +18,11 @@ class Agent:
     was under way then. Ids keep such replies from being taken for another's.
     """
 
+    # One series for all, because a guest can move to another QEMU.
+    _ids = itertools.count(1)
+
     def __init__(self, channel: Lines) -> None:
         self._channel = channel
-        self._ids = itertools.count(1)
         self._replies: dict[int, bytes] = {}
 
     def start(self, verb: str, *args: object) -> int:

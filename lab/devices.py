@@ -27,6 +27,7 @@ class Wiring:
     channels: dict[str, Lines] = field(default_factory=dict)  # our ends, by id
     passed: list[int] = field(default_factory=list)  # QEMU's ends, as descriptors
     environment: dict[str, str] = field(default_factory=dict)  # added to QEMU's
+    launcher: Sequence[str] = ()  # a command that becomes QEMU
     nics: int = 0
 
     def close(self) -> None:

@@ -175,7 +175,7 @@ def _spawn(qemu: Path, wiring: Wiring, pass_fds: Sequence[int]) -> "subprocess.P
         for fd in wiring.passed:
             passed.callback(os.close, fd)
         return subprocess.Popen(
-            ["setpriv", "--pdeathsig", "KILL", *command],
+            [*wiring.launcher, "setpriv", "--pdeathsig", "KILL", *command],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
