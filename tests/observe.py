@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Observations that tests of several topics make."""
 
+from contextlib import suppress
+
 import pytest
 
 import specvm
@@ -39,6 +41,18 @@ def event_names(vm):
 
 def wait_until_waiting(vm, *reasons):
     wait_for(lambda: vm.status().waiting == reasons, f"the VM to wait for {reasons or 'nothing'}")
+
+
+def reboot_guest(vm):
+    """Returns once the agent of the next boot answers."""
+    vm.agent.run("touch /tmp/old-boot")
+    vm.agent.start("sh", "reboot -f")
+
+    def is_back():
+        with suppress(TimeoutError):
+            return "old-boot" not in vm.agent.run("ls /tmp", timeout=2)
+
+    wait_for(is_back, "the next boot")
 
 
 def refusal(call, *arguments, **options):

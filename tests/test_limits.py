@@ -36,7 +36,8 @@ def test_vm_waits_at_the_held_limit_and_loses_nothing(tight, channel):
         assert_waits(vm, "held-limit")
         held = vm.status().held_bytes
         assert service.outside.is_silent(QUIET)
-        assert HELD_LIMIT <= vm.status().held_bytes == held < LINES * len(TEXT)
+        # The limit also counts what it costs to keep each item.
+        assert HELD_LIMIT / 2 < vm.status().held_bytes == held < LINES * len(TEXT)
 
     for n in range(LINES):
         assert service.outside.receive() == f"{n} {TEXT}"

@@ -6,7 +6,15 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
-from observe import QUIET, event_names, held_items, refusal, run_state, wait_until_waiting
+from observe import (
+    QUIET,
+    event_names,
+    held_items,
+    reboot_guest,
+    refusal,
+    run_state,
+    wait_until_waiting,
+)
 
 from lab.devices import Args, Serial
 from lab.host import PATIENCE, wait_for
@@ -144,9 +152,8 @@ def test_reboot_happens_at_once_and_its_event_waits_for_the_commit(launch):
     vm.events()
 
     def reboot():
-        vm.agent.start("sh", "reboot -f")
-        wait_for(lambda: held_items(vm, "events"), "the reset")
-        vm.wait_booted()
+        reboot_guest(vm)
+        assert held_items(vm, "events")
         assert "first-boot" not in vm.agent.run("ls /")
         assert guest_events(vm) == []
 

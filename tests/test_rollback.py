@@ -3,7 +3,13 @@
 
 import pytest
 from crowded import BALLOON, UEFI_VARIABLE, crowded_guest
-from observe import assert_held, assert_kernel_is_healthy, held_items, wait_until_waiting
+from observe import (
+    assert_held,
+    assert_kernel_is_healthy,
+    held_items,
+    reboot_guest,
+    wait_until_waiting,
+)
 
 from lab.host import wait_for
 from lab.state import capture, differences
@@ -32,12 +38,7 @@ def unbind_drivers(guest):
 
 def reboot(guest):
     guest.write_disks()
-    guest.vm.agent.run("touch /tmp/first-boot")
-    guest.vm.agent.start("sh", "reboot -f")
-    wait_for(
-        lambda: guest.vm.agent.answers(1) and "first-boot" not in guest.vm.agent.run("ls /tmp"),
-        "the second boot",
-    )
+    reboot_guest(guest.vm)
 
 
 def panic(guest):
