@@ -26,6 +26,8 @@ ORDERS_BEFORE, ORDERS_AFTER = "10000 orders worth 495000", "10000 orders worth 9
 BACKEND = "SELECT 'server process ' || pg_backend_pid();"
 SHELL = 'echo "shell process $$"'
 FILES = "find /etc /usr/bin /usr/sbin -type f | sort | xargs cat | cksum"
+# A bare TCP acknowledgement, which is not an answer yet.
+EMPTY_PACKET_BYTES = 60
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,7 @@ def wreck_and_fail(stage: Stage, vm: LabVM, psql: Client, ssh: Client) -> None:
 
     stage.step("Over the one allowed channel, drop the database and delete the system.")
     control(stage, vm, "dropdb -U postgres --force shop")
-    left = control(stage, vm, f"rm -rf {DOOMED}; hash -r; sync; ls -d {DOOMED}; true")
+    left = control(stage, vm, f"rm -rf {DOOMED}; sync; ! ls -d {DOOMED}")
     stage.check(left.count("No such file") == len(DOOMED.split()), "inside, it is all gone")
 
     stage.step("The clients ask again. The wreck answers them, but only into the gate.")
@@ -151,7 +153,8 @@ def control(stage: Stage, vm: LabVM, command: str) -> str:
 
 def show_held(stage: Stage, vm: LabVM) -> None:
     def held_packets() -> list[specvm.Channel]:
-        return [each for each in vm.status().channels if each.kind == "net" and each.held_items]
+        nics = (each for each in vm.status().channels if each.kind == "net")
+        return [each for each in nics if each.held_bytes > each.held_items * EMPTY_PACKET_BYTES]
 
     for channel in wait_for(held_packets, "the guest to answer"):
         size = format_size(channel.held_bytes)

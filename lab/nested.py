@@ -21,7 +21,7 @@ from lab.machine import Machine
 from lab.vm import LabVM, boot, qemu_binary
 
 DIRTY_BITMAP = "kvm"
-DIRTY_RING = "kvm,dirty-ring-size=4096"
+DIRTY_RING = "kvm,dirty-ring-size=1024"
 
 _SHARE = "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"
 _MOUNT = """

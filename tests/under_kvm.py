@@ -1,0 +1,161 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Tests that need KVM. test_kvm.py runs them in the nested host, once for each dirty log."""
+
+import re
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pytest
+from observe import assert_held, assert_kernel_is_healthy, assert_nothing_more
+
+from lab.devices import Disk, Nic, create_image
+from lab.host import wait_for
+from lab.machine import Machine, default_accelerator
+from lab.service import Service
+from lab.vm import LabVM, start
+
+# For each vCPU more than its dirty ring holds, so that it fills between two checkpoints.
+MANY_PAGES = 3000
+
+
+@dataclass
+class Guest:
+    vm: LabVM
+    service: Service
+    image: Path
+
+
+def kvm_machine(folder):
+    disk = Disk("disk", create_image(folder / "disk.img", 4))
+    return Machine(
+        cpus=2,
+        devices=[disk, Nic("tcp", forward=[7000])],
+        speculation={"journal-size": 16 << 20},
+    )
+
+
+@contextmanager
+def kvm_guest():
+    with TemporaryDirectory() as folder, start(kvm_machine(Path(folder))) as vm:
+        vm.wait_booted(timeout=400)
+        vm.agent.call("hold", 32)
+        yield Guest(vm, Service(vm, 7000), Path(folder, "disk.img"))
+
+
+@pytest.fixture
+def guest(reuse):
+    return reuse(kvm_guest)
+
+
+def dirty_on_both_cpus(vm, pages):
+    for cpu in (0, 1):
+        vm.agent.call("on-cpu", cpu, "dirty", pages // 2)
+    return vm.agent.call("digest")
+
+
+def write_disk(vm, text):
+    vm.agent.run(f"printf {text} | dd of=/dev/vda bs=512 conv=sync,fsync")
+
+
+def read_disk(vm):
+    return vm.agent.run("dd if=/dev/vda bs=512 count=1 iflag=direct 2>/dev/null").rstrip("\0")
+
+
+def read_image(guest):
+    return guest.image.read_bytes()[:512].rstrip(b"\0").decode()
+
+
+def test_qemu_uses_kvm_with_the_dirty_log_that_was_asked_for(guest):
+    assert guest.vm.qmp("query-kvm")["enabled"]
+    maps = Path(f"/proc/{guest.vm.process.pid}/maps").read_text()
+    # A vCPU's file has its run structure at offset 0, and its dirty ring at page 64.
+    offsets = [int(at, 16) for at in re.findall(r"rw-s (\w+) .*kvm-vcpu", maps)]
+    assert offsets.count(0) == 2
+    assert offsets.count(64 * 4096) == (2 if "dirty-ring" in default_accelerator() else 0)
+
+
+def test_reply_is_held_until_commit(guest):
+    before = guest.service.counter()
+    with guest.vm.speculate():
+        guest.service.deliver("add")
+        assert_held(guest.vm, "tcp", guest.service.outside)
+    assert guest.service.outside.receive() == str(before + 1)
+
+
+def test_connection_goes_on_after_a_failure(guest):
+    before = guest.service.counter()
+    with guest.vm.speculate() as attempt:
+        guest.service.deliver("add")
+        assert_held(guest.vm, "tcp", guest.service.outside)
+        attempt.fail()
+    assert guest.service.outside.receive() == str(before + 1)
+    assert_nothing_more(guest.service)
+    assert guest.service.counter() == before + 1
+
+
+@pytest.mark.parametrize("pages", [100, MANY_PAGES])
+def test_ram_goes_back_on_failure_and_stays_on_commit(guest, pages):
+    vm = guest.vm
+    at_outer = dirty_on_both_cpus(vm, pages)
+    outer = vm.begin()
+    at_inner = dirty_on_both_cpus(vm, pages)
+    inner = vm.begin()
+    assert len({at_outer, at_inner, dirty_on_both_cpus(vm, pages)}) == 3
+    inner.fail()
+    assert vm.agent.call("digest") == at_inner
+    outer.fail()
+    assert vm.agent.call("digest") == at_outer
+
+    with vm.speculate():
+        committed = dirty_on_both_cpus(vm, pages)
+    with vm.speculate() as attempt:
+        assert dirty_on_both_cpus(vm, pages) != committed
+        attempt.fail()
+    assert vm.agent.call("digest") == committed
+
+
+def test_disk_goes_back_on_failure_and_reaches_the_image_on_commit(guest):
+    vm = guest.vm
+    write_disk(vm, "before")
+    wait_for(lambda: read_image(guest) == "before", "the first write to reach the image")
+    with vm.speculate() as attempt:
+        write_disk(vm, "failed")
+        assert (read_disk(vm), read_image(guest)) == ("failed", "before")
+        attempt.fail()
+    assert read_disk(vm) == "before"
+
+    with vm.speculate():
+        write_disk(vm, "committed")
+    wait_for(lambda: read_image(guest) == "committed", "the commit to reach the image")
+
+
+def test_clock_moves_on_and_timers_fire_after_a_failure(guest):
+    vm = guest.vm
+    before = vm.agent.call("clocks").split()
+    with vm.speculate() as attempt:
+        time.sleep(3)
+        inside = vm.agent.call("clocks").split()
+        attempt.fail()
+    after = vm.agent.call("clocks").split()
+    for earlier, speculative, later in zip(before, inside, after, strict=True):
+        assert float(earlier) + 2 < float(speculative) <= float(later)
+    for cpu in (0, 1):
+        vm.agent.call("on-cpu", cpu, "sleep", 50)
+
+
+def test_many_rollbacks_under_disk_load_leave_a_healthy_guest(guest):
+    vm = guest.vm
+    vm.agent.call("disk-load", "/dev/vda", 64)
+    for round in range(20):
+        with vm.speculate() as attempt:
+            vm.agent.call("sleep", 20)
+            if round % 3:
+                attempt.fail()
+    steps, faults = map(int, vm.agent.call("disk-load-stop").split())
+    assert steps > 0
+    assert faults == 0
+    assert_nothing_more(guest.service)
+    assert_kernel_is_healthy(vm)
