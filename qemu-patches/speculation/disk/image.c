@@ -10,6 +10,9 @@
 #include "speculation/core/journal-marker.h"
 #include "speculation/disk/image.h"
 
+/* Where block/file-posix.c locks an image that it may write to. */
+#define WRITE_LOCK_BYTE 101
+
 /* The real path if @bs is a regular file that has a name, or NULL. */
 static char *image_file_path(BlockDriverState *bs)
 {
@@ -111,8 +114,25 @@ void image_describe(const Image *image, const char *journal, GArray *disks)
     g_array_append_val(disks, disk);
 }
 
+/* Whether a QEMU is writing to the image, by its lock or that of its journal.
+ */
+static bool image_is_in_use(const char *path, const JournalMarker *marker)
+{
+    g_autoptr(GError) error = NULL;
+    int fd = qemu_open_old(path, O_RDONLY);
+    bool locked =
+        fd >= 0 && qemu_lock_fd_test(fd, WRITE_LOCK_BYTE, 1, true) == -EAGAIN;
+
+    if (fd >= 0) {
+        qemu_close(fd);
+    }
+    journal_file_close(
+        journal_file_open(marker->journal, JOURNAL_ACCESS_READ, &error));
+    return locked || (error && error->code == JOURNAL_ERROR_LOCKED);
+}
+
 static bool image_check_marker(const char *path, const char *session,
-                               Error **errp)
+                               bool inactive, Error **errp)
 {
     g_autoptr(GError) error = NULL;
     g_autoptr(JournalMarker) marker = journal_marker_read(path, &error);
@@ -122,7 +142,8 @@ static bool image_check_marker(const char *path, const char *session,
         error_setg(errp, "%s", error->message);
         return false;
     }
-    if (!marker || !g_strcmp0(marker->session, session)) {
+    if (!marker || !g_strcmp0(marker->session, session) ||
+        (inactive && image_is_in_use(path, marker))) {
         return true;
     }
 
@@ -153,8 +174,8 @@ bool image_check_markers(BlockDriverState *bs, const char *session,
     BdrvChild *child;
 
     GRAPH_RDLOCK_GUARD_MAINLOOP();
-    if (path && !bdrv_is_inactive(bs) &&
-        !image_check_marker(path, session, errp)) {
+    if (path &&
+        !image_check_marker(path, session, bdrv_is_inactive(bs), errp)) {
         return false;
     }
     QLIST_FOREACH(child, &bs->children, next) {

@@ -27,8 +27,8 @@ void image_describe(const Image *image, const char *journal, GArray *disks);
 
 /*
  * Refuses @bs if it, or a node below it, has a marker of another session than
- * @session, which may be NULL.  Inactive nodes pass: the source of a migration
- * still has them.
+ * @session, which may be NULL.  An inactive node passes while another QEMU
+ * has it: the source of a migration, which drains it before it hands over.
  */
 bool image_check_markers(BlockDriverState *bs, const char *session,
                          Error **errp);

@@ -267,6 +267,25 @@ static bool recovery_run_scanned(Recovery *r, Error **errp)
             recovery_remove_markers(r, errp));
 }
 
+/*
+ * Whether the journal's user can be the source of an incoming migration on
+ * shared storage, which lets go of it when it starts to send.
+ */
+static bool recovery_may_have_source(void)
+{
+    g_autoptr(GPtrArray) images = image_list_roots();
+    bool shared = false;
+
+    for (unsigned i = 0; i < images->len; i++) {
+        Image *image = images->pdata[i];
+        g_autofree char *marker = journal_marker_path(image->path);
+
+        shared |= image->kind == JOURNAL_DISK_ADDRESS ||
+                  g_file_test(marker, G_FILE_TEST_EXISTS);
+    }
+    return shared && runstate_check(RUN_STATE_INMIGRATE);
+}
+
 bool recovery_run(const char *path, Error **errp)
 {
     g_autoptr(GError) error = NULL;
@@ -279,11 +298,10 @@ bool recovery_run(const char *path, Error **errp)
         ok = recovery_run_scanned(&r, errp);
         journal_scan_free(r.scan);
     } else {
-        /* The source of a migration lets go of it when it starts to send. */
         ok = error->code == JOURNAL_ERROR_MISSING ||
              error->code == JOURNAL_ERROR_BLANK ||
              (error->code == JOURNAL_ERROR_LOCKED &&
-              runstate_check(RUN_STATE_INMIGRATE)) ||
+              recovery_may_have_source()) ||
              report_journal_error(path, error, errp);
     }
     journal_file_close(r.file);
