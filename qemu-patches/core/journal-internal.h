@@ -3,6 +3,7 @@
 #ifndef SPECULATION_CORE_JOURNAL_INTERNAL_H
 #define SPECULATION_CORE_JOURNAL_INTERNAL_H
 
+#include "disk-queue.h"
 #include "extent-map.h"
 #include "journal.h"
 
@@ -16,7 +17,9 @@
  */
 typedef struct Entry {
     JournalRecord record;
-    GList link;    /* in Journal.entries */
+    uint64_t
+        unit;   /* sequence from which it should replay whole or not at all */
+    GList link; /* in Journal.entries */
     unsigned refs; /* that list, and the round */
     bool placed;   /* stays set once it is synced */
     bool synced;
@@ -38,7 +41,8 @@ typedef struct DiskState {
 
 typedef struct Speculation {
     uint64_t id;
-    uint64_t first; /* sequence number */
+    uint64_t first;    /* sequence number */
+    uint64_t streamed; /* the end of Journal.stream when it began */
 } Speculation;
 
 /* The writes that one sync makes durable.  Repeated as it is until it works. */
@@ -88,6 +92,9 @@ struct Journal {
 
     uint64_t streak; /* bytes written since the last guest flush */
 
+    DiskQueue *stream;     /* for a standby, or NULL */
+    uint64_t stream_first; /* sequence number */
+
     /* The ring holds header.tail up to @head, and then the round. */
     JournalHeader header; /* as both copies have it; its disks are constant */
     uint64_t head;
@@ -106,7 +113,7 @@ struct Journal {
     uint8_t *buffer; /* the syncer's own: one batch */
 
     Worker write_back;
-    bool write_back_urged; /* a write waits for it */
+    uint64_t urged; /* something waits for the entries below this to retire */
 
     JournalFault lost; /* permanent */
     uint64_t failures;
@@ -128,6 +135,12 @@ static inline uint64_t journal_committed(Journal *j)
                         : j->next;
 }
 
+/* Whether records are the exception, and should leave the journal soon. */
+static inline bool journal_is_transient(Journal *j)
+{
+    return !j->options.xsync && !j->stream;
+}
+
 /* The position before which no entry needs the ring. */
 static inline uint64_t journal_needed_from(Journal *j)
 {
@@ -142,6 +155,9 @@ static inline uint64_t journal_entry_bytes(const Entry *entry)
 }
 
 void journal_entry_unref(Entry *entry);
+
+/* Has the entries below @mark synced and written back without delay. */
+void journal_urge_write_back(Journal *j, uint64_t mark);
 
 /* Wakes write-back if it is due, or has to start its clock. */
 void journal_wake_write_back(Journal *j);

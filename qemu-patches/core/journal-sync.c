@@ -30,10 +30,29 @@ static uint64_t sync_first_pending(Journal *j)
                             : j->next;
 }
 
+/*
+ * How far the file may call the placed entries committed.  A speculation
+ * replays whole or not at all, unless the ring cannot hold it.
+ */
+static uint64_t sync_commit_point(Journal *j)
+{
+    uint64_t point;
+
+    if (!j->first_pending) {
+        return journal_committed(j);
+    }
+    point = MAX(((Entry *)j->first_pending->data)->unit, j->recorded);
+    if (journal_oldest(j)->record.sequence >= point &&
+        journal_needed_from(j) == j->header.tail) {
+        return journal_committed(j);
+    }
+    return MIN(point, journal_committed(j));
+}
+
 /* The mark that is durable once all placed entries are. */
 static uint64_t sync_reachable(Journal *j)
 {
-    return MIN(journal_committed(j), sync_first_pending(j));
+    return MIN(sync_commit_point(j), sync_first_pending(j));
 }
 
 static bool sync_can_place(Journal *j)
@@ -59,7 +78,7 @@ static bool sync_commit_is_unrecorded(Journal *j)
     GList *last = j->first_pending ? j->first_pending->prev : j->entries.tail;
 
     return last && ((Entry *)last->data)->record.sequence >= j->recorded &&
-           journal_committed(j) > j->recorded;
+           sync_commit_point(j) > j->recorded;
 }
 
 /* Whether the batch holds an entry, or was wanted empty. */
@@ -71,7 +90,7 @@ static bool sync_plan_batch(Journal *j, bool even_if_empty)
         .position = round->head,
         .length = JOURNAL_BATCH_HEAD,
         .synced = j->head,
-        .committed = journal_committed(j),
+        .committed = j->recorded,
         .aborted = j->aborted,
     };
 
@@ -96,7 +115,6 @@ static bool sync_plan_batch(Journal *j, bool even_if_empty)
 
     g_array_append_val(round->batches, batch);
     round->head += journal_padded(batch.length);
-    round->recorded = batch.committed;
     j->aborted = 0;
     return true;
 }
@@ -115,15 +133,24 @@ static void sync_start_header(Journal *j, uint64_t committed)
 static void sync_plan(Journal *j)
 {
     Round *round = &j->round;
-    bool unrecorded = sync_commit_is_unrecorded(j);
+    GArray *batches = round->batches;
+    bool unrecorded;
 
     round->head = j->head;
     round->recorded = j->recorded;
-    while (sync_plan_batch(j, unrecorded)) {
-        unrecorded = false;
+    while (sync_plan_batch(j, false)) {
     }
     j->no_room = j->first_pending != NULL;
     round->durable = sync_reachable(j);
+
+    /* Only the last batch commits, so that a cut round counts for nothing. */
+    unrecorded = sync_commit_is_unrecorded(j);
+    if (unrecorded && (batches->len || sync_plan_batch(j, true))) {
+        round->recorded = sync_commit_point(j);
+        g_array_index(batches, JournalBatch, batches->len - 1).committed =
+            round->recorded;
+        unrecorded = false;
+    }
 
     if (unrecorded) {
         /*
@@ -132,7 +159,7 @@ static void sync_plan(Journal *j)
          */
         if (!j->copies_left) {
             sync_start_header(
-                j, MIN(journal_committed(j), j->aborted ?: UINT64_MAX));
+                j, MIN(sync_commit_point(j), j->aborted ?: UINT64_MAX));
         }
         if (j->copies_left == 1) {
             round->recorded = MAX(j->recorded, j->storing.committed);

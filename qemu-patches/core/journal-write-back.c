@@ -10,9 +10,9 @@
 #include "journal-apply.h"
 #include "journal-internal.h"
 
-/* With xsync, waiting lets overwrites merge and image flushes be shared. */
-#define XSYNC_DELAY (5 * G_TIME_SPAN_SECOND)
-#define HONEST_DELAY (100 * G_TIME_SPAN_MILLISECOND)
+/* Waiting lets overwrites merge and image flushes be shared. */
+#define MERGE_DELAY (5 * G_TIME_SPAN_SECOND)
+#define TRANSIENT_DELAY (100 * G_TIME_SPAN_MILLISECOND)
 #define START_BYTES (64 * JOURNAL_MIB)
 
 #define TURN_BYTES (256 * JOURNAL_MIB)
@@ -72,7 +72,10 @@ static void write_back_retire(Journal *j)
         write_back_retire_oldest(j);
         write_back_let_others_in(j, done);
     }
-    j->write_back_urged = false;
+    /* A commit that the ring has no room for may have waited for this. */
+    if (j->no_room) {
+        g_cond_signal(&j->syncer.wake);
+    }
 }
 
 /* Committed entries leave the list only here, so it may drop the lock. */
@@ -161,6 +164,7 @@ bool journal_write_back_step(Journal *j)
 static int64_t write_back_due(Journal *j)
 {
     Worker *worker = &j->write_back;
+    Entry *oldest = journal_oldest(j);
     uint64_t start_bytes = MIN(j->capacity / 4, START_BYTES);
 
     if (!write_back_has_work(j)) {
@@ -168,14 +172,16 @@ static int64_t write_back_due(Journal *j)
         return JOURNAL_NEVER;
     }
     if (j->retired != j->header.applied || j->draining || j->no_room ||
-        j->write_back_urged || j->head - j->header.tail >= start_bytes ||
+        (oldest && oldest->record.sequence < j->urged) ||
+        j->head - j->header.tail >= start_bytes ||
         j->entries.length >= j->max_entries / 4) {
         return 0;
     }
     if (worker->since == JOURNAL_NEVER) {
         worker->since = g_get_monotonic_time();
     }
-    return worker->since + (j->options.xsync ? XSYNC_DELAY : HONEST_DELAY);
+    return worker->since +
+           (journal_is_transient(j) ? TRANSIENT_DELAY : MERGE_DELAY);
 }
 
 void journal_wake_write_back(Journal *j)

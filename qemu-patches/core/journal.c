@@ -78,6 +78,7 @@ void journal_free(Journal *j)
     for (unsigned i = 0; i < j->header.disks->len; i++) {
         extent_map_free(j->disks[i].view);
     }
+    g_clear_pointer(&j->stream, disk_queue_free);
     g_ptr_array_unref(j->round.entries);
     g_array_unref(j->round.batches);
     g_array_unref(j->open);
@@ -140,12 +141,20 @@ static void journal_want(Journal *j, uint64_t mark)
     }
 }
 
+void journal_urge_write_back(Journal *j, uint64_t mark)
+{
+    journal_want(j, mark);
+    j->urged = MAX(j->urged, mark);
+    g_cond_signal(&j->write_back.wake);
+}
+
 /* Speculations */
 
 void journal_begin(Journal *j, uint64_t id)
 {
     g_autoptr(GMutexLocker) locked = g_mutex_locker_new(&j->lock);
-    Speculation speculation = { id, j->next };
+    Speculation speculation = { id, j->next,
+                                j->stream ? disk_queue_end(j->stream) : 0 };
 
     g_array_append_val(j->open, speculation);
 }
@@ -180,7 +189,7 @@ void journal_commit(Journal *j, uint64_t id)
 {
     g_mutex_lock(&j->lock);
     g_array_remove_range(j->open, 0, journal_open_below(j, id + 1));
-    if (!j->options.xsync && journal_oldest(j)) {
+    if (journal_is_transient(j) && journal_oldest(j)) {
         /* The sooner the journal is empty, the sooner it costs nothing. */
         journal_want(j, journal_committed(j));
     }
@@ -222,12 +231,15 @@ void journal_abort(Journal *j, uint64_t id)
     g_mutex_lock(&j->lock);
     kept = journal_open_below(j, id);
     if (kept < j->open->len) {
-        uint64_t first = g_array_index(j->open, Speculation, kept).first;
+        Speculation *failed = &g_array_index(j->open, Speculation, kept);
         Entry *newest;
 
         while ((newest = g_queue_peek_tail(&j->entries)) &&
-               newest->record.sequence >= first) {
+               newest->record.sequence >= failed->first) {
             journal_undo_newest(j);
+        }
+        if (j->stream) {
+            disk_queue_truncate(j->stream, failed->streamed);
         }
         g_array_set_size(j->open, kept);
     }
@@ -243,7 +255,7 @@ void journal_abort(Journal *j, uint64_t id)
  */
 static bool journal_should_settle(Journal *j)
 {
-    return !j->options.xsync && !j->open->len &&
+    return journal_is_transient(j) &&
            j->head - j->header.tail + j->memory < SETTLE_BYTES &&
            g_get_monotonic_time() - j->last_open > SETTLE_DELAY;
 }
@@ -256,7 +268,7 @@ JournalRoute journal_route(Journal *j, const JournalRequest *write,
     bool stuck = journal_fault(j)->error || journal_is_full(j);
 
     may_wait &= !stuck;
-    if (!j->open->len && !stuck &&
+    if (!j->open->len && !j->stream && !stuck &&
         (!j->options.xsync || j->streak + data >= STREAK_BYTES)) {
         if (j->acknowledged > j->durable) {
             /* It could overtake writes that the guest takes for durable. */
@@ -267,9 +279,7 @@ JournalRoute journal_route(Journal *j, const JournalRequest *write,
             j->disks[write->disk].direct_under_way++;
             return JOURNAL_ROUTE_IMAGE;
         } else if (may_wait && journal_should_settle(j)) {
-            journal_want(j, j->next);
-            j->write_back_urged = true;
-            g_cond_signal(&j->write_back.wake);
+            journal_urge_write_back(j, j->next);
             return JOURNAL_ROUTE_WAIT;
         }
     }
@@ -298,7 +308,7 @@ void journal_wrote_image(Journal *j, const JournalRequest *write)
 
 size_t journal_max_write(Journal *j)
 {
-    return MIN(j->sync_bytes, JOURNAL_MIB) / 512 * 512;
+    return MIN(j->sync_bytes, DISK_WRITE_MAX_DATA) / 512 * 512;
 }
 
 void journal_append(Journal *j, const JournalRequest *write)
@@ -320,7 +330,17 @@ void journal_append(Journal *j, const JournalRequest *write)
 
     g_mutex_lock(&j->lock);
     was_full = journal_is_full(j);
+    entry->unit = journal_committed(j);
     record->sequence = j->next++;
+    if (j->stream) {
+        JournalRequest change = *write;
+
+        /* What a discard leaves would differ between the two sides. */
+        if (change.action == JOURNAL_DISCARD) {
+            record->action = change.action = JOURNAL_ZERO_UNMAP;
+        }
+        disk_queue_push(j->stream, disk_write_new(&change));
+    }
     extent_map_set(j->disks[write->disk].view,
                    (Extent){ write->offset, write->offset + write->length,
                              record->sequence, entry },

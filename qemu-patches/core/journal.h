@@ -154,6 +154,23 @@ void journal_image_flush_begin(Journal *journal, uint32_t disk);
 bool journal_image_flush_end(Journal *journal, uint32_t disk, int result,
                              bool reported);
 
+/*
+ * The stream for a standby; see disk-queue.h.  While it is on, every write is
+ * journalled, and a discard zeroes.
+ */
+
+/* No request may be under way, and no speculation open. */
+void journal_stream_start(Journal *journal);
+void journal_stream_stop(Journal *journal);
+
+/* Whether the images have the writes from before the start.  Hurries them. */
+bool journal_stream_may_copy(Journal *journal);
+void journal_stream_add_copy(Journal *journal, const JournalRequest *part);
+
+/* Both stop short of the oldest open speculation. */
+uint64_t journal_stream_bytes(Journal *journal);
+GPtrArray *journal_stream_take(Journal *journal);
+
 /* Workers.  Each needs a thread, and returns after journal_stop(). */
 
 void journal_run_syncer(Journal *journal);

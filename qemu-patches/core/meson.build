@@ -2,6 +2,7 @@
 # Read by both QEMU's Meson project and the top-level one.
 
 speculation_core_files = files(
+  'disk-queue.c',
   'extent-map.c',
   'gate.c',
   'journal-apply.c',
@@ -10,6 +11,7 @@ speculation_core_files = files(
   'journal-marker.c',
   'journal-scan.c',
   'journal-session.c',
+  'journal-stream.c',
   'journal-sync.c',
   'journal-write-back.c',
   'journal.c',

@@ -63,6 +63,12 @@ bool spec_disk_receive_start(Error **errp);
  */
 bool spec_disk_receive(const GPtrArray *writes, bool whole, Error **errp);
 
+/*
+ * Until the next start, spec_disk_receive() keeps in memory what storage is not
+ * ready for.  Call it before joining that thread.  Any thread.
+ */
+void spec_disk_receive_hurry(void);
+
 /* For a takeover: makes what was received durable, and hands the disks over. */
 bool spec_disk_receive_finish(Error **errp);
 

@@ -8,11 +8,15 @@
  * reported durable, at which all disks stand: each sector holds what it held
  * then, or what a committed write put there before the next flush.
  *
+ * Half way through, a stream starts.  Once its copy is complete, whatever is
+ * taken from it must bring a standby to the committed state.
+ *
  * "-m slow" runs many more seeds.
  */
 #include <errno.h>
 #include <string.h>
 
+#include "core/disk-write.h"
 #include "sim-storage.h"
 
 #define SECTORS 96
@@ -37,6 +41,7 @@ typedef struct Tally {
     unsigned direct;
     unsigned full;
     unsigned faults;
+    unsigned epochs;
     uint64_t journalled;
 } Tally;
 
@@ -54,6 +59,10 @@ typedef struct History {
     uint64_t last_id;
     uint64_t ids[MAX_DEPTH];
     unsigned starts[MAX_DEPTH]; /* in @events */
+
+    bool streaming;
+    unsigned copied; /* sectors of all disks */
+    uint8_t standby[SIM_DISKS][SECTORS * SIM_SECTOR];
 
     bool in_guest;
     bool in_syncer;
@@ -337,6 +346,72 @@ static void run_guest(History *h)
     h->in_guest = false;
 }
 
+/* The standby */
+
+static void standby_take(History *h)
+{
+    g_autoptr(GPtrArray) writes = journal_stream_take(h->journal);
+    unsigned committed = h->depth ? h->starts[0] : h->events->len;
+    Stamps found, expected = { 0 };
+
+    for (unsigned i = 0; i < writes->len; i++) {
+        DiskWrite *write = writes->pdata[i];
+        uint8_t *target = &h->standby[write->disk][write->offset];
+
+        g_assert_cmpint(write->action, !=, JOURNAL_DISCARD);
+        if (write->action == JOURNAL_WRITE) {
+            memcpy(target, write->data, write->length);
+        } else {
+            memset(target, 0, write->length);
+        }
+    }
+    g_assert_cmpuint(journal_stream_bytes(h->journal), ==, 0);
+    if (h->copied < SIM_DISKS * SECTORS) {
+        return;
+    }
+
+    for (unsigned i = 0; i < committed; i++) {
+        play(expected, event_at(h, i));
+    }
+    for (unsigned disk = 0; disk < SIM_DISKS; disk++) {
+        read_stamps(h->standby[disk], SECTORS, found[disk]);
+    }
+    g_assert_cmpmem(found, sizeof(found), expected, sizeof(expected));
+    h->tally->epochs++;
+}
+
+static void standby_copy(History *h)
+{
+    uint32_t disk = h->copied / SECTORS, first = h->copied % SECTORS;
+    uint32_t sectors = 1 + pick(h, SECTORS - first);
+    uint8_t data[SECTORS * SIM_SECTOR];
+    JournalRequest part = { JOURNAL_WRITE,        disk, first * SIM_SECTOR,
+                            sectors * SIM_SECTOR, data, 0 };
+
+    memcpy(data, h->storage->disks[disk].cached->data + part.offset,
+           part.length);
+    /* What was read grows stale. */
+    run_guest(h);
+    run_workers(h);
+    standby_take(h);
+    journal_stream_add_copy(h->journal, &part);
+    h->copied += sectors;
+}
+
+static void run_standby(History *h)
+{
+    if (!h->streaming && !h->depth) {
+        memset(h->standby, 0x55, sizeof(h->standby));
+        journal_stream_start(h->journal);
+        h->streaming = true;
+    } else if (h->streaming && pick(h, 2)) {
+        standby_take(h);
+    } else if (h->streaming && h->copied < SIM_DISKS * SECTORS &&
+               journal_stream_may_copy(h->journal)) {
+        standby_copy(h);
+    }
+}
+
 static int before_io(void *opaque, SimFile *file, bool sync)
 {
     History *h = opaque;
@@ -400,6 +475,9 @@ static void run_history(uint32_t seed, bool lying, Tally *tally)
         if (!pick(&h, 4)) {
             run_syncer(&h);
         }
+        if (step > STEPS / 2) {
+            run_standby(&h);
+        }
         if (!pick(&h, 8)) {
             run_write_back(&h);
         }
@@ -423,7 +501,7 @@ static void test_every_cut_recovers(void)
                    tally.cuts, tally.direct, tally.full, tally.faults);
 
     /* The histories went where the traps are. */
-    g_assert_true(tally.direct && tally.full && tally.faults);
+    g_assert_true(tally.direct && tally.full && tally.faults && tally.epochs);
     g_assert_cmpuint(tally.journalled, >, seeds * 2 * JOURNAL_MIN_CAPACITY);
 }
 

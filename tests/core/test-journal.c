@@ -149,6 +149,37 @@ static void test_a_speculation_larger_than_the_ring(const void *commit)
     }
 }
 
+static int assert_all_or_nothing(void *opaque, SimFile *file, bool sync)
+{
+    g_autoptr(SimStorage) after = sim_storage_copy(file->storage);
+    uint8_t *disk;
+
+    g_assert_true(sim_storage_recover(after, NULL));
+    disk = after->disks[0].stable->data;
+    g_assert_cmpuint(disk[BLOCK], ==, disk[10 * BLOCK]);
+    return 0;
+}
+
+static void test_a_speculation_that_fits_replays_whole_or_not_at_all(void)
+{
+    g_autoptr(SimStorage) s = sim_storage_new(DISK_BYTES);
+    Journal *journal = sim_storage_start(s, JOURNAL_MIN_CAPACITY, true, NULL);
+
+    /* These leave room for only a part of it, until they are written back. */
+    for (unsigned i = 0; i < 10; i++) {
+        write_block(s, 0, 1, false);
+    }
+    journal_sync_step(journal);
+    journal_begin(journal, 1);
+    for (unsigned block = 1; block <= 10; block++) {
+        write_block(s, block, 7, false);
+    }
+    journal_commit(journal, 1);
+    s->before = assert_all_or_nothing;
+    work(journal);
+    g_assert_cmpuint(s->disks[0].stable->data[10 * BLOCK], ==, 7);
+}
+
 static void test_memory_is_capped(void)
 {
     g_autoptr(SimStorage) s = sim_storage_new(DISK_BYTES);
@@ -311,6 +342,8 @@ int main(int argc, char **argv)
                          test_a_speculation_larger_than_the_ring);
     g_test_add_data_func("/journal/full/abort", NULL,
                          test_a_speculation_larger_than_the_ring);
+    g_test_add_func("/journal/full/atomic",
+                    test_a_speculation_that_fits_replays_whole_or_not_at_all);
     g_test_add_func("/journal/memory", test_memory_is_capped);
     g_test_add_func("/journal/fault/repeated",
                     test_a_failed_sync_is_not_trusted);

@@ -22,8 +22,10 @@
 #include "speculation/config.h"
 #include "speculation/core/journal-marker.h"
 #include "speculation/disk-hooks.h"
+#include "speculation/disk-stream.h"
 #include "speculation/disk.h"
 #include "speculation/disk/commands.h"
+#include "speculation/disk/disks.h"
 #include "speculation/disk/filter.h"
 #include "speculation/disk/image.h"
 #include "speculation/disk/recovery.h"
@@ -44,6 +46,8 @@ static bool recovered;      /* at start-up */
 static bool started;        /* from the end of start-up until shutdown */
 static bool disk_unplugged; /* and still in the session */
 
+static GPtrArray *held; /* the disks, while replication keeps the session */
+
 /* Runs in the main loop proper, so never in the middle of a command. */
 static QEMUTimer *resume_timer;
 
@@ -58,16 +62,30 @@ static bool disk_is_writable(BlockBackend *blk)
            !bdrv_is_read_only(blk_bs(blk));
 }
 
-static GPtrArray *disk_list_writable(void)
+static int disk_compare(const void *a, const void *b)
 {
-    GPtrArray *backends = g_ptr_array_new();
+    g_autofree char *left = blk_get_attached_dev_id(*(BlockBackend **)a);
+    g_autofree char *right = blk_get_attached_dev_id(*(BlockBackend **)b);
+
+    return strverscmp(left, right);
+}
+
+GPtrArray *disks_list(void)
+{
+    GPtrArray *backends;
     BlockBackend *blk = NULL;
 
+    if (held) {
+        return g_ptr_array_ref(held);
+    }
+    backends = g_ptr_array_new();
     while ((blk = blk_all_next(blk))) {
         if (disk_is_writable(blk)) {
             g_ptr_array_add(backends, blk);
         }
     }
+    /* By device, so that a standby has them in the same order. */
+    g_ptr_array_sort(backends, disk_compare);
     return backends;
 }
 
@@ -151,11 +169,12 @@ static bool disk_recover_at_start(Error **errp)
 }
 
 /* What keeps the journal suspended, or NULL. */
-static const char *disk_obstacle(GPtrArray *backends)
+static const char *disk_obstacle(GPtrArray *backends, bool standby)
 {
     g_autoptr(BlockExportInfoList) exports = qmp_query_block_exports(NULL);
 
-    if (migration_is_running() || runstate_check(RUN_STATE_INMIGRATE)) {
+    if (migration_is_running() ||
+        (runstate_check(RUN_STATE_INMIGRATE) && !standby)) {
         return "a migration is under way";
     }
     if (exports) {
@@ -197,7 +216,7 @@ static bool disk_open_session(GPtrArray *backends, Error **errp)
  * Starts a session if one is needed.  If something is in the way, that is no
  * error: @obstacle names it, and the timer tries again.
  */
-static bool disk_resume(const char **obstacle, Error **errp)
+static bool disk_resume(bool standby, const char **obstacle, Error **errp)
 {
     g_autoptr(GPtrArray) backends = NULL;
 
@@ -205,7 +224,7 @@ static bool disk_resume(const char **obstacle, Error **errp)
     if (session_journal() || !started) {
         return true;
     }
-    backends = disk_list_writable();
+    backends = disks_list();
     if (!backends->len) {
         report_storage_error(NULL);
         return true;
@@ -213,7 +232,7 @@ static bool disk_resume(const char **obstacle, Error **errp)
     if (!disk_check_journal(backends, errp)) {
         return false;
     }
-    *obstacle = disk_obstacle(backends);
+    *obstacle = disk_obstacle(backends, standby);
     if (*obstacle) {
         disk_resume_in(POLL_MS);
         return true;
@@ -228,7 +247,7 @@ static void disk_resume_or_wait(void)
     const char *obstacle;
     SpeculationStorageError *report;
 
-    if (disk_resume(&obstacle, &error)) {
+    if (disk_resume(false, &obstacle, &error)) {
         return;
     }
     report = g_new(SpeculationStorageError, 1);
@@ -248,8 +267,9 @@ static void disk_release_unplugged(void)
 {
     Journal *journal = session_journal();
 
-    if (journal && (open_ids->len || journal_status(journal).fault.error ||
-                    !session_close(NULL))) {
+    if (journal &&
+        (open_ids->len || held || journal_status(journal).fault.error ||
+         !session_close(NULL))) {
         disk_resume_in(POLL_MS);
         return;
     }
@@ -279,7 +299,7 @@ static void disk_machine_done(Notifier *notifier, void *unused)
 
     disk_recover_at_start(&error_fatal);
     started = true;
-    disk_resume(&obstacle, &error_fatal);
+    disk_resume(false, &obstacle, &error_fatal);
 }
 
 /* Hooks */
@@ -294,6 +314,12 @@ bool spec_disk_suspend(const char *operation, Error **errp)
                    "%s is not possible during a speculation. Commit or fail "
                    "speculation %" PRIu64 " first",
                    operation, g_array_index(open_ids, uint64_t, 0));
+        return false;
+    }
+    if (held) {
+        error_setg(errp,
+                   "%s is not possible during replication. End that first",
+                   operation);
         return false;
     }
     if (!session_close(errp)) {
@@ -313,7 +339,7 @@ static bool disk_hotplug(Error **errp)
     }
     disk_choose_journal();
     return (!journal_path || recovery_run(journal_path, errp)) &&
-           disk_resume(&obstacle, errp);
+           disk_resume(false, &obstacle, errp);
 }
 
 bool spec_disk_attached(BlockBackend *blk, Error **errp)
@@ -361,20 +387,45 @@ void spec_disk_init(void)
     qemu_add_vm_change_state_handler(disk_vm_state_changed, NULL);
 }
 
-bool spec_disk_can_begin(Error **errp)
+/* Fails unless all disks are in a session, so that they can be @purpose. */
+static bool disk_require_session(bool standby, const char *purpose,
+                                 Error **errp)
 {
     const char *obstacle;
 
-    if (!disk_resume(&obstacle, errp)) {
+    if (!disk_resume(standby, &obstacle, errp)) {
         return false;
     }
     if (obstacle) {
-        error_setg(errp,
-                   "the disks cannot be rolled back while %s. Begin when "
-                   "that has ended",
-                   obstacle);
+        error_setg(
+            errp,
+            "the disks cannot be %s while %s. Try again when that has ended",
+            purpose, obstacle);
     }
     return !obstacle;
+}
+
+bool disks_hold(bool standby, Error **errp)
+{
+    if (disk_unplugged) {
+        error_setg(errp, "a disk is still being unplugged. Try again");
+        return false;
+    }
+    if (!disk_require_session(standby, "replicated", errp)) {
+        return false;
+    }
+    held = disks_list();
+    return true;
+}
+
+void disks_release(void)
+{
+    g_clear_pointer(&held, g_ptr_array_unref);
+}
+
+bool spec_disk_can_begin(Error **errp)
+{
+    return disk_require_session(false, "rolled back", errp);
 }
 
 void spec_disk_set_checkpointing(bool checkpointing)
@@ -431,6 +482,7 @@ void spec_disk_shutdown(void)
     Error *error = NULL;
 
     started = false;
+    spec_disk_stream_stop();
     spec_disk_abort(0);
     if (!session_close(&error)) {
         error_append_hint(&error, "The next start replays it.\n");
@@ -441,7 +493,7 @@ void spec_disk_shutdown(void)
 
 SpeculationJournalInfo *spec_disk_query(void)
 {
-    g_autoptr(GPtrArray) backends = disk_list_writable();
+    g_autoptr(GPtrArray) backends = disks_list();
 
     return session_journal() || backends->len
                ? session_query(journal_path ?: "")

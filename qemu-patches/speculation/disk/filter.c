@@ -52,7 +52,6 @@ typedef struct LooseFlush {
 
 static Stat64 current_mark;
 static unsigned early_reasons; /* atomic */
-static unsigned loose_flushes; /* atomic */
 
 static GMutex waiters_lock;
 static Waiter *waiters;
@@ -61,11 +60,6 @@ static unsigned wakes; /* atomic; written under waiters_lock */
 uint64_t filter_current_mark(void)
 {
     return stat64_get(&current_mark);
-}
-
-bool filter_has_loose_flushes(void)
-{
-    return qatomic_read(&loose_flushes);
 }
 
 void filter_wake(void)
@@ -320,8 +314,9 @@ static void coroutine_fn loose_flush_co_entry(void *opaque)
         image_io_co_flush(flush->io, flush->disk, loose_flush_report, flush);
     }
     filter_wake();
-    qatomic_dec(&loose_flushes);
     bdrv_dec_in_flight(flush->image);
+    qatomic_dec(&flush->io->loose);
+    aio_wait_kick();
     g_atomic_rc_box_release(flush);
 }
 
@@ -334,7 +329,7 @@ filter_co_flush_image(BlockDriverState *bs, int *result)
     bool done;
 
     *flush = (LooseFlush){ s->io, s->disk, bs->file->bs, FLUSH_RUNNING };
-    qatomic_inc(&loose_flushes);
+    qatomic_inc(&s->io->loose);
     bdrv_inc_in_flight(flush->image);
     qemu_coroutine_enter(qemu_coroutine_create(loose_flush_co_entry,
                                                g_atomic_rc_box_acquire(flush)));

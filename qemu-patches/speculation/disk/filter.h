@@ -15,9 +15,6 @@ BlockDriverState *filter_insert(BlockBackend *blk, ImageIO *io, uint32_t disk,
 /* Takes a drained filter out, ends the drain, and frees it.  Main loop. */
 void filter_remove(BlockBackend *blk, BlockDriverState *filter);
 
-/* Whether a flush that its guest no longer waits for is still running. */
-bool filter_has_loose_flushes(void);
-
 /* The mark of the latest flush that completed early.  Any thread. */
 uint64_t filter_current_mark(void);
 

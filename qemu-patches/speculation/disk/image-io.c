@@ -61,6 +61,27 @@ static int coroutine_fn GRAPH_RDLOCK image_io_co_zero(BdrvChild *child,
                        : 0;
 }
 
+/* Without discard=unmap, zeroing a hole would allocate it. */
+static int coroutine_fn GRAPH_RDLOCK
+image_io_co_zero_data(BdrvChild *child, int64_t start, int64_t end)
+{
+    int64_t length;
+
+    for (; start < end; start += length) {
+        int ret = bdrv_co_block_status_above(child->bs, NULL, start,
+                                             end - start, &length, NULL, NULL);
+
+        if (ret >= 0 && !(ret & BDRV_BLOCK_ZERO)) {
+            ret = image_io_co_zero(child, start, start + length,
+                                   BDRV_REQ_MAY_UNMAP);
+        }
+        if (ret < 0) {
+            return ret;
+        }
+    }
+    return 0;
+}
+
 /*
  * The guest has been reading zeroes from a discarded range.  They stay zeroes
  * wherever the image can have them without writing them all.
@@ -95,7 +116,9 @@ image_io_co_request(ImageIO *io, const JournalRequest *request)
     case JOURNAL_ZERO:
         return image_io_co_zero(child, start, end, 0);
     case JOURNAL_ZERO_UNMAP:
-        return image_io_co_zero(child, start, end, BDRV_REQ_MAY_UNMAP);
+        return io->keep_holes
+                   ? image_io_co_zero_data(child, start, end)
+                   : image_io_co_zero(child, start, end, BDRV_REQ_MAY_UNMAP);
     case JOURNAL_DISCARD:
         return image_io_co_discard(child, start, end);
     case JOURNAL_FLUSH:
@@ -108,26 +131,36 @@ image_io_co_request(ImageIO *io, const JournalRequest *request)
  * Starts in the main loop, where drains start too: none can come between the
  * check and the moment at which the request counts as in flight.
  */
-static void coroutine_fn image_io_co_entry(void *opaque)
+AioContext *coroutine_fn image_io_co_enter(ImageIO *io, uint32_t disk)
 {
-    Run *run = opaque;
-    JournalRequest *request = &run->requests[run->started++];
-    BlockDriverState *bs;
-    AioContext *home;
-
     for (;;) {
+        BlockDriverState *bs;
+
         bdrv_graph_co_rdlock();
-        bs = run->io->targets[request->disk].child->bs;
-        if (!qatomic_read(&bs->quiesce_counter) || run->io->ignore_drain) {
-            break;
+        bs = io->targets[disk].child->bs;
+        if (!qatomic_read(&bs->quiesce_counter) || io->ignore_drain) {
+            return bdrv_co_enter(bs);
         }
         bdrv_graph_co_rdunlock();
         qemu_co_sleep_ns(QEMU_CLOCK_REALTIME, DRAIN_POLL_NS);
     }
-    home = bdrv_co_enter(bs);
-    request->result = image_io_co_request(run->io, request);
-    bdrv_co_leave(bs, home);
+}
+
+void coroutine_fn image_io_co_leave(ImageIO *io, uint32_t disk,
+                                    AioContext *home)
+{
+    bdrv_co_leave(io->targets[disk].child->bs, home);
     bdrv_graph_co_rdunlock();
+}
+
+static void coroutine_fn image_io_co_entry(void *opaque)
+{
+    Run *run = opaque;
+    JournalRequest *request = &run->requests[run->started++];
+    AioContext *home = image_io_co_enter(run->io, request->disk);
+
+    request->result = image_io_co_request(run->io, request);
+    image_io_co_leave(run->io, request->disk, home);
 
     if (!--run->left) {
         qemu_sem_post(&run->done);

@@ -24,11 +24,22 @@ typedef struct ImageIO {
     ImageTarget *targets; /* by the journal's disk number */
     Journal *journal;     /* told of flushes; NULL during recovery */
     bool ignore_drain;    /* whoever drains them waits for these requests */
+    bool keep_holes;      /* do not zero what reads as zeroes */
+    unsigned
+        loose; /* atomic: coroutines that use it, and that nobody waits for */
 } ImageIO;
 
 /* The caller fills in the children. */
 ImageIO *image_io_new(unsigned disks);
 void image_io_free(ImageIO *io);
+
+/*
+ * Bracket I/O to an image from a coroutine of the main loop.  In between, it
+ * runs in the image's AioContext and holds the graph lock.
+ */
+AioContext *coroutine_fn image_io_co_enter(ImageIO *io, uint32_t disk);
+void coroutine_fn image_io_co_leave(ImageIO *io, uint32_t disk,
+                                    AioContext *home);
 
 /*
  * Flushes an image.  Unless it is NULL, @report is offered the result, and

@@ -7,7 +7,9 @@ system_ss.add(files(
   'image-io.c',
   'image.c',
   'inspect.c',
+  'receive.c',
   'recovery.c',
   'report.c',
   'session.c',
+  'stream.c',
 ))

@@ -52,6 +52,11 @@ static char *last_name;
 static uint64_t last_size;
 static JournalStatus last_status = { .next = 1 };
 
+ImageIO *session_io(void)
+{
+    return session ? session->io : NULL;
+}
+
 Journal *session_journal(void)
 {
     return session ? session->io->journal : NULL;
@@ -397,31 +402,49 @@ static void session_stop_workers(Session *s)
 {
     journal_stop(s->io->journal);
     AIO_WAIT_WHILE_UNLOCKED(NULL, qatomic_read(&s->workers) ||
-                                      filter_has_loose_flushes());
+                                      qatomic_read(&s->io->loose));
     qemu_thread_join(&s->syncer);
     qemu_thread_join(&s->write_back);
     last_status = journal_status(s->io->journal);
 }
 
-/* Until the journal is empty, or an attempt made since the start has failed. */
-static bool session_is_draining(Session *s, uint64_t failures,
-                                JournalStatus *status)
+typedef bool Goal(const JournalStatus *status);
+
+static bool session_is_synced(const JournalStatus *status)
+{
+    return status->durable == status->next;
+}
+
+static bool session_is_empty(const JournalStatus *status)
+{
+    return status->empty;
+}
+
+/* Until the goal is reached, or an attempt made since the start has failed. */
+static bool session_is_working(Session *s, Goal *goal, uint64_t failures,
+                               JournalStatus *status)
 {
     *status = journal_status(s->io->journal);
-    return !status->empty && !status->fault.permanent &&
+    return !goal(status) && !status->fault.permanent &&
            (status->failures == failures || !status->fault.error);
 }
 
-static bool session_drain(Session *s, Error **errp)
+static bool session_work_until(Session *s, Goal *goal, Error **errp)
 {
     JournalStatus status = journal_status(s->io->journal);
     uint64_t failures = status.failures;
 
     journal_set_draining(s->io->journal, true);
-    AIO_WAIT_WHILE_UNLOCKED(NULL, session_is_draining(s, failures, &status));
+    AIO_WAIT_WHILE_UNLOCKED(NULL,
+                            session_is_working(s, goal, failures, &status));
     journal_set_draining(s->io->journal, false);
-    return status.empty ||
+    return goal(&status) ||
            report_fault(session_file_of(s, &status.fault), &status.fault, errp);
+}
+
+bool session_sync(Error **errp)
+{
+    return session_work_until(session, session_is_synced, errp);
 }
 
 static void session_end(Session *s)
@@ -440,7 +463,7 @@ bool session_close(Error **errp)
         return true;
     }
     session_stop_guest(s);
-    if (!session_drain(s, errp)) {
+    if (!session_work_until(s, session_is_empty, errp)) {
         error_prepend(errp, "the journal cannot be drained: ");
         s->io->ignore_drain = false;
         session_resume_guest(s);

@@ -7,7 +7,7 @@
 #define SPECULATION_DISK_SESSION_H
 
 #include "qapi/qapi-types-speculation-disk.h"
-#include "speculation/core/journal.h"
+#include "speculation/disk/image-io.h"
 
 /*
  * Starts a session for @backends, an array of BlockBackend, in the drained or
@@ -16,13 +16,17 @@
  */
 bool session_open(const char *path, GPtrArray *backends, Error **errp);
 
-/* NULL between sessions. */
+/* Both are NULL between sessions. */
+ImageIO *session_io(void);
 Journal *session_journal(void);
 
 /* Of the current or last session, as markers have it; NULL before the first. */
 const char *session_name(void);
 
 bool session_has_backend(BlockBackend *blk);
+
+/* Waits until every write is durable.  None may be under way. */
+bool session_sync(Error **errp);
 
 /*
  * Drains the journal and ends the session, if there is one.  If storage fails,

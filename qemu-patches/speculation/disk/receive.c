@@ -1,0 +1,145 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/*
+ * The standby's disks.  What arrives takes the way of a guest's writes, and an
+ * epoch is a speculation that commits when all of it is in the journal.
+ */
+#include "qemu/osdep.h"
+
+#include "block/block-io.h"
+#include "block/block_int.h"
+#include "qapi/error.h"
+#include "speculation/disk-stream.h"
+#include "speculation/disk/disks.h"
+#include "speculation/disk/session.h"
+#include "system/block-backend.h"
+
+/* A standby has no speculations of its own. */
+#define EPOCH_ID 1
+#define POLL_US 1000
+
+static bool receiving;
+static bool hurried; /* atomic */
+
+bool spec_disk_receive_start(Error **errp)
+{
+    g_autoptr(GPtrArray) backends = disks_list();
+
+    qatomic_set(&hurried, false);
+    if (receiving) {
+        return true;
+    }
+    for (unsigned i = 0; i < backends->len; i++) {
+        GRAPH_RDLOCK_GUARD_MAINLOOP();
+
+        if (bdrv_activate(blk_bs(backends->pdata[i]), errp) < 0) {
+            return false;
+        }
+    }
+    receiving = disks_hold(true, errp);
+    if (receiving && session_io()) {
+        session_io()->keep_holes = true;
+    }
+    return receiving;
+}
+
+void spec_disk_receive_hurry(void)
+{
+    qatomic_set(&hurried, true);
+}
+
+/* Waits for room, also through a storage error that can be mended. */
+static JournalRoute receive_route(Journal *journal, const JournalRequest *write)
+{
+    for (;; g_usleep(POLL_US)) {
+        JournalStatus status = journal_status(journal);
+        bool may_wait = !qatomic_read(&hurried);
+        JournalRoute route;
+
+        if (status.full) {
+            /* It does not fit, so it cannot be all or nothing. */
+            journal_commit(journal, EPOCH_ID);
+        }
+        if (status.fault.permanent) {
+            return JOURNAL_ROUTE_REFUSE;
+        }
+        if (may_wait && status.fault.error) {
+            continue;
+        }
+        route = journal_route(journal, write, may_wait);
+        if (route != JOURNAL_ROUTE_WAIT) {
+            return route;
+        }
+    }
+}
+
+static bool receive_write(ImageIO *io, DiskWrite *change)
+{
+    bool has_data = change->action == JOURNAL_WRITE;
+    JournalRequest write = { change->action, change->disk };
+
+    for (uint64_t done = 0; done < change->length; done += write.length) {
+        JournalRoute route;
+
+        write.offset = change->offset + done;
+        write.length = change->length - done;
+        write.data = has_data ? change->data + done : NULL;
+        route = receive_route(io->journal, &write);
+        if (route == JOURNAL_ROUTE_REFUSE) {
+            return false;
+        }
+        if (route == JOURNAL_ROUTE_IMAGE) {
+            io->images.run(&io->images, &write, 1);
+            journal_wrote_image(io->journal, &write);
+            if (write.result >= 0) {
+                continue;
+            }
+        }
+        if (has_data) {
+            write.length = MIN(write.length, journal_max_write(io->journal));
+            write.data = g_memdup2(write.data, write.length);
+        }
+        journal_append(io->journal, &write);
+    }
+    return true;
+}
+
+bool spec_disk_receive(const GPtrArray *writes, bool whole, Error **errp)
+{
+    ImageIO *io = session_io();
+    bool ok = true;
+
+    if (!writes->len) {
+        return true;
+    }
+    if (whole) {
+        journal_begin(io->journal, EPOCH_ID);
+    }
+    for (unsigned i = 0; ok && i < writes->len; i++) {
+        ok = receive_write(io, writes->pdata[i]);
+    }
+    if (ok) {
+        journal_commit(io->journal, EPOCH_ID);
+    } else {
+        error_setg_errno(errp,
+                         journal_status(io->journal).fault.error ?: ENOSPC,
+                         "the standby's disks cannot be written");
+        journal_abort(io->journal, EPOCH_ID);
+    }
+    return ok;
+}
+
+bool spec_disk_receive_finish(Error **errp)
+{
+    if (!receiving) {
+        return true;
+    }
+    if (session_io()) {
+        if (!session_sync(errp)) {
+            return false;
+        }
+        session_io()->keep_holes = false;
+    }
+    receiving = false;
+    disks_release();
+    return true;
+}
