@@ -60,6 +60,7 @@ class Samples:
     seconds: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     memory: list[int] = field(default_factory=list)
     pages_copied: list[int] = field(default_factory=list)
+    pages_restored: list[int] = field(default_factory=list)
 
     @contextmanager
     def timing(self, name: str) -> Iterator[None]:
@@ -126,6 +127,7 @@ def speculation_round(vm: LabVM, pages: int, samples: Samples) -> None:
     samples.seconds["pause"].append(status.pause.last)
     samples.seconds["rollback"].append(status.rollback.last)
     samples.pages_copied.append(status.pause.last_pages)
+    samples.pages_restored.append(status.rollback.last_pages)
 
 
 def snapshot_round(vm: LabVM, pages: int, samples: Samples) -> None:
@@ -178,7 +180,8 @@ def describe(point: Point, ours: Samples, peer: Samples) -> dict[str, object]:
         "ram_mib": point.ram_mib,
         "held_mib": point.ram_mib // 2,
         "dirty_pages": point.dirty_pages,
-        "pages_copied_by_begin": statistics.median_low(ours.pages_copied),
+        "pages_copied_in_pause": statistics.median_low(ours.pages_copied),
+        "pages_restored": statistics.median_low(ours.pages_restored),
         **ours.summary(),
         **peer.summary(),
         "host_memory_mib": {

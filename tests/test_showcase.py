@@ -40,5 +40,5 @@ def test_checkpoint_benchmark_writes_its_ratios(tmp_path):
     assert {"begin_vs_savevm", "fail_vs_loadvm"} <= result["ratios"].keys()
     for point in result["details"]["points"]:
         # What is measured must include the pages and the memory that the guest uses.
-        assert point["pages_copied_by_begin"] >= point["dirty_pages"]
+        assert point["pages_restored"] >= point["dirty_pages"]
         assert min(point["host_memory_mib"].values()) > point["held_mib"]
