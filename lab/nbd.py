@@ -18,6 +18,8 @@ def client_options(address: Path) -> dict[str, object]:
 def serve(image: Path, address: Path, environment: Mapping[str, str]) -> Iterator[None]:
     """Export a raw image. The server is killed at the end, so that it syncs nothing."""
     command = ["qemu-nbd", "--persistent", "--shared=4", "--discard=unmap", "--format=raw"]
+    # Through the page cache, it would fail every flush after the first that failed.
+    command.append("--cache=none")
     # Socket activation, so that clients need not wait for the server to be ready.
     activate = 'LISTEN_FDS=1 LISTEN_PID=$$ exec "$@" 3<&0 </dev/null'
     with socket.socket(socket.AF_UNIX) as listener:

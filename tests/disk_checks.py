@@ -51,6 +51,14 @@ def start_and_quit(rig):
         vm.quit()
 
 
+def allocate(rig, history):
+    """Fills the images. Otherwise a write to qcow2 may itself wait for a sync of metadata."""
+    with rig.run(None) as stock:
+        for disk in range(len(rig.drives)):
+            stock.client.run(history.fill(disk))
+        stock.vm.quit()
+
+
 def crash(rig, seed=0):
     """Leaves acknowledged writes that only the journal has, and returns their history."""
     history = rig.history(seed)

@@ -70,7 +70,8 @@ def test_a_backup_while_the_guest_writes(rig, tmp_path):
         job = {"job-id": "job", "device": "disk1", "target": "target", "sync": "full", "speed": 1}
         guest.vm.qmp("blockdev-backup", job)
         at_start = history.state()[1]
-        guest.client.run(history.extend(30))
+        # No discards: as in stock QEMU, a job's own filter may ignore them.
+        guest.client.run(history.flushed_writes(30, sectors=64))
         assert refusal(guest.vm.begin)
         guest.vm.qmp("block-job-set-speed", {"device": "job", "speed": 0})
         assert "error" not in guest.vm.wait_event("BLOCK_JOB_COMPLETED").data
@@ -87,7 +88,7 @@ def test_a_mirror_to_a_new_image(rig, tmp_path):
         job = {"job-id": "job", "device": "disk0", "target": "target", "sync": "full"}
         guest.vm.qmp("blockdev-mirror", job)
         guest.vm.wait_event("BLOCK_JOB_READY")
-        guest.client.run(history.extend(30))
+        guest.client.run(history.flushed_writes(30, sectors=64))
         guest.vm.qmp("job-complete", {"id": "job"})
         assert "error" not in guest.vm.wait_event("BLOCK_JOB_COMPLETED").data
         assert_xsync_goes_on(rig, guest, history)

@@ -10,6 +10,7 @@ from disk_checks import (
     EVERY_BUS,
     FILE_AND_NBD,
     MIB,
+    allocate,
     assert_same,
     wait_for_images,
     with_and_without_xsync,
@@ -62,6 +63,26 @@ def test_after_fail_guest_and_images_equal_the_checkpoint(make_rig, drives):
         guest.vm.quit()
     assert_same(rig.images(), history.state())
     rig.check_images()
+
+
+def test_a_rollback_restores_the_cache_mode_of_every_disk(make_rig):
+    """A guest sends no flushes to a disk that it takes for write-through."""
+
+    def write_back(vm):
+        return [disk["inserted"]["cache"]["writeback"] for disk in vm.qmp("query-block")]
+
+    rig = make_rig(*EVERY_BUS)
+    with rig.run({}) as guest:
+        modes = [drive.cache == "writeback" for drive in rig.drives]
+        assert write_back(guest.vm) == modes
+        with guest.vm.speculate() as attempt:
+            guest.vm.agent.run(
+                "for mode in /sys/block/*/cache_type /sys/class/scsi_disk/*/cache_type; "
+                "do echo write back >$mode; done"
+            )
+            assert all(write_back(guest.vm))
+            attempt.fail()
+        assert write_back(guest.vm) == modes
 
 
 @pytest.mark.parametrize("verb", ["discard", "zero"])
@@ -198,6 +219,7 @@ def test_a_reply_after_a_flush_waits_for_the_durable_commit(rig, storage, proper
 def test_a_checkpoint_does_not_wait_for_a_stalled_flush(make_rig, storage, disk, outcome):
     rig = make_rig(*FILE_AND_NBD)
     history = rig.history()
+    allocate(rig, history)
     with rig.run({}) as guest:
         with storage.stalled_syncs():
             guest.client.send([*history.add(Step([history.write(disk)])), Say("flushed")])

@@ -4,7 +4,7 @@
 import time
 
 import pytest
-from disk_checks import EVERY_BUS, MIB, XSYNC, assert_same, wait_for_images
+from disk_checks import EVERY_BUS, MIB, XSYNC, allocate, assert_same, wait_for_images
 from observe import QUIET, assert_held, event_names
 
 from lab import powercut
@@ -30,12 +30,13 @@ def test_flush_fua_and_write_through_hold_the_reply_on_every_bus(make_rig, stora
         steps = [Step([history.write(disk, 0)], flush=drive.cache != "writethrough")]
         steps += [Step([history.write(disk, 8, fua=True)], flush=False)]
         for step in steps:
+            print(drive, step)
             with rig.run(XSYNC) as guest:
                 assert_same([guest.control.read(disk)], [history.state()[disk]])
                 with storage.stalled_syncs():
                     guest.client.send([*history.add(step), Say("durable")])
                     assert_held(guest.vm, "client", guest.client.channel)
-                assert guest.client.channel.receive() == "durable", (drive, step)
+                assert guest.client.channel.receive() == "durable"
                 rig.cut(guest)
     assert_same(rig.disks_after_restart(), history.state())
 
@@ -137,7 +138,9 @@ def test_write_back_merges_overwritten_blocks(rig, storage):
         assert storage.counters(IMAGES).written_bytes - before < 50 * 4096
 
 
-def test_a_stalled_write_back_stalls_neither_guest_nor_replies(rig, storage):
+def test_a_stalled_write_back_stalls_neither_guest_nor_replies(make_rig, storage):
+    # Not qcow2, which in any QEMU holds up reads while it syncs its own metadata.
+    rig = make_rig(Drive(), Drive("nbd"))
     history = rig.history()
     with rig.run(XSYNC) as guest, storage.stalled_syncs(IMAGES):
         guest.client.run(history.flushed_writes(80, sectors=128))
@@ -152,6 +155,7 @@ def test_a_stalled_write_back_stalls_neither_guest_nor_replies(rig, storage):
 @pytest.mark.parametrize("disk", [0, 1], ids=["raw", "qcow2"])
 def test_large_writes_go_straight_to_the_image_whose_flush_is_then_owed(rig, storage, disk):
     history = rig.history()
+    allocate(rig, history)
     with rig.run(XSYNC) as guest:
         before = storage.counters(JOURNAL).written_bytes
         with storage.stalled_syncs(IMAGES):
