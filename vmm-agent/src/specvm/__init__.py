@@ -4,13 +4,32 @@
 The names listed here are the whole public interface; see docs/python.md.
 """
 
-from specvm.errors import CommandError, Error, MonitorError
+from specvm.errors import (
+    ArbiterError,
+    CommandError,
+    Error,
+    MonitorError,
+    ReplicationError,
+    SupersededError,
+)
 from specvm.monitor import Event
-from specvm.status import Channel, Journal, Mark, Memory, OpenSpeculation, Status, Timing
+from specvm.status import (
+    Channel,
+    Journal,
+    Mark,
+    Memory,
+    OpenSpeculation,
+    Replication,
+    ReplicationCounters,
+    Status,
+    SyncProgress,
+    Timing,
+)
 from specvm.vm import VM, Speculation, connect
 
 __all__ = [
     "VM",
+    "ArbiterError",
     "Channel",
     "CommandError",
     "Error",
@@ -20,8 +39,13 @@ __all__ = [
     "Memory",
     "MonitorError",
     "OpenSpeculation",
+    "Replication",
+    "ReplicationCounters",
+    "ReplicationError",
     "Speculation",
     "Status",
+    "SupersededError",
+    "SyncProgress",
     "Timing",
     "connect",
 ]

@@ -7,7 +7,8 @@ from typing import NoReturn
 
 import click
 
-from specvm.errors import Error
+from specvm import replication_cli
+from specvm.errors import Error, SupersededError
 from specvm.journal_cli import journal
 from specvm.report import format_status
 from specvm.units import parse_duration
@@ -81,7 +82,8 @@ def status(domain: str, as_json: bool) -> None:
             click.echo(format_status(vm.status()))
 
 
-cli.add_command(journal)
+for command in (journal, *replication_cli.COMMANDS):
+    cli.add_command(command)
 
 
 def _exit(message: str, code: int) -> NoReturn:
@@ -90,7 +92,7 @@ def _exit(message: str, code: int) -> NoReturn:
 
 
 def main() -> None:
-    """Exit with 0 on success, 1 on an error and 2 on wrong usage."""
+    """Exit with 0 on success, 1 on an error, 2 on wrong usage and 3 if the other side won."""
     try:
         sys.exit(cli(prog_name="specvm", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:
@@ -103,5 +105,7 @@ def main() -> None:
         _exit(error.format_message(), error.exit_code)
     except click.Abort:
         _exit("interrupted", 130)
+    except SupersededError as error:
+        _exit(str(error), 3)
     except Error as error:
         _exit(str(error), 1)

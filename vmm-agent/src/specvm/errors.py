@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""What the library raises. Every message is one line that names the VM."""
+"""What the library raises. Every message is one line that names the VM or the arbiter."""
 
 
 class Error(Exception):
@@ -12,3 +12,19 @@ class MonitorError(Error):
 
 class CommandError(Error):
     """QEMU refused a command."""
+
+
+class DisconnectedError(MonitorError):
+    """QEMU closed the connection, as it does when it exits."""
+
+
+class ReplicationError(Error):
+    """A sync failed, or it is not known to be safe for this side to go on alone."""
+
+
+class ArbiterError(Error):
+    """The arbiter is misnamed or gave no verdict. A claim may still have reached it."""
+
+
+class SupersededError(Error):
+    """The other side has won the session. This one must never run on its present disks."""

@@ -11,7 +11,7 @@ from typing import Any, Protocol, cast
 
 from qemu.qmp import ConnectError, ExecuteError, Message, QMPClient, QMPError, Runstate
 
-from specvm.errors import CommandError, MonitorError
+from specvm.errors import CommandError, DisconnectedError, MonitorError
 
 # A caller that never reads events must not grow without bound.
 _UNREAD_EVENTS = 10_000
@@ -28,6 +28,9 @@ class Event:
 
 class Monitor(Protocol):
     """What a VM needs of a connection, whatever carries it."""
+
+    @property
+    def name(self) -> str: ...
 
     def execute(self, command: str, arguments: Mapping[str, object] | None) -> Any: ...
 
@@ -57,6 +60,10 @@ class SocketMonitor:
             self.close()
             raise
 
+    @property
+    def name(self) -> str:
+        return self._path
+
     def execute(self, command: str, arguments: Mapping[str, object] | None) -> Any:
         self._require_open()
         return self._loop.run_until_complete(self._execute(command, arguments))
@@ -80,7 +87,7 @@ class SocketMonitor:
             raise MonitorError(f"{self._path}: the connection is closed. Connect again.")
 
     def _lost(self) -> MonitorError:
-        return MonitorError(f"{self._path}: QEMU closed the connection. See if it still runs.")
+        return DisconnectedError(f"{self._path}: QEMU closed the connection. See if it still runs.")
 
     def _take_event(self, message: Message) -> bool:
         event = cast(Mapping[str, Any], message)

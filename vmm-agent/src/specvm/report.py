@@ -3,8 +3,14 @@
 
 from collections.abc import Iterator
 
-from specvm.status import Channel, Status, Timing
+from specvm.status import Channel, Replication, Status, SyncProgress, Timing
 from specvm.units import format_duration, format_size
+
+_STATE_NOTES = {
+    "lost": ", output is held until 'specvm unprotect'",
+    "deposed": ", the standby has taken over",
+    "unconfirmed": ", the other side may be running; the guest waits for 'specvm unprotect'",
+}
 
 
 def format_status(status: Status) -> str:
@@ -33,6 +39,33 @@ def _rows(status: Status) -> Iterator[tuple[str, str]]:
     if journal := status.journal:
         used, size = format_size(journal.used), format_size(journal.size)
         yield "journal", f"{journal.path}, {used} of {size} used"
+    yield from _replication_rows(status.replication)
+
+
+def _replication_rows(now: Replication) -> Iterator[tuple[str, str]]:
+    yield "replica", _replication_state(now)
+    if now.session:
+        on_loss = f", on-loss={now.on_loss}" if now.on_loss else ""
+        yield "session", f"{now.session}, as {now.role}{on_loss}"
+    if now.uri or now.error:
+        where, why = f", {now.uri}" if now.uri else "", f": {now.error}" if now.error else ""
+        yield "link", now.link + where + why
+    if now.counters and now.counters.epochs:
+        age = "" if now.epoch_age is None else f", last {format_duration(now.epoch_age)} ago"
+        raw, wire = format_size(now.counters.raw_bytes), format_size(now.counters.wire_bytes)
+        yield "epochs", f"{now.counters.epochs}{age}, {raw} sent as {wire}"
+
+
+def _replication_state(now: Replication) -> str:
+    if now.sync:
+        return f"{now.state}, {format_progress(now.sync)}"
+    if now.state == "standby":
+        return "standby, " + ("can take over" if now.synced else "has no whole epoch yet")
+    return now.state + _STATE_NOTES.get(now.state, "")
+
+
+def format_progress(sync: SyncProgress) -> str:
+    return f"{format_size(sync.remaining)} of {format_size(sync.total)} to go"
 
 
 def _held(channel: Channel) -> str:

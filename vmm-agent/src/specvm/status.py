@@ -67,6 +67,42 @@ class Journal:
 
 
 @dataclass(frozen=True)
+class SyncProgress:
+    """How much of RAM and disks the first sync has yet to send, about."""
+
+    remaining: int
+    total: int
+
+
+@dataclass(frozen=True)
+class ReplicationCounters:
+    """Totals of one session. `raw_bytes`, of which `ram_bytes` are RAM, became `wire_bytes`."""
+
+    epochs: int
+    raw_bytes: int
+    ram_bytes: int
+    wire_bytes: int
+    pause: float
+
+
+@dataclass(frozen=True)
+class Replication:
+    """The VM's part in replication. In state "off" the rest tells of the last session."""
+
+    state: str
+    role: str | None
+    session: str | None
+    on_loss: str | None
+    link: str
+    uri: str | None
+    synced: bool
+    epoch_age: float | None
+    sync: SyncProgress | None
+    counters: ReplicationCounters | None
+    error: str | None
+
+
+@dataclass(frozen=True)
 class Status:
     xsync: bool
     rollback_enabled: bool
@@ -81,6 +117,7 @@ class Status:
     resets: int
     memory: Memory
     journal: Journal | None
+    replication: Replication
 
 
 def parse_status(info: Mapping[str, Any]) -> Status:
@@ -103,6 +140,34 @@ def parse_status(info: Mapping[str, Any]) -> Status:
         resets=info["resets"],
         memory=Memory(memory["copy-on-write"], memory["private-bytes"], memory["layer-bytes"]),
         journal=Journal(journal["path"], journal["size"], journal["used"]) if journal else None,
+        replication=parse_replication(info.get("replication", {"state": "off"})),
+    )
+
+
+def parse_replication(info: Mapping[str, Any]) -> Replication:
+    sync, counters = info.get("sync"), info.get("counters")
+    return Replication(
+        state=info["state"],
+        role=info.get("role"),
+        session=info.get("session"),
+        on_loss=info.get("on-loss"),
+        link=info.get("link", "none"),
+        uri=info.get("uri"),
+        synced=info.get("synced", False),
+        epoch_age=info["epoch-age-ms"] / 1e3 if "epoch-age-ms" in info else None,
+        sync=SyncProgress(sync["remaining"], sync["total"]) if sync else None,
+        counters=_parse_counters(counters) if counters else None,
+        error=info.get("error"),
+    )
+
+
+def _parse_counters(info: Mapping[str, Any]) -> ReplicationCounters:
+    return ReplicationCounters(
+        epochs=info["epochs"],
+        raw_bytes=info["raw-bytes"],
+        ram_bytes=info["ram-bytes"],
+        wire_bytes=info["wire-bytes"],
+        pause=info["pause-ns"] / 1e9,
     )
 
 

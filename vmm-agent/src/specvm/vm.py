@@ -2,13 +2,16 @@
 """A running VM and its speculations."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, Self
 
+from specvm import failover, replication
+from specvm.arbiter import open_arbiter
 from specvm.errors import Error, MonitorError
 from specvm.monitor import Event, Monitor, SocketMonitor
-from specvm.status import Status, parse_status
+from specvm.status import Status, SyncProgress, parse_status
+from specvm.supervisor import Supervisor
 
 Input = Literal["replay", "drop"]
 
@@ -95,6 +98,60 @@ class VM:
                 attempt.commit()
         finally:
             self._undecided.discard(attempt.id)
+
+    def standby(
+        self, uri: str, *, tls_creds: str | None = None, tls_authz: str | None = None
+    ) -> str:
+        """Listen for a primary, whose first sync overwrites the disks. Needs -incoming defer.
+
+        Returns `uri`, with a port of 0 filled in.
+        """
+        return replication.listen(self._monitor, uri, tls_creds, tls_authz)
+
+    def replicate(
+        self,
+        uri: str,
+        *,
+        on_loss: replication.OnLoss = "continue",
+        link_timeout: float | None = None,
+        tls_creds: str | None = None,
+        tls_hostname: str | None = None,
+        progress: Callable[[SyncProgress], object] | None = None,
+    ) -> None:
+        """Sync the standby that listens at `uri`, and return once the VM is protected.
+
+        If this is interrupted, the sync goes on; `unprotect` ends it.
+        """
+        replication.start(self._monitor, uri, on_loss, link_timeout, tls_creds, tls_hostname)
+        replication.await_protection(self._monitor, progress)
+
+    def unprotect(self, *, arbiter: str | None = None, peer: "VM | None" = None) -> None:
+        """Go on without the standby: end replication, or let a VM that waits go on.
+
+        If the standby may have taken over, the `arbiter` or the `peer` itself is asked
+        first. With neither, the caller vouches that it has not, and never will.
+        """
+        if arbiter is not None and peer is not None:
+            raise ValueError("ask an arbiter or the peer, not both")
+        failover.unprotect(
+            self._monitor,
+            None if arbiter is None else open_arbiter(arbiter),
+            None if peer is None else peer._monitor,
+        )
+
+    def takeover(self, *, arbiter: str | None = None) -> None:
+        """Run this standby from its last whole epoch, after winning at the `arbiter`.
+
+        With no arbiter, the caller vouches that the primary does not go on.
+        """
+        failover.takeover(self._monitor, None if arbiter is None else open_arbiter(arbiter))
+
+    def supervise(self, arbiter: str) -> None:
+        """Fail over automatically, on either side, until QEMU exits.
+
+        If the other side wins, this ends QEMU and raises `SupersededError`.
+        """
+        Supervisor(self._monitor, open_arbiter(arbiter)).run()
 
     def status(self) -> Status:
         """What is open, what is held and why, and what it has cost."""

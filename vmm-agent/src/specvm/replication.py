@@ -1,0 +1,69 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Setting up replication. failover.py ends it."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Literal
+
+from specvm.errors import ReplicationError
+from specvm.monitor import Monitor
+from specvm.status import Replication, SyncProgress, parse_status
+
+OnLoss = Literal["continue", "wait"]
+
+# Waiting for events instead would take them from the caller's `next_event`.
+POLL_INTERVAL = 0.05
+
+_SHORTEST_LINK_TIMEOUT = 0.1
+_LONGEST_LINK_TIMEOUT = 3600
+
+
+def check_link_timeout(seconds: float) -> float:
+    if not _SHORTEST_LINK_TIMEOUT <= seconds <= _LONGEST_LINK_TIMEOUT:
+        raise ValueError(f"a link's timeout must be from 100 ms to 1 hour, not {seconds:g} s")
+    return seconds
+
+
+def query(monitor: Monitor) -> Replication:
+    return parse_status(monitor.execute("query-speculation", None)).replication
+
+
+def listen(monitor: Monitor, uri: str, tls_creds: str | None, tls_authz: str | None) -> str:
+    arguments = {"uri": uri, "tls-creds": tls_creds, "tls-authz": tls_authz}
+    monitor.execute("speculation-standby", _given(arguments))
+    return query(monitor).uri or uri
+
+
+def start(
+    monitor: Monitor,
+    uri: str,
+    on_loss: OnLoss,
+    link_timeout: float | None,
+    tls_creds: str | None,
+    tls_hostname: str | None,
+) -> None:
+    arguments: dict[str, object] = {
+        "uri": uri,
+        "on-loss": on_loss,
+        "tls-creds": tls_creds,
+        "tls-hostname": tls_hostname,
+    }
+    if link_timeout is not None:
+        arguments["timeout-ms"] = round(check_link_timeout(link_timeout) * 1000)
+    monitor.execute("speculation-replicate", _given(arguments))
+
+
+def await_protection(monitor: Monitor, progress: Callable[[SyncProgress], object] | None) -> None:
+    while (now := query(monitor)).state == "syncing":
+        if progress and now.sync:
+            progress(now.sync)
+        time.sleep(POLL_INTERVAL)
+    if now.state != "protected":
+        raise ReplicationError(
+            f"{monitor.name}: the first sync ended in state {now.state}: "
+            f"{(now.error or 'it was called off').rstrip('.')}. See the status of both sides."
+        )
+
+
+def _given(arguments: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for name, value in arguments.items() if value is not None}
