@@ -57,6 +57,13 @@ typedef struct Round {
     uint64_t durable;
 } Round;
 
+/* How many early flushes the guest makes between one output and the next. */
+typedef struct Rhythm {
+    unsigned flushes; /* since the last output */
+    unsigned before;  /* the last output */
+    unsigned repeats; /* of that number in a row */
+} Rhythm;
+
 typedef struct Worker {
     GCond wake;
     JournalFault fault;
@@ -92,6 +99,8 @@ struct Journal {
 
     uint64_t streak; /* bytes written since the last guest flush */
 
+    Rhythm rhythm;
+
     DiskQueue *stream;     /* for a standby, or NULL */
     uint64_t stream_first; /* sequence number */
 
@@ -110,6 +119,8 @@ struct Journal {
     Round round;
     bool round_open;
     int64_t receipt_at;
+    uint64_t
+        filled; /* the syncer's own: no hole is left before this position */
     uint8_t *buffer; /* the syncer's own: one batch */
 
     Worker write_back;

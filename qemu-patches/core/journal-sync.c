@@ -18,6 +18,8 @@
 /* With the time that a round takes, this keeps the promise of 5 s. */
 #define SYNC_DELAY (4 * G_TIME_SPAN_SECOND)
 #define RECEIPT_DELAY (20 * G_TIME_SPAN_MILLISECOND)
+#define FILL_BYTES JOURNAL_MIB
+#define FILL_FOR_ROUNDS_BELOW (FILL_BYTES / 16)
 
 static uint64_t sync_room(Journal *j, uint64_t position)
 {
@@ -209,6 +211,30 @@ static bool sync_write_batch(Journal *j, const JournalBatch *batch,
                          JOURNAL_ITSELF, JOURNAL_OP_WRITE, fault);
 }
 
+/*
+ * Syncing a block that was a hole makes the host's file system commit its own
+ * journal too.  So in the first lap, small rounds pay that once for many.
+ */
+static void sync_fill_ahead(Journal *j)
+{
+    JournalFile *file = j->options.file;
+    uint64_t start = j->round.head, offset = JOURNAL_RING_OFFSET + start;
+    size_t length;
+
+    if (!file->next_data || start >= j->capacity || start < j->filled ||
+        start - j->head >= FILL_FOR_ROUNDS_BELOW) {
+        return;
+    }
+    length = MIN(j->capacity - start, FILL_BYTES);
+    j->filled = start + length;
+    /* The first block may hold a receipt of an earlier session. */
+    if (file->next_data(file, offset + JOURNAL_BLOCK) >= offset + length) {
+        memset(j->buffer, 0, length);
+        /* Nothing depends on it. */
+        file->write(file, j->buffer, length, offset);
+    }
+}
+
 /* Needs no lock: only the syncer changes what it reads. */
 static bool sync_write_round(Journal *j, JournalFault *fault)
 {
@@ -232,6 +258,9 @@ static bool sync_write_round(Journal *j, JournalFault *fault)
         !journal_write_header(j->options.file, &j->storing, round->header_copy,
                               fault)) {
         return false;
+    }
+    if (round->batches->len) {
+        sync_fill_ahead(j);
     }
     return journal_sync_file(j->options.file, fault);
 }

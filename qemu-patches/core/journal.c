@@ -18,6 +18,9 @@
  */
 #define STREAK_BYTES (2 * JOURNAL_MIB)
 
+/* See journal_note_output(). */
+#define RHYTHM_REPEATS 4
+
 /* See journal_should_settle(). */
 #define SETTLE_DELAY (2 * G_TIME_SPAN_SECOND)
 #define SETTLE_BYTES (8 * JOURNAL_MIB)
@@ -492,10 +495,13 @@ uint64_t journal_flush(Journal *j, bool *image_suffices)
 void journal_acknowledge(Journal *j, uint64_t mark)
 {
     g_autoptr(GMutexLocker) locked = g_mutex_locker_new(&j->lock);
+    Rhythm *rhythm = &j->rhythm;
+    bool reply_is_due = ++rhythm->flushes == rhythm->before &&
+                        rhythm->repeats >= RHYTHM_REPEATS;
 
     j->counters.early_flushes++;
     j->acknowledged = MAX(j->acknowledged, mark);
-    if (j->options.eager || !j->options.xsync) {
+    if (j->options.eager || !j->options.xsync || reply_is_due) {
         journal_want(j, mark);
     } else if (j->syncer.since == JOURNAL_NEVER && mark > j->durable) {
         g_cond_signal(&j->syncer.wake);
@@ -507,6 +513,20 @@ void journal_hurry(Journal *j, uint64_t mark)
     g_autoptr(GMutexLocker) locked = g_mutex_locker_new(&j->lock);
 
     journal_want(j, mark);
+}
+
+void journal_note_output(Journal *j)
+{
+    g_autoptr(GMutexLocker) locked = g_mutex_locker_new(&j->lock);
+    Rhythm *rhythm = &j->rhythm;
+
+    if (rhythm->flushes) {
+        rhythm->repeats = rhythm->flushes == rhythm->before
+                              ? MIN(rhythm->repeats + 1, RHYTHM_REPEATS)
+                              : 0;
+        rhythm->before = rhythm->flushes;
+        rhythm->flushes = 0;
+    }
 }
 
 void journal_image_flush_begin(Journal *j, uint32_t disk)

@@ -145,6 +145,12 @@ void journal_acknowledge(Journal *journal, uint64_t mark);
 void journal_hurry(Journal *journal, uint64_t mark);
 
 /*
+ * The VM has produced output, held or not.  A guest that keeps answering after
+ * the same number of flushes has its sync started at the last of them.
+ */
+void journal_note_output(Journal *journal);
+
+/*
  * Bracket every flush of an image, one at a time for each disk.  @reported says
  * that a guest gets the result.  If none does, a failure loses for good what
  * went straight to the image.  Returns false if there was such data; all else

@@ -327,6 +327,32 @@ static void test_workers_keep_up_on_threads(const void *xsync)
     }
 }
 
+static void test_a_steady_guest_is_synced_before_it_answers(void)
+{
+    g_autoptr(SimStorage) s = sim_storage_new(DISK_BYTES);
+    Journal *journal = sim_storage_start(s, MIB, true, note_change);
+    GThread *syncer = g_thread_new("syncer", run_syncer, journal);
+    int64_t began = g_get_monotonic_time();
+
+    for (unsigned reply = 0; reply < 50; reply++) {
+        uint64_t mark;
+
+        write_block(s, 0, 1, false);
+        flush_early(journal);
+        write_block(s, 1, 1, false);
+        mark = flush_early(journal);
+        if (reply < 5) {
+            journal_hurry(journal, mark);
+        }
+        await_durable(journal, mark, false);
+        journal_note_output(journal);
+    }
+    /* By the clock alone, each would have waited 4 s. */
+    g_assert_cmpint(g_get_monotonic_time() - began, <, G_TIME_SPAN_MINUTE);
+    journal_stop(journal);
+    g_thread_join(syncer);
+}
+
 int main(int argc, char **argv)
 {
     g_test_init(&argc, &argv, NULL);
@@ -353,5 +379,7 @@ int main(int argc, char **argv)
                          test_workers_keep_up_on_threads);
     g_test_add_data_func("/journal/threads/honest", NULL,
                          test_workers_keep_up_on_threads);
+    g_test_add_func("/journal/threads/rhythm",
+                    test_a_steady_guest_is_synced_before_it_answers);
     return g_test_run();
 }

@@ -366,6 +366,18 @@ void spec_disk_detaching(BlockBackend *blk)
 
 /* The disk source */
 
+static uint64_t disk_current(void)
+{
+    static uint64_t last;
+    uint64_t mark = filter_current_mark();
+
+    if (mark != last && session_journal()) {
+        journal_note_output(session_journal());
+    }
+    last = mark;
+    return mark;
+}
+
 static void disk_hurry(uint64_t mark)
 {
     if (session_journal()) {
@@ -375,7 +387,7 @@ static void disk_hurry(uint64_t mark)
 
 void spec_disk_init(void)
 {
-    static const SpecSource source = { filter_current_mark, disk_hurry };
+    static const SpecSource source = { disk_current, disk_hurry };
     static Notifier machine_done = { .notify = disk_machine_done };
 
     open_ids = g_array_new(FALSE, FALSE, sizeof(uint64_t));

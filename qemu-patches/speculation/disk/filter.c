@@ -414,6 +414,15 @@ static void filter_child_perm(BlockDriverState *bs, BdrvChild *child,
     }
 }
 
+/* For qemu-io: block_resize suspends the journal, and does not come here. */
+static int coroutine_fn filter_co_truncate(BlockDriverState *bs, int64_t offset,
+                                           bool exact, PreallocMode prealloc,
+                                           BdrvRequestFlags flags, Error **errp)
+{
+    error_setg(errp, "the journal knows this disk's size. Use block_resize");
+    return -ENOTSUP;
+}
+
 static BlockDriver filter_driver = {
     .format_name = "speculation",
     .instance_size = sizeof(Filter),
@@ -427,6 +436,7 @@ static BlockDriver filter_driver = {
     .bdrv_co_pwrite_zeroes = filter_co_pwrite_zeroes,
     .bdrv_co_pdiscard = filter_co_pdiscard,
     .bdrv_co_flush = filter_co_flush,
+    .bdrv_co_truncate = filter_co_truncate,
 };
 
 BlockDriverState *spec_disk_image_of(BlockDriverState *bs)
@@ -490,13 +500,13 @@ BlockDriverState *filter_insert(BlockBackend *blk, ImageIO *io, uint32_t disk,
     return bs;
 }
 
-void filter_remove(BlockBackend *blk, BlockDriverState *filter)
+void filter_remove(BlockDriverState *filter)
 {
     Filter *s = filter->opaque;
-    BlockDriverState *image = s->io->targets[s->disk].child->bs;
 
     s->io = NULL;
-    blk_replace_bs(blk, image, &error_abort);
+    /* A node that was added on top of a drive's name has it as a child too. */
+    bdrv_drop_filter(filter, &error_abort);
     bdrv_drained_end(filter);
     bdrv_unref(filter);
 }

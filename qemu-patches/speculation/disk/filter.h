@@ -13,7 +13,7 @@ BlockDriverState *filter_insert(BlockBackend *blk, ImageIO *io, uint32_t disk,
                                 Error **errp);
 
 /* Takes a drained filter out, ends the drain, and frees it.  Main loop. */
-void filter_remove(BlockBackend *blk, BlockDriverState *filter);
+void filter_remove(BlockDriverState *filter);
 
 /* The mark of the latest flush that completed early.  Any thread. */
 uint64_t filter_current_mark(void);

@@ -13,14 +13,29 @@
 /* Where block/file-posix.c locks an image that it may write to. */
 #define WRITE_LOCK_BYTE 101
 
+/* Where relative names on the command line start; -daemonize leaves it. */
+static char *start_folder;
+
+static void __attribute__((constructor)) image_note_start_folder(void)
+{
+    start_folder = g_get_current_dir();
+}
+
 /* The real path if @bs is a regular file that has a name, or NULL. */
 static char *image_file_path(BlockDriverState *bs)
 {
-    if (!bs->drv || strcmp(bs->drv->format_name, "file") ||
-        !g_file_test(bs->filename, G_FILE_TEST_IS_REGULAR)) {
+    g_autofree char *from_start = NULL;
+    const char *path = bs->filename;
+
+    if (!bs->drv || strcmp(bs->drv->format_name, "file")) {
         return NULL;
     }
-    return realpath(bs->filename, NULL);
+    if (!g_path_is_absolute(path)) {
+        from_start = g_build_filename(start_folder, path, NULL);
+        path = g_file_test(from_start, G_FILE_TEST_EXISTS) ? from_start : path;
+    }
+    return g_file_test(path, G_FILE_TEST_IS_REGULAR) ? realpath(path, NULL)
+                                                     : NULL;
 }
 
 Image *image_new(BlockDriverState *bs)
@@ -77,6 +92,24 @@ GPtrArray *image_list_roots(void)
         }
     }
     return images;
+}
+
+/* The block layer skips the flush of a node that it has not written to. */
+static void GRAPH_RDLOCK image_take_for_written(BlockDriverState *bs)
+{
+    BdrvChild *child;
+
+    qatomic_inc(&bs->write_gen);
+    QLIST_FOREACH(child, &bs->children, next) {
+        image_take_for_written(child->bs);
+    }
+}
+
+int image_flush(const Image *image)
+{
+    GRAPH_RDLOCK_GUARD_MAINLOOP();
+    image_take_for_written(image->bs);
+    return bdrv_flush(image->bs);
 }
 
 char *image_location(const Image *image, const char *journal)

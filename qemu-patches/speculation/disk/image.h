@@ -19,6 +19,9 @@ G_DEFINE_AUTOPTR_CLEANUP_FUNC(Image, image_free)
 /* An Image for each writable node that no other node uses, oldest first. */
 GPtrArray *image_list_roots(void);
 
+/* Also flushes what other processes have left in the host's cache. */
+int image_flush(const Image *image);
+
 /* Where it is, relative to @journal's folder if it is in there. */
 char *image_location(const Image *image, const char *journal);
 

@@ -300,7 +300,7 @@ static void session_free(Session *s)
 {
     for (unsigned i = 0; i < s->count; i++) {
         if (s->disks[i].filter) {
-            filter_remove(s->disks[i].blk, s->disks[i].filter);
+            filter_remove(s->disks[i].filter);
         }
         image_free(s->disks[i].image);
         blk_unref(s->disks[i].blk);
@@ -351,7 +351,7 @@ static void session_run(Session *s, const JournalHeader *header)
 static bool session_flush_images(Session *s, Error **errp)
 {
     for (unsigned i = 0; i < s->count; i++) {
-        int ret = bdrv_flush(s->disks[i].image->bs);
+        int ret = image_flush(s->disks[i].image);
 
         if (ret < 0) {
             error_setg_errno(errp, -ret, "cannot flush '%s'",
