@@ -20,6 +20,7 @@ from benchmarks.result import Result, progress, summarize_ms
 from lab.devices import Disk, Nic, create_image
 from lab.host import LabError
 from lab.machine import Machine
+from lab.memory import host_memory
 from lab.vm import LabVM, boot
 
 
@@ -73,22 +74,6 @@ class Samples:
 
     def summary(self) -> dict[str, object]:
         return {name: summarize_ms(times) for name, times in self.seconds.items()}
-
-
-def host_memory(vm: LabVM) -> int:
-    """Anonymous memory plus the memfds' blocks: RSS misses memfd pages that are not mapped."""
-    process = Path(f"/proc/{vm.process.pid}")
-    status = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
-    anonymous = sum(int(status[key].split()[0]) for key in ("RssAnon", "VmSwap")) << 10
-    memfds = {}
-    for descriptor in (process / "fd").iterdir():
-        try:
-            if str(descriptor.readlink()).startswith("/memfd:"):
-                file = descriptor.stat()
-                memfds[file.st_ino] = file.st_blocks * 512
-        except FileNotFoundError:
-            continue
-    return anonymous + sum(memfds.values())
 
 
 @contextmanager

@@ -1,6 +1,11 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Real ssh and psql on the host, each holding one connection to the Debian guest."""
+"""Real ssh, psql and pgbench, connected to a guest with Debian's servers.
 
+They run on this host and use a Nic's forwarded ports, or `on` a host of the lab's
+network and reach a LanNic.
+"""
+
+import functools
 import os
 import socket
 import subprocess
@@ -9,13 +14,16 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from lab.debian import POSTGRES_PORT, SSH_PORT
+from lab.devices import GUEST_ADDRESS
 from lab.host import run
 from lab.lines import Lines
+from lab.network import Host
+from lab.packages import package_fields, unpacked
 from lab.vm import LabVM
 
 
 @contextmanager
-def ssh(vm: LabVM) -> Iterator[Lines]:
+def ssh(vm: LabVM, on: Host | None = None) -> Iterator[Lines]:
     """A root shell: commands in, their output and errors out."""
     key, known_hosts = vm.folder / "ssh-key", vm.folder / "known-hosts"
     if not key.exists():
@@ -26,32 +34,57 @@ def ssh(vm: LabVM) -> Iterator[Lines]:
         "cat /etc/ssh/ssh_host_ed25519_key.pub"
     )
     known_hosts.write_text(f"guest {host_key}\n")
+    launcher, address, port = _route(vm, SSH_PORT, on)
     options = {
         "BatchMode": "yes",
         "HostKeyAlias": "guest",
         "IdentitiesOnly": "yes",
         "IdentityAgent": "none",
         "IdentityFile": key.name,
-        "Port": vm.host_port(SSH_PORT),
+        "Port": port,
         "UserKnownHostsFile": known_hosts.name,
     }
     settings = [f"-o{name}={value}" for name, value in options.items()]
-    with _talk_to(["ssh", "-F", "none", *settings, "root@127.0.0.1", "sh"], vm.folder) as lines:
+    command = [*launcher, "ssh", "-F", "none", *settings, f"root@{address}", "sh"]
+    with _talk_to(command, vm.folder) as lines:
         yield lines
 
 
 @contextmanager
-def psql(vm: LabVM, database: str) -> Iterator[Lines]:
+def psql(vm: LabVM, database: str, on: Host | None = None) -> Iterator[Lines]:
     """SQL in, rows and errors out. Away from a terminal, psql never reconnects."""
-    address = ["--host=127.0.0.1", f"--port={vm.host_port(POSTGRES_PORT)}", "--username=postgres"]
     plain = ["--no-psqlrc", "--no-password", "--quiet", "--no-align", "--tuples-only"]
-    with _talk_to(["psql", *address, *plain, f"--dbname={database}"], vm.folder) as lines:
+    with _talk_to(
+        [*_to_postgres("psql", vm, on), *plain, f"--dbname={database}"], vm.folder
+    ) as lines:
         yield lines
+
+
+def pgbench_command(vm: LabVM, *options: str, on: Host | None = None) -> list[str]:
+    """To be run with `clean_environment`."""
+    program = _to_postgres(str(_pgbench_program()), vm, on)
+    return [*program, "--protocol=prepared", "--no-vacuum", *options, "postgres"]
 
 
 def clean_environment() -> dict[str, str]:
     """The user's PGHOSTADDR or PGSERVICE would lead a client to another server."""
     return {name: value for name, value in os.environ.items() if not name.startswith("PG")}
+
+
+def _route(vm: LabVM, port: int, on: Host | None) -> tuple[list[str], str, int]:
+    return (on.launcher, GUEST_ADDRESS, port) if on else ([], "127.0.0.1", vm.host_port(port))
+
+
+def _to_postgres(program: str, vm: LabVM, on: Host | None) -> list[str]:
+    launcher, address, port = _route(vm, POSTGRES_PORT, on)
+    return [*launcher, program, f"--host={address}", f"--port={port}", "--username=postgres"]
+
+
+@functools.cache
+def _pgbench_program() -> Path:
+    """Debian ships it with the server, which is only unpacked so that none starts on the host."""
+    server = package_fields("postgresql")["Depends"].split(",")[0].split()[0]
+    return next(unpacked(server).glob("usr/lib/postgresql/*/bin/pgbench"))
 
 
 @contextmanager

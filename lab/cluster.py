@@ -15,11 +15,13 @@ import shutil
 import signal
 import tempfile
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import specvm
 from lab.devices import Device, Disk
 from lab.host import PATIENCE, LabError, run, wait_for
 from lab.lines import Lines
@@ -151,6 +153,19 @@ class Cluster:
         """Start the first sync. Options are QMP's, as in on_loss="wait"."""
         arguments = {"uri": uri, "timeout-ms": PATIENT_TIMEOUT_MS, **_dashed(options)}
         self.primary.qmp("speculation-replicate", arguments)
+
+    def start_replicate(self, uri: str) -> Future[None]:
+        """The same from another thread, on the spare monitor: the handshake may be held up."""
+        monitor = self.primary.spare_qmp
+
+        def replicate() -> None:
+            with specvm.connect(monitor, timeout=PATIENCE) as vm:
+                vm.qmp("speculation-replicate", {"uri": uri, "timeout-ms": PATIENT_TIMEOUT_MS})
+
+        executor = ThreadPoolExecutor(1)
+        pending = executor.submit(replicate)
+        executor.shutdown(wait=False)
+        return pending
 
     def wait_protected(self, timeout: float = PATIENCE) -> None:
         def synced() -> bool:

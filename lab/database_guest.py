@@ -64,6 +64,13 @@ class DatabaseGuest:
         """Start or stop the server."""
         self.run(f"{_AS_POSTGRES} pg_ctl -D /srv/postgresql -l /tmp/postgresql.log -t 300 {action}")
 
+    def start_sshd(self) -> None:
+        self.vm.agent.run(
+            "set -e; mkdir -p /root /etc /mnt/run/sshd; ln -s /mnt/etc/ssh /etc/ssh\n"
+            "mount -t tmpfs -o mode=700 home /root; mount --bind /root /mnt/root"
+        )
+        self.run("/usr/sbin/sshd")
+
     def sqlite(self, journal_mode: str = "delete") -> Lines:
         """An outsider's connection to sqlite3, on one database for each mode. Once a boot."""
         port = _SQLITE_PORTS[journal_mode]
@@ -78,21 +85,31 @@ class DatabaseGuest:
         return client
 
 
+def database_machine(
+    data: Disk, speculation: Mapping[str, object] | None, *more: Device
+) -> Machine:
+    system = Disk("system", debian.image(), node={"read-only": True})
+    return Machine(
+        memory_mib=768,
+        devices=[system, data, *more],
+        modules=["crc32c_generic", "ext4"],
+        speculation=speculation,
+    )
+
+
+def enter_debian(vm: LabVM) -> DatabaseGuest:
+    """Once for each boot of a `database_machine`."""
+    vm.agent.run(f"set -e; {_ENTER_DEBIAN}")
+    return DatabaseGuest(vm)
+
+
 @contextmanager
 def boot_databases(
     data: Disk, speculation: Mapping[str, object] | None, *more: Device
 ) -> Iterator[DatabaseGuest]:
-    system = Disk("system", debian.image(), node={"read-only": True})
     network = Nic("net", forward=[debian.POSTGRES_PORT, SPARE_PORT, *_SQLITE_PORTS.values()])
-    machine = Machine(
-        memory_mib=768,
-        devices=[system, data, network, *more],
-        modules=["crc32c_generic", "ext4"],
-        speculation=speculation,
-    )
-    with boot(machine) as vm:
-        vm.agent.run(f"set -e; {_ENTER_DEBIAN}")
-        yield DatabaseGuest(vm)
+    with boot(database_machine(data, speculation, network, *more)) as vm:
+        yield enter_debian(vm)
 
 
 def cut_power(guest: DatabaseGuest, storage: Storage, clients: Iterable[Lines]) -> list[list[int]]:

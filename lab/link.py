@@ -3,7 +3,8 @@
 
     link.cut()                       # silence both ways; nothing is closed
     link.to_standby.cut()            # or one way
-    link.to_standby.corrupt(after=100)
+    link.to_standby.corrupt(100)     # the byte after the next 100
+    link.to_standby.truncate(Place(Frame.EPOCH_END, -1))
 
 It carries one TCP connection, and passes a close on as it does data.
 """
@@ -16,6 +17,7 @@ import time
 from contextlib import suppress
 from typing import Literal
 
+from lab.frames import FrameIndex, Place
 from lab.host import wait_for
 from lab.network import Host
 
@@ -25,7 +27,7 @@ _SLOW_CHUNKS_PER_SECOND = 50
 
 
 class Direction:
-    """One way of the link. Positions count from the bytes that have `passed` so far."""
+    """One way of the link. A fault strikes after so many more bytes, or at a place."""
 
     def __init__(self) -> None:
         self.delay = 0.0  # seconds
@@ -36,18 +38,20 @@ class Direction:
         self._stop_at: float = math.inf
         self._then: Literal["wait", "close", "flip"] = "wait"
         self._struck = False
+        self._frames = FrameIndex()
+        self._sought: tuple[Place, int] | None = None
 
-    def cut(self, after: int = 0) -> None:
+    def cut(self, at: int | Place = 0) -> None:
         """Pass nothing more, as a pulled cable. What is sent meanwhile waits for `mend`."""
-        self._plan(after, "wait")
+        self._plan(at, "wait")
 
-    def truncate(self, after: int = 0) -> None:
+    def truncate(self, at: int | Place = 0) -> None:
         """Close the connection at both ends in place of the next byte."""
-        self._plan(after, "close")
+        self._plan(at, "close")
 
-    def corrupt(self, after: int = 0) -> None:
+    def corrupt(self, at: int | Place = 0) -> None:
         """Flip a bit of one byte."""
-        self._plan(after, "flip")
+        self._plan(at, "flip")
 
     def mend(self) -> None:
         self._plan(math.inf, "wait")
@@ -56,9 +60,11 @@ class Direction:
         """Wait until the stream has come to the latest cut, truncation or corruption."""
         wait_for(lambda: self._struck, "the stream to reach the fault")
 
-    def _plan(self, after: float, then: Literal["wait", "close", "flip"]) -> None:
+    def _plan(self, at: float | Place, then: Literal["wait", "close", "flip"]) -> None:
         with self._changed:
-            self._stop_at, self._then, self._struck = self.passed + after, then, False
+            self._sought = (at, self.passed) if isinstance(at, Place) else None
+            self._stop_at = math.inf if isinstance(at, Place) else self.passed + at
+            self._then, self._struck = then, False
             self._changed.notify_all()
 
     def carry(self, source: socket.socket, sink: socket.socket) -> None:
@@ -90,15 +96,22 @@ class Direction:
                 data = source.recv(math.ceil(rate / _SLOW_CHUNKS_PER_SECOND) if rate else _CHUNK)
             except OSError:
                 data = b""
+            with self._changed:
+                self._frames.feed(data)
             in_flight.put((time.monotonic() + self.delay, data))
             if rate:
                 time.sleep(len(data) / rate)
+
+    def _is_at_fault(self) -> bool:
+        if self._sought and (position := self._frames.find(*self._sought)) is not None:
+            self._stop_at, self._sought = position, None
+        return self.passed >= self._stop_at
 
     def _deliver(self, data: bytes, sink: socket.socket) -> bool:
         """Empty `data` stands for the close, which a cut holds back too."""
         while True:
             with self._changed:
-                while self.passed >= self._stop_at:
+                while self._is_at_fault():
                     self._struck = True
                     if self._then == "close":
                         return False

@@ -22,6 +22,12 @@ class Service:
             vm.connect(address) if isinstance(address, int) else vm.channel(channel or address)
         )
 
+    def follow(self, vm: LabVM, channel: str | None = None) -> None:
+        """After a takeover: look through the new QEMU, and at its `channel` if one is named."""
+        self._agent = vm.agent
+        if channel:
+            self.outside = vm.channel(channel)
+
     def counter(self) -> int:
         return self._served()[0]
 

@@ -39,7 +39,7 @@ class State:
 def capture(vm: LabVM) -> State:
     if vm.qmp("query-status")["running"]:
         raise LabError("stop the VM before capturing its state")
-    return State(_read_ram(vm), _read_devices(vm))
+    return State(read_ram(vm), _read_devices(vm))
 
 
 def differences(before: State, after: State) -> list[str]:
@@ -50,7 +50,7 @@ def differences(before: State, after: State) -> list[str]:
     ]
 
 
-def _read_ram(vm: LabVM) -> dict[str, bytes]:
+def read_ram(vm: LabVM) -> dict[str, bytes]:
     blocks = _RAM_BLOCK.findall(vm.hmp("info ramblock"))
     memory = os.open(f"/proc/{vm.process.pid}/mem", os.O_RDONLY)
     try:

@@ -6,14 +6,17 @@ from contextlib import ExitStack
 import pytest
 
 from lab import powercut
+from lab.cluster import cluster
 from lab.disk_rig import Drive, Rig
 from lab.vm import boot, logs, start
 
-pytest.register_assert_rewrite("disk_checks", "observe", "crowded")
+pytest.register_assert_rewrite("disk_checks", "observe", "crowded", "replicated")
 
+from replicated import replicated_guest  # noqa: E402
 from talker import talker_guest  # noqa: E402
 
 _VMS = pytest.StashKey[list]()
+_CLUSTERS = pytest.StashKey[list]()
 _FAILED = pytest.StashKey[bool]()
 
 
@@ -24,6 +27,8 @@ def pytest_runtest_makereport(item):
         item.stash[_FAILED] = True
         for vm in item.stash.get(_VMS, []):
             report.sections.append((f"QEMU, exit status {vm.process.poll()}", logs(vm.folder)))
+        for pair in item.stash.get(_CLUSTERS, []):
+            report.sections.append(("The cluster's QEMUs", pair.logs()))
     return report
 
 
@@ -38,6 +43,19 @@ def launch(request):
             return vm
 
         yield launch
+
+
+@pytest.fixture
+def launch_cluster(request):
+    """launch_cluster(machine) boots a primary on a network of its own, for this test alone."""
+    with ExitStack() as stack:
+
+        def launch_cluster(machine, **options):
+            pair = stack.enter_context(cluster(machine, **options))
+            request.node.stash.setdefault(_CLUSTERS, []).append(pair)
+            return pair
+
+        yield launch_cluster
 
 
 class _KeptGuest:
@@ -92,6 +110,18 @@ def reuse(request, _kept_guest):
 @pytest.fixture
 def talker(reuse):
     return reuse(talker_guest)
+
+
+@pytest.fixture
+def guest(request, reuse):
+    """The shared guest of the replication tests, unprotected.
+
+    Parametrize it indirectly with pairs, to set properties of its speculation object.
+    """
+    guest = reuse(replicated_guest, *getattr(request, "param", ()))
+    request.node.stash.setdefault(_CLUSTERS, []).append(guest.pair)
+    guest.be_alone()
+    return guest
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ def _devices(*specs, modules=()):
     return Args([word for spec in specs for word in ("-device", spec)], modules)
 
 
-def _machine(kind, folder):
+def crowded_machine(kind, folder):
     def disk(name, format, **options):
         return Disk(name, create_image(folder / name, 8, format), format, **options)
 
@@ -88,6 +88,12 @@ class Crowded:
         )
         vm.qmp("qom-set", {"path": BALLOON, "property": "guest-stats-polling-interval", "value": 1})
 
+    def follow(self, vm):
+        """The guest runs in another QEMU now."""
+        self.vm = vm
+        for name, service in self.services.items():
+            service.follow(vm, name)
+
     def disk_digests(self):
         read = "dd if=$disk bs=64k count=1 iflag=direct 2>&- | md5sum"
         return self.vm.agent.run(f"for disk in {' '.join(self.disks)}; do {read}; done").split("\n")
@@ -140,6 +146,6 @@ class Crowded:
 @contextmanager
 def crowded_guest(kind):
     with tempfile.TemporaryDirectory() as folder:
-        machine = _machine(kind, Path(folder))
+        machine = crowded_machine(kind, Path(folder))
         with boot(machine) as vm:
             yield Crowded(vm, machine)

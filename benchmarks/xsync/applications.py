@@ -7,13 +7,10 @@ import math
 import re
 import subprocess
 from collections.abc import Callable
-from pathlib import Path
 
 from benchmarks.xsync.peers import Peer, seconds_for
-from lab.clients import clean_environment
-from lab.debian import POSTGRES_PORT
+from lab.clients import clean_environment, pgbench_command
 from lab.host import LabError
-from lab.packages import package_fields, unpacked
 
 # PostMark divides by zero if it is given fewer transactions.
 _FIRST_COUNT = 10
@@ -65,13 +62,11 @@ def postmark(peer: Peer, seconds: float) -> float:
 
 def pgbench(peer: Peer, seconds: float, clients: int) -> float:
     """The TPC-B-like script, from the host: each of its seven statements is a round trip."""
-    address = ["--host=127.0.0.1", f"--port={peer.vm.host_port(POSTGRES_PORT)}", "-Upostgres"]
-    load = [f"--client={clients}", "--protocol=prepared", "--no-vacuum"]
     # Connecting is slow under emulation. It uses up pgbench's time, but is not in its rate.
     limit = math.ceil(seconds + clients * _CLIENT_SECONDS)
     while True:
         done = subprocess.run(
-            [str(_pgbench_program()), *address, *load, f"--time={limit}", "postgres"],
+            pgbench_command(peer.vm, f"--client={clients}", f"--time={limit}"),
             env=clean_environment(),
             capture_output=True,
             text=True,
@@ -83,13 +78,6 @@ def pgbench(peer: Peer, seconds: float, clients: int) -> float:
         if found and limit - float(found[1]) / 1000 >= seconds:
             return float(found[2])
         limit *= 2
-
-
-@functools.cache
-def _pgbench_program() -> Path:
-    """Debian ships it with the server, which is only unpacked so that none starts on the host."""
-    server = package_fields("postgresql")["Depends"].split(",")[0].split()[0]
-    return next(unpacked(server).glob("usr/lib/postgresql/*/bin/pgbench"))
 
 
 def _rate(work: Callable[[int], object], seconds: float) -> float:

@@ -1,0 +1,22 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""What a QEMU costs its host in memory."""
+
+from pathlib import Path
+
+from lab.vm import LabVM
+
+
+def host_memory(vm: LabVM) -> int:
+    """Anonymous memory plus the memfds' blocks: RSS misses memfd pages that are not mapped."""
+    process = Path(f"/proc/{vm.process.pid}")
+    status = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
+    anonymous = sum(int(status[key].split()[0]) for key in ("RssAnon", "VmSwap")) << 10
+    memfds = {}
+    for descriptor in (process / "fd").iterdir():
+        try:
+            if str(descriptor.readlink()).startswith("/memfd:"):
+                file = descriptor.stat()
+                memfds[file.st_ino] = file.st_blocks * 512
+        except FileNotFoundError:
+            continue
+    return anonymous + sum(memfds.values())

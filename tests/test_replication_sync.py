@@ -1,0 +1,125 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""The first sync copies a running VM with all its disks."""
+
+import random
+
+from crowded import UEFI_VARIABLE
+from observe import refusal
+from replicated import DISK_MIB, MIB, assert_takeover_is_refused, counters, wait_link
+
+from lab.cluster import replication
+from lab.devices import Disk, create_image
+from lab.frames import Frame, Place
+from lab.host import run
+from lab.machine import Machine
+
+
+def writable_disks(machine):
+    return [each for each in machine.devices if isinstance(each, Disk)]
+
+
+def test_first_sync_is_live_and_reports_its_progress(guest):
+    pair = guest.pair
+    standby = pair.start_standby()
+    uri = pair.listen(relay=True)
+    pair.link.to_standby.cut(MIB)
+    pair.replicate(uri)
+    remaining = []
+    for step in range(3):
+        pair.link.to_standby.wait_struck()
+        guest.count(3)
+        guest.write_note(f"step{step}")
+        info = replication(guest.vm)
+        assert (info["state"], info["link"], info["role"]) == ("syncing", "up", "primary")
+        assert info["sync"]["total"] >= (pair.machine.memory_mib + 2 * DISK_MIB) * MIB
+        remaining.append(info["sync"]["remaining"])
+        assert "sync" in refusal(guest.vm.begin)
+        pair.link.to_standby.cut(Place(Frame.EPOCH_END, skip=1))
+    assert info["sync"]["total"] >= remaining[0] > remaining[-1] > 0
+
+    pair.link.mend()
+    pair.wait_protected()
+    assert "sync" not in replication(guest.vm)
+    assert replication(standby)["session"] == replication(guest.vm)["session"]
+    events = guest.vm.events()
+    states = [each.data["state"] for each in events if each.name == "SPECULATION_REPLICATION"]
+    assert list(dict.fromkeys(states))[-2:] == ["syncing", "protected"]
+    assert "STOP" not in [each.name for each in events]
+    guest.fail_over()
+    guest.assert_note("step2")
+    guest.count()
+
+
+def test_synced_standby_accepts_another_primary_only_when_told(guest):
+    pair = guest.pair
+    standby = pair.protect()
+    assert refusal(pair.listen)
+    assert refusal(pair.replicate, replication(standby)["uri"])
+    guest.vm.qmp("speculation-unprotect")
+    wait_link(standby, "closed")
+    guest.write_note("second")
+    assert refusal(pair.replicate, replication(standby)["uri"])
+
+    uri = pair.listen()
+    assert_takeover_is_refused(standby)
+    pair.replicate(uri)
+    pair.wait_protected()
+    guest.fail_over()
+    guest.assert_note("second")
+    guest.assert_healthy()
+
+
+def test_sync_covers_disks_and_flash_skips_holes_and_overwrites_old_data(launch_cluster, tmp_path):
+    def disk(name, size_mib, format, **options):
+        return Disk(name, create_image(tmp_path / name, size_mib, format), format, **options)
+
+    def scatter(disk, seed):
+        chance = random.Random(seed)
+        writes = [
+            f"-cwrite -q -P {chance.randrange(1, 256)} {chance.randrange(16_000) * 512} 70k"
+            for _ in range(30)
+        ]
+        run("qemu-io", "-f", disk.format, *writes, disk.source)
+
+    disks = [
+        disk("raw", 9, "raw"),
+        disk("huge-raw", 8192, "raw", bus="scsi"),
+        disk("huge-qcow2", 32768, "qcow2", iothread=True),
+        disk("overlay", 9, "qcow2", bus="ahci"),
+    ]
+    backing = disk("backing", 9, "raw")
+    run("qemu-img", "rebase", "-u", "-F", "raw", "-b", backing.source, disks[-1].source)
+    for seed, each in enumerate([backing, *disks]):
+        scatter(each, seed)
+    pair = launch_cluster(Machine(firmware="uefi", memory_mib=256, devices=disks))
+    (tmp_path / "standby").mkdir()
+    used = pair.with_blank_images(pair.machine, tmp_path / "standby")
+    for seed, each in enumerate(writable_disks(used), start=100):
+        scatter(each, seed)
+
+    def set_variable(text):
+        script = f"chattr -i {UEFI_VARIABLE} 2>&-; printf '\\7\\0\\0\\0{text}' >{UEFI_VARIABLE}"
+        pair.primary.agent.run(script)
+
+    set_variable("before the sync")
+    standby = pair.start_standby(used)
+    pair.replicate(pair.listen())
+    pair.wait_protected()
+    assert counters(standby)["wire-bytes"] < 256 * MIB
+    set_variable("while protected")
+    pair.primary.agent.run(
+        "for disk in /dev/[sv]d?; do "
+        "dd if=/dev/urandom of=$disk bs=512 seek=77 count=99 conv=fsync || exit; done"
+    )
+    flash = [vm.folder / "uefi-variables.fd" for vm in (pair.primary, standby)]
+    pair.primary.quit()
+    wait_link(standby, "closed")
+    standby.qmp("speculation-takeover")
+    assert standby.agent.run(f"tail -c +5 {UEFI_VARIABLE}") == "while protected"
+    standby.quit()
+
+    assert b"while protected" in flash[1].read_bytes()
+    assert flash[0].read_bytes() == flash[1].read_bytes()
+    for ours, theirs in zip(disks, writable_disks(used), strict=True):
+        run("qemu-img", "compare", "-f", ours.format, "-F", ours.format, ours.source, theirs.source)
+        assert theirs.source.stat().st_blocks * 512 < 32 * MIB
