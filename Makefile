@@ -24,6 +24,7 @@ test-quick: test-core lab
 	@$(PYTEST) $(WORKERS) -m quick $(ARGS)
 
 test-long: lab
+	@$(MESON) test -C build/meson --print-errorlogs --timeout-multiplier=10 --test-args='-m slow'
 	@$(PYTEST) -m long $(ARGS)
 
 test-core: setup

@@ -18,6 +18,7 @@ foreach name : [
   'gate',
   'journal',
   'journal-cuts',
+  'journal-files',
   'journal-reader',
   'layers',
 ]

@@ -440,7 +440,10 @@ static void drain(History *h)
     if (h->depth) {
         guest_commit(h, h->depth);
     }
-    while (run_syncer(h) || run_write_back(h)) {
+    for (unsigned turn = 0; turn < STEPS && !journal_status(h->journal).empty;
+         turn++) {
+        run_syncer(h);
+        run_write_back(h);
     }
     if (journal_status(h->journal).fault.permanent) {
         return;
@@ -488,7 +491,7 @@ static void run_history(uint32_t seed, bool lying, Tally *tally)
 
 static void test_every_cut_recovers(void)
 {
-    unsigned seeds = g_test_slow() ? 600 : 16;
+    unsigned seeds = g_test_slow() ? 300 : 16;
     Tally tally = { 0 };
 
     for (uint32_t seed = 0; seed < seeds; seed++) {

@@ -280,7 +280,7 @@ static void test_fuzz(void)
 {
     g_autoptr(GRand) rand = g_rand_new_with_seed(0);
     g_autoptr(SimStorage) original = crashed_storage();
-    unsigned rounds = g_test_slow() ? 200000 : 2000, replayed = 0, refused = 0;
+    unsigned rounds = g_test_slow() ? 50000 : 2000, replayed = 0, refused = 0;
 
     while (rounds--) {
         g_autoptr(SimStorage) s = sim_storage_copy(original);

@@ -2,7 +2,6 @@
 /* The lists of commands that need whole images, and their guards. */
 #include "qemu/osdep.h"
 
-#include "monitor/hmp.h"
 #include "monitor/monitor-internal.h"
 #include "qapi/error.h"
 #include "qemu/coroutine.h"
@@ -136,8 +135,12 @@ bool spec_disk_allow_hmp(Monitor *mon, const char *command)
 {
     Error *error = NULL;
 
-    if (g_strv_contains(hmp_commands, command)) {
-        spec_disk_suspend(command, &error);
+    if (!g_strv_contains(hmp_commands, command) ||
+        spec_disk_suspend(command, &error)) {
+        return true;
     }
-    return !hmp_handle_error(mon, error);
+    /* Not hmp_handle_error(): @mon is not the current monitor yet. */
+    monitor_printf(mon, "Error: %s\n", error_get_pretty(error));
+    error_free(error);
+    return false;
 }
