@@ -6,6 +6,7 @@ with supervised(pair):
     wait_state(pair.standby, "off")  # it has taken over
 """
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -27,7 +28,7 @@ class Supervisor:
         command = [*pair.host_of(vm).launcher, SPECVM, "supervise", vm.spare_qmp]
         descriptor, name = tempfile.mkstemp(prefix="supervisor-", dir=pair.folder)
         self._log = Path(name)
-        with open(descriptor, "w") as log:
+        with os.fdopen(descriptor, "w") as log:
             self.process = subprocess.Popen(
                 ["setpriv", "--pdeathsig", "KILL", *map(str, command), "--arbiter", arbiter],
                 stdin=subprocess.DEVNULL,
