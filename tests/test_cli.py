@@ -11,6 +11,8 @@ from observe import assert_held
 
 from specvm.units import parse_duration
 
+pytestmark = pytest.mark.quick
+
 
 def specvm(*arguments):
     command = [Path(sys.executable).parent / "specvm", *map(str, arguments)]

@@ -8,6 +8,8 @@ from observe import assert_nothing_more, event_names, open_ids, refusal, run_sta
 
 import specvm
 
+pytestmark = pytest.mark.quick
+
 
 def test_speculation_of_a_vanished_controller_fails_and_replays_its_input(talker):
     vm, service = talker.vm, talker.services["net"]

@@ -14,6 +14,7 @@ from lab.machine import Machine
 from lab.service import Service
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("channel", GATED_CHANNELS)
 def test_reply_is_held_until_commit(talker, channel):
     vm, service = talker.vm, talker.services[channel]
@@ -27,6 +28,7 @@ def test_reply_is_held_until_commit(talker, channel):
     assert_nothing_more(service)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("channel", RAW_CHANNELS)
 def test_output_of_a_failed_speculation_never_leaves(talker, channel):
     vm, service = talker.vm, talker.services[channel]
@@ -105,6 +107,7 @@ def test_commit_releases_output_while_the_vm_is_stopped(talker, channel):
     vm.qmp("cont")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("channel", ALLOWED_CHANNELS)
 def test_allowed_channel_passes_while_others_are_held(talker, channel):
     vm, gated = talker.vm, talker.services["net"]
@@ -199,10 +202,9 @@ def test_allowed_channel_is_gated_while_no_speculation_is_open(launch, tmp_path)
             assert free.receive() == "flushed\r"
             attempt.fail()
 
-        storage.stall_syncs()
-        request = vm.agent.start("sh", flush_and_tell)
-        assert_held(vm, "free", free)
-        storage.resume_syncs()
+        with storage.stalled_syncs():
+            request = vm.agent.start("sh", flush_and_tell)
+            assert_held(vm, "free", free)
         assert free.receive() == "flushed\r"
         vm.agent.result(request)
         vm.quit()

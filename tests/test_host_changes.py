@@ -1,11 +1,11 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""What peers and operators do during a speculation is not the guest's, and is not undone."""
+"""What peers and operators may do to a VM while it speculates."""
 
 import threading
 from contextlib import suppress
 
 import pytest
-from observe import assert_held, assert_nothing_more, open_ids, run_state
+from observe import assert_held, assert_nothing_more, open_ids, refusal, run_state
 from talker import talker_machine
 
 import specvm
@@ -14,18 +14,20 @@ from lab.lines import Lines
 from lab.service import Service
 
 
-def test_link_that_went_down_stays_down_after_a_failure(talker):
+def test_link_changes_only_between_speculations_and_no_failure_undoes_it(talker):
     vm, service = talker.vm, talker.services["net"]
 
-    def wait_for_carrier(state):
-        wait_for(lambda: vm.agent.run("cat /sys/class/net/net/carrier") == state, "the carrier")
+    def carrier():
+        return vm.agent.run("cat /sys/class/net/net/carrier") == "1"
 
-    for up, carrier in ((False, "0"), (True, "1")):
-        with vm.speculate() as attempt:
-            vm.qmp("set_link", {"name": "net", "up": up})
-            wait_for_carrier(carrier)
-            attempt.fail()
-        wait_for_carrier(carrier)
+    for up in (False, True):
+        link = {"name": "net", "up": up}
+        with vm.speculate():
+            assert "speculation" in refusal(vm.qmp, "set_link", link)
+        vm.qmp("set_link", link)
+        wait_for(lambda up=up: carrier() == up, "the carrier")
+        vm.begin().fail()
+        assert carrier() == up
     wait_for(lambda: vm.agent.run("cat /sys/class/net/net/operstate") == "up", "the link")
     assert_nothing_more(service)
 

@@ -10,6 +10,8 @@ from talker import ALLOWED_CHANNELS, GATED_CHANNELS, RAW_CHANNELS
 
 from lab.host import wait_for
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("channel", GATED_CHANNELS)
 def test_input_is_replayed_once_in_order_and_before_newer_input(talker, channel):

@@ -13,6 +13,8 @@ import specvm
 from lab.devices import Args
 from lab.machine import Machine
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def stopped(launch):

@@ -2,7 +2,7 @@
 """Snapshots, migration and hotplug: refused during a speculation, and intact after many."""
 
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,6 +17,7 @@ from observe import (
     run_state,
 )
 
+import specvm
 from lab.devices import Args, Disk, Nic, create_image
 from lab.host import wait_for
 from lab.lines import Lines
@@ -49,6 +50,16 @@ def assert_rollback_works(vm):
 
 def wait_for_migration(vm, status):
     wait_for(lambda: vm.qmp("query-migrate").get("status") == status, f"a {status} migration")
+
+
+def concluded_jobs(vm):
+    return [job for job in vm.qmp("query-jobs") if job["status"] == "concluded"]
+
+
+def unplug(vm, id):
+    vm.qmp("device_del", {"id": id})
+    while vm.wait_event("DEVICE_DELETED").data.get("device") != id:
+        pass
 
 
 @contextmanager
@@ -101,6 +112,13 @@ def test_snapshots_are_refused_during_a_speculation(veteran):
         assert "speculation" in vm.hmp("savevm during")
         assert "speculation" in vm.hmp("loadvm before")
         assert run_state(vm) == "running"
+        job = {"job-id": "load", "tag": "before", "vmstate": "disk", "devices": ["disk"]}
+        with suppress(specvm.CommandError):
+            vm.qmp("snapshot-load", job)
+            (ended,) = wait_for(lambda: concluded_jobs(vm), "the job to end")
+            assert "speculation" in ended["error"]
+            vm.qmp("job-dismiss", {"id": "load"})
+        assert run_state(vm) == "running"
         assert vm.agent.call("digest") == memory
     assert "during" not in vm.hmp("info snapshots")
 
@@ -148,8 +166,7 @@ def test_hotplug_is_refused_during_a_speculation(veteran):
         assert "speculation" in refusal(vm.qmp, "device_add", {"driver": "virtio-rng-pci"})
         assert "speculation" in refusal(vm.qmp, "device_del", {"id": "removable"})
         assert vm.agent.call("echo", "alive") == "alive"
-    vm.qmp("device_del", {"id": "removable"})
-    vm.wait_event("DEVICE_DELETED")
+    unplug(vm, "removable")
     assert_rollback_works(vm)
 
 
@@ -171,8 +188,7 @@ def test_hotplugged_port_is_gated_and_can_be_unplugged(veteran, tmp_path):
     assert outside.receive() == "right"
     outside.close()
 
-    vm.qmp("device_del", {"id": "port"})
-    vm.wait_event("DEVICE_DELETED")
+    unplug(vm, "port")
     vm.qmp("chardev-remove", {"id": "late"})
     assert "late" not in [channel.name for channel in vm.status().channels]
     assert_rollback_works(vm)
@@ -195,8 +211,7 @@ def test_hotplugged_nic_is_gated_and_can_be_unplugged(veteran):
         attempt.fail()
     assert service.outside.receive() == "2"
 
-    vm.qmp("device_del", {"id": "nic"})
-    wait_for(lambda: "nic" not in vm.hmp("info network").split(":"), "the NIC to go")
+    unplug(vm, "nic")
     vm.qmp("netdev_del", {"id": "wire"})
     wait_for(lambda: all(each.name != "wire" for each in vm.status().channels), "its channel to go")
     assert_rollback_works(vm)

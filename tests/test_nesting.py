@@ -15,6 +15,7 @@ def change_memory(vm):
     return vm.agent.call("digest")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("channel", RAW_CHANNELS)
 def test_inner_commit_releases_nothing_until_the_outer_commits(talker, channel):
     vm, service = talker.vm, talker.services[channel]
@@ -41,6 +42,7 @@ def test_outer_commit_releases_only_what_came_before_the_inner(talker):
     assert service.outside.receive() == "inner"
 
 
+@pytest.mark.quick
 def test_outer_failure_undoes_a_committed_inner(talker):
     vm, service = talker.vm, talker.services["net"]
     before = vm.agent.call("digest")
@@ -54,6 +56,7 @@ def test_outer_failure_undoes_a_committed_inner(talker):
     assert_nothing_more(service)
 
 
+@pytest.mark.quick
 def test_inner_failure_keeps_what_the_outer_did(talker):
     vm, service = talker.vm, talker.services["virtio"]
     with vm.speculate():

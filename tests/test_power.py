@@ -54,6 +54,7 @@ def guest_events(vm):
     return [name for name in event_names(vm) if not name.startswith("SPECULATION_")]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("halt", HALTS)
 def test_halt_in_a_failed_speculation_is_never_seen(reuse, halt):
     vm = reuse(lingering_guest).vm

@@ -9,6 +9,7 @@ from lab.host import wait_for
 from lab.machine import Machine
 
 
+@pytest.mark.quick
 def test_status_tells_what_is_held_and_why(talker):
     vm, service = talker.vm, talker.services["net"]
     with vm.speculate() as speculation:
@@ -66,6 +67,7 @@ def test_status_counts_pauses_and_rollbacks_and_their_pages(talker):
         assert 0 < timing.last <= timing.max <= timing.total
 
 
+@pytest.mark.quick
 def test_events_tell_of_commit_and_failure_and_never_of_a_stop(talker):
     vm = talker.vm
     first, second, _ = vm.begin(), vm.begin(), vm.begin()
@@ -87,6 +89,7 @@ def test_ids_rise_and_are_not_reused_after_a_failure(talker):
         assert second.id > first.id
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("command", ["commit", "fail"])
 def test_id_that_is_not_open_is_refused_and_nothing_changes(talker, command):
     vm, service = talker.vm, talker.services["net"]

@@ -65,6 +65,7 @@ def assert_names(message, name):
     assert "speculation" in message or "gate" in message
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("case", WORKING)
 def test_ungated_way_out_is_refused_at_start(launch, tmp_path, case):
     name, args = WORKING[case]

@@ -164,6 +164,7 @@ def test_uefi_variable_is_rolled_back_in_the_flash_and_its_file(reuse):
     assert b"speculative" not in file.read_bytes()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("mischief", [report_free_pages, inflate_balloon])
 def test_pages_that_the_balloon_gave_away_come_back(reuse, mischief):
     guest = reuse(crowded_guest, "q35")
