@@ -31,7 +31,7 @@ class Plan:
     short_rounds: int  # of what takes under a second
 
 
-FULL = Plan((0.1, 1, HEADLINE_MS, 30), 16, 1.5, 2, 3000, 9)
+FULL = Plan((0.1, 1, HEADLINE_MS, 30), 16, 1.5, 3, 3000, 9)
 QUICK = Plan((HEADLINE_MS,), 1, 1, 1, 300, 3)
 
 
@@ -98,8 +98,8 @@ class Comparison:
         self._application("sqlite", applications.sqlite, [*usual, "eager"])
         self._application("postmark", applications.postmark, usual)
         for clients in (1, 16):
-            pgbench = functools.partial(applications.pgbench, clients=clients)
-            self._application(f"pgbench{clients}", pgbench, usual)
+            with ExitStack() as stack:
+                self._application(f"pgbench{clients}", applications.Pgbench(stack, clients), usual)
 
     def _application(
         self, name: str, program: Callable[[Peer, float], float], names: Sequence[str]

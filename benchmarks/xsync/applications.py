@@ -3,18 +3,18 @@
 
 import functools
 import json
-import math
-import re
 import subprocess
+import time
 from collections.abc import Callable
+from contextlib import ExitStack
 
 from benchmarks.xsync.peers import Peer, seconds_for
-from lab.clients import clean_environment, pgbench_command
-from lab.host import LabError
+from lab.clients import clean_environment, pgbench_command, psql
+from lab.host import LabError, wait_for
+from lab.lines import Lines
 
 # PostMark divides by zero if it is given fewer transactions.
 _FIRST_COUNT = 10
-_CLIENT_SECONDS = 0.2
 
 
 def prepare(peer: Peer) -> None:
@@ -60,24 +60,47 @@ def postmark(peer: Peer, seconds: float) -> float:
     return _rate(transact, seconds)
 
 
-def pgbench(peer: Peer, seconds: float, clients: int) -> float:
-    """The TPC-B-like script, from the host: each of its seven statements is a round trip."""
-    # Connecting is slow under emulation. It uses up pgbench's time, but is not in its rate.
-    limit = math.ceil(seconds + clients * _CLIENT_SECONDS)
-    while True:
-        done = subprocess.run(
-            pgbench_command(peer.vm, f"--client={clients}", f"--time={limit}"),
+class Pgbench:
+    """The TPC-B-like script, from the host: each of its seven statements is a round trip.
+
+    New connections are slow under emulation, so the clients stay connected from one
+    measurement to the next, and just stall while their VM is stopped.
+    """
+
+    def __init__(self, stack: ExitStack, clients: int) -> None:
+        self._stack = stack
+        self._clients = clients
+        self._runs: dict[str, tuple[subprocess.Popen[bytes], Lines]] = {}
+
+    def __call__(self, peer: Peer, seconds: float) -> float:
+        if peer.name not in self._runs:
+            self._runs[peer.name] = self._start(peer)
+        process, observer = self._runs[peer.name]
+        first, started = _transactions(observer), time.perf_counter()
+        time.sleep(seconds)
+        count = _transactions(observer) - first
+        if process.poll() is not None:
+            raise LabError(f"pgbench exited with {process.returncode}")
+        return count / (time.perf_counter() - started)
+
+    def _start(self, peer: Peer) -> tuple[subprocess.Popen[bytes], Lines]:
+        observer = self._stack.enter_context(psql(peer.vm, "postgres"))
+        warm = _transactions(observer) + 5 * self._clients
+        process = subprocess.Popen(
+            pgbench_command(peer.vm, f"--client={self._clients}", "--time=86400"),
             env=clean_environment(),
-            capture_output=True,
-            text=True,
-            check=False,
+            stdout=subprocess.DEVNULL,
         )
-        if done.returncode:
-            raise LabError(f"pgbench failed: {done.stderr}")
-        found = re.search(r"connection time = ([\d.]+) ms\ntps = ([\d.]+)", done.stdout)
-        if found and limit - float(found[1]) / 1000 >= seconds:
-            return float(found[2])
-        limit *= 2
+        self._stack.callback(process.wait)
+        self._stack.callback(process.kill)
+        wait_for(lambda: _transactions(observer) > warm, "pgbench to warm up")
+        return process, observer
+
+
+def _transactions(observer: Lines) -> int:
+    """Rises by one with each transaction that wrote and has ended."""
+    ended = "pg_snapshot_xmax(s)::text::bigint - (SELECT count(*) FROM pg_snapshot_xip(s))"
+    return int(observer.ask(f"SELECT {ended} FROM pg_current_snapshot() AS s;") or "")
 
 
 def _rate(work: Callable[[int], object], seconds: float) -> float:
