@@ -141,7 +141,7 @@ class Disk:
     id: str
     source: Path | Mapping[str, object]
     format: str = "raw"
-    bus: Literal["virtio", "scsi", "ahci", "nvme"] = "virtio"
+    bus: Literal["virtio", "scsi", "ahci", "ide", "nvme"] = "virtio"
     iothread: bool = False
     node: Mapping[str, object] = field(default_factory=dict)
     properties: Mapping[str, object] = field(default_factory=dict)
@@ -171,6 +171,9 @@ class Disk:
                 wiring.add("-device", {"driver": "ahci", **controller})
                 disk = {"driver": "ide-hd", **on_controller}
                 wiring.modules += ["sd_mod", "ahci"]
+            case "ide":  # the "pc" machine's own controller
+                disk = {"driver": "ide-hd", "bus": "ide.0"}
+                wiring.modules += ["sd_mod", "ata_piix"]
             case "nvme":
                 disk = {"driver": "nvme"}
                 wiring.modules.append("nvme")

@@ -48,7 +48,7 @@ class Drive:
     """An "nbd" drive is a raw image behind qemu-nbd."""
 
     format: Literal["raw", "qcow2", "nbd"] = "raw"
-    bus: Literal["virtio", "scsi", "ahci", "nvme"] = "virtio"
+    bus: Literal["virtio", "scsi", "ahci", "ide"] = "virtio"
     cache: Literal["writeback", "writethrough", "none", "unsafe"] = "writeback"
     iothread: bool = False
     size_mib: int = 4
@@ -222,7 +222,8 @@ def read_image(image: Path, format: str, scratch: Path) -> Stamps:
 def _machine(disks: Sequence[Device], properties: Mapping[str, object] | None) -> Machine:
     ports = [Serial("client", "virtio", 2), Serial("control", "virtio", 3)]
     devices: list[Device] = [*ports, Nic("net", forward=[_PORT]), *disks]
-    return Machine(memory_mib=128, devices=devices, speculation=properties)
+    ide = any(isinstance(disk, Disk) and disk.bus == "ide" for disk in disks)
+    return Machine("pc" if ide else "q35", memory_mib=128, devices=devices, speculation=properties)
 
 
 def _start_scripts(vm: LabVM, disks: int) -> None:

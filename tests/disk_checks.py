@@ -21,6 +21,7 @@ EVERY_BUS = (
     Drive("qcow2", "virtio", iothread=True),
     Drive("nbd", "scsi"),
     Drive("raw", "ahci"),
+    Drive("qcow2", "ide"),
     Drive("raw", "virtio", "writethrough"),
     Drive("qcow2", "scsi", "writethrough", iothread=True),
     Drive("nbd", "ahci", "writethrough"),
