@@ -200,10 +200,11 @@ def test_a_reply_after_a_flush_waits_for_the_durable_commit(rig, storage, proper
             assert client.receive() == "no flush yet"
 
         attempt = guest.vm.begin()
+        syncs = storage.counters(JOURNAL).syncs
         guest.control.run(history.fill(0) + history.extend(10))
         guest.client.send([Say("flushed")])
         # Syncs until now do not help: the commit record is not among what they covered.
-        wait_for(lambda: storage.counters(JOURNAL).syncs, "a sync of the speculative writes")
+        wait_for(lambda: storage.counters(JOURNAL).syncs > syncs, "a sync of speculative writes")
         with storage.stalled_syncs():
             attempt.commit()
             storage.wait_stalled()

@@ -6,12 +6,12 @@ import shutil
 from contextlib import suppress
 
 import pytest
-from disk_checks import FILE_AND_NBD, XSYNC, assert_same, crash, start_and_quit
+from disk_checks import FILE_AND_NBD, MIB, XSYNC, assert_same, crash, start_and_quit
 
 import specvm
 from lab.disk_rig import JOURNAL, MARKERS
 from lab.disk_script import Say
-from lab.host import LabError
+from lab.host import LabError, wait_for
 
 
 def test_a_boot_recovers_the_disks(make_rig):
@@ -62,9 +62,10 @@ def test_a_torn_tail_is_normal(rig, storage):
     history = rig.history()
     with rig.run(XSYNC) as guest:
         guest.client.run(history.flushed_writes(10))
+        enough = storage.counters(JOURNAL).written_bytes + MIB
         with storage.stalled_syncs(JOURNAL):
             guest.client.send([*history.flushed_writes(1, sectors=2048), Say("durable")])
-            storage.wait_stalled()
+            wait_for(lambda: storage.counters(JOURNAL).written_bytes > enough, "the last batch")
             rig.cut(guest, keep=1.0)
     data = bytearray(rig.journal_path.read_bytes())
     end = len(data.rstrip(b"\0"))
