@@ -9,6 +9,7 @@ speculation_core_files = files(
   'journal-file.c',
   'journal-format.c',
   'journal-marker.c',
+  'journal-read.c',
   'journal-scan.c',
   'journal-session.c',
   'journal-stream.c',

@@ -26,8 +26,9 @@
 #include "speculation/disk.h"
 #include "speculation/disk/commands.h"
 #include "speculation/disk/disks.h"
-#include "speculation/disk/filter.h"
+#include "speculation/disk/flush.h"
 #include "speculation/disk/image.h"
+#include "speculation/disk/park.h"
 #include "speculation/disk/recovery.h"
 #include "speculation/disk/report.h"
 #include "speculation/disk/session.h"
@@ -369,7 +370,7 @@ void spec_disk_detaching(BlockBackend *blk)
 static uint64_t disk_current(void)
 {
     static uint64_t last;
-    uint64_t mark = filter_current_mark();
+    uint64_t mark = flush_current_mark();
 
     if (mark != last && session_journal()) {
         journal_note_output(session_journal());
@@ -392,7 +393,7 @@ void spec_disk_init(void)
 
     open_ids = g_array_new(FALSE, FALSE, sizeof(uint64_t));
     resume_timer = timer_new_ms(QEMU_CLOCK_REALTIME, disk_timer, NULL);
-    filter_set_early(FILTER_EARLY_XSYNC, spec_config->xsync);
+    park_set_haste(HASTE_XSYNC, spec_config->xsync);
     spec_source_register(MARK_DISK, &source);
     commands_init();
     qemu_add_machine_init_done_notifier(&machine_done);
@@ -442,13 +443,13 @@ bool spec_disk_can_begin(Error **errp)
 
 void spec_disk_set_checkpointing(bool checkpointing)
 {
-    filter_set_early(FILTER_EARLY_CHECKPOINT, checkpointing);
+    park_set_haste(HASTE_CHECKPOINT, checkpointing);
 }
 
 void spec_disk_begin(uint64_t id)
 {
     g_array_append_val(open_ids, id);
-    filter_set_early(FILTER_EARLY_SPECULATION, true);
+    park_set_haste(HASTE_SPECULATION, true);
     if (session_journal()) {
         journal_begin(session_journal(), id);
     }
@@ -472,7 +473,7 @@ void spec_disk_commit(uint64_t id)
     if (session_journal()) {
         journal_commit(session_journal(), id);
     }
-    filter_set_early(FILTER_EARLY_SPECULATION, open_ids->len);
+    park_set_haste(HASTE_SPECULATION, open_ids->len);
 }
 
 void spec_disk_abort(uint64_t id)
@@ -481,7 +482,7 @@ void spec_disk_abort(uint64_t id)
     if (session_journal()) {
         journal_abort(session_journal(), id);
     }
-    filter_set_early(FILTER_EARLY_SPECULATION, open_ids->len);
+    park_set_haste(HASTE_SPECULATION, open_ids->len);
 }
 
 bool spec_disk_prepare_migration(Error **errp)

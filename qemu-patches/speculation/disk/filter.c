@@ -9,17 +9,17 @@
  */
 #include "qemu/osdep.h"
 
-#include "block/aio-wait.h"
 #include "block/block-io.h"
 #include "block/block_int.h"
 #include "block/thread-pool.h"
 #include "qapi/error.h"
-#include "qemu/stats64.h"
 #include "qemu/units.h"
+#include "speculation/config.h"
 #include "speculation/disk-hooks.h"
 #include "speculation/disk/filter.h"
+#include "speculation/disk/flush.h"
+#include "speculation/disk/park.h"
 #include "system/block-backend.h"
-#include "system/runstate.h"
 
 /* Bounds the memory of a read, and how long it holds the journal's lock. */
 #define MAX_OVERLAY_READ (1 * MiB)
@@ -29,101 +29,9 @@ typedef struct Filter {
     uint32_t disk;
 } Filter;
 
-typedef struct Waiter {
-    Coroutine *co;
-    AioContext *context;
-    struct Waiter *next;
-} Waiter;
-
-typedef enum FlushState {
-    FLUSH_RUNNING,
-    FLUSH_DONE,
-    FLUSH_ABANDONED,
-} FlushState;
-
-/* A flush of an image on a guest's behalf, which can outlive the request. */
-typedef struct LooseFlush {
-    ImageIO *io;
-    uint32_t disk;
-    BlockDriverState *image;
-    FlushState state; /* atomic; leaves FLUSH_RUNNING once */
-    int result;
-} LooseFlush;
-
-static Stat64 current_mark;
-static unsigned early_reasons; /* atomic */
-
-static GMutex waiters_lock;
-static Waiter *waiters;
-static unsigned wakes; /* atomic; written under waiters_lock */
-
-uint64_t filter_current_mark(void)
-{
-    return stat64_get(&current_mark);
-}
-
-void filter_wake(void)
-{
-    Waiter *waiter, *oldest = NULL;
-
-    g_mutex_lock(&waiters_lock);
-    qatomic_inc(&wakes);
-    while ((waiter = waiters)) {
-        waiters = waiter->next;
-        waiter->next = oldest;
-        oldest = waiter;
-    }
-    g_mutex_unlock(&waiters_lock);
-
-    while ((waiter = oldest)) {
-        oldest = waiter->next;
-        aio_co_schedule(waiter->context, waiter->co);
-    }
-}
-
-/* Read this before the condition to wait for. */
-static unsigned filter_wakes(void)
-{
-    return qatomic_load_acquire(&wakes);
-}
-
-/* Waits for filter_wake(), unless there was one since filter_wakes(). */
-static void coroutine_fn filter_co_wait(unsigned seen)
-{
-    Waiter waiter = { qemu_coroutine_self(), qemu_get_current_aio_context() };
-    bool missed;
-
-    g_mutex_lock(&waiters_lock);
-    missed = wakes != seen;
-    if (!missed) {
-        waiter.next = waiters;
-        waiters = &waiter;
-    }
-    g_mutex_unlock(&waiters_lock);
-
-    if (!missed) {
-        qemu_coroutine_yield();
-    }
-}
-
-void filter_set_early(FilterEarly reason, bool early)
-{
-    if (!early) {
-        qatomic_and(&early_reasons, ~reason);
-    } else if (!(qatomic_fetch_or(&early_reasons, reason) & reason)) {
-        filter_wake();
-    }
-}
-
-static bool filter_may_wait(BlockDriverState *bs, unsigned unless)
-{
-    return !qatomic_read(&bs->quiesce_counter) &&
-           !(qatomic_read(&early_reasons) & unless);
-}
-
 static void filter_drain_begin(BlockDriverState *bs)
 {
-    filter_wake();
+    park_wake();
 }
 
 /* Reads */
@@ -215,15 +123,14 @@ static JournalRoute coroutine_fn filter_co_route(BlockDriverState *bs,
     Filter *s = bs->opaque;
 
     for (;;) {
-        unsigned seen = filter_wakes();
-        JournalRoute route =
-            journal_route(s->io->journal, write,
-                          filter_may_wait(bs, FILTER_EARLY_CHECKPOINT));
+        unsigned seen = park_wakes();
+        JournalRoute route = journal_route(
+            s->io->journal, write, park_is_allowed(bs, HASTE_CHECKPOINT));
 
         if (route != JOURNAL_ROUTE_WAIT) {
             return route;
         }
-        filter_co_wait(seen);
+        park_co_wait(seen);
     }
 }
 
@@ -247,8 +154,7 @@ filter_co_write(BlockDriverState *bs, JournalAction action, int64_t offset,
                 filter_co_write_image(bs, &write, qiov, qiov_offset, flags);
             journal_wrote_image(journal, &write);
             /* With xsync an error means the same on both routes: a wait. */
-            if (write.result >= 0 ||
-                !(qatomic_read(&early_reasons) & FILTER_EARLY_XSYNC)) {
+            if (write.result >= 0 || !spec_config->xsync) {
                 return write.result;
             }
         }
@@ -290,112 +196,15 @@ filter_co_pdiscard(BlockDriverState *bs, int64_t offset, int64_t bytes)
     return filter_co_write(bs, JOURNAL_DISCARD, offset, bytes, NULL, 0, 0);
 }
 
-/* Flushes.  The block layer turns FUA into a write and one of these. */
-
-static bool filter_flush_may_wait(BlockDriverState *bs)
-{
-    return filter_may_wait(bs, ~0u);
-}
-
-static bool loose_flush_report(void *opaque, int result)
-{
-    LooseFlush *flush = opaque;
-
-    flush->result = result;
-    return qatomic_cmpxchg(&flush->state, FLUSH_RUNNING, FLUSH_DONE) ==
-           FLUSH_RUNNING;
-}
-
-static void coroutine_fn loose_flush_co_entry(void *opaque)
-{
-    LooseFlush *flush = opaque;
-
-    WITH_GRAPH_RDLOCK_GUARD() {
-        image_io_co_flush(flush->io, flush->disk, loose_flush_report, flush);
-    }
-    filter_wake();
-    bdrv_dec_in_flight(flush->image);
-    qatomic_dec(&flush->io->loose);
-    aio_wait_kick();
-    g_atomic_rc_box_release(flush);
-}
-
-/* Returns whether the flush ended before the request had to. */
-static bool coroutine_fn GRAPH_RDLOCK
-filter_co_flush_image(BlockDriverState *bs, int *result)
-{
-    Filter *s = bs->opaque;
-    LooseFlush *flush = g_atomic_rc_box_new0(LooseFlush);
-    bool done;
-
-    *flush = (LooseFlush){ s->io, s->disk, bs->file->bs, FLUSH_RUNNING };
-    qatomic_inc(&s->io->loose);
-    bdrv_inc_in_flight(flush->image);
-    qemu_coroutine_enter(qemu_coroutine_create(loose_flush_co_entry,
-                                               g_atomic_rc_box_acquire(flush)));
-    for (;;) {
-        unsigned seen = filter_wakes();
-
-        if (qatomic_read(&flush->state) == FLUSH_DONE ||
-            !filter_flush_may_wait(bs)) {
-            break;
-        }
-        filter_co_wait(seen);
-    }
-
-    done = qatomic_cmpxchg(&flush->state, FLUSH_RUNNING, FLUSH_ABANDONED) ==
-           FLUSH_DONE;
-    if (done) {
-        *result = flush->result;
-    }
-    g_atomic_rc_box_release(flush);
-    return done;
-}
-
-/* Returns whether @mark became durable before the request had to end. */
-static bool coroutine_fn filter_co_await(BlockDriverState *bs, uint64_t mark)
-{
-    Filter *s = bs->opaque;
-
-    journal_hurry(s->io->journal, mark);
-    for (;;) {
-        unsigned seen = filter_wakes();
-
-        if (journal_status(s->io->journal).durable >= mark) {
-            return true;
-        }
-        if (!filter_flush_may_wait(bs)) {
-            return false;
-        }
-        filter_co_wait(seen);
-    }
-}
-
+/* The block layer turns FUA into a write and one of these. */
 static int coroutine_fn GRAPH_RDLOCK filter_co_flush(BlockDriverState *bs)
 {
     Filter *s = bs->opaque;
-    bool image_suffices;
-    uint64_t mark;
-    int ret = 0;
 
     if (!s->io || (bs->open_flags & BDRV_O_NO_FLUSH)) {
         return 0;
     }
-
-    mark = journal_flush(s->io->journal, &image_suffices);
-    if (filter_flush_may_wait(bs) &&
-        (image_suffices ? filter_co_flush_image(bs, &ret)
-                        : filter_co_await(bs, mark))) {
-        return ret;
-    }
-
-    journal_acknowledge(s->io->journal, mark);
-    stat64_max(&current_mark, mark);
-    if (!runstate_is_running()) {
-        /* The host's flush of a VM that stops: no output will ask for it. */
-        journal_hurry(s->io->journal, mark);
-    }
-    return 0;
+    return flush_co_request(bs, s->io, s->disk);
 }
 
 /* The node */

@@ -15,21 +15,4 @@ BlockDriverState *filter_insert(BlockBackend *blk, ImageIO *io, uint32_t disk,
 /* Takes a drained filter out, ends the drain, and frees it.  Main loop. */
 void filter_remove(BlockDriverState *filter);
 
-/* The mark of the latest flush that completed early.  Any thread. */
-uint64_t filter_current_mark(void);
-
-/* While any of these holds, flushes complete early. */
-typedef enum FilterEarly {
-    FILTER_EARLY_XSYNC = 1,
-    FILTER_EARLY_CHECKPOINT = 2,
-    FILTER_EARLY_SPECULATION = 4,
-    FILTER_EARLY_FAULT = 8,
-} FilterEarly;
-
-/* Any thread, as is the next. */
-void filter_set_early(FilterEarly reason, bool early);
-
-/* Lets the requests that wait for the journal look at it again. */
-void filter_wake(void);
-
 #endif

@@ -17,6 +17,7 @@
 #include "speculation/core/journal-session.h"
 #include "speculation/disk/filter.h"
 #include "speculation/disk/image.h"
+#include "speculation/disk/park.h"
 #include "speculation/disk/report.h"
 #include "speculation/disk/session.h"
 #include "speculation/source.h"
@@ -101,10 +102,10 @@ static void session_publish(void)
     report_storage_error(
         fault->error ? report_describe_fault(session_file_of(s, fault), fault)
                      : NULL);
-    filter_set_early(FILTER_EARLY_FAULT, fault->error);
+    park_set_haste(HASTE_FAULT, fault->error);
     g_mutex_unlock(&s->publish_lock);
 
-    filter_wake();
+    park_wake();
     aio_wait_kick();
 }
 
@@ -450,7 +451,7 @@ bool session_sync(Error **errp)
 static void session_end(Session *s)
 {
     session = NULL;
-    filter_set_early(FILTER_EARLY_FAULT, false);
+    park_set_haste(HASTE_FAULT, false);
     session_free(s);
 }
 
