@@ -10,8 +10,6 @@ from collections.abc import Callable, Mapping
 
 from specvm.errors import ArbiterError
 
-TIMEOUT = 3.0
-
 _SESSION = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _ROLES = {b"primary\n": "primary", b"standby\n": "standby"}
 # A call to a dead NFS server never returns, and each takes a thread with it.
@@ -25,6 +23,8 @@ Returns the session's record once it is durable, or None if there is none. Raise
 
 
 class Arbiter(ABC):
+    timeout = 3.0
+
     def __init__(self, name: str) -> None:
         self.name = name
         self._calls = threading.BoundedSemaphore(_MOST_CALLS)
@@ -77,8 +77,8 @@ class Arbiter(ABC):
             if self._calls.acquire(blocking=False):
                 threading.Thread(target=call, args=way, daemon=True).start()
 
-        causes = dict.fromkeys(ways, f"no answer within {TIMEOUT:g} s")
-        deadline = time.monotonic() + TIMEOUT
+        causes = dict.fromkeys(ways, f"no answer within {self.timeout:g} s")
+        deadline = time.monotonic() + self.timeout
         for _ in ways:
             try:
                 name, answer = answers.get(timeout=max(deadline - time.monotonic(), 0))

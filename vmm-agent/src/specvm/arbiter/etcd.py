@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from specvm.arbiter.base import TIMEOUT, Arbiter, Exchange
+from specvm.arbiter.base import Arbiter, Exchange
 from specvm.errors import ArbiterError
 
 _DEFAULT_PORT = 2379
@@ -78,8 +78,8 @@ class EtcdArbiter(Arbiter):
 
     def _connection(self, host: str, port: int) -> http.client.HTTPConnection:
         if self._tls:
-            return http.client.HTTPSConnection(host, port, timeout=TIMEOUT, context=self._tls)
-        return http.client.HTTPConnection(host, port, timeout=TIMEOUT)
+            return http.client.HTTPSConnection(host, port, timeout=self.timeout, context=self._tls)
+        return http.client.HTTPConnection(host, port, timeout=self.timeout)
 
 
 def _post(
@@ -101,6 +101,7 @@ def _parse_endpoint(text: str) -> tuple[str, int]:
     try:
         parts = urlsplit(f"//{text}")
         if parts.hostname and parts.netloc == text and parts.port != 0 and " " not in text:
+            parts.hostname.encode("idna")  # as the resolver will
             return parts.hostname, parts.port or _DEFAULT_PORT
     except ValueError:
         pass
