@@ -10,9 +10,10 @@ from lab.cluster import cluster
 from lab.disk_rig import Drive, Rig
 from lab.vm import boot, logs, start
 
-pytest.register_assert_rewrite("disk_checks", "observe", "crowded", "replicated")
+pytest.register_assert_rewrite("disk_checks", "observe", "crowded", "replicated", "supervision")
 
-from replicated import replicated_guest  # noqa: E402
+from replicated import Replicated, replicated_guest, replicated_machine  # noqa: E402
+from supervision import Drill  # noqa: E402
 from talker import talker_guest  # noqa: E402
 
 _VMS = pytest.StashKey[list]()
@@ -122,6 +123,21 @@ def guest(request, reuse):
     request.node.stash.setdefault(_CLUSTERS, []).append(guest.pair)
     guest.be_alone()
     return guest
+
+
+@pytest.fixture
+def drill(guest):
+    """The shared guest, with an arbiter and supervisors at hand."""
+    with Drill(guest) as drill:
+        yield drill
+        drill.stop_ticking()
+
+
+@pytest.fixture
+def own_drill(launch_cluster, tmp_path):
+    """The same with a guest that need not survive."""
+    with Drill(Replicated(launch_cluster(replicated_machine(tmp_path)))) as drill:
+        yield drill
 
 
 @pytest.fixture

@@ -1,0 +1,144 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""A person's replicate, unprotect and takeover, beside supervisors and an arbiter."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from observe import run_state
+from replicated import wait_link
+from supervision import SHORT_TIMEOUT_MS, SUPERSEDED, assert_superseded
+from test_cli import assert_fails, output
+from test_cli import specvm as command
+
+import specvm
+from lab.cluster import wait_state
+from specvm.arbiter import open_arbiter
+
+
+def test_commands_protect_and_switch_over(drill):
+    pair = drill.pair
+    primary, standby = pair.primary, pair.start_standby()
+    address = pair.host_of(standby).link_address
+    uri = output("standby", standby.spare_qmp, f"tcp:{address}:0").strip()
+    assert "has no whole epoch" in output("status", standby.spare_qmp)
+    early = command("takeover", standby.spare_qmp, "--arbiter", drill.arbiter)
+    assert_fails(early, 1, "whole epoch")
+
+    assert output("replicate", primary.spare_qmp, uri, "--on-loss=wait", "--link-timeout=2m") == ""
+    text = output("status", primary.spare_qmp)
+    assert "replica:    protected" in text
+    assert f"{standby.status().replication.session}, as primary, on-loss=wait" in text
+    assert_fails(command("unprotect", standby.spare_qmp), 1, "is a standby")
+
+    assert output("takeover", standby.spare_qmp, "--arbiter", drill.arbiter) == ""
+    drill.follow_standby()
+    drill.guest.count()
+    wait_state(primary, "deposed")
+    assert_fails(command("unprotect", primary.spare_qmp), SUPERSEDED, "new sync")
+    assert_superseded(*drill.supervise(primary), primary)
+    assert drill.speakers() == [primary, standby]
+
+
+def test_replicate_reports_progress_and_a_failed_sync(guest):
+    pair = guest.pair
+    pair.start_standby()
+    uri = pair.listen(relay=True)
+    pair.link.to_standby.cut(after=1 << 20)
+    seen = []
+
+    def progress(sync):
+        seen.append(sync)
+        pair.link.to_standby.wait_struck()
+        pair.link.close()
+
+    with pytest.raises(specvm.ReplicationError, match="first sync ended"):
+        guest.vm.replicate(uri, link_timeout=120, progress=progress)
+    assert 0 < seen[0].remaining <= seen[0].total
+
+    pair.start_standby()
+    guest.vm.replicate(pair.listen(), link_timeout=120)
+    now = guest.vm.status().replication
+    assert (now.state, now.role, now.link, now.sync) == ("protected", "primary", "up", None)
+    assert 0 < now.counters.wire_bytes < now.counters.raw_bytes
+    assert pair.standby.status().replication.synced
+
+
+def test_standby_that_was_told_goodbye_does_not_take_over(drill):
+    primary, standby = drill.protect()
+    (supervisor,) = drill.supervise(standby)
+    primary.unprotect()
+    assert primary.status().replication.state == "off"
+    supervisor.wait_log("link closed")
+    with pytest.raises(specvm.ReplicationError, match="ended the session"):
+        standby.takeover(arbiter=drill.arbiter)
+    assert drill.speakers() == [primary]
+    assert run_state(standby) == "inmigrate"
+
+
+def test_unprotect_claims_first_so_a_lost_goodbye_does_no_harm(drill):
+    primary, standby = drill.protect(relay=True, timeout_ms=SHORT_TIMEOUT_MS)
+    drill.pair.link.to_standby.cut()
+    primary.unprotect(arbiter=drill.arbiter)
+    drill.guest.count()
+    drill.supervise(standby)
+    assert drill.expect_one_survivor(primary, standby) is primary
+
+
+def test_unprotect_without_a_claim_holds_output_if_its_goodbye_is_lost(drill):
+    primary, standby = drill.protect(relay=True, timeout_ms=SHORT_TIMEOUT_MS)
+    drill.pair.link.to_standby.cut()
+    with pytest.raises(specvm.ReplicationError, match="did not confirm"):
+        primary.unprotect()
+    drill.assert_both_wait(primary, standby)
+    drill.supervise(standby)
+    drill.guest.expect_reply()
+    drill.supervise(primary)
+    assert drill.expect_one_survivor(primary, standby) is standby
+
+
+def test_supervisor_finishes_an_unprotect_that_died_after_its_claim(drill):
+    primary, _ = drill.protect()
+    open_arbiter(drill.arbiter).claim(primary.status().replication.session, "primary")
+    drill.supervise(primary)
+    wait_state(primary, "off")
+    drill.guest.count()
+
+
+def test_arbiter_cannot_vouch_for_a_primary_that_does_not_wait(drill):
+    _, standby = drill.protect(relay=True, on_loss="continue")
+    drill.pair.link.close()
+    wait_link(standby, "lost")
+    with pytest.raises(specvm.ReplicationError, match="on-loss=continue"):
+        standby.takeover(arbiter=drill.arbiter)
+    assert run_state(standby) == "inmigrate"
+
+
+def test_of_two_people_one_wins_and_none_without_the_arbiter(drill, tmp_path):
+    primary, standby = drill.protect(relay=True)
+    drill.pair.link.close()
+    calls = {primary: primary.unprotect, standby: standby.takeover}
+    for call in calls.values():
+        with pytest.raises(specvm.ArbiterError, match="No such file"):
+            call(arbiter=str(tmp_path / "not mounted"))
+    drill.assert_both_wait(primary, standby)
+
+    with ThreadPoolExecutor() as pool:
+        tries = {vm: pool.submit(call, arbiter=drill.arbiter) for vm, call in calls.items()}
+    (loser,) = (vm for vm, attempt in tries.items() if attempt.exception())
+    assert isinstance(tries[loser].exception(), specvm.SupersededError)
+    drill.guest.expect_reply()
+    drill.supervise(loser)
+    assert drill.expect_one_survivor(primary, standby) is not loser
+
+
+@pytest.mark.parametrize(
+    ("arguments", "word"),
+    [
+        (["supervise", "./qmp"], "--arbiter"),
+        (["replicate", "./qmp", "tcp:b:1", "--link-timeout", "5ms"], "100 ms"),
+        (["replicate", "./qmp", "tcp:b:1", "--on-loss", "stop"], "wait"),
+        (["unprotect", "./qmp", "--arbiter", "/claims", "--peer", "./other"], "not both"),
+    ],
+)
+def test_wrong_usage(arguments, word):
+    assert_fails(command(*arguments), 2, word, "--help")
