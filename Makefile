@@ -35,6 +35,7 @@ lint: all
 	@$(PYTHON) scripts/check_warnings.py
 
 bench: lab
+	@scripts/install-packages.sh bench
 	@$(PYTHON) -m benchmarks $(B) $(ARGS)
 
 clean:

@@ -31,6 +31,7 @@ from lab.network import Host, LanNic, Network, network
 from lab.saved import incoming
 from lab.vm import LabVM, logs, start
 
+DEFAULT_TIMEOUT_MS = 1000
 # For a link on which silence is not the subject: a busy host can stall for seconds.
 PATIENT_TIMEOUT_MS = int(PATIENCE * 1000)
 

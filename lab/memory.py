@@ -11,12 +11,17 @@ def host_memory(vm: LabVM) -> int:
     process = Path(f"/proc/{vm.process.pid}")
     status = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
     anonymous = sum(int(status[key].split()[0]) for key in ("RssAnon", "VmSwap")) << 10
+    return anonymous + guest_memory(vm)
+
+
+def guest_memory(vm: LabVM) -> int:
+    """The pages of guest RAM that the host has had to provide. Needs rollback=on."""
     memfds = {}
-    for descriptor in (process / "fd").iterdir():
+    for descriptor in Path(f"/proc/{vm.process.pid}/fd").iterdir():
         try:
             if str(descriptor.readlink()).startswith("/memfd:"):
                 file = descriptor.stat()
                 memfds[file.st_ino] = file.st_blocks * 512
         except FileNotFoundError:
             continue
-    return anonymous + sum(memfds.values())
+    return sum(memfds.values())

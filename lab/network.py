@@ -26,7 +26,7 @@ from lab.namespace import Namespace
 
 _TUNSETIFF = 0x400454CA
 _IFREQ = "16sH22x"
-_TAP_FLAGS = 0x2 | 0x1000 | 0x4000  # IFF_TAP, IFF_NO_PI, IFF_VNET_HDR
+_IFF_TAP, _IFF_NO_PI, _IFF_VNET_HDR = 0x2, 0x1000, 0x4000
 _ETH_P_ALL = 3
 
 
@@ -77,10 +77,11 @@ class Host(Namespace):
         packets.bind(("uplink", _ETH_P_ALL))
         return packets
 
-    def open_tap(self) -> int:
+    def open_tap(self, vnet_header: bool) -> int:
         """A new tap on the switch, which lasts as long as the descriptor."""
         fd = self.open_tun()
-        request = fcntl.ioctl(fd, _TUNSETIFF, struct.pack(_IFREQ, b"tap%d", _TAP_FLAGS))
+        flags = _IFF_TAP | _IFF_NO_PI | (_IFF_VNET_HDR if vnet_header else 0)
+        request = fcntl.ioctl(fd, _TUNSETIFF, struct.pack(_IFREQ, b"tap%d", flags))
         name = struct.unpack(_IFREQ, request)[0].rstrip(b"\0").decode()
         self.ip(f"link set dev {name} master lan up")
         return fd
@@ -95,6 +96,7 @@ class LanNic(Nic):
     """A NIC on the switch, at GUEST_ADDRESS. A Cluster fills in its `host`."""
 
     host: Host | None = None
+    vnet_header: bool = True
 
     def plug(self, wiring: Wiring) -> None:
         super().plug(wiring)
@@ -103,7 +105,7 @@ class LanNic(Nic):
     def _backend(self, wiring: Wiring) -> str:
         if not self.host:
             raise LabError(f"{self.id} is on no host. Start its machine in a Cluster.")
-        wiring.passed.append(self.host.open_tap())
+        wiring.passed.append(self.host.open_tap(self.vnet_header))
         return f"tap,fd={wiring.passed[-1]}"
 
 

@@ -11,9 +11,11 @@ from tempfile import TemporaryDirectory
 import pytest
 from observe import assert_held, assert_kernel_is_healthy, assert_nothing_more
 
+from lab.cluster import frozen
 from lab.devices import Disk, Nic, create_image
 from lab.host import wait_for
 from lab.machine import Machine, default_accelerator
+from lab.saved import incoming
 from lab.service import Service
 from lab.vm import LabVM, start
 
@@ -159,3 +161,29 @@ def test_many_rollbacks_under_disk_load_leave_a_healthy_guest(guest):
     assert faults == 0
     assert_nothing_more(guest.service)
     assert_kernel_is_healthy(vm)
+
+
+def test_standby_takes_over_from_a_killed_primary(launch, guest, tmp_path):
+    """This comes last, as the shared guest ends with it."""
+    primary, uri = guest.vm, f"unix:{tmp_path / 'link'}"
+    standby = launch(incoming(kvm_machine(tmp_path)), booted=False)
+    standby.standby(uri)
+    primary.replicate(uri, link_timeout=600)
+    memory = dirty_on_both_cpus(primary, 2 * MANY_PAGES)
+    write_disk(primary, "replicated")
+    counted = int(guest.service.outside.ask("add"))
+    before = float(primary.agent.call("clocks").split()[0])
+    with frozen(standby):
+        guest.service.outside.send("held")
+        assert_held(primary, "tcp", guest.service.outside)
+        primary.kill()
+
+    standby.takeover()
+    guest.vm = standby
+    assert standby.agent.call("digest") == memory
+    assert read_disk(standby) == "replicated"
+    assert standby.connect(7000).ask("add") == str(counted + 1)
+    standby.agent.call("sleep", 100)
+    assert 0 < float(standby.agent.call("clocks").split()[0]) - before < 300
+    assert dirty_on_both_cpus(standby, MANY_PAGES) != memory
+    assert_kernel_is_healthy(standby)

@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /*
  * A service that outsiders talk to, a line at a time.  It answers "add" by
- * raising its counter, "get" with the counter, and any other line with itself.
+ * raising its counter, "get" with the counter, "clock" with the time in
+ * nanoseconds, and any other line with itself.
  *
  * Its address is a TCP port ("7000"), a character device ("/dev/ttyS1") or a
  * NIC ("eth0").  On a NIC a line is one Ethernet frame of an experimental type,
@@ -21,6 +22,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <termios.h>
+#include <time.h>
 #include <unistd.h>
 
 #define FRAME_TYPE 0x88b5
@@ -58,6 +60,11 @@ static void answer(Service *service, int fd, char *line)
         sprintf(line, "%ld\n", ++service->counter);
     } else if (strcmp(line, "get\n") == 0) {
         sprintf(line, "%ld\n", (long)service->counter);
+    } else if (strcmp(line, "clock\n") == 0) {
+        struct timespec now;
+
+        clock_gettime(CLOCK_MONOTONIC, &now);
+        sprintf(line, "%ld%09ld\n", now.tv_sec, now.tv_nsec);
     }
     send_line(service, fd, line);
     service->lines++;

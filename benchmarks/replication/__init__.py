@@ -1,0 +1,161 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Replication beside the same VM unprotected, with fixed epochs as in Remus, and COLO.
+
+Client, primary and standby share this machine's cores, so the standby's work counts
+against the primary. A link's time is that of a round trip.
+"""
+
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from benchmarks.replication import colo, requests, workloads
+from benchmarks.replication.modes import FIXED, OURS, UNPROTECTED, Mode, in_turns, running_in
+from benchmarks.replication.requests import DIFFERING, IDENTICAL, PORT
+from benchmarks.result import Result, progress, summarize_ms
+from lab.cluster import Cluster, cluster
+from lab.lines import Lines
+from lab.machine import Machine
+from lab.memory import guest_memory, host_memory
+from lab.network import LanNic
+
+SMALL = Machine(memory_mib=256, devices=[LanNic("lan")])
+LINKS_MS = (0, 1, 10)
+
+
+@dataclass(frozen=True)
+class Plan:
+    rounds: int
+    requests: int  # of each kind, in a round
+    takeovers: int
+    compiled_files: int
+    pgbench_seconds: int
+
+
+FULL = Plan(rounds=3, requests=50, takeovers=5, compiled_files=4, pgbench_seconds=5)
+QUICK = Plan(rounds=1, requests=20, takeovers=1, compiled_files=1, pgbench_seconds=3)
+
+
+class Comparison:
+    """Runs the parts of the benchmark, and collects their figures."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.ratios: dict[str, float] = {}
+        self.details: dict[str, object] = {}
+        self._medians: dict[tuple[Mode, str], float] = {}
+
+    def latency(self, pair: Cluster, client: Lines) -> None:
+        protected = [Mode(scheme, ms) for ms in LINKS_MS for scheme in ("ours", "fixed")]
+        replies: dict[tuple[Mode, str], list[float]] = defaultdict(list)
+        for mode in in_turns([UNPROTECTED, *protected], self.plan.rounds):
+            with running_in(mode, pair):
+                requests.warm_up(client)
+                # Only COLO cares what the reply is, and it is compared on the direct link.
+                for request in (
+                    (IDENTICAL, DIFFERING) if mode in (UNPROTECTED, OURS) else [IDENTICAL]
+                ):
+                    replies[mode, request] += requests.at_random(
+                        client, request, self.plan.requests
+                    )
+        medians = self._medians = {key: statistics.median(each) for key, each in replies.items()}
+        for (mode, request), each in replies.items():
+            added = round((medians[mode, request] - medians[UNPROTECTED, request]) * 1000, 3)
+            name = f"reply_{mode}" + ("_differing" if request == DIFFERING else "")
+            self._record(name, {**summarize_ms(each), "added_ms": added})
+        self.ratios["reply_vs_unprotected"] = (
+            medians[UNPROTECTED, IDENTICAL] / medians[OURS, IDENTICAL]
+        )
+        for ms in LINKS_MS:
+            ours, fixed = (medians[Mode(scheme, ms), IDENTICAL] for scheme in ("ours", "fixed"))
+            self.ratios[f"reply_at_{ms}ms_vs_fixed_epochs"] = fixed / ours
+
+    def takeover(self, pair: Cluster, client: Lines) -> None:
+        ways = {
+            "takeover_to_reply": requests.manual_takeover,
+            "killed_primary_to_reply": requests.killed_primary,
+            "silent_primary_to_reply": requests.silent_primary,
+        }
+        for name, measure in ways.items():
+            self._record(
+                name, summarize_ms([measure(pair, client) for _ in range(self.plan.takeovers)])
+            )
+
+    def colo(self) -> None:
+        trial = colo.Trial()
+        for _ in range(self.plan.rounds):
+            trial.run(SMALL, self.plan.requests)
+        self._record("colo", trial.figures())
+        for name, request in colo.REQUESTS.items():
+            if replies := trial.replies[name]:
+                ratio = statistics.median(replies) / self._medians[OURS, request]
+                self.ratios[f"{name}_reply_vs_colo"] = ratio
+
+    def workloads(self, pair: Cluster) -> None:
+        # The emulator translates the programs' code in these runs.
+        workloads.compile_sources(pair, self.plan.compiled_files)
+        workloads.pgbench(pair, self.plan.pgbench_seconds)
+        compiles: dict[Mode, list[float]] = defaultdict(list)
+        rates: dict[Mode, list[float]] = defaultdict(list)
+        traffic: dict[Mode, list[dict[str, float]]] = defaultdict(list)
+        memory = []
+        for mode in in_turns([UNPROTECTED, OURS, FIXED], self.plan.rounds):
+            with running_in(mode, pair):
+                compiles[mode].append(workloads.compile_sources(pair, self.plan.compiled_files))
+                before = _totals(pair)
+                rates[mode].append(workloads.pgbench(pair, self.plan.pgbench_seconds))
+                if mode != UNPROTECTED:
+                    traffic[mode].append({key: n - before[key] for key, n in _totals(pair).items()})
+                if mode == OURS:
+                    vms = (pair.primary, pair.standby)
+                    memory.append((guest_memory(pair.primary), *map(host_memory, vms)))
+
+        seconds = {mode: statistics.median(each) for mode, each in compiles.items()}
+        rate = {mode: statistics.median(each) for mode, each in rates.items()}
+        self._record("compile_seconds", {str(mode): round(n, 2) for mode, n in seconds.items()})
+        self._record("pgbench_per_second", {str(mode): round(n, 1) for mode, n in rate.items()})
+        for other, name in ((UNPROTECTED, "unprotected"), (FIXED, "fixed_epochs")):
+            self.ratios[f"compile_vs_{name}"] = seconds[other] / seconds[OURS]
+            self.ratios[f"pgbench_vs_{name}"] = rate[OURS] / rate[other]
+        for mode, runs in traffic.items():
+            sums = {key: round(sum(run[key] for run in runs), 3) for key in runs[0]}
+            self._record(f"pgbench_traffic_{mode}", sums)
+            if mode == OURS:
+                self.ratios["dirty_pages_over_wire_bytes"] = sums["ram_bytes"] / sums["wire_bytes"]
+        self._memory(pair, *(max(each) for each in zip(*memory, strict=True)))
+
+    def _memory(self, pair: Cluster, guest: int, primary: int, standby: int) -> None:
+        """The standby's whole process is set against the guest's RAM alone."""
+        sizes = {"guest": guest, "primary_process": primary, "standby_process": standby}
+        sizes["unprotected_process"] = host_memory(pair.primary)
+        mib = {name: size >> 20 for name, size in sizes.items()}
+        self._record("memory_mib", {"guest_ram_size": pair.machine.memory_mib, **mib})
+        self.ratios["guest_memory_over_standby"] = guest / standby
+
+    def _record(self, name: str, figures: object) -> None:
+        progress(f"{name}: {figures}")
+        self.details[name] = figures
+
+
+def _totals(pair: Cluster) -> dict[str, float]:
+    counters = pair.primary.status().replication.counters
+    return {"seconds": time.monotonic(), **(asdict(counters) if counters else {})}
+
+
+def run(quick: bool) -> Result:
+    comparison = Comparison(QUICK if quick else FULL)
+    with cluster(SMALL) as pair:
+        pair.primary.agent.call("serve", PORT)
+        client = pair.connect(PORT)
+        comparison.latency(pair, client)
+        comparison.takeover(pair, client)
+    comparison.colo()
+    with (
+        tempfile.TemporaryDirectory(prefix="specvm-bench-") as folder,
+        workloads.workload_cluster(Path(folder)) as pair,
+    ):
+        comparison.workloads(pair)
+    return Result(comparison.ratios, comparison.details)
