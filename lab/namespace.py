@@ -12,7 +12,7 @@ import sys
 import threading
 from pathlib import Path
 
-_TUN = b"tun"
+_TUN = "/dev/net/tun"
 
 
 class Namespace:
@@ -45,22 +45,24 @@ class Namespace:
 
     def open_tun(self) -> int:
         """A descriptor of /dev/net/tun, whose interface will be in the namespace."""
-        return self._open(_TUN)
+        return self._open(_TUN.encode())
 
     def _open(self, request: bytes) -> int:
         with self._lock:
             self._keeper.send(request)
-            _, (fd,), _, _ = socket.recv_fds(self._keeper, 1, 1)
-        os.set_inheritable(fd, False)
-        return fd
+            _, fds, _, _ = socket.recv_fds(self._keeper, 1, 1)
+        if not fds:
+            raise OSError(f"cannot open {request.decode()} in a namespace; see the message above")
+        os.set_inheritable(fds[0], False)
+        return fds[0]
 
 
 def _keep() -> None:
     with socket.socket(fileno=0) as owner:
         owner.send(b".")
         while request := owner.recv(64):
-            if request == _TUN:
-                with Path("/dev/net/tun").open("r+b", buffering=0) as tun:
+            if request == _TUN.encode():
+                with Path(_TUN).open("r+b", buffering=0) as tun:
                     socket.send_fds(owner, [b"."], [tun.fileno()])
             else:
                 with socket.socket(*map(int, request.split())) as made:

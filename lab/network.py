@@ -8,11 +8,9 @@
 The switch is a bridge that learns where an address is, as a real one does.
 """
 
-import fcntl
 import os
 import shutil
 import socket
-import struct
 import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -23,10 +21,8 @@ from lab.devices import GUEST_ADDRESS, Nic, Wiring
 from lab.host import PATIENCE, LabError, run
 from lab.lines import Lines
 from lab.namespace import Namespace
+from lab.tap import add_tap
 
-_TUNSETIFF = 0x400454CA
-_IFREQ = "16sH22x"
-_IFF_TAP, _IFF_NO_PI, _IFF_VNET_HDR = 0x2, 0x1000, 0x4000
 _ETH_P_ALL = 3
 
 
@@ -79,10 +75,7 @@ class Host(Namespace):
 
     def open_tap(self, vnet_header: bool) -> int:
         """A new tap on the switch, which lasts as long as the descriptor."""
-        fd = self.open_tun()
-        flags = _IFF_TAP | _IFF_NO_PI | (_IFF_VNET_HDR if vnet_header else 0)
-        request = fcntl.ioctl(fd, _TUNSETIFF, struct.pack(_IFREQ, b"tap%d", flags))
-        name = struct.unpack(_IFREQ, request)[0].rstrip(b"\0").decode()
+        name, (fd,) = add_tap(self, vnet_header=vnet_header)
         self.ip(f"link set dev {name} master lan up")
         return fd
 
