@@ -17,4 +17,17 @@ typedef struct DiskWrite {
     uint8_t data[]; /* @length bytes for JOURNAL_WRITE, else none */
 } DiskWrite;
 
+/* Of an array of them. */
+static inline uint64_t disk_writes_data_bytes(const GPtrArray *writes)
+{
+    uint64_t bytes = 0;
+
+    for (guint i = 0; i < writes->len; i++) {
+        const DiskWrite *write = writes->pdata[i];
+
+        bytes += write->action == JOURNAL_WRITE ? write->length : 0;
+    }
+    return bytes;
+}
+
 #endif

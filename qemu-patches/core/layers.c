@@ -147,6 +147,11 @@ void layers_seal(Layers *layers, uint64_t checkpoint)
     layers_push_pending(layers);
 }
 
+size_t layers_depth(const Layers *layers)
+{
+    return layers->stack.length - 1;
+}
+
 static void layers_move_copy(PageCopy *copy, Layer *to)
 {
     g_queue_unlink(&copy->layer->copies, &copy->link);
@@ -207,6 +212,23 @@ const void *layers_read(const Layers *layers, size_t page)
     const PageCopy *copy = layers->newest[page];
 
     return copy ? copy->contents : layers->base + page * POOL_PAGE_SIZE;
+}
+
+const void *layers_read_oldest(const Layers *layers, size_t page)
+{
+    const PageCopy *copy = layers->newest[page];
+
+    while (copy && copy->layer != layers_oldest(layers)) {
+        copy = copy->older;
+    }
+    return copy ? copy->contents : layers->base + page * POOL_PAGE_SIZE;
+}
+
+bool layers_page_is_pinned(const Layers *layers, size_t page)
+{
+    const PageCopy *copy = layers->newest[page];
+
+    return copy && copy->layer != layers_oldest(layers);
 }
 
 bool layers_page_is_base(const Layers *layers, size_t page)

@@ -29,6 +29,9 @@ void layers_capture(Layers *layers, size_t page, const void *contents);
 /* Makes the pending layer that of @checkpoint, which is not 0. */
 void layers_seal(Layers *layers, uint64_t checkpoint);
 
+/* The number of checkpoints. */
+size_t layers_depth(const Layers *layers);
+
 /* Gives up going back to @checkpoint: its layer joins the next. */
 void layers_release(Layers *layers, uint64_t checkpoint);
 
@@ -41,6 +44,12 @@ void layers_rewind(Layers *layers, uint64_t checkpoint,
 
 /* The newest captured contents of @page. */
 const void *layers_read(const Layers *layers, size_t page);
+
+/* The contents of @page at the oldest checkpoint. */
+const void *layers_read_oldest(const Layers *layers, size_t page);
+
+/* Whether @page has been captured since the oldest checkpoint. */
+bool layers_page_is_pinned(const Layers *layers, size_t page);
 
 /* Whether layers_read() gives the base. */
 bool layers_page_is_base(const Layers *layers, size_t page);

@@ -3,6 +3,8 @@
 
 speculation_core_files = files(
   'disk-queue.c',
+  'epoch-encode.c',
+  'epoch-receive.c',
   'extent-map.c',
   'gate.c',
   'journal-apply.c',
@@ -17,6 +19,12 @@ speculation_core_files = files(
   'journal-write-back.c',
   'journal.c',
   'layers.c',
+  'page-delta.c',
   'page-pool.c',
+  'stream.c',
 )
-speculation_core_deps = [dependency('glib-2.0'), dependency('libxxhash')]
+speculation_core_deps = [
+  dependency('glib-2.0'),
+  dependency('libxxhash'),
+  dependency('libzstd'),
+]

@@ -133,7 +133,7 @@ bool speculation_check_device(DeviceState *dev, Error **errp)
                    object_get_typename(OBJECT(dev)), objection);
         return false;
     }
-    return speculation_check_idle("plug in a device", errp);
+    return speculation_check_fixed("plug in a device", errp);
 }
 
 bool speculation_check_netdev(const char *type, Error **errp)

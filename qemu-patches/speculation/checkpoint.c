@@ -9,11 +9,7 @@
 #include "output.h"
 #include "pause.h"
 #include "ram.h"
-
-struct Checkpoint {
-    uint64_t id;
-    SpecDevices *devices;
-};
+#include "replica/replica.h"
 
 static bool restoring;
 
@@ -43,7 +39,11 @@ Checkpoint *checkpoint_take(uint64_t id, size_t *pages, Error **errp)
     spec_disk_begin(id);
 
     checkpoint = g_new(Checkpoint, 1);
-    *checkpoint = (Checkpoint){ .id = id, .devices = devices };
+    *checkpoint = (Checkpoint){
+        .id = id,
+        .devices = devices,
+        .replica_mark = spec_replica_close_mark(),
+    };
     *pages = copied;
     return checkpoint;
 }

@@ -7,8 +7,13 @@
 #define SPECULATION_CHECKPOINT_H
 
 #include "qapi/qapi-types-speculation.h"
+#include "devices.h"
 
-typedef struct Checkpoint Checkpoint;
+typedef struct Checkpoint {
+    uint64_t id;
+    SpecDevices *devices;
+    uint64_t replica_mark; /* of the last output before it */
+} Checkpoint;
 
 /*
  * Each takes a pause that has begun, and leaves it to the caller to end: the

@@ -13,43 +13,21 @@
  *   They are always loaded, some after a reset of their own.
  */
 #include "qemu/osdep.h"
+#include "exec/memory.h"
+#include "exec/ramblock.h"
 #include "hw/acpi/vmgenid.h"
 #include "hw/qdev-core.h"
 #include "io/channel-buffer.h"
 #include "migration/qemu-file.h"
 #include "migration/vmstate.h"
 #include "qapi/error.h"
-#include "qemu/error-report.h"
 #include "qemu/timer.h"
+#include "system/cpu-timers.h"
 #include "system/cpus.h"
 #include "system/runstate.h"
-#include "devices.h"
+#include "devices-internal.h"
 #include "hooks.h"
 #include "x86.h"
-
-/* Follows each section, whose load would take some bytes for a subsection. */
-#define SECTION_END 0xff
-
-typedef struct Subsection {
-    const VMStateDescription *vmsd;
-    void *opaque;
-} Subsection;
-
-typedef struct Section {
-    const VMStateDescription *vmsd;
-    void *opaque;
-    size_t start, end;                   /* in SpecDevices.bytes */
-    guint first_subsection, subsections; /* in SpecDevices.subsections */
-    bool load;                           /* in the rollback in progress */
-} Section;
-
-struct SpecDevices {
-    GArray *sections; /* one that is not needed has no bytes */
-    GArray *subsections;
-    uint8_t *bytes;
-    int64_t guest_clock_ns;
-    ShutdownCause pending_reset;
-};
 
 typedef struct Saver {
     SpecDevices *saved;
@@ -59,7 +37,10 @@ typedef struct Saver {
 
 /* Time goes on through a rollback, and the run state is not the guest's. */
 static const char *const unsaved_sections[] = {
-    "globalstate", "kvmclock", "replay", "timer", NULL,
+    "globalstate",
+    "replay",
+    "timer",
+    NULL,
 };
 
 /* Controllers with transfers in progress, and the balloon's parked buffer. */
@@ -86,11 +67,17 @@ void speculation_note_subsection(const VMStateDescription *vmsd, void *opaque)
     g_array_append_val(noted_subsections, subsection);
 }
 
-static void devices_save_section(const VMStateDescription *vmsd, void *opaque,
+static void devices_save_section(const char *name, uint32_t instance,
+                                 const VMStateDescription *vmsd, void *opaque,
                                  void *data)
 {
     Saver *saver = data;
-    Section section = { .vmsd = vmsd, .opaque = opaque };
+    Section section = {
+        .name = name,
+        .instance = instance,
+        .vmsd = vmsd,
+        .opaque = opaque,
+    };
 
     if (saver->error || g_strv_contains(unsaved_sections, vmsd->name)) {
         return;
@@ -112,6 +99,16 @@ static void devices_save_section(const VMStateDescription *vmsd, void *opaque,
     g_array_append_val(saver->saved->sections, section);
 }
 
+static int devices_save_block_size(RAMBlock *block, void *opaque)
+{
+    if (block->flags & RAM_RESIZEABLE) {
+        BlockSize saved = { block, memory_region_size(block->mr) };
+
+        g_array_append_val(opaque, saved);
+    }
+    return 0;
+}
+
 SpecDevices *spec_devices_save(Error **errp)
 {
     SpecDevices *saved = g_new0(SpecDevices, 1);
@@ -121,10 +118,13 @@ SpecDevices *spec_devices_save(Error **errp)
     saved->sections = g_array_sized_new(false, false, sizeof(Section), 64);
     saved->subsections =
         g_array_sized_new(false, false, sizeof(Subsection), 64);
+    saved->block_sizes = g_array_new(false, false, sizeof(BlockSize));
+    qemu_ram_foreach_block(devices_save_block_size, saved->block_sizes);
     saved->pending_reset = qemu_reset_requested_get();
 
     cpu_synchronize_all_states();
     saved->guest_clock_ns = qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL);
+    saved->guest_ticks = cpu_get_ticks();
     save_buffer->usage = save_buffer->offset = 0;
     noted_subsections = saved->subsections;
     speculation_state_file = save_file;
@@ -147,14 +147,10 @@ void spec_devices_free(SpecDevices *saved)
     if (saved) {
         g_array_free(saved->sections, true);
         g_array_free(saved->subsections, true);
+        g_array_free(saved->block_sizes, true);
         g_free(saved->bytes);
         g_free(saved);
     }
-}
-
-static Section *devices_section(SpecDevices *devices, guint index)
-{
-    return &g_array_index(devices->sections, Section, index);
 }
 
 static Subsection *section_subsections(SpecDevices *devices, Section *section)
@@ -228,16 +224,26 @@ bool spec_devices_prepare_load(SpecDevices *saved)
 
     if (reset) {
         qemu_system_reset(SHUTDOWN_CAUSE_SNAPSHOT_LOAD);
-        for (guint i = 0; i < saved->sections->len; i++) {
-            devices_section(saved, i)->load = true;
-        }
         cpu_synchronize_all_pre_loadvm();
+    }
+    for (guint i = 0; i < saved->sections->len; i++) {
+        Section *section = devices_section(saved, i);
+
+        /* The clock is saved only for a standby. */
+        section->load = (section->load || reset) &&
+                        !g_str_equal(section->vmsd->name, "kvmclock");
+    }
+    for (guint i = 0; i < saved->block_sizes->len; i++) {
+        BlockSize *then = &g_array_index(saved->block_sizes, BlockSize, i);
+
+        memory_region_ram_resize(then->block->mr, then->size, &error_abort);
     }
     return reset;
 }
 
-static void devices_load_sections(SpecDevices *saved)
+bool devices_load_sections(SpecDevices *saved, Error **errp)
 {
+    bool loaded = true;
     g_autoptr(GByteArray) bytes = g_byte_array_new();
     QIOChannelBuffer *buffer = qio_channel_buffer_new(0);
 
@@ -255,21 +261,19 @@ static void devices_load_sections(SpecDevices *saved)
     speculation_state_file = qemu_file_new_input(QIO_CHANNEL(buffer));
     object_unref(buffer);
 
-    for (guint i = 0; i < saved->sections->len; i++) {
+    for (guint i = 0; i < saved->sections->len && loaded; i++) {
         Section *section = devices_section(saved, i);
 
-        /* Half a rollback must never run.  The disks are safe in the journal.
-         */
         if (section->load &&
             (vmstate_load_state(speculation_state_file, section->vmsd,
                                 section->opaque, section->vmsd->version_id) ||
              qemu_get_byte(speculation_state_file) != SECTION_END)) {
-            error_report("speculation: '%s' did not accept its own state",
-                         section->vmsd->name);
-            abort();
+            error_setg(errp, "'%s' did not accept its state", section->name);
+            loaded = false;
         }
     }
     qemu_fclose(g_steal_pointer(&speculation_state_file));
+    return loaded;
 }
 
 /* The guest must not go on with the random numbers of a discarded future. */
@@ -283,7 +287,8 @@ static void devices_renew_generation_id(void *dev, void *unused)
 
 void spec_devices_load(SpecDevices *saved)
 {
-    devices_load_sections(saved);
+    /* Half a rollback must never run.  The disks are safe in the journal. */
+    devices_load_sections(saved, &error_abort);
     spec_x86_loaded(qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL) -
                     saved->guest_clock_ns);
     cpu_synchronize_all_post_init();
@@ -306,12 +311,14 @@ static void devices_realized(DeviceListener *listener, DeviceState *dev)
     if (object_dynamic_cast(OBJECT(dev), TYPE_VMGENID)) {
         generation_ids = g_slist_append(generation_ids, dev);
     }
+    write_cache_track(dev, true);
 }
 
 static void devices_unrealized(DeviceListener *listener, DeviceState *dev)
 {
     devices_reset_before_load = g_slist_remove(devices_reset_before_load, dev);
     generation_ids = g_slist_remove(generation_ids, dev);
+    write_cache_track(dev, false);
 }
 
 void spec_devices_init(void)

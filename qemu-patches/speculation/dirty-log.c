@@ -11,14 +11,22 @@
 
 QEMU_BUILD_BUG_ON(TARGET_PAGE_SIZE != POOL_PAGE_SIZE);
 
+static int users;
+
 bool spec_dirty_log_start(Error **errp)
 {
-    return memory_global_dirty_log_start(GLOBAL_DIRTY_SPECULATION, errp);
+    if (!memory_global_dirty_log_start(GLOBAL_DIRTY_SPECULATION, errp)) {
+        return false;
+    }
+    users++;
+    return true;
 }
 
 void spec_dirty_log_stop(void)
 {
-    memory_global_dirty_log_stop(GLOBAL_DIRTY_SPECULATION);
+    if (--users == 0) {
+        memory_global_dirty_log_stop(GLOBAL_DIRTY_SPECULATION);
+    }
 }
 
 void spec_dirty_log_sync(void)
@@ -60,10 +68,18 @@ static size_t dirty_log_skip_clean(const unsigned long *log, size_t i,
     return i;
 }
 
-size_t spec_dirty_log_collect(RAMBlock *block, unsigned long *dirty)
+static void page_set_add_word(PageSet *set, size_t word, unsigned long bits)
+{
+    if (set->bits) {
+        set->count += ctpopl(bits & ~set->bits[word]);
+        set->bits[word] |= bits;
+    }
+}
+
+void spec_dirty_log_collect(RAMBlock *block, PageSet *one, PageSet *other)
 {
     size_t pages = block->used_length >> TARGET_PAGE_BITS;
-    size_t added = 0, count;
+    size_t count;
     unsigned long *log;
     bool any = false;
 
@@ -78,8 +94,8 @@ size_t spec_dirty_log_collect(RAMBlock *block, unsigned long *dirty)
             if (index + i == BIT_WORD(pages)) {
                 bits &= BITMAP_LAST_WORD_MASK(pages);
             }
-            added += ctpopl(bits & ~dirty[index + i]);
-            dirty[index + i] |= bits;
+            page_set_add_word(one, index + i, bits);
+            page_set_add_word(other, index + i, bits);
             any = true;
         }
     }
@@ -90,7 +106,6 @@ size_t spec_dirty_log_collect(RAMBlock *block, unsigned long *dirty)
                                                block->used_length);
         memory_region_clear_dirty_bitmap(block->mr, 0, block->used_length);
     }
-    return added;
 }
 
 size_t spec_dirty_log_count(RAMBlock *block)

@@ -5,6 +5,12 @@
 
 #include "exec/cpu-common.h"
 
+typedef struct PageSet {
+    unsigned long *bits; /* one for each page of a block; NULL if not in use */
+    size_t count;
+} PageSet;
+
+/* The log is on while any start has not had its stop. */
 bool spec_dirty_log_start(Error **errp);
 void spec_dirty_log_stop(void);
 
@@ -12,11 +18,10 @@ void spec_dirty_log_stop(void);
 void spec_dirty_log_sync(void);
 
 /*
- * Moves the block's part of the log into @dirty, a bit for each page, and
- * returns how many bits were new there.  The vCPUs must be paused: TCG can
- * lose a write that races with this.
+ * Moves the block's part of the log into both sets.  The vCPUs must be paused:
+ * TCG can lose a write that races with this.
  */
-size_t spec_dirty_log_collect(RAMBlock *block, unsigned long *dirty);
+void spec_dirty_log_collect(RAMBlock *block, PageSet *one, PageSet *other);
 
 /* How many of the block's pages the log holds, as of the last sync. */
 size_t spec_dirty_log_count(RAMBlock *block);

@@ -21,6 +21,7 @@
 #include "output.h"
 #include "pause.h"
 #include "ram-upkeep.h"
+#include "replica/replica.h"
 #include "source.h"
 
 #define MAX_DEPTH 1024
@@ -43,6 +44,11 @@ static uint64_t resets;
 bool spec_explicit_is_open(void)
 {
     return depth > 0;
+}
+
+const Checkpoint *spec_explicit_oldest(void)
+{
+    return depth ? QTAILQ_FIRST(&stack)->checkpoint : NULL;
 }
 
 static uint64_t explicit_current(void)
@@ -93,6 +99,7 @@ static void explicit_advance(void)
     spec_disk_commit(committed);
     spec_source_committed(MARK_EXPLICIT, committed);
     spec_upkeep_notify();
+    spec_replica_notify();
 }
 
 static void explicit_roll_back(Speculation *speculation, SpeculationInput input,
@@ -146,7 +153,8 @@ bool spec_explicit_can_begin(Error **errp)
                    "running or paused",
                    RunState_str(runstate_get()));
     } else {
-        return spec_events_can_begin(errp) && spec_disk_can_begin(errp);
+        return spec_replica_can_begin(errp) && spec_events_can_begin(errp) &&
+               spec_disk_can_begin(errp);
     }
     return false;
 }

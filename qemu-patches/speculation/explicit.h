@@ -8,10 +8,14 @@
 #define SPECULATION_EXPLICIT_H
 
 #include "qapi/qapi-types-speculation.h"
+#include "checkpoint.h"
 
 void spec_explicit_init(void);
 
 bool spec_explicit_is_open(void);
+
+/* Of the oldest open speculation, or NULL.  All before it is real. */
+const Checkpoint *spec_explicit_oldest(void);
 
 bool spec_explicit_can_begin(Error **errp);
 

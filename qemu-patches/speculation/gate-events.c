@@ -21,6 +21,7 @@
 #include "config.h"
 #include "hooks.h"
 #include "output.h"
+#include "replica/replica.h"
 #include "wait.h"
 
 /* About what a QMP event takes as a QDict. */
@@ -50,6 +51,7 @@ typedef struct HeldEvent {
 } HeldEvent;
 
 static SpecChannel event_channel;
+static bool guest_powered_off;
 static bool releasing;         /* the hooks are called by event_send() */
 static int held_power;         /* items for which the vCPUs wait */
 static GSList *held_ejects;    /* of DeviceState, each with a reference */
@@ -141,7 +143,12 @@ bool speculation_hold_event(int event, QDict *message)
         });
         return true;
     }
-    if (event == QAPI_EVENT_DEVICE_DELETED) {
+    if (event == QAPI_EVENT_SHUTDOWN) {
+        guest_powered_off |=
+            qdict_get_bool(qdict_get_qdict(message, "data"), "guest");
+    } else if (event == QAPI_EVENT_RESET) {
+        guest_powered_off = false;
+    } else if (event == QAPI_EVENT_DEVICE_DELETED) {
         QDict *data = qdict_get_qdict(message, "data");
 
         g_hash_table_remove(open_ports,
@@ -180,7 +187,8 @@ bool speculation_hold_watchdog(WatchdogAction action)
 
 bool speculation_hold_eject(DeviceState *dev)
 {
-    if (g_slist_find(held_ejects, dev)) {
+    /* A standby cannot lose the device too, so it stays. */
+    if (g_slist_find(held_ejects, dev) || !spec_replica_check_off("", NULL)) {
         return true;
     }
     if (!event_must_wait()) {
@@ -264,6 +272,27 @@ static const SpecChannelOps event_ops = {
     .send = event_send,
     .clear = event_clear,
 };
+
+ShutdownCause spec_events_guest_end(void)
+{
+    for (GList *link = event_channel.output.items.head; link;
+         link = link->next) {
+        HeldEvent *held = event_of(link->data);
+
+        if (held->kind == HELD_SHUTDOWN) {
+            return held->cause;
+        }
+        if (held->kind == HELD_PANIC) {
+            return SHUTDOWN_CAUSE_GUEST_PANIC;
+        }
+    }
+    if (runstate_check(RUN_STATE_GUEST_PANICKED)) {
+        return SHUTDOWN_CAUSE_GUEST_PANIC;
+    }
+    return guest_powered_off && runstate_check(RUN_STATE_SHUTDOWN)
+               ? SHUTDOWN_CAUSE_GUEST_SHUTDOWN
+               : SHUTDOWN_CAUSE_NONE;
+}
 
 bool spec_events_can_begin(Error **errp)
 {

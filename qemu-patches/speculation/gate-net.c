@@ -15,7 +15,6 @@
 #include "config.h"
 #include "hooks.h"
 #include "output.h"
-#include "pause.h"
 
 /* QEMU's own bound on packets for a busy backend from a NIC that can't wait. */
 #define BACKLOG_PACKETS 10000
@@ -130,7 +129,7 @@ ssize_t speculation_net_send(NetClientState *nc, unsigned flags,
     }
 
     if (sent_cb && net_must_wait(net) && !net->completing &&
-        !spec_pause_is_active()) {
+        !speculation_is_paused()) {
         assert(!net->delayed);
         net->delayed = sent_cb;
         return 0;
@@ -228,6 +227,13 @@ static void net_rolled_back(SpecChannel *channel, bool drop_input)
 
     if (drop_input && nc->peer) {
         qemu_net_queue_purge(nc->incoming_queue, nc->peer);
+    }
+    /* The loaded state knows nothing of a netdev_del since. */
+    if (qemu_get_nic(nc)->peer_deleted && !nc->link_down) {
+        nc->link_down = true;
+        if (nc->info->link_status_changed) {
+            nc->info->link_status_changed(nc);
+        }
     }
     /* The NIC may have had no buffers, and have some again. */
     net->input_waits = true;

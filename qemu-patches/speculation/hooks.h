@@ -20,6 +20,8 @@ bool speculation_check_device(DeviceState *dev, Error **errp);
 bool speculation_check_netdev(const char *type, Error **errp);
 /* @action completes the sentence "Cannot ...". */
 bool speculation_check_idle(const char *action, Error **errp);
+/* The same, for what a VM cannot do while it is a primary or standby either. */
+bool speculation_check_fixed(const char *action, Error **errp);
 /* Also hands RAM, the dirty log and the images back to QEMU. */
 bool speculation_prepare_migration(Error **errp);
 
@@ -31,6 +33,9 @@ void speculation_shutdown(void);
 
 /* Whether the vCPUs must stay paused although the VM is running. */
 bool speculation_vcpus_wait(void);
+
+/* Whether the guest is held still for a checkpoint, although it "runs". */
+bool speculation_is_paused(void);
 
 /* Whether the present stop, reset or load is part of a rollback. */
 bool speculation_is_restoring(void);
@@ -86,7 +91,8 @@ bool speculation_hold_eject(DeviceState *dev);
 
 /* What the patches add to QEMU's own files. */
 
-typedef void SaveVMSectionFunc(const VMStateDescription *vmsd, void *opaque,
+typedef void SaveVMSectionFunc(const char *name, uint32_t instance,
+                               const VMStateDescription *vmsd, void *opaque,
                                void *data);
 /* Visits the devices' sections in the order in which they must be loaded. */
 void qemu_savevm_foreach_vmsd(SaveVMSectionFunc *func, void *data);

@@ -23,11 +23,13 @@ system_ss.add(files(
   'output.c',
   'pause.c',
   'qmp.c',
+  'ram-blocks.c',
   'ram-map.c',
   'ram-upkeep.c',
   'ram.c',
   'state-arrays.c',
   'wait.c',
+  'write-cache.c',
 ))
 specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: files(
   'dirty-log.c',
@@ -35,3 +37,4 @@ specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: files(
 ))
 
 subdir('disk')
+subdir('replica')

@@ -21,6 +21,7 @@
 #include "hooks.h"
 #include "output.h"
 #include "ram-upkeep.h"
+#include "replica/replica.h"
 #include "wait.h"
 
 #define TYPE_SPECULATION "speculation"
@@ -36,12 +37,18 @@ struct SpeculationObject {
 
 const SpecConfig *spec_config;
 
+bool speculation_check_fixed(const char *action, Error **errp)
+{
+    return speculation_check_idle(action, errp) &&
+           spec_replica_check_off(action, errp);
+}
+
 bool speculation_prepare_migration(Error **errp)
 {
     if (!spec_config) {
         return true;
     }
-    if (!speculation_check_idle("migrate, save or load the VM", errp) ||
+    if (!speculation_check_fixed("migrate, save or load the VM", errp) ||
         !spec_disk_prepare_migration(errp)) {
         return false;
     }
@@ -52,6 +59,7 @@ bool speculation_prepare_migration(Error **errp)
 void speculation_shutdown(void)
 {
     if (spec_config) {
+        spec_replica_shutdown();
         spec_disk_shutdown();
         spec_output_shutdown();
     }
@@ -61,6 +69,7 @@ static void spec_object_machine_done(Notifier *notifier, void *data)
 {
     spec_admit_machine(&error_fatal);
     spec_channels_check_allowed(&error_fatal);
+    spec_replica_read_past(&error_fatal);
 }
 
 static bool spec_object_check_config(const SpecConfig *config, Error **errp)
@@ -107,8 +116,10 @@ static void spec_object_complete(UserCreatable *uc, Error **errp)
     spec_devices_init();
     spec_upkeep_init();
     spec_explicit_init();
-    spec_disk_init();
+    spec_replica_init();
+    /* Notifiers run newest first, and ours needs the journal. */
     qemu_add_machine_init_done_notifier(&machine_done);
+    spec_disk_init();
 }
 
 static bool spec_object_can_be_deleted(UserCreatable *uc)

@@ -6,6 +6,7 @@
 #ifndef SPECULATION_OUTPUT_H
 #define SPECULATION_OUTPUT_H
 
+#include "qapi/qapi-types-run-state.h"
 #include "qapi/qapi-types-speculation.h"
 #include "qemu/queue.h"
 #include "core/gate.h"
@@ -119,6 +120,9 @@ void spec_output_query(SpeculationInfo *info);
 void spec_char_init(void);
 void spec_events_init(void);
 void spec_input_init(void);
+
+/* Why the guest has ended, if that is still held or QEMU has stayed. */
+ShutdownCause spec_events_guest_end(void);
 
 /* Fails while the guest waits for something to be done to its machine. */
 bool spec_events_can_begin(Error **errp);

@@ -17,7 +17,7 @@ static bool active;
 static int64_t began_ns;
 static GSList *drained_nodes; /* each with a reference */
 
-bool spec_pause_is_active(void)
+bool speculation_is_paused(void)
 {
     return active;
 }

@@ -22,6 +22,4 @@ void spec_pause_undrain(void);
 /* Undrains if need be.  Returns the length of the pause in nanoseconds. */
 int64_t spec_pause_end(void);
 
-bool spec_pause_is_active(void);
-
 #endif

@@ -9,8 +9,10 @@
 #include "disk.h"
 #include "explicit.h"
 #include "output.h"
+#include "qmp.h"
 #include "ram-upkeep.h"
 #include "ram.h"
+#include "replica/replica.h"
 #include "wait.h"
 
 #define DEFAULT_DEADLINE_MS (10 * 60 * 1000)
@@ -24,7 +26,7 @@ typedef struct BeginRequest {
     Error **errp;
 } BeginRequest;
 
-static bool qmp_check_object(Error **errp)
+bool spec_qmp_check_object(Error **errp)
 {
     if (!spec_config) {
         error_setg(errp, "This VM does not speculate. Start it with "
@@ -43,7 +45,7 @@ static void qmp_begin_step(void *opaque)
 {
     BeginRequest *request = opaque;
 
-    if (qmp_check_object(request->errp) &&
+    if (spec_qmp_check_object(request->errp) &&
         spec_explicit_can_begin(request->errp)) {
         if (spec_upkeep_precopy(&request->precopy)) {
             aio_bh_schedule_oneshot(iohandler_get_aio_context(), qmp_begin_step,
@@ -85,7 +87,7 @@ qmp_speculation_begin(bool has_deadline_ms, int64_t deadline_ms, Error **errp)
 
 void qmp_speculation_commit(uint64_t id, Error **errp)
 {
-    if (qmp_check_object(errp)) {
+    if (spec_qmp_check_object(errp)) {
         spec_explicit_commit(id, errp);
     }
 }
@@ -93,7 +95,7 @@ void qmp_speculation_commit(uint64_t id, Error **errp)
 void qmp_speculation_fail(uint64_t id, bool has_input, SpeculationInput input,
                           Error **errp)
 {
-    if (qmp_check_object(errp)) {
+    if (spec_qmp_check_object(errp)) {
         spec_explicit_fail(id, has_input ? input : SPECULATION_INPUT_REPLAY,
                            errp);
     }
@@ -103,7 +105,7 @@ SpeculationInfo *qmp_query_speculation(Error **errp)
 {
     SpeculationInfo *info;
 
-    if (!qmp_check_object(errp)) {
+    if (!spec_qmp_check_object(errp)) {
         return NULL;
     }
     info = g_new0(SpeculationInfo, 1);
@@ -114,7 +116,6 @@ SpeculationInfo *qmp_query_speculation(Error **errp)
     info->waiting = spec_wait_reasons();
     info->memory = spec_ram_query();
     info->journal = spec_disk_query();
-    info->replication = g_new0(SpeculationReplicationInfo, 1);
-    info->replication->state = SPECULATION_REPLICATION_STATE_OFF;
+    info->replication = spec_replica_query();
     return info;
 }

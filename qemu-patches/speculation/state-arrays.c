@@ -21,6 +21,7 @@ typedef struct Layout {
     struct {
         size_t offset, size;
     } spans[MAX_SPANS];
+    uint64_t bools; /* a bit for the offset of each */
 } Layout;
 
 static bool info_is_plain(const VMStateInfo *info)
@@ -28,8 +29,7 @@ static bool info_is_plain(const VMStateInfo *info)
     return info == &vmstate_info_uint8 || info == &vmstate_info_uint16 ||
            info == &vmstate_info_uint32 || info == &vmstate_info_uint64 ||
            info == &vmstate_info_int8 || info == &vmstate_info_int16 ||
-           info == &vmstate_info_int32 || info == &vmstate_info_int64 ||
-           info == &vmstate_info_bool;
+           info == &vmstate_info_int32 || info == &vmstate_info_int64;
 }
 
 static bool layout_add(Layout *layout, size_t offset, size_t size)
@@ -58,15 +58,20 @@ static Layout layout_of(const VMStateDescription *vmsd)
     }
     for (const VMStateField *field = vmsd->fields; field->name; field++) {
         int count = field->flags & VMS_ARRAY ? field->num : 1;
+        bool is_bool = field->info == &vmstate_info_bool && count == 1 &&
+                       field->offset < 64;
 
         if (field->info == &vmstate_info_unused_buffer) {
             continue;
         }
         if (field->flags & ~(VMS_SINGLE | VMS_ARRAY) || field->field_exists ||
             field->version_id > vmsd->version_id ||
-            !info_is_plain(field->info) ||
+            !(info_is_plain(field->info) || is_bool) ||
             !layout_add(&layout, field->offset, count * field->size)) {
             return (Layout){};
+        }
+        if (is_bool) {
+            layout.bools |= UINT64_C(1) << field->offset;
         }
     }
     return layout;
@@ -173,6 +178,12 @@ bool speculation_get_array(QEMUFile *f, const VMStateField *field,
             } else {
                 memset(span, 0, layout.spans[s].size);
             }
+        }
+        /* A primary may send any byte. */
+        for (uint64_t bools = layout.bools; bools; bools &= bools - 1) {
+            uint8_t *flag = elements + i * size + ctz64(bools);
+
+            *flag = *flag != 0;
         }
     }
     return true;

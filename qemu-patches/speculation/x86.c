@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
-/* What a rollback needs of x86 vCPUs under KVM. */
+/* What a rollback or takeover needs of x86 vCPUs under KVM. */
 #include "qemu/osdep.h"
 #include "cpu.h"
 #include "qemu/error-report.h"
@@ -45,6 +45,17 @@ void spec_x86_loaded(int64_t elapsed_ns)
     }
 }
 
+void spec_x86_advance_clock(int64_t ns)
+{
+    struct kvm_clock_data now;
+
+    if (kvm_enabled() && !kvm_vm_ioctl(kvm_state, KVM_GET_CLOCK, &now)) {
+        struct kvm_clock_data later = { .clock = now.clock + ns };
+
+        kvm_vm_ioctl(kvm_state, KVM_SET_CLOCK, &later);
+    }
+}
+
 static void x86_tell_stopped(CPUState *cpu, run_on_cpu_data data)
 {
     /* Fails if the guest does not use kvmclock, and then nobody listens. */
@@ -65,6 +76,10 @@ void spec_x86_tell_stopped(void)
 #else
 
 void spec_x86_loaded(int64_t elapsed_ns)
+{
+}
+
+void spec_x86_advance_clock(int64_t ns)
 {
 }
 

@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
-/* What a rollback needs of x86 vCPUs under KVM.  No effect under TCG. */
+/* What a rollback or takeover needs of x86 vCPUs under KVM.  No effect under
+ * TCG. */
 #ifndef SPECULATION_X86_H
 #define SPECULATION_X86_H
 
@@ -8,6 +9,9 @@
  * has run for @elapsed_ns since it was saved.
  */
 void spec_x86_loaded(int64_t elapsed_ns);
+
+/* Moves kvmclock ahead.  The VM has started, but no vCPU has run yet. */
+void spec_x86_advance_clock(int64_t ns);
 
 /* Has the guest's lockup and stall detectors excuse a jump of the clock. */
 void spec_x86_tell_stopped(void);

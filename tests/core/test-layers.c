@@ -141,6 +141,17 @@ static void step(World *world, GRand *rand)
     }
 }
 
+static void check_oldest(const World *world, size_t page)
+{
+    const uint32_t *oldest = layers_read_oldest(world->layers, page);
+
+    if (world->depth) {
+        g_assert_cmpuint(*oldest, ==, world->saved[0].of[page]);
+        g_assert_true(world->dirty[page] || *oldest == world->live.of[page] ||
+                      layers_page_is_pinned(world->layers, page));
+    }
+}
+
 static void test_random_histories_match_the_model(void)
 {
     for (int seed = 1; seed <= 20; seed++) {
@@ -152,6 +163,7 @@ static void test_random_histories_match_the_model(void)
             for (size_t page = 0; page < PAGES; page++) {
                 g_assert_true(world->dirty[page] ||
                               read_value(world, page) == world->live.of[page]);
+                check_oldest(world, page);
             }
             g_assert_cmpuint(world->pool.pages_in_use, <=,
                              (world->depth + 1) * PAGES);

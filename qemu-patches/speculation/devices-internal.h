@@ -1,0 +1,55 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* Saved device state, for the rollback and for its form on the wire. */
+#ifndef SPECULATION_DEVICES_INTERNAL_H
+#define SPECULATION_DEVICES_INTERNAL_H
+
+#include "qapi/qapi-types-run-state.h"
+#include "devices.h"
+
+/* Follows each section, whose load would take some bytes for a subsection. */
+#define SECTION_END 0xff
+
+typedef struct Subsection {
+    const VMStateDescription *vmsd;
+    void *opaque;
+} Subsection;
+
+typedef struct Section {
+    const char *name; /* with @instance, the same on a standby */
+    uint32_t instance;
+    const VMStateDescription *vmsd;
+    void *opaque;
+    size_t start, end;                   /* in SpecDevices.bytes */
+    guint first_subsection, subsections; /* in SpecDevices.subsections */
+    bool load;                           /* in the rollback in progress */
+} Section;
+
+/* Of a resizeable RAM block: an ACPI table. */
+typedef struct BlockSize {
+    RAMBlock *block;
+    uint64_t size;
+} BlockSize;
+
+struct SpecDevices {
+    GArray *sections; /* one that is not needed has no bytes */
+    GArray *subsections;
+    uint8_t *bytes;
+    GArray *block_sizes;
+    int64_t guest_clock_ns;
+    int64_t guest_ticks;
+    ShutdownCause pending_reset;
+};
+
+static inline Section *devices_section(SpecDevices *devices, guint index)
+{
+    return &g_array_index(devices->sections, Section, index);
+}
+
+/* Loads the sections that are marked, in order. */
+bool devices_load_sections(SpecDevices *saved, Error **errp);
+
+/* Has checkpoints cover the cache mode of @dev, if it is a disk that needs it.
+ */
+void write_cache_track(DeviceState *dev, bool realized);
+
+#endif

@@ -1,0 +1,103 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* Takes epochs out of the primary VM, and puts them on the wire. */
+#include "qemu/osdep.h"
+#include "speculation/disk-stream.h"
+#include "speculation/output.h"
+#include "capture.h"
+#include "machine-state.h"
+#include "ram-stream.h"
+#include "replica.h"
+
+static Epoch *capture_new(GArray *pages)
+{
+    Epoch *epoch = g_new0(Epoch, 1);
+
+    epoch->pages = pages;
+    epoch->writes = spec_disk_stream_take();
+    epoch->ram_bytes = (uint64_t)pages->len * POOL_PAGE_SIZE;
+    epoch->bytes = epoch->ram_bytes + disk_writes_data_bytes(epoch->writes);
+    return epoch;
+}
+
+static void capture_hash_ram(Epoch *epoch, bool oldest)
+{
+    g_autoptr(GPtrArray) rams = ram_stream_list();
+
+    epoch->end.flags |= EPOCH_RAM_HASH;
+    epoch->end.ram_hash = ram_stream_hash(rams, oldest);
+}
+
+Epoch *capture_part(size_t max_pages)
+{
+    return capture_new(ram_stream_take(max_pages));
+}
+
+Epoch *capture_present(bool with_hashes, Error **errp)
+{
+    /* Before RAM, which a device may write to as it saves. */
+    SpecDevices *devices = spec_devices_save(errp);
+    Epoch *epoch;
+
+    if (!devices) {
+        return NULL;
+    }
+    spec_rams_collect();
+    epoch = capture_new(ram_stream_take(SIZE_MAX));
+    epoch->end.flags = EPOCH_WHOLE;
+    epoch->mark = spec_replica_close_mark();
+    epoch->state = machine_state_encode(devices, spec_events_guest_end());
+    spec_devices_free(devices);
+
+    if (with_hashes) {
+        capture_hash_ram(epoch, false);
+        epoch->end.flags |= EPOCH_DISK_HASH;
+        if (!spec_disk_stream_hash(&epoch->end.disk_hash, errp)) {
+            g_clear_pointer(&epoch, capture_free);
+        }
+    }
+    return epoch;
+}
+
+Epoch *capture_checkpoint(const Checkpoint *oldest, bool with_hashes)
+{
+    Epoch *epoch = capture_new(ram_stream_take_oldest());
+
+    epoch->end.flags = EPOCH_WHOLE;
+    epoch->mark = oldest->replica_mark;
+    /* No speculation begins once the guest has ended. */
+    epoch->state = machine_state_encode(oldest->devices, SHUTDOWN_CAUSE_NONE);
+    if (with_hashes) {
+        capture_hash_ram(epoch, true);
+    }
+    return epoch;
+}
+
+void capture_free(Epoch *epoch)
+{
+    ram_stream_give_back(epoch->pages);
+    g_ptr_array_unref(epoch->writes);
+    if (epoch->state) {
+        g_byte_array_unref(epoch->state);
+    }
+    g_free(epoch);
+}
+
+void capture_encode(const Epoch *epoch, EpochEncoder *encoder,
+                    uint16_t state_block)
+{
+    bool whole = epoch->end.flags & EPOCH_WHOLE;
+
+    for (guint i = 0; i < epoch->pages->len; i++) {
+        StreamPage *page = &g_array_index(epoch->pages, StreamPage, i);
+
+        epoch_put_page(encoder, page->block, page->page, page->contents, whole);
+    }
+    for (guint i = 0; i < epoch->writes->len; i++) {
+        epoch_put_write(encoder, epoch->writes->pdata[i]);
+    }
+    for (size_t page = 0; whole && page < epoch->state->len / POOL_PAGE_SIZE;
+         page++) {
+        epoch_put_page(encoder, state_block, page,
+                       epoch->state->data + page * POOL_PAGE_SIZE, true);
+    }
+}

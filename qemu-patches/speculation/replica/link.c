@@ -1,0 +1,272 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* Frames over a connection. */
+#include "qemu/osdep.h"
+#include "block/aio-wait.h"
+#include "qapi/error.h"
+#include "qemu/iov.h"
+#include "qemu/lockable.h"
+#include "qemu/stats64.h"
+#include "qemu/timer.h"
+#include "link.h"
+
+#define HANDSHAKE_TIMEOUT_MS 5000
+#define HEARTBEATS_PER_TIMEOUT 4
+#define LAST_WORD_MS 200
+/* How often a blocked write looks whether it should give up. */
+#define WRITE_POLL_MS 20
+
+struct Link {
+    QIOChannel *channel;
+    int fd;
+    const LinkOps *ops;
+    QEMUBH *on_end;
+    QemuThread reader, writer;
+    GAsyncQueue *jobs; /* the link itself is a job that only wakes the writer */
+    Stat64 traffic;
+
+    /* Atomic */
+    int timeout_ms; /* 0 during the handshake */
+    bool closing;
+    bool ended;
+    int64_t give_up_ms; /* for blocked writes; 0 is never */
+
+    QemuMutex send_lock;
+    uint64_t frames_sent;
+    bool broken; /* part of a frame is missing */
+
+    Error *error; /* the reader's, until it has ended */
+};
+
+static int64_t now_ms(void)
+{
+    return qemu_clock_get_ms(QEMU_CLOCK_REALTIME);
+}
+
+static bool link_poll(Link *link, GIOCondition condition, int timeout_ms)
+{
+    GPollFD fd = { .fd = link->fd, .events = condition };
+
+    return g_poll(&fd, 1, timeout_ms) != 0;
+}
+
+static bool link_write(Link *link, struct iovec *iov, unsigned count)
+{
+    while (iov_size(iov, count)) {
+        ssize_t written = qio_channel_writev(link->channel, iov, count, NULL);
+        int64_t give_up_ms = qatomic_read(&link->give_up_ms);
+
+        if (written == QIO_CHANNEL_ERR_BLOCK) {
+            if (give_up_ms && now_ms() > give_up_ms) {
+                return false;
+            }
+            link_poll(link, G_IO_OUT, WRITE_POLL_MS);
+        } else if (written < 0) {
+            return false;
+        } else {
+            stat64_add(&link->traffic, written);
+            iov_discard_front(&iov, &count, written);
+        }
+    }
+    return true;
+}
+
+static void link_send_frame(Link *link, StreamFrameType type,
+                            const void *payload, size_t length)
+{
+    uint8_t head[STREAM_GREETING_BYTES + STREAM_HEAD_BYTES];
+    struct iovec iov[] = { { head, 0 }, { (void *)payload, length } };
+
+    QEMU_LOCK_GUARD(&link->send_lock);
+    if (!link->frames_sent) {
+        stream_greeting_encode(head);
+        iov[0].iov_len = STREAM_GREETING_BYTES;
+    }
+    stream_head_encode(head + iov[0].iov_len, link->frames_sent++, type,
+                       payload, length);
+    iov[0].iov_len += STREAM_HEAD_BYTES;
+    link->broken = link->broken || !link_write(link, iov, length ? 2 : 1);
+}
+
+void link_send(Link *link, StreamFrameType type, const void *payload,
+               size_t length)
+{
+    if (!qatomic_read(&link->closing)) {
+        link_send_frame(link, type, payload, length);
+    }
+}
+
+static void *link_writer(void *opaque)
+{
+    Link *link = opaque;
+
+    while (!qatomic_read(&link->closing)) {
+        int64_t timeout_ms = qatomic_read(&link->timeout_ms);
+        void *job = timeout_ms ? g_async_queue_timeout_pop(
+                                     link->jobs,
+                                     timeout_ms * 1000 / HEARTBEATS_PER_TIMEOUT)
+                               : g_async_queue_pop(link->jobs);
+
+        if (!job) {
+            link_send(link, STREAM_PING, NULL, 0);
+        } else if (job != link) {
+            link->ops->work(job);
+        }
+    }
+    return NULL;
+}
+
+static bool link_read(Link *link, void *buffer, size_t length, Error **errp)
+{
+    while (length) {
+        int timeout_ms =
+            qatomic_read(&link->timeout_ms) ?: HANDSHAKE_TIMEOUT_MS;
+        ssize_t got = qio_channel_read(link->channel, buffer, length, errp);
+
+        if (got == QIO_CHANNEL_ERR_BLOCK) {
+            if (!link_poll(link, G_IO_IN, timeout_ms)) {
+                error_setg(errp, "the peer was silent for %d ms", timeout_ms);
+                return false;
+            }
+        } else if (got <= 0) {
+            if (!got) {
+                error_setg(errp, "the peer closed the connection");
+            }
+            return false;
+        } else {
+            stat64_add(&link->traffic, got);
+            buffer += got;
+            length -= got;
+        }
+    }
+    return true;
+}
+
+bool link_blame_peer(GError *error, Error **errp)
+{
+    error_setg(errp, "the peer %s", error->message);
+    g_error_free(error);
+    return false;
+}
+
+static bool link_read_greeting(Link *link, Error **errp)
+{
+    uint8_t greeting[STREAM_GREETING_BYTES];
+    GError *error = NULL;
+
+    if (!link_read(link, greeting, sizeof(greeting), errp)) {
+        return false;
+    }
+    if (!stream_greeting_check(greeting, &error)) {
+        /* Our own greeting tells the peer what is wrong. */
+        link_send(link, STREAM_PING, NULL, 0);
+        return link_blame_peer(error, errp);
+    }
+    return true;
+}
+
+static bool link_read_frame(Link *link, uint64_t index, uint8_t *payload,
+                            Error **errp)
+{
+    uint8_t bytes[STREAM_HEAD_BYTES];
+    GError *error = NULL;
+    StreamHead head;
+
+    if (!link_read(link, bytes, sizeof(bytes), errp)) {
+        return false;
+    }
+    if (!stream_head_decode(bytes, index, &head, &error)) {
+        return link_blame_peer(error, errp);
+    }
+    if (!link_read(link, payload, head.length, errp)) {
+        return false;
+    }
+    if (!stream_payload_check(&head, payload, &error)) {
+        return link_blame_peer(error, errp);
+    }
+    return head.type == STREAM_PING ||
+           link->ops->received(link, head.type, payload, head.length, errp);
+}
+
+static void *link_reader(void *opaque)
+{
+    Link *link = opaque;
+    g_autofree uint8_t *payload = g_malloc(STREAM_MAX_PAYLOAD);
+    bool going = link_read_greeting(link, &link->error);
+
+    for (uint64_t index = 0; going && !qatomic_read(&link->closing); index++) {
+        going = link_read_frame(link, index, payload, &link->error);
+    }
+    if (qatomic_read(&link->closing)) {
+        g_clear_pointer(&link->error, error_free);
+    }
+    if (link->ops->ending) {
+        link->ops->ending();
+    }
+    qatomic_store_release(&link->ended, true);
+    qemu_bh_schedule(link->on_end);
+    aio_wait_kick();
+    return NULL;
+}
+
+Link *link_new(QIOChannel *channel, int fd, const LinkOps *ops, QEMUBH *on_end)
+{
+    Link *link = g_new0(Link, 1);
+
+    link->channel = channel;
+    link->fd = fd;
+    link->ops = ops;
+    link->on_end = on_end;
+    link->jobs = g_async_queue_new();
+    qemu_mutex_init(&link->send_lock);
+    qemu_thread_create(&link->reader, "spec-link-read", link_reader, link,
+                       QEMU_THREAD_JOINABLE);
+    qemu_thread_create(&link->writer, "spec-link-write", link_writer, link,
+                       QEMU_THREAD_JOINABLE);
+    return link;
+}
+
+void link_establish(Link *link, int timeout_ms)
+{
+    qatomic_set(&link->timeout_ms, timeout_ms);
+    link_submit(link, link);
+}
+
+void link_submit(Link *link, void *job)
+{
+    g_async_queue_push(link->jobs, job);
+}
+
+bool link_has_ended(Link *link)
+{
+    return qatomic_load_acquire(&link->ended);
+}
+
+uint64_t link_traffic(Link *link)
+{
+    return stat64_get(&link->traffic);
+}
+
+Error *link_close(Link *link, StreamFrameType last_word)
+{
+    Error *error;
+
+    qatomic_set(&link->give_up_ms, now_ms() + (last_word ? LAST_WORD_MS : 0));
+    qatomic_set(&link->closing, true);
+    link_submit(link, link);
+    if (last_word) {
+        link_send_frame(link, last_word, NULL, 0);
+    }
+    shutdown(link->fd, SHUT_RDWR);
+
+    /* The reader may need the main context to finish with the disks. */
+    AIO_WAIT_WHILE(NULL, !link_has_ended(link));
+    qemu_thread_join(&link->reader);
+    qemu_thread_join(&link->writer);
+
+    error = link->error;
+    g_async_queue_unref(link->jobs);
+    qemu_mutex_destroy(&link->send_lock);
+    object_unref(link->channel);
+    g_free(link);
+    return error;
+}

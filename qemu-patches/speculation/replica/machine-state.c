@@ -1,0 +1,211 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* All of the VM but RAM and disks, as bytes for a standby. */
+#include "qemu/osdep.h"
+#include "exec/memory.h"
+#include "exec/ramblock.h"
+#include "migration/vmstate.h"
+#include "qapi/error.h"
+#include "qemu/seqlock.h"
+#include "qemu/timer.h"
+#include "system/cpu-timers.h"
+#include "system/cpu-timers-internal.h"
+#include "system/cpus.h"
+#include "system/runstate.h"
+#include "speculation/core/bytes.h"
+#include "speculation/core/page-pool.h"
+#include "speculation/devices-internal.h"
+#include "speculation/x86.h"
+#include "machine-state.h"
+
+/*
+ * Sections begin at multiples of this, so one that grows a little rarely moves
+ * the others, which would spoil their deltas.
+ */
+#define SLOT_BYTES 512
+
+typedef struct Clocks {
+    int64_t guest_ns;
+    int64_t ticks;
+} Clocks;
+
+static void state_pad(GByteArray *state, size_t multiple)
+{
+    guint used = state->len;
+
+    g_byte_array_set_size(state, QEMU_ALIGN_UP(used, multiple));
+    memset(state->data + used, 0, state->len - used);
+}
+
+static void state_put_name(GByteArray *state, const char *name)
+{
+    bytes_append(state, strlen(name), 1);
+    g_byte_array_append(state, (const uint8_t *)name, strlen(name));
+}
+
+static char *state_get_name(ByteReader *reader)
+{
+    size_t length = bytes_get(reader, 1);
+    const uint8_t *name = bytes_take(reader, length);
+
+    return g_strndup(name ? (const char *)name : "", length);
+}
+
+GByteArray *machine_state_encode(SpecDevices *saved, ShutdownCause guest_end)
+{
+    GByteArray *state = g_byte_array_sized_new(64 * 1024);
+
+    bytes_append(state, saved->guest_clock_ns, 8);
+    bytes_append(state, saved->guest_ticks, 8);
+    bytes_append(state, saved->pending_reset, 1);
+    bytes_append(state, guest_end, 1);
+
+    bytes_append(state, saved->block_sizes->len, 4);
+    for (guint i = 0; i < saved->block_sizes->len; i++) {
+        BlockSize *block = &g_array_index(saved->block_sizes, BlockSize, i);
+
+        state_put_name(state, block->block->idstr);
+        bytes_append(state, block->size, 8);
+    }
+
+    bytes_append(state, saved->sections->len, 4);
+    for (guint i = 0; i < saved->sections->len; i++) {
+        Section *section = devices_section(saved, i);
+
+        state_pad(state, SLOT_BYTES);
+        state_put_name(state, section->name);
+        bytes_append(state, section->instance, 4);
+        bytes_append(state, section->end - section->start, 4);
+        g_byte_array_append(state, saved->bytes + section->start,
+                            section->end - section->start);
+    }
+    state_pad(state, POOL_PAGE_SIZE);
+    return state;
+}
+
+static bool state_resize_blocks(ByteReader *reader, Error **errp)
+{
+    for (uint32_t left = bytes_get(reader, 4); left; left--) {
+        g_autofree char *name = state_get_name(reader);
+        RAMBlock *block = qemu_ram_block_by_name(name);
+        uint64_t size = bytes_get(reader, 8);
+
+        if (!block || !(block->flags & RAM_RESIZEABLE) ||
+            size > block->max_length) {
+            error_setg(errp, "RAM block '%s' cannot have that size", name);
+            return false;
+        }
+        memory_region_ram_resize(block->mr, size, &error_abort);
+    }
+    return true;
+}
+
+/* Points the sections of @ours at their bytes in @state. */
+static bool state_find_sections(ByteReader *reader, const uint8_t *state,
+                                SpecDevices *ours, Error **errp)
+{
+    bool valid = bytes_get(reader, 4) == ours->sections->len;
+
+    for (guint left = ours->sections->len; left && valid; left--) {
+        g_autofree char *name = NULL;
+        uint32_t instance, length;
+
+        bytes_take(reader, -(size_t)(reader->at - state) % SLOT_BYTES);
+        name = state_get_name(reader);
+        instance = bytes_get(reader, 4);
+        length = bytes_get(reader, 4);
+        bytes_take(reader, length);
+
+        valid = false;
+        for (guint i = 0; i < ours->sections->len && !reader->overrun; i++) {
+            Section *section = devices_section(ours, i);
+
+            if (!section->load && section->instance == instance &&
+                g_str_equal(section->name, name)) {
+                section->end = reader->at - state;
+                section->start = section->end - length;
+                section->load = valid = true;
+                break;
+            }
+        }
+    }
+    if (!valid) {
+        error_setg(errp, "its list of devices is invalid");
+    }
+    return valid;
+}
+
+static bool state_load_devices(ByteReader *reader, const uint8_t *state,
+                               Error **errp)
+{
+    /* Saving is the way to learn our own sections, and their order. */
+    SpecDevices *ours = spec_devices_save(errp);
+    uint8_t *own_bytes;
+    bool loaded;
+
+    if (!ours) {
+        return false;
+    }
+    own_bytes = ours->bytes;
+    ours->bytes = (uint8_t *)state;
+    cpu_synchronize_all_pre_loadvm();
+    loaded = state_find_sections(reader, state, ours, errp) &&
+             devices_load_sections(ours, errp);
+    ours->bytes = own_bytes;
+    spec_devices_free(ours);
+    return loaded;
+}
+
+/* The host's counter of cycles, which TCG's TSC follows, has no known rate. */
+static int64_t host_ticks_in(int64_t ns)
+{
+    int64_t start_ns = get_clock(), start_ticks = cpu_get_host_ticks();
+
+    g_usleep(1000);
+    return (double)(cpu_get_host_ticks() - start_ticks) /
+           (get_clock() - start_ns) * ns;
+}
+
+/* While the clocks are stopped, their offsets are their values. */
+static void clocks_set(Clocks clocks)
+{
+    timers_state.cpu_clock_offset = clocks.guest_ns;
+    timers_state.cpu_ticks_offset = timers_state.cpu_ticks_prev = clocks.ticks;
+}
+
+bool machine_state_run(const uint8_t *state, int64_t elapsed_ns, Error **errp)
+{
+    ByteReader reader = { .at = state, .left = MACHINE_STATE_MAX_BYTES };
+    ShutdownCause pending_reset, guest_end;
+    Clocks clocks;
+
+    clocks.guest_ns = bytes_get(&reader, 8);
+    clocks.ticks = bytes_get(&reader, 8);
+    pending_reset = bytes_get(&reader, 1);
+    guest_end = bytes_get(&reader, 1);
+    if (pending_reset >= SHUTDOWN_CAUSE__MAX ||
+        guest_end >= SHUTDOWN_CAUSE__MAX || clocks.guest_ns < 0 ||
+        clocks.guest_ns > INT64_MAX / 2 || clocks.ticks > INT64_MAX / 2) {
+        error_setg(errp, "its head is invalid");
+        return false;
+    }
+    clocks.guest_ns += elapsed_ns;
+    clocks.ticks += host_ticks_in(elapsed_ns);
+    clocks_set(clocks);
+    if (!state_resize_blocks(&reader, errp) ||
+        !state_load_devices(&reader, state, errp)) {
+        return false;
+    }
+    spec_x86_loaded(elapsed_ns);
+    cpu_synchronize_all_post_init();
+
+    vm_start();
+    spec_x86_advance_clock(elapsed_ns);
+    if (guest_end == SHUTDOWN_CAUSE_GUEST_PANIC) {
+        qemu_system_guest_panicked(NULL);
+    } else if (guest_end) {
+        qemu_system_shutdown_request(guest_end);
+    } else if (pending_reset) {
+        qemu_system_reset_request(pending_reset);
+    }
+    return true;
+}

@@ -1,0 +1,15 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+
+system_ss.add(files(
+  'capture.c',
+  'hello.c',
+  'link.c',
+  'machine-state.c',
+  'past.c',
+  'primary.c',
+  'ram-stream.c',
+  'receiver.c',
+  'replica.c',
+  'standby.c',
+  'transport.c',
+))

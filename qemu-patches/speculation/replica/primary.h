@@ -1,0 +1,25 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* The primary's side of replication.  Call from the main loop itself. */
+#ifndef SPECULATION_REPLICA_PRIMARY_H
+#define SPECULATION_REPLICA_PRIMARY_H
+
+#include "qapi/qapi-types-speculation-replica.h"
+
+/* Takes @error, which is NULL on success. */
+typedef void PrimaryDone(void *opaque, Error *error);
+
+void primary_init(void);
+
+/* Unless it fails at once, calls @done when the standby has answered. */
+bool primary_start(const SpeculationReplicateOptions *options,
+                   PrimaryDone *done, void *opaque, Error **errp);
+
+/* Goes on alone, after a goodbye if the link is up.  May call @done at once. */
+void primary_leave(PrimaryDone *done, void *opaque);
+
+void primary_shutdown(void);
+
+/* Brings what changes all the time up to date in replica_status. */
+void primary_refresh_status(void);
+
+#endif

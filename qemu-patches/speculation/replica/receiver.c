@@ -1,0 +1,257 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* What a standby does with one link. */
+#include "qemu/osdep.h"
+#include "block/aio.h"
+#include "qapi/error.h"
+#include "qemu/lockable.h"
+#include "qemu/main-loop.h"
+#include "qemu/timer.h"
+#include "qemu/units.h"
+#include "speculation/core/bytes.h"
+#include "speculation/core/epoch.h"
+#include "speculation/disk-stream.h"
+#include "speculation/disk.h"
+#include "machine-state.h"
+#include "ram-stream.h"
+#include "receiver.h"
+
+/* Disk writes beyond the journal's size that one epoch may bring. */
+#define DISK_SLACK (2 * GiB)
+
+/* The reader's own while there is a link. */
+static struct {
+    QEMUBH *on_change;
+    char *description;
+    GPtrArray *rams;
+    EpochBlock *blocks; /* the RAM blocks, and then the machine's state */
+    uint64_t *disk_sizes;
+    EpochReceiver *epochs;
+    EpochEnd last_whole;
+} receiver;
+
+static GMutex report_lock;
+static ReceiverReport report; /* the reader alone writes, with the lock */
+
+typedef struct DiskHash {
+    QemuSemaphore done;
+    uint64_t value;
+    bool valid;
+} DiskHash;
+
+ReceiverReport receiver_report(void)
+{
+    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&report_lock);
+
+    return report;
+}
+
+static void receiver_update(const ReceiverReport *now)
+{
+    g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&report_lock);
+
+    if (now->accepted != report.accepted || now->synced != report.synced) {
+        qemu_bh_schedule(receiver.on_change);
+    }
+    report = *now;
+}
+
+static void receiver_hash_disks(void *opaque)
+{
+    DiskHash *hash = opaque;
+
+    hash->valid = spec_disk_stream_hash(&hash->value, NULL);
+    qemu_sem_post(&hash->done);
+}
+
+static bool receiver_disks_match(uint64_t expected)
+{
+    DiskHash hash = {};
+
+    qemu_sem_init(&hash.done, 0);
+    aio_bh_schedule_oneshot(qemu_get_aio_context(), receiver_hash_disks, &hash);
+    qemu_sem_wait(&hash.done);
+    qemu_sem_destroy(&hash.done);
+    return hash.valid && hash.value == expected;
+}
+
+/* Compares with the hashes of the last whole epoch, if it had any. */
+static bool receiver_verify(Error **errp)
+{
+    const EpochEnd *end = &receiver.last_whole;
+    ReceiverReport now = report;
+    const char *differing = NULL;
+
+    if (!now.synced || !(end->flags & EPOCH_RAM_HASH)) {
+        return true;
+    }
+    if (ram_stream_hash(receiver.rams, false) != end->ram_hash) {
+        differing = "RAM";
+    } else if (end->flags & EPOCH_DISK_HASH &&
+               !receiver_disks_match(end->disk_hash)) {
+        differing = "a disk";
+    }
+    if (differing) {
+        error_setg(errp, "%s differs from the primary's after epoch %" PRIu64,
+                   differing, end->number);
+        now.counters.mismatches++;
+        now.synced = false;
+    } else {
+        now.counters.verified++;
+    }
+    receiver_update(&now);
+    return !differing;
+}
+
+static bool receiver_greet(Link *link, const uint8_t *payload, size_t length,
+                           Error **errp)
+{
+    ERRP_GUARD();
+    ReceiverReport now = report;
+
+    if (!hello_decode(payload, length, receiver.description, &now.hello,
+                      errp)) {
+        const char *reason = error_get_pretty(*errp);
+
+        link_send(link, STREAM_REFUSE, reason, strlen(reason));
+        return false;
+    }
+    now.accepted = true;
+    receiver_update(&now);
+    link_send(link, STREAM_ACCEPT, NULL, 0);
+    link_establish(link, now.hello.timeout_ms);
+    return true;
+}
+
+static bool receiver_finish_epoch(Link *link, const EpochEnd *end, Error **errp)
+{
+    bool whole = end->flags & EPOCH_WHOLE;
+    ReceiverReport now = report;
+    g_autoptr(GPtrArray) writes = NULL;
+    uint8_t number[8];
+    uint64_t pages;
+    bool applied;
+
+    /* A takeover waits for this thread, so the rest is as good as done. */
+    if (whole) {
+        receiver.last_whole = *end;
+        now.synced = true;
+        now.last_epoch_ns = qemu_clock_get_ns(QEMU_CLOCK_REALTIME);
+        now.counters.epochs++;
+        receiver_update(&now);
+    }
+    bytes_put(number, end->number, sizeof(number));
+    link_send(link, STREAM_ACK, number, sizeof(number));
+
+    writes = epoch_apply(receiver.epochs, &pages);
+    applied = !writes->len || spec_disk_receive(writes, whole, errp);
+
+    now.synced = now.synced && applied;
+    now.counters.ram_bytes += pages * POOL_PAGE_SIZE;
+    now.counters.raw_bytes +=
+        pages * POOL_PAGE_SIZE + disk_writes_data_bytes(writes);
+    receiver_update(&now);
+    return applied && receiver_verify(errp);
+}
+
+static bool receiver_received(Link *link, StreamFrameType type,
+                              const uint8_t *payload, size_t length,
+                              Error **errp)
+{
+    bool last = type == STREAM_EPOCH_END;
+    GError *error = NULL;
+    EpochEnd end;
+
+    if (!report.accepted && type == STREAM_HELLO) {
+        return receiver_greet(link, payload, length, errp);
+    }
+    if (report.accepted && (type == STREAM_EPOCH_PART || last)) {
+        if (!epoch_receive(receiver.epochs, payload, length, last, &end,
+                           &error)) {
+            return link_blame_peer(error, errp);
+        }
+        return !last || receiver_finish_epoch(link, &end, errp);
+    }
+    if (report.accepted && type == STREAM_BYE) {
+        ReceiverReport now = report;
+
+        now.goodbye = true;
+        receiver_update(&now);
+        link_send(link, STREAM_BYE, NULL, 0);
+        return false;
+    }
+    error_setg(errp, "the peer sent an unexpected frame of type %d", type);
+    return false;
+}
+
+static void receiver_ending(void)
+{
+    receiver_verify(NULL);
+}
+
+const LinkOps receiver_link_ops = {
+    .received = receiver_received,
+    .ending = receiver_ending,
+};
+
+const uint8_t *receiver_machine_state(void)
+{
+    return receiver.blocks[receiver.rams->len].host;
+}
+
+void receiver_free(void)
+{
+    if (receiver.epochs) {
+        epoch_receiver_free(receiver.epochs);
+        g_free(receiver.blocks[receiver.rams->len].host);
+        g_free(receiver.blocks);
+        g_free(receiver.disk_sizes);
+        g_ptr_array_unref(receiver.rams);
+        g_free(receiver.description);
+        memset(&receiver, 0, sizeof(receiver));
+    }
+}
+
+/* The first sync leaves out what is zero. */
+static EpochBlock receiver_clear_block(SpecRam *ram)
+{
+    size_t size = ram->pages * POOL_PAGE_SIZE;
+
+    if (ram_block_discard_range(ram->block, 0, size)) {
+        memset(ram->host, 0, size);
+    }
+    return (EpochBlock){ ram->host, ram->pages };
+}
+
+void receiver_reset(QEMUBH *on_change)
+{
+    g_autoptr(SpeculationJournalInfo) journal = spec_disk_query();
+    EpochTarget target = { .disk_count = spec_disk_stream_count() };
+
+    receiver_free();
+    report = (ReceiverReport){};
+    receiver.on_change = on_change;
+    receiver.description = hello_describe_vm();
+    receiver.rams = ram_stream_list();
+
+    target.block_count = receiver.rams->len + 1;
+    target.blocks = receiver.blocks = g_new(EpochBlock, target.block_count);
+    for (guint i = 0; i < receiver.rams->len; i++) {
+        receiver.blocks[i] = receiver_clear_block(receiver.rams->pdata[i]);
+    }
+    receiver.blocks[receiver.rams->len] = (EpochBlock){
+        .host = g_malloc0(MACHINE_STATE_MAX_BYTES),
+        .pages = MACHINE_STATE_MAX_BYTES / POOL_PAGE_SIZE,
+    };
+    for (size_t i = 0; i < target.block_count; i++) {
+        /* Each page once, with the overhead of its record. */
+        target.max_bytes += receiver.blocks[i].pages * (POOL_PAGE_SIZE + 128);
+    }
+
+    target.disk_sizes = receiver.disk_sizes =
+        g_new(uint64_t, target.disk_count);
+    for (uint32_t disk = 0; disk < target.disk_count; disk++) {
+        receiver.disk_sizes[disk] = spec_disk_stream_size(disk);
+    }
+    target.max_bytes += journal ? journal->size + DISK_SLACK : 0;
+    receiver.epochs = epoch_receiver_new(&target);
+}

@@ -1,0 +1,37 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/*
+ * What a standby does with one link, in that link's reader: it checks the
+ * primary, acknowledges each epoch once it has all of it, and only then writes
+ * it to RAM and disks.  There is one at a time.
+ */
+#ifndef SPECULATION_REPLICA_RECEIVER_H
+#define SPECULATION_REPLICA_RECEIVER_H
+
+#include "hello.h"
+#include "link.h"
+
+typedef struct ReceiverReport {
+    bool accepted;
+    Hello hello; /* once accepted */
+    bool synced; /* RAM, disks and state are one whole epoch, or about to be */
+    bool goodbye;
+    int64_t last_epoch_ns; /* on the realtime clock */
+    SpeculationReplicationCounters counters;
+} ReceiverReport;
+
+extern const LinkOps receiver_link_ops;
+
+/*
+ * Main loop, while there is no link.  Clears RAM and the machine's state, and
+ * then schedules @on_change whenever a flag in the report has changed.
+ */
+void receiver_reset(QEMUBH *on_change);
+void receiver_free(void);
+
+/* Any time. */
+ReceiverReport receiver_report(void);
+
+/* For machine_state_run(), once the link is closed. */
+const uint8_t *receiver_machine_state(void);
+
+#endif

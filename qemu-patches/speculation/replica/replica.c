@@ -1,0 +1,266 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* The status of replication, and its QMP commands. */
+#include "qemu/osdep.h"
+#include "qapi/error.h"
+#include "qapi/qapi-commands-speculation-replica.h"
+#include "qapi/qapi-events-speculation-replica.h"
+#include "qemu/coroutine.h"
+#include "qemu/error-report.h"
+#include "qemu/main-loop.h"
+#include "qemu/timer.h"
+#include "system/runstate.h"
+#include "speculation/qmp.h"
+#include "speculation/wait.h"
+#include "past.h"
+#include "primary.h"
+#include "replica.h"
+#include "standby.h"
+#include "status.h"
+
+ReplicaStatus replica_status;
+
+static bool state_is(SpeculationReplicationState state)
+{
+    return replica_status.state == state;
+}
+
+void replica_status_reset(SpeculationReplicationState state,
+                          SpeculationRole role)
+{
+    g_free(replica_status.uri);
+    g_free(replica_status.error);
+    replica_status = (ReplicaStatus){
+        .state = state,
+        .has_role = true,
+        .role = role,
+    };
+}
+
+void replica_status_set_error(const Error *error)
+{
+    g_free(replica_status.error);
+    replica_status.error = g_strdup(error_get_pretty(error));
+}
+
+SpeculationReplicationInfo *spec_replica_query(void)
+{
+    SpeculationReplicationInfo *info = g_new0(SpeculationReplicationInfo, 1);
+    const ReplicaStatus *status = &replica_status;
+
+    primary_refresh_status();
+    standby_refresh_status();
+    info->state = status->state;
+    if (!status->has_role) {
+        return info;
+    }
+    info->has_role = info->has_link = true;
+    info->role = status->role;
+    info->link = status->link;
+    if (!qemu_uuid_is_null(&status->session)) {
+        info->session = qemu_uuid_unparse_strdup(&status->session);
+        info->has_on_loss = true;
+        info->on_loss = status->on_loss;
+    }
+    info->uri = g_strdup(status->uri);
+    info->has_synced = status->role == SPECULATION_ROLE_STANDBY;
+    info->synced = status->synced;
+    info->has_epoch_age_ms = status->last_epoch_ms != 0;
+    info->epoch_age_ms =
+        qemu_clock_get_ms(QEMU_CLOCK_REALTIME) - status->last_epoch_ms;
+    if (state_is(SPECULATION_REPLICATION_STATE_SYNCING)) {
+        info->sync = g_memdup2(&status->sync, sizeof(status->sync));
+    }
+    info->counters = g_memdup2(&status->counters, sizeof(status->counters));
+    info->error = g_strdup(status->error);
+    return info;
+}
+
+void replica_status_publish(void)
+{
+    static ReplicaStatus published;
+
+    spec_wait_set(SPECULATION_WAIT_REASON_FENCED,
+                  state_is(SPECULATION_REPLICATION_STATE_DEPOSED) ||
+                      state_is(SPECULATION_REPLICATION_STATE_UNCONFIRMED));
+
+    if (published.state != replica_status.state ||
+        published.link != replica_status.link ||
+        published.synced != replica_status.synced) {
+        g_autoptr(SpeculationReplicationInfo) info = spec_replica_query();
+
+        published = replica_status;
+        qapi_event_send_speculation_replication(info);
+    }
+}
+
+bool spec_replica_read_past(Error **errp)
+{
+    ERRP_GUARD();
+    ReplicaPast past;
+
+    if (!past_read(&past, errp)) {
+        return !*errp;
+    }
+    replica_status_reset(SPECULATION_REPLICATION_STATE_UNCONFIRMED, past.role);
+    replica_status.session = past.session;
+    replica_status.on_loss = past.on_loss;
+    replica_status.synced = past.synced;
+    replica_status_publish();
+    if (!runstate_check(RUN_STATE_INMIGRATE)) {
+        warn_report("speculation: these disks were last used by a %s, and "
+                    "another host may run the VM now. It will not run before "
+                    "speculation-unprotect",
+                    SpeculationRole_str(past.role));
+    }
+    return true;
+}
+
+bool spec_replica_check_off(const char *action, Error **errp)
+{
+    if (!state_is(SPECULATION_REPLICATION_STATE_OFF)) {
+        error_setg(errp, "Cannot %s while the state of replication is '%s'. %s",
+                   action,
+                   SpeculationReplicationState_str(replica_status.state),
+                   state_is(SPECULATION_REPLICATION_STATE_STANDBY)
+                       ? "Do it on the primary, or after a takeover"
+                   : state_is(SPECULATION_REPLICATION_STATE_DEPOSED)
+                       ? "The VM runs on the standby now: quit this QEMU"
+                       : "End it with speculation-unprotect first");
+        return false;
+    }
+    return true;
+}
+
+bool spec_replica_can_begin(Error **errp)
+{
+    if (state_is(SPECULATION_REPLICATION_STATE_SYNCING)) {
+        error_setg(errp, "Cannot begin a speculation during the first sync. "
+                         "Wait until the VM is protected");
+        return false;
+    }
+    return state_is(SPECULATION_REPLICATION_STATE_PROTECTED) ||
+           spec_replica_check_off("begin a speculation", errp);
+}
+
+void spec_replica_shutdown(void)
+{
+    primary_shutdown();
+    standby_shutdown();
+}
+
+void spec_replica_init(void)
+{
+    primary_init();
+    standby_init();
+}
+
+static bool replica_check_session(const char *session, Error **errp)
+{
+    QemuUUID uuid;
+
+    if (session && (qemu_uuid_parse(session, &uuid) ||
+                    !qemu_uuid_is_equal(&uuid, &replica_status.session))) {
+        error_setg(errp,
+                   "'%s' is not the current session of replication. See "
+                   "query-speculation",
+                   session);
+        return false;
+    }
+    return true;
+}
+
+/* A command that waits for the peer, while the main loop runs. */
+typedef struct Waiter {
+    Coroutine *co;
+    const SpeculationReplicateOptions *options;
+    const char *session;
+    Error **errp;
+} Waiter;
+
+static void waiter_done(void *opaque, Error *error)
+{
+    Waiter *waiter = opaque;
+
+    error_propagate(waiter->errp, error);
+    aio_co_wake(waiter->co);
+}
+
+/* @start runs outside the coroutine, and leads to one waiter_done(). */
+static void coroutine_fn waiter_run(Waiter *waiter, QEMUBHFunc *start)
+{
+    waiter->co = qemu_coroutine_self();
+    aio_bh_schedule_oneshot(iohandler_get_aio_context(), start, waiter);
+    qemu_coroutine_yield();
+}
+
+static void replicate_bh(void *opaque)
+{
+    Waiter *waiter = opaque;
+    Error *error = NULL;
+
+    if (!spec_qmp_check_object(&error) ||
+        !primary_start(waiter->options, waiter_done, waiter, &error)) {
+        waiter_done(waiter, error);
+    }
+}
+
+void coroutine_fn qmp_speculation_replicate(SpeculationReplicateOptions *arg,
+                                            Error **errp)
+{
+    waiter_run(&(Waiter){ .options = arg, .errp = errp }, replicate_bh);
+}
+
+static void replica_confirm(Error **errp)
+{
+    if (replica_status.role == SPECULATION_ROLE_STANDBY &&
+        !replica_status.synced) {
+        error_setg(errp, "These disks are an incomplete copy: their first sync "
+                         "never ended. Use them for a standby again");
+    } else if (past_forget(errp)) {
+        replica_status.state = SPECULATION_REPLICATION_STATE_OFF;
+        replica_status_publish();
+    }
+}
+
+static void unprotect_bh(void *opaque)
+{
+    Waiter *waiter = opaque;
+    Error *error = NULL;
+
+    if (spec_qmp_check_object(&error) &&
+        replica_check_session(waiter->session, &error)) {
+        switch (replica_status.state) {
+        case SPECULATION_REPLICATION_STATE_SYNCING:
+        case SPECULATION_REPLICATION_STATE_PROTECTED:
+        case SPECULATION_REPLICATION_STATE_LOST:
+            primary_leave(waiter_done, waiter);
+            return;
+        case SPECULATION_REPLICATION_STATE_UNCONFIRMED:
+            replica_confirm(&error);
+            break;
+        default:
+            spec_replica_check_off("go on alone", &error);
+        }
+    }
+    waiter_done(waiter, error);
+}
+
+void coroutine_fn qmp_speculation_unprotect(const char *session, Error **errp)
+{
+    waiter_run(&(Waiter){ .session = session, .errp = errp }, unprotect_bh);
+}
+
+void qmp_speculation_standby(const char *uri, const char *tls_creds,
+                             const char *tls_authz, Error **errp)
+{
+    if (spec_qmp_check_object(errp)) {
+        standby_start(uri, tls_creds, tls_authz, errp);
+    }
+}
+
+void qmp_speculation_takeover(const char *session, Error **errp)
+{
+    if (spec_qmp_check_object(errp) && replica_check_session(session, errp)) {
+        standby_take_over(session != NULL, errp);
+    }
+}

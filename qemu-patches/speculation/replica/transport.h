@@ -1,0 +1,34 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* Gets a connection between primary and standby, with TLS if asked.  BQL. */
+#ifndef SPECULATION_REPLICA_TRANSPORT_H
+#define SPECULATION_REPLICA_TRANSPORT_H
+
+#include "crypto/tlscreds.h"
+#include "io/channel-socket.h"
+
+SocketAddress *transport_parse_uri(const char *uri, Error **errp);
+char *transport_format_uri(const SocketAddress *address);
+
+/* Returns a reference.  Refuses credentials that do not verify the peer. */
+QCryptoTLSCreds *transport_get_creds(const char *id,
+                                     QCryptoTLSCredsEndpoint endpoint,
+                                     Error **errp);
+
+/* An attempt that is under way.  It ends with its callback or a cancel. */
+typedef struct Transport Transport;
+
+/*
+ * Called once, and never from the function that began the attempt.  Gets either
+ * @error, or a reference to a non-blocking @channel that runs over @fd.
+ */
+typedef void TransportDone(QIOChannel *channel, int fd, Error *error);
+
+/* @creds may be NULL. */
+Transport *transport_connect(SocketAddress *address, QCryptoTLSCreds *creds,
+                             const char *hostname, TransportDone *done);
+Transport *transport_accept(QIOChannelSocket *socket, QCryptoTLSCreds *creds,
+                            const char *authz, TransportDone *done);
+
+void transport_cancel(Transport *transport);
+
+#endif
