@@ -20,6 +20,9 @@
 #define NAMED_DIFFERENCES 3
 #define MAX_QUOTED 120
 
+/* For each device, an array of names and values in turn. */
+static GHashTable *device_properties;
+
 typedef struct Description {
     GString *text;
     GHashTable *keys;
@@ -101,12 +104,13 @@ static bool property_is_the_guests(const Property *property)
            g_strv_contains(texts, property->name);
 }
 
-static void describe_properties(Description *description, Object *obj,
-                                const char *device)
+/* Now, because the guest changes some of them later. */
+static void hello_device_realized(DeviceListener *listener, DeviceState *dev)
 {
+    GPtrArray *values = g_ptr_array_new_with_free_func(g_free);
     const Property *inherited = NULL;
 
-    for (ObjectClass *oc = object_get_class(obj);
+    for (ObjectClass *oc = object_get_class(OBJECT(dev));
          object_class_dynamic_cast(oc, TYPE_DEVICE);
          oc = object_class_get_parent(oc)) {
         DeviceClass *dc = DEVICE_CLASS(oc);
@@ -114,16 +118,46 @@ static void describe_properties(Description *description, Object *obj,
         for (int i = 0; dc->props_ != inherited && i < dc->props_count_; i++) {
             const Property *property = &dc->props_[i];
             char *value = property_is_the_guests(property)
-                              ? property_as_text(obj, property->name)
+                              ? property_as_text(OBJECT(dev), property->name)
                               : NULL;
 
             if (value) {
-                describe(description,
-                         g_strdup_printf("'%s' of %s", property->name, device),
-                         value);
+                g_ptr_array_add(values, g_strdup(property->name));
+                g_ptr_array_add(values, value);
             }
         }
         inherited = dc->props_;
+    }
+    g_hash_table_insert(device_properties, dev, values);
+}
+
+static void hello_device_unrealized(DeviceListener *listener, DeviceState *dev)
+{
+    g_hash_table_remove(device_properties, dev);
+}
+
+void hello_init(void)
+{
+    static DeviceListener listener = {
+        .realize = hello_device_realized,
+        .unrealize = hello_device_unrealized,
+    };
+
+    device_properties = g_hash_table_new_full(
+        NULL, NULL, NULL, (GDestroyNotify)g_ptr_array_unref);
+    device_listener_register(&listener);
+}
+
+static void describe_properties(Description *description, Object *obj,
+                                const char *device)
+{
+    GPtrArray *values = g_hash_table_lookup(device_properties, obj);
+
+    for (guint i = 0; values && i < values->len; i += 2) {
+        describe(
+            description,
+            g_strdup_printf("'%s' of %s", (char *)values->pdata[i], device),
+            g_strdup(values->pdata[i + 1]));
     }
 }
 

@@ -14,6 +14,9 @@ typedef struct Hello {
     int timeout_ms;
 } Hello;
 
+/* Before any device exists. */
+void hello_init(void);
+
 /* Lines of "what<TAB>value".  Needs the BQL; the others need none. */
 char *hello_describe_vm(void);
 

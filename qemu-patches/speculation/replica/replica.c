@@ -11,6 +11,7 @@
 #include "system/runstate.h"
 #include "speculation/qmp.h"
 #include "speculation/wait.h"
+#include "hello.h"
 #include "past.h"
 #include "primary.h"
 #include "replica.h"
@@ -150,6 +151,7 @@ void spec_replica_shutdown(void)
 
 void spec_replica_init(void)
 {
+    hello_init();
     primary_init();
     standby_init();
 }
