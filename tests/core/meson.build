@@ -21,6 +21,7 @@ foreach name : [
   'journal-files',
   'journal-reader',
   'layers',
+  'stream',
 ]
   test(
     name,
