@@ -20,24 +20,37 @@
 #include "wait.h"
 
 #define SLICE_PAGES 1024
+/* A page is cold after one to two periods; they shorten under pressure. */
 #define PERIOD_MS 250
+#define PRESSED_PERIOD_MS 25
 /* Between pauses that drop cold pages. */
-#define DROP_INTERVAL_MS 10
+#define DROP_INTERVAL_MS 4
 #define SHARE_AFTER_IDLE_MS 10000
 /* A pause may copy this many pages; more are copied ahead of it. */
 #define PAUSE_PAGES 4096
 #define PRECOPY_ROUNDS 4
-/* Private pages that are not worth a pause to drop. */
-#define PRIVATE_ALLOWANCE_PAGES (16 * MiB / POOL_PAGE_SIZE)
 
 static QEMUTimer upkeep_timer;
 static int64_t last_open_ms;
-static int64_t next_period_ms;
+static int64_t period_began_ms;
 static bool dropping; /* this period may have cold pages left */
 
 static int64_t now_ms(void)
 {
     return qemu_clock_get_ms(QEMU_CLOCK_REALTIME);
+}
+
+/* Whether there are enough private pages to be worth pauses to drop them. */
+static bool upkeep_is_pressed(void)
+{
+    return spec_ram_private_pages() * POOL_PAGE_SIZE >
+           MAX(8 * MiB, current_machine->ram_size / 64);
+}
+
+static int64_t upkeep_next_period_ms(void)
+{
+    return period_began_ms +
+           (upkeep_is_pressed() ? PRESSED_PERIOD_MS : PERIOD_MS);
 }
 
 static size_t upkeep_collect(void)
@@ -61,7 +74,7 @@ static bool upkeep_drop_slice(void)
 {
     size_t dropped;
 
-    if (spec_ram_private_pages() <= PRIVATE_ALLOWANCE_PAGES) {
+    if (!upkeep_is_pressed() || !spec_ram_may_have_cold()) {
         return false;
     }
     spec_pause_begin();
@@ -81,7 +94,7 @@ static void upkeep_share(void)
 
 static void upkeep_new_period(void)
 {
-    next_period_ms = now_ms() + PERIOD_MS;
+    period_began_ms = now_ms();
     dropping = true;
     spec_ram_age();
     if (spec_explicit_is_open()) {
@@ -102,11 +115,12 @@ static void upkeep_step(void *opaque)
     }
     if (upkeep_copy_slice() || spec_ram_prepare_buffers()) {
         /* Come back at once. */
-    } else if (now_ms() >= next_period_ms) {
+    } else if (now_ms() >= upkeep_next_period_ms()) {
         upkeep_new_period();
     } else {
         dropping = dropping && upkeep_drop_slice();
-        next_ms = dropping ? now_ms() + DROP_INTERVAL_MS : next_period_ms;
+        next_ms =
+            dropping ? now_ms() + DROP_INTERVAL_MS : upkeep_next_period_ms();
     }
     /* A timer that is already due would run again without a break. */
     timer_mod_ns(&upkeep_timer,
@@ -122,9 +136,10 @@ void spec_upkeep_notify(void)
                   spec_ram_pinned_pages() * POOL_PAGE_SIZE >= limit);
     last_open_ms = now_ms();
     if (!timer_pending(&upkeep_timer)) {
-        next_period_ms = now_ms() + PERIOD_MS;
-        timer_mod(&upkeep_timer, next_period_ms);
+        period_began_ms = now_ms();
     }
+    timer_mod_anticipate(&upkeep_timer, MAX(upkeep_next_period_ms(),
+                                            now_ms() + DROP_INTERVAL_MS));
 }
 
 bool spec_upkeep_precopy(SpecPrecopy *precopy)

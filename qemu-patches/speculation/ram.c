@@ -274,7 +274,7 @@ size_t spec_ram_fold(size_t limit)
 
 bool spec_ram_prepare_buffers(void)
 {
-    return page_pool_grow(&pool, POOL_SPARE_PAGES);
+    return page_pool_grow(&pool, POOL_SPARE_PAGES / 2);
 }
 
 void spec_ram_age(void)
@@ -297,6 +297,30 @@ static bool ram_page_is_cold(SpecRam *ram, size_t page)
            layers_page_is_base(ram->layers, page);
 }
 
+static size_t ram_next_cold(SpecRam *ram, size_t page)
+{
+    while (page < ram->pages && !ram_page_is_cold(ram, page)) {
+        size_t word = BIT_WORD(page);
+        bool any = ram->private.bits[word] & ~ram->hot[word] &
+                   ~ram->warm[word] & ~ram->dirty.bits[word];
+
+        page = any ? page + 1 : (word + 1) * BITS_PER_LONG;
+    }
+    return page;
+}
+
+bool spec_ram_may_have_cold(void)
+{
+    SpecRam *ram;
+
+    FOREACH_LAYERED_RAM(ram) {
+        if (ram_next_cold(ram, 0) < ram->pages) {
+            return true;
+        }
+    }
+    return false;
+}
+
 size_t spec_ram_drop_cold(size_t limit)
 {
     size_t dropped = 0;
@@ -304,23 +328,19 @@ size_t spec_ram_drop_cold(size_t limit)
 
     spec_ram_collect();
     FOREACH_LAYERED_RAM(ram) {
-        for (size_t page = 0; page < ram->pages && dropped < limit;) {
-            size_t word = BIT_WORD(page), count = 0;
+        size_t page = 0;
 
-            if (!(ram->private.bits[word] & ~ram->hot[word] &
-                  ~ram->warm[word])) {
-                page = (word + 1) * BITS_PER_LONG;
-                continue;
-            }
+        while (dropped < limit &&
+               (page = ram_next_cold(ram, page)) < ram->pages) {
+            size_t count = 1;
+
             while (page + count < ram->pages && dropped + count < limit &&
                    ram_page_is_cold(ram, page + count)) {
                 count++;
             }
-            if (count) {
-                ram_drop_private(ram, page, count);
-                dropped += count;
-            }
-            page += count + 1;
+            ram_drop_private(ram, page, count);
+            dropped += count;
+            page += count;
         }
     }
     return dropped;

@@ -48,6 +48,9 @@ size_t spec_ram_fold(size_t limit);
 /* Gets some buffers ready for later checkpoints; false once it has enough. */
 bool spec_ram_prepare_buffers(void);
 
+/* Whether spec_ram_drop_cold() could find anything. */
+bool spec_ram_may_have_cold(void);
+
 /* Pages that are not written between two calls of this become cold. */
 void spec_ram_age(void);
 
