@@ -154,7 +154,7 @@ def test_standby_without_a_whole_epoch_does_not_claim(drill):
     standby = pair.start_standby()
     uri = pair.listen(relay=True)
     (supervisor,) = drill.supervise(standby)
-    pair.link.to_standby.cut(after=1 << 20)
+    pair.link.to_standby.cut(1 << 20)
     pair.replicate(uri, on_loss="wait")
     pair.link.to_standby.wait_struck()
     supervisor.wait_log("link up, not synced")

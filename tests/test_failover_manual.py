@@ -43,7 +43,7 @@ def test_replicate_reports_progress_and_a_failed_sync(guest):
     pair = guest.pair
     pair.start_standby()
     uri = pair.listen(relay=True)
-    pair.link.to_standby.cut(after=1 << 20)
+    pair.link.to_standby.cut(1 << 20)
     seen = []
 
     def progress(sync):

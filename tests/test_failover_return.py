@@ -67,6 +67,8 @@ def test_old_primary_goes_on_if_the_standby_died_too(own_drill):
     again = restart(drill.pair, primary)
     assert_waits(again, "primary")
     assert_waits(backup, "standby")
+    with pytest.raises(specvm.ReplicationError, match="was the standby"):
+        backup.unprotect(arbiter=drill.arbiter)
     assert open_arbiter(drill.arbiter).winner(session) is None
 
     drill.supervise(again)

@@ -5,13 +5,12 @@ Every command names the session that was asked about, so that a verdict which co
 late cannot act on a later session.
 """
 
-import time
 from contextlib import suppress
 
 from specvm.arbiter import Arbiter
 from specvm.errors import CommandError, DisconnectedError, ReplicationError, SupersededError
 from specvm.monitor import Monitor
-from specvm.replication import POLL_INTERVAL, query
+from specvm.replication import query
 from specvm.status import Replication
 
 _LINKED = ("syncing", "protected")
@@ -28,12 +27,9 @@ def unprotect(monitor: Monitor, arbiter: Arbiter | None, peer: Monitor | None) -
         raise ReplicationError(
             f"{monitor.name}: this is a standby. Unprotect its primary, or let it take over."
         )
+    if arbiter or peer:
+        _check_has_guest(monitor, before)
     if arbiter:
-        if awaits_incoming(monitor):
-            raise ReplicationError(
-                f"{monitor.name}: a VM with '-incoming defer' cannot go on from its disks. "
-                "Start it without that, or make it a standby."
-            )
         claim(monitor, before, arbiter)
 
     now = before
@@ -103,6 +99,21 @@ def claim(monitor: Monitor, now: Replication, arbiter: Arbiter) -> None:
         raise superseded(monitor, now)
 
 
+def _check_has_guest(monitor: Monitor, now: Replication) -> None:
+    """Asking ends the other side, so ask only for a side that has all it needs."""
+    if now.role == "standby":
+        raise ReplicationError(
+            f"{monitor.name}: this side was the standby, and nobody can tell whether its images "
+            "have all that the primary released. If the primary is gone for good, unprotect "
+            "with neither arbiter nor peer."
+        )
+    if awaits_incoming(monitor):
+        raise ReplicationError(
+            f"{monitor.name}: a VM with '-incoming defer' cannot go on from its disks. "
+            "Start it without that, or make it a standby."
+        )
+
+
 def _say_goodbye(monitor: Monitor, before: Replication) -> Replication:
     """With on-loss=wait, a goodbye that the standby does not confirm ends in state lost."""
     try:
@@ -110,19 +121,12 @@ def _say_goodbye(monitor: Monitor, before: Replication) -> Replication:
     except CommandError:
         if query(monitor).state not in ("lost", "deposed"):
             raise
-    while (now := query(monitor)).state in _LINKED and now.session == before.session:
-        time.sleep(POLL_INTERVAL)
-    return now
+    return query(monitor)
 
 
 def _dismiss(peer: Monitor, monitor: Monitor, ours: Replication) -> None:
     """Make sure that the peer has not taken over in our session, and never will."""
     theirs = query(peer)
-    if ours.role != "primary":
-        raise ReplicationError(
-            f"{monitor.name}: this side was the standby, and its images may lack what the primary "
-            "released. Let the primary go on instead."
-        )
     if theirs.session != ours.session or theirs.role != "standby":
         raise ReplicationError(
             f"{monitor.name}: {peer.name} is not the standby of session {ours.session}, or no "

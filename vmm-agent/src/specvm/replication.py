@@ -12,7 +12,7 @@ from specvm.status import Replication, SyncProgress, parse_status
 OnLoss = Literal["continue", "wait"]
 
 # Waiting for events instead would take them from the caller's `next_event`.
-POLL_INTERVAL = 0.05
+_POLL_INTERVAL = 0.05
 
 _SHORTEST_LINK_TIMEOUT = 0.1
 _LONGEST_LINK_TIMEOUT = 3600
@@ -57,7 +57,7 @@ def await_protection(monitor: Monitor, progress: Callable[[SyncProgress], object
     while (now := query(monitor)).state == "syncing":
         if progress and now.sync:
             progress(now.sync)
-        time.sleep(POLL_INTERVAL)
+        time.sleep(_POLL_INTERVAL)
     if now.state != "protected":
         raise ReplicationError(
             f"{monitor.name}: the first sync ended in state {now.state}: "
