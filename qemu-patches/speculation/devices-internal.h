@@ -48,8 +48,4 @@ static inline Section *devices_section(SpecDevices *devices, guint index)
 /* Loads the sections that are marked, in order. */
 bool devices_load_sections(SpecDevices *saved, Error **errp);
 
-/* Has checkpoints cover the cache mode of @dev, if it is a disk that needs it.
- */
-void write_cache_track(DeviceState *dev, bool realized);
-
 #endif

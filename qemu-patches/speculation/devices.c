@@ -15,8 +15,6 @@
 #include "qemu/osdep.h"
 #include "exec/memory.h"
 #include "exec/ramblock.h"
-#include "hw/acpi/vmgenid.h"
-#include "hw/qdev-core.h"
 #include "io/channel-buffer.h"
 #include "migration/qemu-file.h"
 #include "migration/vmstate.h"
@@ -27,6 +25,7 @@
 #include "system/runstate.h"
 #include "devices-internal.h"
 #include "hooks.h"
+#include "quirks.h"
 #include "x86.h"
 
 typedef struct Saver {
@@ -43,22 +42,11 @@ static const char *const unsaved_sections[] = {
     NULL,
 };
 
-/* Controllers with transfers in progress, and the balloon's parked buffer. */
-static const char *const types_reset_before_load[] = {
-    "pci-ehci-usb",
-
-    "pci-uhci-usb",
-    "pci-xhci",
-    "virtio-balloon-pci-base",
-};
-
 QEMUFile *speculation_state_file;
 
 static QIOChannelBuffer *save_buffer;
 static QEMUFile *save_file;
 static GArray *noted_subsections;
-static GSList *devices_reset_before_load;
-static GSList *generation_ids;
 
 void speculation_note_subsection(const VMStateDescription *vmsd, void *opaque)
 {
@@ -122,6 +110,7 @@ SpecDevices *spec_devices_save(Error **errp)
     qemu_ram_foreach_block(devices_save_block_size, saved->block_sizes);
     saved->pending_reset = qemu_reset_requested_get();
 
+    quirks_before_save();
     cpu_synchronize_all_states();
     saved->guest_clock_ns = qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL);
     saved->guest_ticks = cpu_get_ticks();
@@ -212,9 +201,7 @@ bool spec_devices_prepare_load(SpecDevices *saved)
     SpecDevices *current;
     bool reset;
 
-    for (GSList *dev = devices_reset_before_load; dev; dev = dev->next) {
-        device_cold_reset(dev->data);
-    }
+    quirks_before_rollback();
 
     /* After an I/O error, devices have requests that a load would add to. */
     current = spec_devices_save(NULL);
@@ -276,15 +263,6 @@ bool devices_load_sections(SpecDevices *saved, Error **errp)
     return loaded;
 }
 
-/* The guest must not go on with the random numbers of a discarded future. */
-static void devices_renew_generation_id(void *dev, void *unused)
-{
-    const VMStateDescription *vmsd = qdev_get_vmsd(dev);
-
-    qemu_uuid_generate(&VMGENID(dev)->guid);
-    vmsd->post_load(dev, vmsd->version_id);
-}
-
 void spec_devices_load(SpecDevices *saved)
 {
     /* Half a rollback must never run.  The disks are safe in the journal. */
@@ -293,42 +271,17 @@ void spec_devices_load(SpecDevices *saved)
                     saved->guest_clock_ns);
     cpu_synchronize_all_post_init();
     spec_x86_tell_stopped();
-    g_slist_foreach(generation_ids, devices_renew_generation_id, NULL);
+    quirks_after_load();
+    quirks_renew_generation_ids();
 
     if (qemu_reset_requested_get() != saved->pending_reset) {
         qemu_system_reset_request(saved->pending_reset);
     }
 }
 
-static void devices_realized(DeviceListener *listener, DeviceState *dev)
-{
-    for (int i = 0; i < ARRAY_SIZE(types_reset_before_load); i++) {
-        if (object_dynamic_cast(OBJECT(dev), types_reset_before_load[i])) {
-            devices_reset_before_load =
-                g_slist_append(devices_reset_before_load, dev);
-        }
-    }
-    if (object_dynamic_cast(OBJECT(dev), TYPE_VMGENID)) {
-        generation_ids = g_slist_append(generation_ids, dev);
-    }
-    write_cache_track(dev, true);
-}
-
-static void devices_unrealized(DeviceListener *listener, DeviceState *dev)
-{
-    devices_reset_before_load = g_slist_remove(devices_reset_before_load, dev);
-    generation_ids = g_slist_remove(generation_ids, dev);
-    write_cache_track(dev, false);
-}
-
 void spec_devices_init(void)
 {
-    static DeviceListener listener = {
-        .realize = devices_realized,
-        .unrealize = devices_unrealized,
-    };
-
-    device_listener_register(&listener);
+    quirks_init();
     save_buffer = qio_channel_buffer_new(0);
     save_file = qemu_file_new_output(QIO_CHANNEL(save_buffer));
 }

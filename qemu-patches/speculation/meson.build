@@ -23,13 +23,13 @@ system_ss.add(files(
   'output.c',
   'pause.c',
   'qmp.c',
+  'quirks.c',
   'ram-blocks.c',
   'ram-map.c',
   'ram-upkeep.c',
   'ram.c',
   'state-arrays.c',
   'wait.c',
-  'write-cache.c',
 ))
 specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: files(
   'dirty-log.c',

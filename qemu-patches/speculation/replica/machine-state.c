@@ -14,6 +14,7 @@
 #include "speculation/core/bytes.h"
 #include "speculation/core/page-pool.h"
 #include "speculation/devices-internal.h"
+#include "speculation/quirks.h"
 #include "speculation/x86.h"
 #include "machine-state.h"
 
@@ -197,6 +198,7 @@ bool machine_state_run(const uint8_t *state, int64_t elapsed_ns, Error **errp)
     }
     spec_x86_loaded(elapsed_ns);
     cpu_synchronize_all_post_init();
+    quirks_after_load();
 
     vm_start();
     spec_x86_advance_clock(elapsed_ns);
