@@ -56,12 +56,19 @@ bool spec_disk_receive_start(Error **errp);
 
 /*
  * Applies an array of DiskWrite whose disks and ranges have been checked, and
- * need not be aligned.  Blocks, and waits out storage errors if it can.  For
- * one thread without the BQL; needs the main context to be polled.  After a
- * crash, the disks hold all of a call with @whole or none of it, if it fits
- * into the journal.
+ * need not be aligned.  Blocks while storage is slow, and keeps the writes in
+ * memory if it fails.  For one thread without the BQL; needs the main context
+ * to be polled.  After a crash, the disks hold all of a call with @whole or
+ * none of it, if it fits into the journal.
  */
 bool spec_disk_receive(const GPtrArray *writes, bool whole, Error **errp);
+
+/*
+ * For the same thread, after each call of the above.  Waits until storage works
+ * and, with @durable, until all that was received would survive a power cut.
+ * Fails if storage does for @patience_ms; what was received is kept even then.
+ */
+bool spec_disk_receive_settle(bool durable, int64_t patience_ms, Error **errp);
 
 /*
  * Until the next start, spec_disk_receive() keeps in memory what storage is not

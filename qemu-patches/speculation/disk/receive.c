@@ -47,29 +47,33 @@ void spec_disk_receive_hurry(void)
     qatomic_set(&hurried, true);
 }
 
-/* Waits for room, also through a storage error that can be mended. */
+/* Waits for room, unless storage has failed. */
 static JournalRoute receive_route(Journal *journal, const JournalRequest *write)
 {
     for (;; g_usleep(POLL_US)) {
         JournalStatus status = journal_status(journal);
-        bool may_wait = !qatomic_read(&hurried);
         JournalRoute route;
 
         if (status.full) {
-            /* It does not fit, so it cannot be all or nothing. */
+            /* It cannot be all or nothing, but it stays in order. */
             journal_commit(journal, EPOCH_ID);
+            journal_begin(journal, EPOCH_ID);
         }
         if (status.fault.permanent) {
             return JOURNAL_ROUTE_REFUSE;
         }
-        if (may_wait && status.fault.error) {
-            continue;
-        }
-        route = journal_route(journal, write, may_wait);
+        route = journal_route(journal, write, !qatomic_read(&hurried));
         if (route != JOURNAL_ROUTE_WAIT) {
             return route;
         }
     }
+}
+
+static bool receive_fail(const JournalStatus *status, Error **errp)
+{
+    error_setg_errno(errp, status->fault.error ?: ENOSPC,
+                     "the standby's disks cannot be written");
+    return false;
 }
 
 static bool receive_write(ImageIO *io, DiskWrite *change)
@@ -117,15 +121,45 @@ bool spec_disk_receive(const GPtrArray *writes, bool whole, Error **errp)
     for (unsigned i = 0; ok && i < writes->len; i++) {
         ok = receive_write(io, writes->pdata[i]);
     }
-    if (ok) {
-        journal_commit(io->journal, EPOCH_ID);
-    } else {
-        error_setg_errno(errp,
-                         journal_status(io->journal).fault.error ?: ENOSPC,
-                         "the standby's disks cannot be written");
+    if (!ok) {
+        JournalStatus status = journal_status(io->journal);
+
         journal_abort(io->journal, EPOCH_ID);
+        return receive_fail(&status, errp);
     }
-    return ok;
+    journal_commit(io->journal, EPOCH_ID);
+    return true;
+}
+
+bool spec_disk_receive_settle(bool durable, int64_t patience_ms, Error **errp)
+{
+    Journal *journal = session_journal();
+    int64_t last_good = g_get_monotonic_time();
+    uint64_t mark = 0;
+
+    if (!journal) {
+        return true;
+    }
+    if (durable) {
+        mark = journal_status(journal).next;
+        journal_hurry(journal, mark);
+    }
+    for (;; g_usleep(POLL_US)) {
+        JournalStatus status = journal_status(journal);
+        int64_t now = g_get_monotonic_time();
+
+        if (!status.fault.error) {
+            if (status.durable >= mark) {
+                return true;
+            }
+            last_good = now;
+        } else if (qatomic_read(&hurried) && !durable) {
+            return true;
+        } else if (qatomic_read(&hurried) || status.fault.permanent ||
+                   now - last_good > patience_ms * G_TIME_SPAN_MILLISECOND) {
+            return receive_fail(&status, errp);
+        }
+    }
 }
 
 bool spec_disk_receive_finish(Error **errp)

@@ -494,7 +494,7 @@ SpeculationJournalInfo *session_query(const char *path)
     SpeculationJournalInfo *info = g_new(SpeculationJournalInfo, 1);
 
     *info = (SpeculationJournalInfo){
-        .path = g_strdup(session ? session->path : path),
+        .path = g_strdup(path),
         .state = session ? SPECULATION_JOURNAL_STATE_ACTIVE
                          : SPECULATION_JOURNAL_STATE_SUSPENDED,
         .size = last_size ?: spec_config->journal_size,

@@ -37,7 +37,7 @@ bool session_close(Error **errp);
 /* Ends the session as a crash would. */
 void session_abandon(void);
 
-/* @path stands in between sessions. */
+/* @path is the journal's, and empty if that is temporary. */
 SpeculationJournalInfo *session_query(const char *path);
 
 #endif
