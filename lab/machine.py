@@ -41,6 +41,10 @@ class Machine:
     cpu: str = "qemu64,+rdrand"  # without RDRAND, the guest is slow to seed its generator
     devices: Sequence[Device] = ()
 
+    # Under TCG, let the vCPUs take turns on one thread. Stock QEMU 10.0 can abort in
+    # iotlb_to_section() if one vCPU maps a PCI device while another runs.
+    interleave: bool = False
+
     # Properties of the object, or None for no object. "allow" defaults to the agent.
     speculation: Mapping[str, object] | None = field(default_factory=dict)
 
@@ -53,7 +57,9 @@ class Machine:
         """Prepare a start of this machine, with its sockets and logs in `folder`."""
         wiring = Wiring(folder)
         wiring.args += ["-nodefaults", "-no-user-config", "-display", "none"]
-        wiring.args += ["-machine", self.type, "-accel", self.accelerator, "-cpu", self.cpu]
+        interleave = self.interleave and self.accelerator == "tcg"
+        accelerator = "tcg,thread=single" if interleave else self.accelerator
+        wiring.args += ["-machine", self.type, "-accel", accelerator, "-cpu", self.cpu]
         wiring.args += ["-smp", str(self.cpus), "-m", f"{self.memory_mib}M"]
         if self.speculation is not None:
             properties = {"allow": ["agent"], **self.speculation}

@@ -45,7 +45,7 @@ def crowded_machine(kind, folder):
             disk("ahci", "raw", bus="ahci"),
             xhci,
         ]
-        return Machine(type="q35", cpus=2, memory_mib=256, devices=[*common, *devices])
+        return Machine(cpus=2, interleave=True, memory_mib=256, devices=[*common, *devices])
     if kind == "pc":
         devices = [
             Nic("virtio"),

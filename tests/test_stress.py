@@ -104,10 +104,13 @@ def test_random_nested_rounds_under_disk_and_network_load(launch, tmp_path):
         Disk("blk", create_image(tmp_path / "blk", 8, "qcow2"), "qcow2", iothread=True),
         Disk("scsi", create_image(tmp_path / "scsi", 8), bus="scsi"),
     ]
-    vm = launch(Machine(cpus=2, devices=devices, speculation={"journal-size": 64 << 20}))
+    # The vCPUs run in parallel, but only once the devices are mapped: see Machine.interleave.
+    properties = {"journal-size": 64 << 20}
+    vm = launch(Machine(cpus=2, kernel_args="maxcpus=1", devices=devices, speculation=properties))
+    assert vm.agent.run("echo 1 >/sys/devices/system/cpu/cpu1/online; nproc") == "2"
     vm.agent.call("hold", 4)
-    for disk in ("/dev/vda", "/dev/sda"):
-        vm.agent.call("disk-load", disk, 256, 2000)
+    for cpu, disk in enumerate(["/dev/vda", "/dev/sda"]):
+        vm.agent.call("on-cpu", cpu, "disk-load", disk, 256, 2000)
     clients = [Client(Service(vm, 7000)), Client(Service(vm, "net"))]
     controller = Controller(vm, clients)
 

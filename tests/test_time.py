@@ -22,7 +22,8 @@ def clocks(vm):
     ids=["apic", "hpet"],
 )
 def test_idle_guests_timers_fire_after_a_long_speculation_fails(launch, kernel_args, duration):
-    vm = launch(Machine(cpus=2, devices=[Serial("ticks", "virtio")], kernel_args=kernel_args))
+    port = Serial("ticks", "virtio")
+    vm = launch(Machine(cpus=2, interleave=True, devices=[port], kernel_args=kernel_args))
     ticks = vm.channel("ticks")
     vm.agent.start("sh", "n=0; while sleep 0.5; do echo $((n += 1)); done >/dev/port2")
     assert ticks.receive() == "1"
