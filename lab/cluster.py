@@ -28,7 +28,7 @@ from lab.lines import Lines
 from lab.link import Link
 from lab.machine import Machine
 from lab.network import Host, LanNic, Network, network
-from lab.saved import incoming
+from lab.saved import incoming, load
 from lab.vm import LabVM, logs, start
 
 DEFAULT_TIMEOUT_MS = 1000
@@ -74,14 +74,18 @@ class Cluster:
     standby: LabVM
     link: Link
 
-    def __init__(self, machine: Machine, network: Network, folder: Path, stack: ExitStack) -> None:
+    def __init__(
+        self, machine: Machine, network: Network, folder: Path, stack: ExitStack, state: Path | None
+    ) -> None:
         self.machine = machine
         self.network = network
         self.folder = folder
         self._stack = stack
         self._places: dict[LabVM, _Place] = {}
         self._sizes: dict[Path, int] = {}
-        self.primary = self.start(machine, network.servers[0])
+        self.primary = self.start(machine, network.servers[0], as_standby=bool(state))
+        if state:
+            load(self.primary, state)
 
     @property
     def vms(self) -> list[LabVM]:
@@ -204,12 +208,17 @@ class Cluster:
 
 
 @contextmanager
-def cluster(machine: Machine, *, booted: bool = True) -> Iterator[Cluster]:
-    """Start the primary on a new network. All is ended with the block."""
+def cluster(
+    machine: Machine, *, booted: bool = True, state: Path | None = None
+) -> Iterator[Cluster]:
+    """Start the primary on a new network, or resume it from a saved `state`.
+
+    All is ended with the block.
+    """
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="specvm-cluster-")))
-        pair = Cluster(machine, stack.enter_context(network()), folder, stack)
-        if booted:
+        pair = Cluster(machine, stack.enter_context(network()), folder, stack, state)
+        if booted and not state:
             pair.primary.wait_booted()
         yield pair
 

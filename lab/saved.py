@@ -44,10 +44,15 @@ def incoming(machine: Machine) -> Machine:
 def resume(machine: Machine, state: Path) -> Iterator[LabVM]:
     """Run a saved guest. Only the backends of its devices may differ from then."""
     with start(incoming(machine)) as vm:
-        vm.qmp("migrate-incoming", {"uri": f"file:{state}", "exit-on-error": False})
-        _await_migration(vm)
-        wait_for(lambda: vm.qmp("query-status")["running"], "the guest to resume")
+        load(vm, state)
         yield vm
+
+
+def load(vm: LabVM, state: Path) -> None:
+    """Run a saved guest in a VM that was started `incoming`."""
+    vm.qmp("migrate-incoming", {"uri": f"file:{state}", "exit-on-error": False})
+    _await_migration(vm)
+    wait_for(lambda: vm.qmp("query-status")["running"], "the guest to resume")
 
 
 def _await_migration(vm: LabVM) -> None:

@@ -115,11 +115,8 @@ def talker(reuse):
 
 @pytest.fixture
 def guest(request, reuse):
-    """The shared guest of the replication tests, unprotected.
-
-    Parametrize it indirectly with pairs, to set properties of its speculation object.
-    """
-    guest = reuse(replicated_guest, *getattr(request, "param", ()))
+    """The shared guest of the replication tests, unprotected."""
+    guest = reuse(replicated_guest)
     request.node.stash.setdefault(_CLUSTERS, []).append(guest.pair)
     guest.be_alone()
     return guest

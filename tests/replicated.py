@@ -1,12 +1,15 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""The guest that the replication tests share. It moves from QEMU to QEMU, and boots once."""
+"""The guest that the replication tests share. It moves from QEMU to QEMU, and is booted once."""
 
+import inspect
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
 from observe import assert_held, assert_kernel_is_healthy, refusal, run_state
 
+from lab import devices, saved
+from lab.cache import cached
 from lab.cluster import cluster, replication
 from lab.devices import Disk, Nic, Serial, create_image
 from lab.frames import Frame, Place
@@ -28,14 +31,14 @@ _NOTE = "bs=4k count=1 conv=sync"
 _NOTE_BLOCK = 1024
 
 
-def replicated_machine(folder, *devices, **properties):
+def replicated_machine(folder, *more, **properties):
     disks = [
         Disk(format, create_image(folder / f"disk.{format}", DISK_MIB, format), format)
         for format in ("raw", "qcow2")
     ]
     return Machine(
         memory_mib=160,
-        devices=[LanNic("lan"), Nic("net"), Serial("port", "virtio"), *disks, *devices],
+        devices=[LanNic("lan"), Nic("net"), Serial("port", "virtio"), *disks, *more],
         speculation={"journal-size": 32 * MIB, **properties},
     )
 
@@ -80,10 +83,11 @@ class Replicated:
         return self.pair.primary
 
     def be_alone(self):
-        self.vm.qmp("speculation-unprotect")
         for vm in self.pair.vms:
             if vm is not self.vm:
                 self.pair.discard(vm)
+        wait_for(lambda: replication(self.vm).get("link") != "up", "the link to end")
+        self.vm.unprotect()
         self.vm.events()
 
     def request(self):
@@ -161,10 +165,26 @@ class Replicated:
         assert_kernel_is_healthy(self.vm)
 
 
+def booted_state():
+    """A saved `replicated_machine`, with blank disks."""
+
+    def build(folder):
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            cluster(replicated_machine(Path(scratch))) as pair,
+        ):
+            saved.save(pair.primary, folder / "state")
+
+    recipes = [inspect.getsource(each) for each in (replicated_machine, devices, LanNic)]
+    return (
+        cached("replicated", [*saved.inputs(Machine()), *recipes, str(DISK_MIB)], build) / "state"
+    )
+
+
 @contextmanager
-def replicated_guest(*properties):
+def replicated_guest():
     with (
         tempfile.TemporaryDirectory() as folder,
-        cluster(replicated_machine(Path(folder), **dict(properties))) as pair,
+        cluster(replicated_machine(Path(folder)), state=booted_state()) as pair,
     ):
         yield Replicated(pair)

@@ -2,7 +2,7 @@
 """What operators and the guest itself do to a protected VM."""
 
 from observe import refusal, run_state
-from replicated import MIB, Replicated, replicated_machine, wait_link
+from replicated import MIB, Replicated, booted_state, replicated_machine, wait_link
 
 from lab.cluster import frozen, replication
 from lab.host import PATIENCE, wait_for
@@ -37,7 +37,7 @@ def test_hotplug_migration_and_snapshots_are_refused_on_both_sides(guest, tmp_pa
 
 
 def test_guest_reboots_and_powers_off_while_protected(launch_cluster, tmp_path):
-    pair = launch_cluster(replicated_machine(tmp_path))
+    pair = launch_cluster(replicated_machine(tmp_path), state=booted_state())
     pair.protect()
     pair.primary.agent.run("touch /first-boot")
     pair.primary.agent.start("sh", "reboot -f")

@@ -5,7 +5,7 @@ import time
 
 import pytest
 from observe import QUIET, assert_held, refusal
-from replicated import Replicated, counters, replicated_machine, wait_epochs
+from replicated import Replicated, booted_state, counters, replicated_machine, wait_epochs
 
 from lab.cluster import frozen
 from lab.host import wait_for
@@ -135,7 +135,7 @@ def test_speculation_outlives_the_standby(guest):
 
 def test_with_xsync_and_no_rollback_a_reply_waits_for_disk_and_standby(launch_cluster, storage):
     machine = replicated_machine(storage.path, storage, xsync=True, rollback=False)
-    guest = Replicated(launch_cluster(machine))
+    guest = Replicated(launch_cluster(machine, state=booted_state()))
     standby = guest.pair.protect(x_verify=True)
     assert "rollback" in refusal(guest.vm.begin)
     frames = guest.frames.outside

@@ -97,16 +97,17 @@ def test_sync_covers_disks_and_flash_skips_holes_and_overwrites_old_data(launch_
     for seed, each in enumerate(writable_disks(used), start=100):
         scatter(each, seed)
 
-    def set_variable(text):
-        script = f"chattr -i {UEFI_VARIABLE} 2>&-; printf '\\7\\0\\0\\0{text}' >{UEFI_VARIABLE}"
-        pair.primary.agent.run(script)
+    variables = {text: UEFI_VARIABLE.replace("Specvm", text) for text in ("Before", "Protected")}
 
-    set_variable("before the sync")
+    def set_variable(text):
+        pair.primary.agent.run(f"printf '\\7\\0\\0\\0{text}' >{variables[text]}")
+
+    set_variable("Before")
     standby = pair.start_standby(used)
     pair.replicate(pair.listen())
     pair.wait_protected()
     assert counters(standby)["wire-bytes"] < 256 * MIB
-    set_variable("while protected")
+    set_variable("Protected")
     pair.primary.agent.run(
         "for disk in /dev/[sv]d?; do "
         "dd if=/dev/urandom of=$disk bs=512 seek=77 count=99 conv=fsync || exit; done"
@@ -115,10 +116,11 @@ def test_sync_covers_disks_and_flash_skips_holes_and_overwrites_old_data(launch_
     pair.primary.quit()
     wait_link(standby, "closed")
     standby.qmp("speculation-takeover")
-    assert standby.agent.run(f"tail -c +5 {UEFI_VARIABLE}") == "while protected"
+    for text, variable in variables.items():
+        assert standby.agent.run(f"tail -c +5 {variable}") == text
     standby.quit()
 
-    assert b"while protected" in flash[1].read_bytes()
+    assert b"Protected" in flash[1].read_bytes()
     assert flash[0].read_bytes() == flash[1].read_bytes()
     for ours, theirs in zip(disks, writable_disks(used), strict=True):
         run("qemu-img", "compare", "-f", ours.format, "-F", ours.format, ours.source, theirs.source)
