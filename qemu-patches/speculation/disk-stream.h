@@ -76,6 +76,9 @@ bool spec_disk_receive_settle(bool durable, int64_t patience_ms, Error **errp);
  */
 void spec_disk_receive_hurry(void);
 
+/* Syncs what has been received so far, and fails if any storage does. */
+bool spec_disk_receive_check(Error **errp);
+
 /* For a takeover: makes what was received durable, and hands the disks over. */
 bool spec_disk_receive_finish(Error **errp);
 

@@ -8,6 +8,7 @@
 #include "block/block-io.h"
 #include "block/block_int.h"
 #include "qapi/error.h"
+#include "qemu/units.h"
 #include "speculation/disk-stream.h"
 #include "speculation/disk/disks.h"
 #include "speculation/disk/session.h"
@@ -16,9 +17,12 @@
 /* A standby has no speculations of its own. */
 #define EPOCH_ID 1
 #define POLL_US 1000
+/* One flush of the whole first copy would take so long as to lose the link. */
+#define FLUSH_BYTES (64 * MiB)
 
 static bool receiving;
-static bool hurried; /* atomic */
+static uint64_t flushed_bytes; /* of the journal's count of direct bytes */
+static bool hurried;           /* atomic */
 
 bool spec_disk_receive_start(Error **errp)
 {
@@ -136,12 +140,15 @@ bool spec_disk_receive_settle(bool durable, int64_t patience_ms, Error **errp)
     Journal *journal = session_journal();
     int64_t last_good = g_get_monotonic_time();
     uint64_t mark = 0;
+    JournalStatus start;
 
     if (!journal) {
         return true;
     }
-    if (durable) {
-        mark = journal_status(journal).next;
+    start = journal_status(journal);
+    if (durable || start.counters.direct_bytes - flushed_bytes >= FLUSH_BYTES) {
+        flushed_bytes = start.counters.direct_bytes;
+        mark = start.next;
         journal_hurry(journal, mark);
     }
     for (;; g_usleep(POLL_US)) {
@@ -160,6 +167,20 @@ bool spec_disk_receive_settle(bool durable, int64_t patience_ms, Error **errp)
             return receive_fail(&status, errp);
         }
     }
+}
+
+bool spec_disk_receive_check(Error **errp)
+{
+    JournalStatus status;
+
+    if (!session_journal()) {
+        return true;
+    }
+    if (!session_sync(errp)) {
+        return false;
+    }
+    status = journal_status(session_journal());
+    return !status.fault.error || receive_fail(&status, errp);
 }
 
 bool spec_disk_receive_finish(Error **errp)

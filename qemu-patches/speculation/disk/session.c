@@ -409,37 +409,39 @@ static void session_stop_workers(Session *s)
     last_status = journal_status(s->io->journal);
 }
 
-typedef bool Goal(const JournalStatus *status);
+/* @start is the status when the wait began. */
+typedef bool Goal(const JournalStatus *status, const JournalStatus *start);
 
-static bool session_is_synced(const JournalStatus *status)
+static bool session_is_synced(const JournalStatus *status,
+                              const JournalStatus *start)
 {
-    return status->durable == status->next;
+    return status->durable >= start->next;
 }
 
-static bool session_is_empty(const JournalStatus *status)
+static bool session_is_empty(const JournalStatus *status,
+                             const JournalStatus *start)
 {
     return status->empty;
 }
 
 /* Until the goal is reached, or an attempt made since the start has failed. */
-static bool session_is_working(Session *s, Goal *goal, uint64_t failures,
+static bool session_is_working(Session *s, Goal *goal,
+                               const JournalStatus *start,
                                JournalStatus *status)
 {
     *status = journal_status(s->io->journal);
-    return !goal(status) && !status->fault.permanent &&
-           (status->failures == failures || !status->fault.error);
+    return !goal(status, start) && !status->fault.permanent &&
+           (status->failures == start->failures || !status->fault.error);
 }
 
 static bool session_work_until(Session *s, Goal *goal, Error **errp)
 {
-    JournalStatus status = journal_status(s->io->journal);
-    uint64_t failures = status.failures;
+    JournalStatus start = journal_status(s->io->journal), status;
 
     journal_set_draining(s->io->journal, true);
-    AIO_WAIT_WHILE_UNLOCKED(NULL,
-                            session_is_working(s, goal, failures, &status));
+    AIO_WAIT_WHILE_UNLOCKED(NULL, session_is_working(s, goal, &start, &status));
     journal_set_draining(s->io->journal, false);
-    return goal(&status) ||
+    return goal(&status, &start) ||
            report_fault(session_file_of(s, &status.fault), &status.fault, errp);
 }
 

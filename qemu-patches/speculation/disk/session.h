@@ -25,7 +25,7 @@ const char *session_name(void);
 
 bool session_has_backend(BlockBackend *blk);
 
-/* Waits until every write is durable.  None may be under way. */
+/* Waits until the writes so far are durable. */
 bool session_sync(Error **errp);
 
 /*

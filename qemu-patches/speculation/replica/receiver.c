@@ -122,35 +122,57 @@ static bool receiver_greet(Link *link, const uint8_t *payload, size_t length,
     return true;
 }
 
-static bool receiver_finish_epoch(Link *link, const EpochEnd *end, Error **errp)
+static void receiver_acknowledge(Link *link, const EpochEnd *end,
+                                 int64_t arrived_ns)
 {
-    bool whole = end->flags & EPOCH_WHOLE;
     ReceiverReport now = report;
-    g_autoptr(GPtrArray) writes = NULL;
     uint8_t number[8];
-    uint64_t pages;
-    bool applied;
 
-    /* A takeover waits for this thread, so the rest is as good as done. */
-    if (whole) {
+    if (end->flags & EPOCH_WHOLE) {
         receiver.last_whole = *end;
         now.synced = true;
-        now.last_epoch_ns = qemu_clock_get_ns(QEMU_CLOCK_REALTIME);
+        now.last_epoch_ns = arrived_ns;
         now.counters.epochs++;
         receiver_update(&now);
     }
     bytes_put(number, end->number, sizeof(number));
     link_send(link, STREAM_ACK, number, sizeof(number));
+}
 
-    writes = epoch_apply(receiver.epochs, &pages);
-    applied = !writes->len || spec_disk_receive(writes, whole, errp);
+static bool receiver_apply(bool whole, Error **errp)
+{
+    ReceiverReport now = report;
+    uint64_t pages;
+    g_autoptr(GPtrArray) writes = epoch_apply(receiver.epochs, &pages);
+    bool applied = spec_disk_receive(writes, whole, errp);
 
     now.synced = now.synced && applied;
     now.counters.ram_bytes += pages * POOL_PAGE_SIZE;
     now.counters.raw_bytes +=
         pages * POOL_PAGE_SIZE + disk_writes_data_bytes(writes);
     receiver_update(&now);
-    return applied && receiver_verify(errp);
+    return applied;
+}
+
+static bool receiver_finish_epoch(Link *link, const EpochEnd *end, Error **errp)
+{
+    int64_t arrived_ns = qemu_clock_get_ns(QEMU_CLOCK_REALTIME);
+    bool whole = end->flags & EPOCH_WHOLE;
+    /* "Synced" outlives a crash, so the disks have to be whole on storage. */
+    bool first = whole && !report.synced;
+
+    /* A takeover waits for this thread, so the rest is as good as done. */
+    if (!first) {
+        receiver_acknowledge(link, end, arrived_ns);
+    }
+    if (!receiver_apply(whole, errp) ||
+        !spec_disk_receive_settle(first, report.hello.timeout_ms, errp)) {
+        return false;
+    }
+    if (first) {
+        receiver_acknowledge(link, end, arrived_ns);
+    }
+    return receiver_verify(errp);
 }
 
 static bool receiver_received(Link *link, StreamFrameType type,

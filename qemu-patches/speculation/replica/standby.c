@@ -305,6 +305,10 @@ void standby_take_over(bool only_in_session, Error **errp)
         return;
     }
     if (standby.link) {
+        /* A live primary is not deposed for a standby that cannot run. */
+        if (!spec_disk_receive_check(errp)) {
+            return;
+        }
         spec_disk_receive_hurry();
         standby_close_link(STREAM_TAKEOVER);
     }

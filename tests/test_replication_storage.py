@@ -1,0 +1,126 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""A standby whose storage forgets, fails or is small. qemu-io writes in the guest's place."""
+
+import errno
+import random
+from pathlib import Path
+
+import pytest
+from observe import refusal
+from replicated import wait_link
+
+from lab.cluster import replication, wait_state
+from lab.devices import Args, Disk, create_image
+from lab.host import run, wait_for
+from lab.machine import Machine
+from lab.saved import incoming
+
+MIB = 1 << 20
+SIZE_MIB = 4
+
+
+def machine(image, *more, **properties):
+    disk = Disk("disk", image, "qcow2" if image.suffix == ".qcow2" else "raw")
+    return Machine(devices=[disk, Args(["-S"]), *more], speculation=properties)
+
+
+class Pair:
+    """A primary with random data, and a blank standby on `storage`."""
+
+    def __init__(self, launch, folder, storage, format="raw", **properties):
+        self.source = folder / "primary.raw"
+        self.source.write_bytes(random.Random(0).randbytes(SIZE_MIB * MIB))
+        self.image = create_image(storage.path / f"standby.{format}", SIZE_MIB, format)
+        storage.settle()
+        self.standby_machine = machine(self.image, storage, **properties)
+        self.primary = launch(machine(self.source), booted=False)
+        self.standby = launch(incoming(self.standby_machine), booted=False)
+        self.uri = f"unix:{self.standby.folder}/link"
+        self.standby.qmp("speculation-standby", {"uri": self.uri})
+
+    def replicate(self, timeout_ms=60_000):
+        self.primary.qmp("speculation-replicate", {"uri": self.uri, "timeout-ms": timeout_ms})
+
+    def write(self, size):
+        assert (
+            self.primary.hmp(f'qemu-io -d disk-device/virtio-backend "write -P 7 0 {size}"') == ""
+        )
+
+    def assert_images_are_equal(self):
+        run("qemu-img", "compare", "-U", self.source, self.image)
+
+
+@pytest.mark.parametrize("format", ["raw", "qcow2"])
+def test_a_synced_standby_has_its_disks_after_a_power_cut(launch, tmp_path, storage, format):
+    pair = Pair(launch, tmp_path, storage, format)
+    pair.replicate()
+    wait_state(pair.primary, "protected")
+    storage.power_off()
+    pair.standby.kill()
+    storage.power_on(seed=0, keep=0.0)
+    launch(pair.standby_machine, booted=False).quit()
+    pair.assert_images_are_equal()
+
+
+def test_a_standby_is_not_synced_before_its_disks_are_durable(launch, tmp_path, storage):
+    pair = Pair(launch, tmp_path, storage)
+    with storage.stalled_syncs(pair.image.name):
+        pair.replicate()
+        storage.wait_stalled()
+        assert not replication(pair.standby)["synced"]
+        assert replication(pair.primary)["state"] == "syncing"
+    wait_state(pair.primary, "protected")
+
+
+def test_failing_storage_ends_the_link_and_keeps_the_last_epoch(launch, tmp_path, storage):
+    pair = Pair(launch, tmp_path, storage)
+    pair.replicate(timeout_ms=4000)
+    wait_state(pair.primary, "protected")
+    storage.fail_writes(errno.ENOSPC, "*-journal")
+    pair.write("64k")
+    wait_link(pair.standby, "lost")
+    assert "No space" in replication(pair.standby)["error"]
+    wait_state(pair.primary, "off")
+
+    storage.mend()
+    pair.standby.qmp("speculation-takeover")
+    pair.standby.quit()
+    pair.primary.quit()
+    pair.assert_images_are_equal()
+
+
+@pytest.mark.parametrize("failing", ["*-journal", "standby.raw"])
+def test_a_standby_that_cannot_write_deposes_no_live_primary(launch, tmp_path, storage, failing):
+    pair = Pair(launch, tmp_path, storage)
+    pair.replicate()
+    wait_state(pair.primary, "protected")
+    storage.fail_writes(errno.ENOSPC, failing)
+    pair.write("64k")
+    pair.standby.wait_event("SPECULATION_STORAGE_ERROR")
+    assert "No space" in refusal(pair.standby.qmp, "speculation-takeover")
+    assert replication(pair.primary)["state"] == "protected"
+
+    storage.mend()
+    wait_for(lambda: not pair.standby.status().waiting, "the standby's storage to work")
+    pair.standby.qmp("speculation-takeover")
+    wait_state(pair.primary, "deposed")
+
+
+def test_an_epoch_larger_than_the_standbys_journal_stays_in_order(launch, tmp_path, storage):
+    pair = Pair(launch, tmp_path, storage, **{"journal-size": MIB})
+    pair.replicate()
+    wait_state(pair.primary, "protected")
+    before = pair.standby.qmp("query-speculation")["journal"]["direct-bytes"]
+    with pair.primary.speculate():
+        pair.write("4M")
+    wait_for(lambda: pair.image.read_bytes() == b"\7" * SIZE_MIB * MIB, "the epoch's write-back")
+    assert pair.standby.qmp("query-speculation")["journal"]["direct-bytes"] == before
+
+
+def test_a_temporary_journal_has_no_place_for_a_replica_file(launch, tmp_path):
+    drive = f"if=virtio,format=raw,snapshot=on,file={create_image(tmp_path / 'image', 1)}"
+    standby = launch(incoming(Machine(devices=[Args(["-drive", drive])])), booted=False)
+    strays = set(Path("/var/tmp").glob("*.replica"))
+    standby.qmp("speculation-standby", {"uri": f"unix:{standby.folder}/link"})
+    assert standby.status().journal.path == ""
+    assert set(Path("/var/tmp").glob("*.replica")) == strays
