@@ -57,7 +57,7 @@ def wait_epochs(vm, count):
 
 
 def assert_takeover_is_refused(standby):
-    assert "sync" in refusal(standby.qmp, "speculation-takeover")
+    assert "no whole epoch" in refusal(standby.qmp, "speculation-takeover")
     info = replication(standby)
     assert (info["state"], info["synced"], run_state(standby)) == ("standby", False, "inmigrate")
 

@@ -133,7 +133,7 @@ def test_manual_takeover_deposes_a_live_primary(guest, on_loss):
     guest.count(3)
 
     old.channel("net").send("anyone there?")
-    assert "taken over" in refusal(old.qmp, "speculation-unprotect")
+    assert "deposed" in refusal(old.qmp, "speculation-unprotect")
     assert not old.agent.answers(QUIET)
     assert old.channel("net").is_silent(QUIET)
     assert old.status().waiting
