@@ -16,7 +16,6 @@ from lab.machine import Machine
 from lab.saved import incoming
 
 MIB = 1 << 20
-SIZE_MIB = 4
 
 
 def machine(image, *more, **properties):
@@ -27,10 +26,10 @@ def machine(image, *more, **properties):
 class Pair:
     """A primary with random data, and a blank standby on `storage`."""
 
-    def __init__(self, launch, folder, storage, format="raw", **properties):
+    def __init__(self, launch, folder, storage, format="raw", size_mib=4, **properties):
         self.source = folder / "primary.raw"
-        self.source.write_bytes(random.Random(0).randbytes(SIZE_MIB * MIB))
-        self.image = create_image(storage.path / f"standby.{format}", SIZE_MIB, format)
+        self.source.write_bytes(random.Random(0).randbytes(size_mib * MIB))
+        self.image = create_image(storage.path / f"standby.{format}", size_mib, format)
         storage.settle()
         self.standby_machine = machine(self.image, storage, **properties)
         self.primary = launch(machine(self.source), booted=False)
@@ -107,13 +106,14 @@ def test_a_standby_that_cannot_write_deposes_no_live_primary(launch, tmp_path, s
 
 
 def test_an_epoch_larger_than_the_standbys_journal_stays_in_order(launch, tmp_path, storage):
-    pair = Pair(launch, tmp_path, storage, **{"journal-size": MIB})
+    # More than it keeps in memory, too, so that the journal is sure to fill.
+    pair = Pair(launch, tmp_path, storage, size_mib=40, **{"journal-size": MIB})
     pair.replicate()
     wait_state(pair.primary, "protected")
     before = pair.standby.qmp("query-speculation")["journal"]["direct-bytes"]
     with pair.primary.speculate():
-        pair.write("4M")
-    wait_for(lambda: pair.image.read_bytes() == b"\7" * SIZE_MIB * MIB, "the epoch's write-back")
+        pair.write("40M")
+    wait_for(lambda: pair.image.read_bytes() == b"\7" * 40 * MIB, "the epoch's write-back")
     assert pair.standby.qmp("query-speculation")["journal"]["direct-bytes"] == before
 
 
