@@ -20,6 +20,7 @@
 #include "migration/vmstate.h"
 #include "qapi/error.h"
 #include "qemu/timer.h"
+#include "system/block-backend.h"
 #include "system/cpu-timers.h"
 #include "system/cpus.h"
 #include "system/runstate.h"
@@ -196,6 +197,25 @@ static bool devices_mark_changed(SpecDevices *saved, SpecDevices *current)
     return true;
 }
 
+/* Also takes back a stop that a request of the discarded future asked for. */
+static bool devices_had_io_error(void)
+{
+    RunState requested;
+
+    if (!qemu_vmstop_requested(&requested)) {
+        return runstate_check(RUN_STATE_IO_ERROR);
+    }
+    if (requested != RUN_STATE_IO_ERROR) {
+        qemu_system_vmstop_request_prepare();
+        qemu_system_vmstop_request(requested);
+        return false;
+    }
+    for (BlockBackend *blk = NULL; (blk = blk_all_next(blk));) {
+        blk_iostatus_reset(blk);
+    }
+    return true;
+}
+
 bool spec_devices_prepare_load(SpecDevices *saved)
 {
     SpecDevices *current;
@@ -205,8 +225,8 @@ bool spec_devices_prepare_load(SpecDevices *saved)
 
     /* After an I/O error, devices have requests that a load would add to. */
     current = spec_devices_save(NULL);
-    reset = !current || runstate_check(RUN_STATE_IO_ERROR) ||
-            runstate_needs_reset() || !devices_mark_changed(saved, current);
+    reset = devices_had_io_error() || !current || runstate_needs_reset() ||
+            !devices_mark_changed(saved, current);
     spec_devices_free(current);
 
     if (reset) {

@@ -144,7 +144,7 @@ bool spec_explicit_can_begin(Error **errp)
                    "Cannot begin a speculation: %d are open, which is the "
                    "nesting limit. Commit or fail one first",
                    MAX_DEPTH);
-    } else if (migration_is_running()) {
+    } else if (migration_is_running() || migration_in_incoming_postcopy()) {
         error_setg(errp, "Cannot begin a speculation during a migration. Wait "
                          "for its end, or cancel it");
     } else if (!explicit_runstate_can_begin()) {

@@ -3,6 +3,7 @@
 #include "qemu/osdep.h"
 #include "block/aio-wait.h"
 #include "block/block.h"
+#include "exec/cpu-common.h"
 #include "qemu/timer.h"
 #include "system/block-backend.h"
 #include "system/cpus.h"
@@ -27,6 +28,8 @@ void spec_pause_begin(void)
     assert(!active && !qemu_in_coroutine());
     began_ns = get_clock();
     pause_all_vcpus();
+    /* KVM queues some writes to devices, which the vCPUs think are done. */
+    qemu_flush_coalesced_mmio_buffer();
     active = true;
     spec_disk_set_checkpointing(true);
     spec_channels_settle();

@@ -561,7 +561,7 @@ static bool primary_check_start(const SpeculationReplicateOptions *options,
         error_setg(errp, "Parameter 'tls-hostname' needs 'tls-creds'");
     } else if (!speculation_check_fixed("start replication", errp)) {
         return false;
-    } else if (migration_is_running() ||
+    } else if (migration_is_running() || migration_in_incoming_postcopy() ||
                !(runstate_is_running() || runstate_check(RUN_STATE_PAUSED) ||
                  runstate_check(RUN_STATE_PRELAUNCH))) {
         error_setg(errp, "Cannot start replication now. The VM must be running "
