@@ -11,6 +11,8 @@
 
 #define HANDSHAKE_TIMEOUT_MS 5000
 #define HEARTBEATS_PER_TIMEOUT 4
+/* A reader that is this long over one frame no longer counts as alive. */
+#define STUCK_MS 10000
 #define LAST_WORD_MS 200
 /* How often a blocked write looks whether it should give up. */
 #define WRITE_POLL_MS 20
@@ -23,12 +25,18 @@ struct Link {
     QemuThread reader, writer;
     GAsyncQueue *jobs; /* the link itself is a job that only wakes the writer */
     Stat64 traffic;
+    Stat64 work_sent;
+    int64_t handshake_ends_ms;
+
+    /* GnuTLS is not safe from two threads when it changes keys. */
+    QemuMutex channel_lock;
 
     /* Atomic */
     int timeout_ms; /* 0 during the handshake */
     bool closing;
     bool ended;
-    int64_t give_up_ms; /* for blocked writes; 0 is never */
+    int64_t busy_since_ms; /* while the reader handles a frame, else 0 */
+    int64_t give_up_ms;    /* for blocked writes; 0 is never */
 
     QemuMutex send_lock;
     uint64_t frames_sent;
@@ -49,10 +57,25 @@ static bool link_poll(Link *link, GIOCondition condition, int timeout_ms)
     return g_poll(&fd, 1, timeout_ms) != 0;
 }
 
-static bool link_write(Link *link, struct iovec *iov, unsigned count)
+/* These never block. */
+static ssize_t link_try_write(Link *link, struct iovec *iov, unsigned count)
+{
+    QEMU_LOCK_GUARD(&link->channel_lock);
+    return qio_channel_writev(link->channel, iov, count, NULL);
+}
+
+static ssize_t link_try_read(Link *link, void *buffer, size_t length,
+                             Error **errp)
+{
+    QEMU_LOCK_GUARD(&link->channel_lock);
+    return qio_channel_read(link->channel, buffer, length, errp);
+}
+
+static bool link_write(Link *link, struct iovec *iov, unsigned count,
+                       bool is_work)
 {
     while (iov_size(iov, count)) {
-        ssize_t written = qio_channel_writev(link->channel, iov, count, NULL);
+        ssize_t written = link_try_write(link, iov, count);
         int64_t give_up_ms = qatomic_read(&link->give_up_ms);
 
         if (written == QIO_CHANNEL_ERR_BLOCK) {
@@ -64,6 +87,7 @@ static bool link_write(Link *link, struct iovec *iov, unsigned count)
             return false;
         } else {
             stat64_add(&link->traffic, written);
+            stat64_add(&link->work_sent, is_work ? written : 0);
             iov_discard_front(&iov, &count, written);
         }
     }
@@ -84,7 +108,8 @@ static void link_send_frame(Link *link, StreamFrameType type,
     stream_head_encode(head + iov[0].iov_len, link->frames_sent++, type,
                        payload, length);
     iov[0].iov_len += STREAM_HEAD_BYTES;
-    link->broken = link->broken || !link_write(link, iov, length ? 2 : 1);
+    link->broken = link->broken ||
+                   !link_write(link, iov, length ? 2 : 1, type != STREAM_PING);
 }
 
 void link_send(Link *link, StreamFrameType type, const void *payload,
@@ -93,6 +118,13 @@ void link_send(Link *link, StreamFrameType type, const void *payload,
     if (!qatomic_read(&link->closing)) {
         link_send_frame(link, type, payload, length);
     }
+}
+
+static bool link_reader_is_stuck(Link *link)
+{
+    int64_t since_ms = qatomic_read(&link->busy_since_ms);
+
+    return since_ms && now_ms() - since_ms > STUCK_MS;
 }
 
 static void *link_writer(void *opaque)
@@ -106,10 +138,10 @@ static void *link_writer(void *opaque)
                                      timeout_ms * 1000 / HEARTBEATS_PER_TIMEOUT)
                                : g_async_queue_pop(link->jobs);
 
-        if (!job) {
-            link_send(link, STREAM_PING, NULL, 0);
-        } else if (job != link) {
+        if (job && job != link) {
             link->ops->work(job);
+        } else if (!job && !link_reader_is_stuck(link)) {
+            link_send(link, STREAM_PING, NULL, 0);
         }
     }
     return NULL;
@@ -118,12 +150,21 @@ static void *link_writer(void *opaque)
 static bool link_read(Link *link, void *buffer, size_t length, Error **errp)
 {
     while (length) {
-        int timeout_ms =
-            qatomic_read(&link->timeout_ms) ?: HANDSHAKE_TIMEOUT_MS;
-        ssize_t got = qio_channel_read(link->channel, buffer, length, errp);
+        int timeout_ms = qatomic_read(&link->timeout_ms);
+        int64_t handshake_ms = link->handshake_ends_ms - now_ms();
+        ssize_t got;
 
+        if (!timeout_ms && handshake_ms <= 0) {
+            error_setg(
+                errp,
+                "the peer was silent, or did not finish the handshake within %d s",
+                HANDSHAKE_TIMEOUT_MS / 1000);
+            return false;
+        }
+        got = link_try_read(link, buffer, length, errp);
         if (got == QIO_CHANNEL_ERR_BLOCK) {
-            if (!link_poll(link, G_IO_IN, timeout_ms)) {
+            if (!link_poll(link, G_IO_IN, timeout_ms ?: handshake_ms) &&
+                timeout_ms) {
                 error_setg(errp, "the peer was silent for %d ms", timeout_ms);
                 return false;
             }
@@ -170,6 +211,7 @@ static bool link_read_frame(Link *link, uint64_t index, uint8_t *payload,
     uint8_t bytes[STREAM_HEAD_BYTES];
     GError *error = NULL;
     StreamHead head;
+    bool going;
 
     if (!link_read(link, bytes, sizeof(bytes), errp)) {
         return false;
@@ -183,8 +225,11 @@ static bool link_read_frame(Link *link, uint64_t index, uint8_t *payload,
     if (!stream_payload_check(&head, payload, &error)) {
         return link_blame_peer(error, errp);
     }
-    return head.type == STREAM_PING ||
-           link->ops->received(link, head.type, payload, head.length, errp);
+    qatomic_set(&link->busy_since_ms, now_ms());
+    going = head.type == STREAM_PING ||
+            link->ops->received(link, head.type, payload, head.length, errp);
+    qatomic_set(&link->busy_since_ms, 0);
+    return going;
 }
 
 static void *link_reader(void *opaque)
@@ -217,6 +262,8 @@ Link *link_new(QIOChannel *channel, int fd, const LinkOps *ops, QEMUBH *on_end)
     link->ops = ops;
     link->on_end = on_end;
     link->jobs = g_async_queue_new();
+    link->handshake_ends_ms = now_ms() + HANDSHAKE_TIMEOUT_MS;
+    qemu_mutex_init(&link->channel_lock);
     qemu_mutex_init(&link->send_lock);
     qemu_thread_create(&link->reader, "spec-link-read", link_reader, link,
                        QEMU_THREAD_JOINABLE);
@@ -246,6 +293,11 @@ uint64_t link_traffic(Link *link)
     return stat64_get(&link->traffic);
 }
 
+uint64_t link_work_sent(Link *link)
+{
+    return stat64_get(&link->work_sent);
+}
+
 Error *link_close(Link *link, StreamFrameType last_word)
 {
     Error *error;
@@ -265,6 +317,7 @@ Error *link_close(Link *link, StreamFrameType last_word)
 
     error = link->error;
     g_async_queue_unref(link->jobs);
+    qemu_mutex_destroy(&link->channel_lock);
     qemu_mutex_destroy(&link->send_lock);
     object_unref(link->channel);
     g_free(link);

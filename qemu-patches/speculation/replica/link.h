@@ -47,6 +47,9 @@ bool link_has_ended(Link *link);
 /* Bytes sent and received. */
 uint64_t link_traffic(Link *link);
 
+/* Bytes sent, without heartbeats. */
+uint64_t link_work_sent(Link *link);
+
 /*
  * Tries briefly to send @last_word unless that is 0, stops the threads and
  * frees the link.  Returns the error that it ended with by itself, if any.

@@ -37,6 +37,8 @@
 #include "transport.h"
 
 #define DEFAULT_TIMEOUT_MS 1000
+/* How long a goodbye waits for a standby that makes no progress. */
+#define GOODBYE_PATIENCE_MS 5000
 #define CEILING_MS 1000
 /* The guest runs at least this many times as long as it is paused. */
 #define FLOOR_PAUSES 3
@@ -72,6 +74,8 @@ static struct {
     void *done_opaque;
     Error *failure;      /* ends the link at the next step */
     int64_t leave_by_ms; /* nonzero once the goodbye is on its way */
+    uint64_t leave_progress;
+    bool abandoning; /* atomic: the goodbye overtakes unsent epochs */
 
     GQueue in_flight; /* of Epoch, until acknowledged */
     uint64_t bytes_in_flight;
@@ -141,8 +145,10 @@ void spec_replica_notify(void)
 static void primary_emit(const void *payload, size_t length, bool last,
                          void *opaque)
 {
-    link_send(primary.link, last ? STREAM_EPOCH_END : STREAM_EPOCH_PART,
-              payload, length);
+    if (!qatomic_read(&primary.abandoning)) {
+        link_send(primary.link, last ? STREAM_EPOCH_END : STREAM_EPOCH_PART,
+                  payload, length);
+    }
 }
 
 static void primary_work(void *job)
@@ -488,11 +494,30 @@ static void primary_start_sync(void)
     primary_answer(NULL);
 }
 
+static void primary_renew_patience(void)
+{
+    qatomic_set(&primary.leave_by_ms,
+                now_ns() / SCALE_MS + GOODBYE_PATIENCE_MS);
+}
+
+/* On a slow link, the goodbye may take long and still be on its way. */
+static void primary_watch_goodbye(void)
+{
+    uint64_t progress =
+        link_work_sent(primary.link) + qatomic_read(&primary.acknowledged);
+
+    if (progress != primary.leave_progress) {
+        primary.leave_progress = progress;
+        primary_renew_patience();
+    } else if (now_ns() / SCALE_MS > primary.leave_by_ms && !primary.failure) {
+        error_setg(&primary.failure, "the standby did not confirm the end");
+    }
+}
+
 static bool primary_is_over(void)
 {
-    if (primary.leave_by_ms && now_ns() / SCALE_MS > primary.leave_by_ms &&
-        !primary.failure) {
-        error_setg(&primary.failure, "the standby did not confirm the end");
+    if (primary.leave_by_ms) {
+        primary_watch_goodbye();
     }
     return primary.failure || (primary.link && link_has_ended(primary.link));
 }
@@ -619,8 +644,7 @@ bool primary_start(const SpeculationReplicateOptions *options,
 
 static void primary_say_goodbye(void)
 {
-    qatomic_set(&primary.leave_by_ms,
-                now_ns() / SCALE_MS + primary.hello.timeout_ms);
+    primary_renew_patience();
     link_submit(primary.link, &goodbye_job);
 }
 
@@ -637,6 +661,7 @@ void primary_leave(PrimaryDone *done, void *opaque)
     primary.done = done;
     primary.done_opaque = opaque;
     if (primary.phase == PHASE_ARMED) {
+        qatomic_set(&primary.abandoning, true);
         primary_say_goodbye();
     } else {
         primary_end();
