@@ -55,13 +55,24 @@ static char *property_as_text(Object *obj, const char *name)
     return text;
 }
 
+static void describe_cpu_features(Description *description)
+{
+    ObjectPropertyIterator iter;
+    ObjectProperty *property;
+
+    object_property_iter_init(&iter, OBJECT(first_cpu));
+    while ((property = object_property_iter_next(&iter))) {
+        if (property->get && g_str_equal(property->type, "bool") &&
+            object_property_get_bool(OBJECT(first_cpu), property->name, NULL)) {
+            describe(description,
+                     g_strdup_printf("CPU feature '%s'", property->name),
+                     g_strdup("present"));
+        }
+    }
+}
+
 static void describe_machine(Description *description)
 {
-    g_autofree char *features =
-        property_as_text(OBJECT(first_cpu), "feature-words");
-    g_autofree char *digest =
-        g_compute_checksum_for_string(G_CHECKSUM_SHA256, features ?: "", -1);
-
     describe(description, g_strdup("the QEMU series"),
              g_strdup_printf("%d.%d", QEMU_VERSION_MAJOR, QEMU_VERSION_MINOR));
     describe(description, g_strdup("the machine type"),
@@ -72,8 +83,6 @@ static void describe_machine(Description *description)
              g_strdup_printf("%u", current_machine->smp.cpus));
     describe(description, g_strdup("the CPU model"),
              g_strdup(current_machine->cpu_type));
-    describe(description, g_strdup("the set of CPU features"),
-             g_strndup(digest, 12));
     describe(description, g_strdup("the size of RAM"),
              g_strdup_printf("%" PRIu64 " KiB",
                              (uint64_t)current_machine->ram_size >> 10));
@@ -203,7 +212,8 @@ static void describe_devices(Description *description)
 
         describe_properties(description, obj, name);
         if (object_dynamic_cast(obj, TYPE_VIRTIO_DEVICE)) {
-            describe(description, g_strdup_printf("the features of %s", name),
+            describe(description,
+                     g_strdup_printf("the feature set of %s", name),
                      g_strdup_printf("%#" PRIx64,
                                      VIRTIO_DEVICE(obj)->host_features));
         }
@@ -227,6 +237,7 @@ char *hello_describe_vm(void)
     };
 
     describe_machine(&description);
+    describe_cpu_features(&description);
     describe_disks(&description);
     describe_devices(&description);
     for (guint i = 0; i < rams->len; i++) {

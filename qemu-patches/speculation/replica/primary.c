@@ -75,6 +75,7 @@ static struct {
     Error *failure;      /* ends the link at the next step */
     int64_t leave_by_ms; /* nonzero once the goodbye is on its way */
     uint64_t leave_progress;
+    bool parting;    /* with a goodbye that needs no answer */
     bool abandoning; /* atomic: the goodbye overtakes unsent epochs */
 
     GQueue in_flight; /* of Epoch, until acknowledged */
@@ -271,7 +272,7 @@ static Error *primary_tear_down(void)
     primary_refresh_status();
     g_clear_pointer(&primary.transport, transport_cancel);
     if (primary.link) {
-        error = link_close(primary.link, 0);
+        error = link_close(primary.link, primary.parting ? STREAM_BYE : 0);
         primary.link = NULL;
         g_byte_array_unref(primary.hello_bytes);
     }
@@ -292,7 +293,7 @@ static void primary_end(void)
     Error *error = primary_tear_down();
     bool armed = primary.phase == PHASE_ARMED;
     bool connecting = primary.phase == PHASE_CONNECTING;
-    bool lost = armed && !primary.goodbye_confirmed;
+    bool lost = armed && !primary.goodbye_confirmed && !primary.parting;
     Error *verdict = NULL;
 
     primary.phase = PHASE_NONE;
@@ -660,10 +661,12 @@ void primary_leave(PrimaryDone *done, void *opaque)
     }
     primary.done = done;
     primary.done_opaque = opaque;
-    if (primary.phase == PHASE_ARMED) {
-        qatomic_set(&primary.abandoning, true);
+    qatomic_set(&primary.abandoning, true);
+    if (primary.phase == PHASE_ARMED &&
+        primary.hello.on_loss == SPECULATION_ON_LOSS_WAIT) {
         primary_say_goodbye();
     } else {
+        primary.parting = true;
         primary_end();
     }
 }

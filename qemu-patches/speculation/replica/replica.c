@@ -176,6 +176,7 @@ typedef struct Waiter {
     Coroutine *co;
     const SpeculationReplicateOptions *options;
     const char *session;
+    bool only_with_goodbye;
     Error **errp;
 } Waiter;
 
@@ -224,13 +225,25 @@ static void replica_confirm(Error **errp)
     }
 }
 
+static bool replica_check_not_cut_off(Error **errp)
+{
+    if (state_is(SPECULATION_REPLICATION_STATE_LOST) ||
+        state_is(SPECULATION_REPLICATION_STATE_UNCONFIRMED)) {
+        error_setg(errp, "The standby cannot be told, and may take over. Make "
+                         "sure that it cannot, then repeat this");
+        return false;
+    }
+    return true;
+}
+
 static void unprotect_bh(void *opaque)
 {
     Waiter *waiter = opaque;
     Error *error = NULL;
 
     if (spec_qmp_check_object(&error) &&
-        replica_check_session(waiter->session, &error)) {
+        replica_check_session(waiter->session, &error) &&
+        (!waiter->only_with_goodbye || replica_check_not_cut_off(&error))) {
         switch (replica_status.state) {
         case SPECULATION_REPLICATION_STATE_SYNCING:
         case SPECULATION_REPLICATION_STATE_PROTECTED:
@@ -247,9 +260,18 @@ static void unprotect_bh(void *opaque)
     waiter_done(waiter, error);
 }
 
-void coroutine_fn qmp_speculation_unprotect(const char *session, Error **errp)
+void coroutine_fn qmp_speculation_unprotect(const char *session,
+                                            bool has_only_with_goodbye,
+                                            bool only_with_goodbye,
+                                            Error **errp)
 {
-    waiter_run(&(Waiter){ .session = session, .errp = errp }, unprotect_bh);
+    Waiter waiter = {
+        .session = session,
+        .only_with_goodbye = has_only_with_goodbye && only_with_goodbye,
+        .errp = errp,
+    };
+
+    waiter_run(&waiter, unprotect_bh);
 }
 
 void qmp_speculation_standby(const char *uri, const char *tls_creds,

@@ -265,10 +265,10 @@ static bool standby_check_synced(Error **errp)
         error_setg(errp, "This VM is no standby. Give the command to the VM "
                          "that ran speculation-standby");
     } else if (standby.unusable || !receiver_report().synced) {
-        error_setg(errp,
-                   "This standby has no whole epoch to take over from%s%s",
-                   replica_status.error ? ": " : ". ",
-                   replica_status.error ?: "Wait until it is synced");
+        error_setg(
+            errp,
+            "This standby has no whole epoch to take over from%s%s. Wait until it is synced, or replicate to it again",
+            replica_status.error ? ": " : "", replica_status.error ?: "");
     } else {
         return true;
     }

@@ -117,7 +117,8 @@ def _check_has_guest(monitor: Monitor, now: Replication) -> None:
 def _say_goodbye(monitor: Monitor, before: Replication) -> Replication:
     """With on-loss=wait, a goodbye that the standby does not confirm ends in state lost."""
     try:
-        monitor.execute("speculation-unprotect", {"session": before.session})
+        arguments = {"session": before.session, "only-with-goodbye": True}
+        monitor.execute("speculation-unprotect", arguments)
     except CommandError:
         if query(monitor).state not in ("lost", "deposed"):
             raise
