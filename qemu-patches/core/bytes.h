@@ -16,6 +16,14 @@ static inline uint8_t *bytes_put(uint8_t *at, uint64_t value, size_t size)
     return at + size;
 }
 
+static inline uint64_t bytes_peek(const uint8_t *at, size_t size)
+{
+    uint64_t value = 0;
+
+    memcpy(&value, at, size);
+    return GUINT64_FROM_LE(value);
+}
+
 static inline void bytes_append(GByteArray *array, uint64_t value, size_t size)
 {
     value = GUINT64_TO_LE(value);
@@ -47,12 +55,8 @@ static inline const uint8_t *bytes_take(ByteReader *reader, uint64_t size)
 static inline uint64_t bytes_get(ByteReader *reader, size_t size)
 {
     const uint8_t *taken = bytes_take(reader, size);
-    uint64_t value = 0;
 
-    if (taken) {
-        memcpy(&value, taken, size);
-    }
-    return GUINT64_FROM_LE(value);
+    return taken ? bytes_peek(taken, size) : 0;
 }
 
 #endif

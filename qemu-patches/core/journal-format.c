@@ -2,8 +2,9 @@
 /* Encodes and decodes the parts of a journal file.  All is little-endian. */
 #include "journal-format.h"
 
-#include <string.h>
 #include <xxhash.h>
+
+#include "bytes.h"
 
 #define MAGIC_BYTES 8
 #define HEADER_MAGIC "SPECVMJ\n"
@@ -19,70 +20,22 @@
 
 #define HEADER_FLAG_DRAINED 1
 
-/* Reads fields in turn.  Past the end they are zero, and @overrun is set. */
-typedef struct Cursor {
-    const uint8_t *next;
-    size_t left;
-    bool overrun;
-} Cursor;
-
 GQuark journal_error_quark(void)
 {
     return g_quark_from_static_string("specvm-journal");
 }
 
-static uint8_t *put(uint8_t *bytes, uint64_t value, size_t width)
-{
-    value = GUINT64_TO_LE(value);
-    memcpy(bytes, &value, width);
-    return bytes + width;
-}
-
-static uint64_t get(const uint8_t *bytes, size_t width)
-{
-    uint64_t value = 0;
-
-    memcpy(&value, bytes, width);
-    return GUINT64_FROM_LE(value);
-}
-
-static void append(GByteArray *array, uint64_t value, size_t width)
-{
-    uint8_t bytes[sizeof(value)];
-
-    put(bytes, value, width);
-    g_byte_array_append(array, bytes, width);
-}
-
 static void append_string(GByteArray *array, const char *string)
 {
-    append(array, strlen(string), 4);
+    bytes_append(array, strlen(string), 4);
     g_byte_array_append(array, (const uint8_t *)string, strlen(string));
 }
 
-static const uint8_t *take_bytes(Cursor *cursor, size_t length)
+static char *take_string(ByteReader *reader)
 {
-    if (length > cursor->left) {
-        cursor->overrun = true;
-        return NULL;
-    }
-    cursor->next += length;
-    cursor->left -= length;
-    return cursor->next - length;
-}
+    size_t length = bytes_get(reader, 4);
 
-static uint64_t take(Cursor *cursor, size_t width)
-{
-    const uint8_t *bytes = take_bytes(cursor, width);
-
-    return bytes ? get(bytes, width) : 0;
-}
-
-static char *take_string(Cursor *cursor)
-{
-    size_t length = take(cursor, 4);
-
-    return g_strndup((const char *)take_bytes(cursor, length), length);
+    return g_strndup((const char *)bytes_take(reader, length), length);
 }
 
 static void disk_clear(void *opaque)
@@ -107,22 +60,22 @@ GByteArray *journal_header_encode(const JournalHeader *header)
     g_autoptr(GByteArray) out = g_byte_array_new();
 
     g_byte_array_set_size(out, HEADER_BODY_AT);
-    append(out, header->generation, 8);
+    bytes_append(out, header->generation, 8);
     g_byte_array_append(out, header->session, JOURNAL_SESSION_BYTES);
-    append(out, header->salt, 8);
-    append(out, header->capacity, 8);
-    append(out, header->tail, 8);
-    append(out, header->synced, 8);
-    append(out, header->applied, 8);
-    append(out, header->committed, 8);
-    append(out, header->drained ? HEADER_FLAG_DRAINED : 0, 4);
-    append(out, header->disks->len, 4);
+    bytes_append(out, header->salt, 8);
+    bytes_append(out, header->capacity, 8);
+    bytes_append(out, header->tail, 8);
+    bytes_append(out, header->synced, 8);
+    bytes_append(out, header->applied, 8);
+    bytes_append(out, header->committed, 8);
+    bytes_append(out, header->drained ? HEADER_FLAG_DRAINED : 0, 4);
+    bytes_append(out, header->disks->len, 4);
     for (unsigned i = 0; i < header->disks->len; i++) {
         const JournalDisk *disk = &g_array_index(header->disks, JournalDisk, i);
 
-        append(out, disk->size, 8);
-        append(out, disk->stamp, 8);
-        append(out, disk->kind, 4);
+        bytes_append(out, disk->size, 8);
+        bytes_append(out, disk->stamp, 8);
+        bytes_append(out, disk->kind, 4);
         append_string(out, disk->name);
         append_string(out, disk->format);
         append_string(out, disk->location);
@@ -132,57 +85,58 @@ GByteArray *journal_header_encode(const JournalHeader *header)
     }
 
     memcpy(out->data, HEADER_MAGIC, MAGIC_BYTES);
-    put(out->data + HEADER_VERSION_AT, JOURNAL_VERSION, 4);
-    put(out->data + HEADER_LENGTH_AT, out->len, 4);
-    put(out->data + HEADER_CHECKSUM_AT,
+    bytes_put(out->data + HEADER_VERSION_AT, JOURNAL_VERSION, 4);
+    bytes_put(out->data + HEADER_LENGTH_AT, out->len, 4);
+    bytes_put(
+        out->data + HEADER_CHECKSUM_AT,
         XXH3_64bits(out->data + HEADER_BODY_AT, out->len - HEADER_BODY_AT), 8);
 
     /* Whole blocks spare the host a read before the write. */
     while (out->len % JOURNAL_BLOCK) {
-        append(out, 0, 1);
+        bytes_append(out, 0, 1);
     }
     return g_steal_pointer(&out);
 }
 
-static bool header_take_disks(Cursor *cursor, GArray *disks)
+static bool header_take_disks(ByteReader *reader, GArray *disks)
 {
-    for (uint32_t count = take(cursor, 4); count; count--) {
+    for (uint32_t count = bytes_get(reader, 4); count; count--) {
         JournalDisk disk;
 
-        disk.size = take(cursor, 8);
-        disk.stamp = take(cursor, 8);
-        disk.kind = take(cursor, 4);
-        disk.name = take_string(cursor);
-        disk.format = take_string(cursor);
-        disk.location = take_string(cursor);
+        disk.size = bytes_get(reader, 8);
+        disk.stamp = bytes_get(reader, 8);
+        disk.kind = bytes_get(reader, 4);
+        disk.name = take_string(reader);
+        disk.format = take_string(reader);
+        disk.location = take_string(reader);
         g_array_append_val(disks, disk);
-        if (cursor->overrun || disk.size > INT64_MAX ||
+        if (reader->overrun || disk.size > INT64_MAX ||
             (unsigned)disk.kind > JOURNAL_DISK_TEMPORARY) {
             return false;
         }
     }
-    return !cursor->overrun && !cursor->left;
+    return !reader->overrun && !reader->left;
 }
 
-static bool header_take_body(Cursor *cursor, JournalHeader *header)
+static bool header_take_body(ByteReader *reader, JournalHeader *header)
 {
     g_autoptr(GArray) disks = journal_disks_new();
     uint32_t flags;
 
-    header->generation = take(cursor, 8);
+    header->generation = bytes_get(reader, 8);
     for (int i = 0; i < JOURNAL_SESSION_BYTES; i++) {
-        header->session[i] = take(cursor, 1);
+        header->session[i] = bytes_get(reader, 1);
     }
-    header->salt = take(cursor, 8);
-    header->capacity = take(cursor, 8);
-    header->tail = take(cursor, 8);
-    header->synced = take(cursor, 8);
-    header->applied = take(cursor, 8);
-    header->committed = take(cursor, 8);
-    flags = take(cursor, 4);
+    header->salt = bytes_get(reader, 8);
+    header->capacity = bytes_get(reader, 8);
+    header->tail = bytes_get(reader, 8);
+    header->synced = bytes_get(reader, 8);
+    header->applied = bytes_get(reader, 8);
+    header->committed = bytes_get(reader, 8);
+    flags = bytes_get(reader, 4);
     header->drained = flags & HEADER_FLAG_DRAINED;
 
-    if (!header_take_disks(cursor, disks) || (flags & ~HEADER_FLAG_DRAINED) ||
+    if (!header_take_disks(reader, disks) || (flags & ~HEADER_FLAG_DRAINED) ||
         header->generation > INT64_MAX ||
         header->capacity < JOURNAL_MIN_CAPACITY ||
         header->capacity > JOURNAL_MAX_CAPACITY ||
@@ -205,7 +159,7 @@ bool journal_header_decode(const uint8_t *bytes, size_t length,
                     "Check the path");
         return false;
     }
-    version = get(bytes + HEADER_VERSION_AT, 4);
+    version = bytes_peek(bytes + HEADER_VERSION_AT, 4);
     if (version > JOURNAL_VERSION) {
         g_set_error(error, JOURNAL_ERROR, JOURNAL_ERROR_NEWER,
                     "has a newer format (version %u) than this specvm reads "
@@ -214,13 +168,14 @@ bool journal_header_decode(const uint8_t *bytes, size_t length,
         return false;
     }
 
-    used = get(bytes + HEADER_LENGTH_AT, 4);
+    used = bytes_peek(bytes + HEADER_LENGTH_AT, 4);
     if (version == JOURNAL_VERSION && used >= HEADER_BODY_AT &&
         used <= length) {
-        Cursor body = { bytes + HEADER_BODY_AT, used - HEADER_BODY_AT, false };
+        ByteReader body = { bytes + HEADER_BODY_AT, used - HEADER_BODY_AT,
+                            false };
 
-        if (XXH3_64bits(body.next, body.left) ==
-                get(bytes + HEADER_CHECKSUM_AT, 8) &&
+        if (XXH3_64bits(body.at, body.left) ==
+                bytes_peek(bytes + HEADER_CHECKSUM_AT, 8) &&
             header_take_body(&body, header)) {
             return true;
         }
@@ -236,11 +191,11 @@ size_t journal_record_encode(uint8_t *bytes, const JournalRecord *record,
 {
     size_t length = journal_record_data_bytes(record);
 
-    bytes = put(bytes, record->sequence, 8);
-    bytes = put(bytes, record->offset, 8);
-    bytes = put(bytes, record->length, 8);
-    bytes = put(bytes, record->disk, 4);
-    bytes = put(bytes, record->action, 4);
+    bytes = bytes_put(bytes, record->sequence, 8);
+    bytes = bytes_put(bytes, record->offset, 8);
+    bytes = bytes_put(bytes, record->length, 8);
+    bytes = bytes_put(bytes, record->disk, 4);
+    bytes = bytes_put(bytes, record->action, 4);
     if (length) {
         memcpy(bytes, data, length);
     }
@@ -249,13 +204,13 @@ size_t journal_record_encode(uint8_t *bytes, const JournalRecord *record,
 
 void journal_record_decode(const uint8_t *bytes, JournalRecord *record)
 {
-    Cursor cursor = { bytes, JOURNAL_RECORD_HEAD, false };
+    ByteReader reader = { bytes, JOURNAL_RECORD_HEAD, false };
 
-    record->sequence = take(&cursor, 8);
-    record->offset = take(&cursor, 8);
-    record->length = take(&cursor, 8);
-    record->disk = take(&cursor, 4);
-    record->action = take(&cursor, 4);
+    record->sequence = bytes_get(&reader, 8);
+    record->offset = bytes_get(&reader, 8);
+    record->length = bytes_get(&reader, 8);
+    record->disk = bytes_get(&reader, 4);
+    record->action = bytes_get(&reader, 4);
 }
 
 static uint64_t batch_head_checksum(const uint8_t *bytes, uint64_t salt)
@@ -277,36 +232,37 @@ void journal_batch_seal(uint8_t *bytes, const JournalBatch *batch,
     size_t used = MAX(batch->length, JOURNAL_BATCH_HEAD);
     uint8_t *next = bytes + BATCH_FIELDS_AT;
 
-    next = put(next, batch->position, 8);
-    next = put(next, batch->length, 4);
-    next = put(next, batch->count, 4);
-    next = put(next, batch->synced, 8);
-    next = put(next, batch->committed, 8);
-    next = put(next, batch->aborted, 8);
-    put(next, batch_body_checksum(bytes, batch->length, salt), 8);
+    next = bytes_put(next, batch->position, 8);
+    next = bytes_put(next, batch->length, 4);
+    next = bytes_put(next, batch->count, 4);
+    next = bytes_put(next, batch->synced, 8);
+    next = bytes_put(next, batch->committed, 8);
+    next = bytes_put(next, batch->aborted, 8);
+    bytes_put(next, batch_body_checksum(bytes, batch->length, salt), 8);
 
     memcpy(bytes, BATCH_MAGIC, MAGIC_BYTES);
-    put(bytes + BATCH_CHECKSUM_AT, batch_head_checksum(bytes, salt), 8);
+    bytes_put(bytes + BATCH_CHECKSUM_AT, batch_head_checksum(bytes, salt), 8);
     memset(bytes + used, 0, journal_padded(used) - used);
 }
 
 bool journal_batch_decode(const uint8_t *bytes, uint64_t salt,
                           JournalBatch *batch)
 {
-    Cursor cursor = { bytes + BATCH_FIELDS_AT,
-                      JOURNAL_BATCH_HEAD - BATCH_FIELDS_AT, false };
+    ByteReader reader = { bytes + BATCH_FIELDS_AT,
+                          JOURNAL_BATCH_HEAD - BATCH_FIELDS_AT, false };
 
     if (memcmp(bytes, BATCH_MAGIC, MAGIC_BYTES) ||
-        get(bytes + BATCH_CHECKSUM_AT, 8) != batch_head_checksum(bytes, salt)) {
+        bytes_peek(bytes + BATCH_CHECKSUM_AT, 8) !=
+            batch_head_checksum(bytes, salt)) {
         return false;
     }
-    batch->position = take(&cursor, 8);
-    batch->length = take(&cursor, 4);
-    batch->count = take(&cursor, 4);
-    batch->synced = take(&cursor, 8);
-    batch->committed = take(&cursor, 8);
-    batch->aborted = take(&cursor, 8);
-    batch->body_checksum = take(&cursor, 8);
+    batch->position = bytes_get(&reader, 8);
+    batch->length = bytes_get(&reader, 4);
+    batch->count = bytes_get(&reader, 4);
+    batch->synced = bytes_get(&reader, 8);
+    batch->committed = bytes_get(&reader, 8);
+    batch->aborted = bytes_get(&reader, 8);
+    batch->body_checksum = bytes_get(&reader, 8);
     return !batch->length || (batch->length >= JOURNAL_BATCH_HEAD &&
                               batch->length <= JOURNAL_MAX_BATCH);
 }
