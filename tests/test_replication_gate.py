@@ -164,3 +164,13 @@ def test_slow_link_slows_the_guest_within_capped_memory(guest, work):
     guest.write_note(work)
     guest.fail_over()
     guest.assert_note(work)
+
+
+def test_unprotect_behind_a_backlog_on_a_slow_link_is_no_failure(guest):
+    standby = guest.pair.protect(relay=True, on_loss="wait")
+    guest.start_large_epoch()
+    guest.pair.link.to_standby.rate = 500_000
+    guest.pair.link.mend()
+    guest.vm.unprotect()
+    wait_link(standby, "closed")
+    guest.count()

@@ -1,6 +1,10 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Two VMs that differ are never paired, and the refusal says how they differ."""
 
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -9,6 +13,7 @@ from replicated import DISK_MIB, assert_takeover_is_refused
 
 from lab.cluster import replication
 from lab.devices import Args, Disk, Nic, create_image
+from lab.machine import Machine
 
 
 def changed(**changes):
@@ -116,3 +121,20 @@ def test_standby_that_never_answers_is_given_up(guest):
     guest.count(3)
     assert refusal(pending.result)
     assert replication(guest.vm)["state"] == "off"
+
+
+def test_peer_that_trickles_its_answer_cannot_hold_the_monitor(launch, tmp_path):
+    vm = launch(Machine(), booted=False)
+    path = tmp_path / "slow.sock"
+
+    def trickle(listener):
+        with listener.accept()[0] as connection, suppress(OSError):
+            for _ in range(100):
+                connection.send(b"S")
+                time.sleep(1)
+
+    with socket.socket(socket.AF_UNIX) as listener, ThreadPoolExecutor() as pool:
+        listener.bind(str(path))
+        listener.listen()
+        pool.submit(trickle, listener)
+        assert "handshake" in refusal(vm.qmp, "speculation-replicate", {"uri": f"unix:{path}"})
