@@ -41,8 +41,9 @@ class Machine:
     cpu: str = "qemu64,+rdrand"  # without RDRAND, the guest is slow to seed its generator
     devices: Sequence[Device] = ()
 
-    # Under TCG, let the vCPUs take turns on one thread. Stock QEMU 10.0 can abort in
-    # iotlb_to_section() if one vCPU maps a PCI device while another runs.
+    # Under TCG, stock QEMU 10.0 can abort in iotlb_to_section() if one vCPU maps a PCI
+    # device while another runs. So all vCPUs but the first come online after the boot; or,
+    # for a guest that needs them earlier or remaps later, they take turns on one thread.
     interleave: bool = False
 
     # Properties of the object, or None for no object. "allow" defaults to the agent.
@@ -73,7 +74,12 @@ class Machine:
         modules = list(dict.fromkeys([*wiring.modules, *self.modules]))
         wiring.args += ["-kernel", str(kernel().image)]
         wiring.args += ["-initrd", str(self.initrd or initramfs(modules, self.files))]
-        wiring.args += ["-append", f"{KERNEL_ARGS} {self.kernel_args}"]
+        kernel_args = f"{KERNEL_ARGS} {self.kernel_args}"
+        if accelerator == "tcg" and self.cpus > 1:
+            kernel_args += " maxcpus=1"
+            for cpu in range(1, self.cpus):
+                wiring.setup.append(f"echo 1 >/sys/devices/system/cpu/cpu{cpu}/online")
+        wiring.args += ["-append", kernel_args]
         return wiring
 
 

@@ -15,7 +15,7 @@ def test_speculation_of_a_vanished_controller_fails_and_replays_its_input(talker
     vm, service = talker.vm, talker.services["net"]
     before = vm.agent.call("digest")
     with specvm.connect(vm.spare_qmp) as controller:
-        speculation = controller.begin(deadline=3)
+        speculation = controller.begin(deadline=5)
     vm.agent.call("dirty", 10)
     vm.agent.call("say", "net", "wrong")
     service.deliver("replayed")

@@ -104,10 +104,8 @@ def test_random_nested_rounds_under_disk_and_network_load(launch, tmp_path):
         Disk("blk", create_image(tmp_path / "blk", 8, "qcow2"), "qcow2", iothread=True),
         Disk("scsi", create_image(tmp_path / "scsi", 8), bus="scsi"),
     ]
-    # The vCPUs run in parallel, but only once the devices are mapped: see Machine.interleave.
-    properties = {"journal-size": 64 << 20}
-    vm = launch(Machine(cpus=2, kernel_args="maxcpus=1", devices=devices, speculation=properties))
-    assert vm.agent.run("echo 1 >/sys/devices/system/cpu/cpu1/online; nproc") == "2"
+    vm = launch(Machine(cpus=2, devices=devices, speculation={"journal-size": 64 << 20}))
+    assert vm.agent.run("nproc") == "2"
     vm.agent.call("hold", 4)
     for cpu, disk in enumerate(["/dev/vda", "/dev/sda"]):
         vm.agent.call("on-cpu", cpu, "disk-load", disk, 256, 2000)
