@@ -13,6 +13,7 @@ FRAME_TYPE = 0x88B5  # as in guest/service.c
 # To all, from a locally administered address.
 _FRAME_HEADER = bytes.fromhex("ffffffffffff 020000000001") + FRAME_TYPE.to_bytes(2)
 _SHORTEST_FRAME = 60
+RARP = bytes.fromhex("8035")
 
 
 class Lines:
@@ -59,10 +60,13 @@ class Lines:
         """Whether nothing is unread, and not one byte or frame comes for this long."""
         return not self._received and not self._fill(seconds)
 
-    def _fill(self, timeout: float) -> bool:
+    def _is_readable(self, timeout: float) -> bool:
         poll = select.poll()
         poll.register(self.socket, select.POLLIN)
-        if not poll.poll(max(timeout, 0) * 1000):
+        return bool(poll.poll(max(timeout, 0) * 1000))
+
+    def _fill(self, timeout: float) -> bool:
+        if not self._is_readable(timeout):
             return False
         self._received += self._read()
         return True
@@ -78,6 +82,15 @@ class Lines:
 
 class Frames(Lines):
     """Lines as Ethernet frames, on a socket that carries one frame in each datagram."""
+
+    def _is_readable(self, timeout: float) -> bool:
+        """Skips QEMU's own announcements, which follow a migration or a takeover."""
+        deadline = time.monotonic() + timeout
+        while super()._is_readable(deadline - time.monotonic()):
+            if self.socket.recv(len(_FRAME_HEADER), socket.MSG_PEEK)[12:] != RARP:
+                return True
+            self.socket.recv(1)
+        return False
 
     def _write(self, data: bytes) -> None:
         self.socket.send((_FRAME_HEADER + data).ljust(_SHORTEST_FRAME, b"\0"))

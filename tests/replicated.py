@@ -37,7 +37,7 @@ def replicated_machine(folder, *more, **properties):
         for format in ("raw", "qcow2")
     ]
     return Machine(
-        memory_mib=160,
+        memory_mib=192,
         devices=[LanNic("lan"), Nic("net"), Serial("port", "virtio"), *disks, *more],
         speculation={"journal-size": 32 * MIB, **properties},
     )

@@ -5,7 +5,7 @@ import time
 
 import pytest
 from observe import QUIET, assert_held, refusal, run_state, wait_until_waiting
-from replicated import DISKS, HELD_PAGES, MIB, counters, wait_epochs, wait_link
+from replicated import DISKS, MIB, counters, wait_epochs, wait_link
 
 from lab.cluster import frozen, replication, wait_state
 from lab.host import wait_for
@@ -136,7 +136,7 @@ def test_slow_link_slows_the_guest_within_capped_memory(guest, work):
     before = host_memory(vm)
     link.to_standby.rate = 100_000
     if work == "memory":
-        script = f"agent hold {HELD_PAGES * 4096 * 4 // MIB}; head -c 4m /dev/urandom >/tmp/slow"
+        script = "agent hold 68"
     else:
         script = f"dd if=/bin/busybox of={DISKS[0]} bs=512k count=2 seek=16 oflag=direct"
     process = vm.agent.start("sh", f"while [ ! -e /tmp/enough ]; do {script}; done 2>&-")
@@ -158,7 +158,7 @@ def test_slow_link_slows_the_guest_within_capped_memory(guest, work):
     link.to_standby.rate = None
     vm.agent.run("touch /tmp/enough")
     vm.agent.result(process)
-    vm.agent.run("rm -f /tmp/enough /tmp/slow")
+    vm.agent.run("rm /tmp/enough")
     wait_until_waiting(vm)
     assert [guest.frames.outside.receive() for _ in prods] == prods
     guest.write_note(work)

@@ -43,7 +43,7 @@ DIFFERENCES = {
     "cpu-model": (changed(cpu="Nehalem"), ["cpu", "nehalem"]),
     "cpu-feature": (changed(cpu="qemu64,+rdrand,+popcnt"), ["cpu", "popcnt"]),
     "cpu-count": (changed(cpus=2), ["cpu"]),
-    "ram": (changed(memory_mib=192), ["ram"]),
+    "ram": (changed(memory_mib=256), ["ram"]),
     "extra-device": (with_device("-device", "virtio-rng-pci"), ["virtio-rng"]),
     "other-nic": (with_other("net", lambda _: Nic("net", "e1000")), ["e1000"]),
     "device-property": (

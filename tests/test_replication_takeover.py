@@ -13,9 +13,9 @@ from lab import clients
 from lab.cluster import replication, wait_state
 from lab.database_guest import create_data_image, data_disk, database_machine, enter_debian
 from lab.host import PATIENCE, wait_for
+from lab.lines import RARP
 from lab.network import LanNic
 
-RARP = bytes.fromhex("8035")
 STREAM_PORT = 7001
 
 
