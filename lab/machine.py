@@ -18,7 +18,9 @@ from lab.packages import unpacked
 KERNEL_ARGS = (
     "console=ttyS0 quiet mitigations=off nokaslr no_timer_check tsc=reliable cryptomgr.notests "
     "init_on_alloc=0 rodata=off audit=0 lsm=capability ipv6.disable=1 scsi_mod.scan=sync "
-    "initcall_blacklist=jent_mod_init,trace_eval_init"
+    "initcall_blacklist=jent_mod_init,trace_eval_init "
+    # The default, fq_codel, drops packets that a waiting VM has kept queued for long.
+    "sysctl.net.core.default_qdisc=pfifo_fast"
 )
 
 
