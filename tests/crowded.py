@@ -86,11 +86,17 @@ class Crowded:
             "  exec 3</dev/input/$tablet 4>>/tmp/pointer; dd bs=24 <&3 >&4 2>&- &\n"
             "done"
         )
-        vm.qmp("qom-set", {"path": BALLOON, "property": "guest-stats-polling-interval", "value": 1})
+        self._poll_balloon()
+
+    def _poll_balloon(self):
+        """A setting of this QEMU, and no part of the guest's state."""
+        interval = {"property": "guest-stats-polling-interval", "value": 1}
+        self.vm.qmp("qom-set", {"path": BALLOON, **interval})
 
     def follow(self, vm):
         """The guest runs in another QEMU now."""
         self.vm = vm
+        self._poll_balloon()
         for name, service in self.services.items():
             service.follow(vm, name)
 
