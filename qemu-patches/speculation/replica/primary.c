@@ -97,6 +97,7 @@ static struct {
     uint64_t encoded;
     uint64_t acknowledged;
     bool accepted;
+    bool refused;
     bool goodbye_confirmed;
     bool deposed;
 } primary;
@@ -185,6 +186,7 @@ static bool primary_received(Link *link, StreamFrameType type,
         g_autofree char *reason =
             g_utf8_make_valid((const char *)payload, MIN(length, 1024));
 
+        qatomic_set(&primary.refused, true);
         error_setg(errp, "%s", reason);
         return false;
     } else if (!accepted && type == STREAM_ACCEPT) {
@@ -290,6 +292,7 @@ static Error *primary_tear_down(void)
 
 static void primary_end(void)
 {
+    bool had_link = primary.link != NULL;
     Error *error = primary_tear_down();
     bool armed = primary.phase == PHASE_ARMED;
     bool connecting = primary.phase == PHASE_CONNECTING;
@@ -316,8 +319,16 @@ static void primary_end(void)
     } else if (!primary_go_alone(&verdict)) {
         replica_status.state = SPECULATION_REPLICATION_STATE_LOST;
     } else if (connecting && error) {
-        error_setg(&verdict, "Cannot replicate to '%s': %s", replica_status.uri,
-                   error_get_pretty(error));
+        /* A standby that expects TLS just hangs up. */
+        bool unanswered = had_link && !primary.accepted && !primary.refused &&
+                          !strstr(error_get_pretty(error), "TLS");
+
+        error_setg(
+            &verdict, "Cannot replicate to '%s': %s%s", replica_status.uri,
+            error_get_pretty(error),
+            unanswered
+                ? ". Check that a standby listens there, and that both sides use TLS or neither"
+                : "");
     }
     if (error && !connecting) {
         warn_report("speculation: replication has ended: %s",
