@@ -1,25 +1,27 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """The specvm command: each verb is a call into the library."""
 
-import json
 import sys
 from typing import NoReturn
 
 import click
 
 from specvm import replication_cli
+from specvm.cli_common import (
+    add_common_options,
+    domain_argument,
+    duration,
+    open_vm,
+    report,
+    report_done,
+)
 from specvm.errors import Error, SupersededError
 from specvm.journal_cli import journal
 from specvm.report import format_status
-from specvm.units import parse_duration
-from specvm.vm import Input, check_deadline, connect
+from specvm.status import parse_status
+from specvm.vm import Input, check_deadline
 
-_domain = click.argument("domain")
 _id = click.argument("id", type=click.IntRange(min=1, max=2**64 - 1))
-
-
-def _deadline(text: str) -> float:
-    return check_deadline(parse_duration(text))
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -32,30 +34,31 @@ def cli() -> None:
 
 
 @cli.command()
-@_domain
+@domain_argument
 @click.option(
     "--deadline",
-    type=_deadline,
+    type=duration(check_deadline),
     metavar="DURATION",
     help="Fail the speculation if it is still open after this long: 30s, 1h30m.  [default: 10m]",
 )
 def begin(domain: str, deadline: float | None) -> None:
     """Begin a speculation and print its id."""
-    with connect(domain) as vm:
-        click.echo(vm.begin(deadline=deadline).id)
+    with open_vm(domain) as vm:
+        id = vm.begin(deadline=deadline).id
+        report({"id": id}, str(id))
 
 
 @cli.command()
-@_domain
+@domain_argument
 @_id
 def commit(domain: str, id: int) -> None:
     """Keep what speculation ID did, and release its output."""
-    with connect(domain) as vm:
+    with open_vm(domain) as vm:
         vm.commit(id)
 
 
 @cli.command()
-@_domain
+@domain_argument
 @_id
 @click.option(
     "--input",
@@ -66,24 +69,30 @@ def commit(domain: str, id: int) -> None:
 )
 def fail(domain: str, id: int, input: Input) -> None:
     """Roll the VM back to where speculation ID began."""
-    with connect(domain) as vm:
+    with open_vm(domain) as vm:
         vm.fail(id, input=input)
 
 
 @cli.command()
-@_domain
-@click.option("--json", "as_json", is_flag=True, help="Print the reply to query-speculation.")
-def status(domain: str, as_json: bool) -> None:
+@domain_argument
+def status(domain: str) -> None:
     """Show what is open, what is held, and why."""
-    with connect(domain) as vm:
-        if as_json:
-            click.echo(json.dumps(vm.qmp("query-speculation"), indent=2))
-        else:
-            click.echo(format_status(vm.status()))
+    with open_vm(domain) as vm:
+        reply = vm.qmp("query-speculation")
+        report(reply, format_status(parse_status(reply)))
 
 
-for command in (journal, *replication_cli.COMMANDS):
+@cli.result_callback()
+def _finish(_: object) -> None:
+    report_done()
+
+
+for command in (
+    journal,
+    *replication_cli.COMMANDS,
+):
     cli.add_command(command)
+add_common_options(cli)
 
 
 def _exit(message: str, code: int) -> NoReturn:

@@ -5,18 +5,15 @@ specvm-qemu does the reading and writing, so the format is defined in one place.
 """
 
 import json
-import os
-import shutil
 import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from specvm.errors import Error
+from specvm.locations import find_qemu
 
-_QEMU = "specvm-qemu"
 # Tells QEMU which of the journal's disks a node is, marker or not.
 _CHOSEN_NODE = "specvm-recover-{}"
 
@@ -102,20 +99,11 @@ def _drive(disk: JournalDisk, place: str) -> str:
     return f"if=none,discard=unmap,format={_escape(disk.format)},file={_escape(place)}"
 
 
-def _find_qemu() -> Path:
-    # In a build, the virtual environment lies beside bin/.
-    built = Path(sys.prefix).parent / "bin" / _QEMU
-    path = os.environ.get("SPECVM_QEMU") or shutil.which(built) or shutil.which(_QEMU)
-    if not path:
-        raise Error(f"{_QEMU} was not found. Put it on PATH, or name it in SPECVM_QEMU.")
-    return Path(path).absolute()
-
-
 def _run_qemu(
     arguments: Sequence[str], folder: Path, command: str, parameters: Mapping[str, str]
 ) -> Any:
     """Start a QEMU without a machine, and return its reply to one command."""
-    qemu = _find_qemu()
+    qemu = find_qemu()
     requests = [
         {"execute": "qmp_capabilities"},
         {"execute": command, "arguments": parameters, "id": command},

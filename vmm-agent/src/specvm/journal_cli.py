@@ -1,12 +1,11 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """The `specvm journal` commands."""
 
-import dataclasses
-import json
 from pathlib import Path
 
 import click
 
+from specvm.cli_common import report
 from specvm.journal import JournalFile, inspect, recover
 from specvm.units import format_size
 
@@ -44,15 +43,10 @@ def journal() -> None:
 
 @journal.command("inspect")
 @_journal
-@click.option("--json", "as_json", is_flag=True, help="Print it as JSON.")
-def inspect_command(path: Path, as_json: bool) -> None:
+def inspect_command(path: Path) -> None:
     """Check JOURNAL and show what it holds. Writes nothing."""
     found = inspect(path)
-    if as_json:
-        fields = {key.replace("_", "-"): value for key, value in dataclasses.asdict(found).items()}
-        click.echo(json.dumps(fields, indent=2))
-    else:
-        click.echo(_describe(found))
+    report(found, _describe(found))
 
 
 @journal.command("recover")
@@ -69,6 +63,6 @@ def recover_command(path: Path, disks: tuple[tuple[int, str], ...]) -> None:
     """Replay JOURNAL, so that any tool can use its images."""
     found = recover(path, dict(disks))
     if found.state == "clean":
-        click.echo("The journal is clean; there was nothing to replay.")
+        report(found, "The journal is clean; there was nothing to replay.")
     else:
-        click.echo(f"Replayed {found.records} records, {format_size(found.bytes)}.")
+        report(found, f"Replayed {found.records} records, {format_size(found.bytes)}.")

@@ -1,0 +1,98 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""What all verbs share: the DOMAIN argument, --connect, --json and units."""
+
+import dataclasses
+import json
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from specvm.units import parse_duration, parse_size
+from specvm.vm import VM, connect
+
+_URI = "specvm.uri"
+_JSON = "specvm.json"
+_REPORTED = "specvm.reported"
+_ERASE_LINE = "\r\x1b[K"
+
+domain_argument = click.argument("domain")
+
+SIZE = click.types.FuncParamType(parse_size)
+
+
+def duration(check: Callable[[float], float] = float) -> Callable[[str], float]:
+    """The type of an option in seconds. `check` raises ValueError for one out of range."""
+    return lambda text: check(parse_duration(text))
+
+
+def _remember(key: str) -> Callable[[click.Context, click.Parameter, object], None]:
+    def remember(context: click.Context, _: click.Parameter, value: object) -> None:
+        if value:
+            context.meta[key] = value
+
+    return remember
+
+
+def add_common_options(command: click.Command) -> None:
+    """Let a command and all below it take --connect and --json."""
+    command.params += [
+        click.Option(
+            ["-c", "--connect"],
+            metavar="URI",
+            help="The libvirt host, such as qemu+ssh://host/system.  [default: as for virsh]",
+            expose_value=False,
+            callback=_remember(_URI),
+        ),
+        click.Option(
+            ["--json"],
+            is_flag=True,
+            help="Print the result as JSON.",
+            expose_value=False,
+            callback=_remember(_JSON),
+        ),
+    ]
+    if isinstance(command, click.Group):
+        for each in command.commands.values():
+            add_common_options(each)
+
+
+def libvirt_uri() -> str | None:
+    return click.get_current_context().meta.get(_URI)
+
+
+def open_vm(domain: str) -> VM:
+    return connect(domain)
+
+
+def wants_json() -> bool:
+    return _JSON in click.get_current_context().meta
+
+
+def _as_json(value: Any) -> object:
+    if dataclasses.is_dataclass(value):
+        names = (field.name for field in dataclasses.fields(value))
+        return {name.replace("_", "-"): getattr(value, name) for name in names}
+    return str(value)
+
+
+def report(data: object, text: str = "") -> None:
+    """Print a verb's result: `data` under --json, where fields get QMP's hyphens, else `text`."""
+    click.get_current_context().meta[_REPORTED] = True
+    if wants_json():
+        click.echo(json.dumps(data, indent=2 if sys.stdout.isatty() else None, default=_as_json))
+    elif text:
+        click.echo(text)
+
+
+def report_done() -> None:
+    """Under --json, a verb without a result still prints an object."""
+    if _REPORTED not in click.get_current_context().meta:
+        report({})
+
+
+def show_progress(text: str) -> None:
+    """Replace the line of progress on a terminal. Empty text removes it."""
+    if sys.stderr.isatty():
+        click.echo(_ERASE_LINE + text, nl=False, err=True)

@@ -1,0 +1,38 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Where specvm's programs are: in a build, in an installed tree, or on PATH."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from specvm.errors import Error
+
+_QEMU = "specvm-qemu"
+
+
+def _own_bin_folders() -> list[Path]:
+    package = Path(__file__).parent
+    # In a build, the virtual environment lies beside bin/.
+    folders = [Path(sys.prefix).parent / "bin"]
+    if package.match("lib/specvm/python/specvm"):
+        folders.insert(0, package.parents[3] / "bin")
+    return folders
+
+
+def find_qemu() -> Path:
+    """The emulator. Links are kept: their names outlast an upgrade."""
+    # systemd and cron have a short PATH.
+    folders = [*map(str, _own_bin_folders()), *os.get_exec_path(), "/usr/local/bin", "/usr/bin"]
+    path = os.environ.get("SPECVM_QEMU") or shutil.which(_QEMU, path=os.pathsep.join(folders))
+    if not path:
+        raise Error(f"{_QEMU} was not found. Put it on PATH, or name it in SPECVM_QEMU.")
+    return Path(path).absolute()
+
+
+def find_command() -> list[str]:
+    """The words that run this very `specvm` from another process."""
+    if Path(sys.argv[0]).name == "specvm":
+        return [str(Path(sys.argv[0]).absolute())]
+    installed = _own_bin_folders()[:-1]
+    return [str(installed[0] / "specvm")] if installed else [sys.executable, "-m", "specvm"]
