@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Fixtures that start guests, end them, and show their logs when a test fails."""
 
+import os
 from contextlib import ExitStack
 
 import pytest
@@ -15,6 +16,9 @@ pytest.register_assert_rewrite("disk_checks", "observe", "crowded", "replicated"
 from replicated import Replicated, replicated_guest, replicated_machine  # noqa: E402
 from supervision import Drill  # noqa: E402
 from talker import talker_guest  # noqa: E402
+
+# No test may reach this machine's own libvirt, or start a session's daemon.
+os.environ["LIBVIRT_DEFAULT_URI"] = "qemu+unix:///system?socket=/nonexistent/libvirt-sock"
 
 _VMS = pytest.StashKey[list]()
 _CLUSTERS = pytest.StashKey[list]()

@@ -7,6 +7,7 @@ The names listed here are the whole public interface; see docs/python.md.
 from specvm.errors import (
     ArbiterError,
     CommandError,
+    DomainError,
     Error,
     MonitorError,
     ReplicationError,
@@ -32,6 +33,7 @@ __all__ = [
     "ArbiterError",
     "Channel",
     "CommandError",
+    "DomainError",
     "Error",
     "Event",
     "Journal",

@@ -63,7 +63,7 @@ def libvirt_uri() -> str | None:
 
 
 def open_vm(domain: str) -> VM:
-    return connect(domain)
+    return connect(domain, uri=libvirt_uri())
 
 
 def wants_json() -> bool:

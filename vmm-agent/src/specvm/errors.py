@@ -28,3 +28,7 @@ class ArbiterError(Error):
 
 class SupersededError(Error):
     """The other side has won the session. This one must never run on its present disks."""
+
+
+class DomainError(Error):
+    """A libvirt domain cannot be changed as asked, or libvirt refused."""

@@ -14,7 +14,7 @@ from qemu.qmp import ConnectError, ExecuteError, Message, QMPClient, QMPError, R
 from specvm.errors import CommandError, DisconnectedError, MonitorError
 
 # A caller that never reads events must not grow without bound.
-_UNREAD_EVENTS = 10_000
+UNREAD_EVENTS = 10_000
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class SocketMonitor:
     def __init__(self, path: str, timeout: float) -> None:
         self._path = path
         self._timeout = timeout
-        self._events: deque[Event] = deque(maxlen=_UNREAD_EVENTS)
+        self._events: deque[Event] = deque(maxlen=UNREAD_EVENTS)
         self._event_arrived = asyncio.Event()
         self._loop = asyncio.new_event_loop()
         self._client = QMPClient()

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 from specvm import failover, replication
 from specvm.arbiter import open_arbiter
-from specvm.errors import Error, MonitorError
+from specvm.errors import Error
 from specvm.monitor import Event, Monitor, SocketMonitor
 from specvm.status import Status, SyncProgress, parse_status
 from specvm.supervisor import Supervisor
@@ -25,16 +25,16 @@ def check_deadline(seconds: float) -> float:
     return seconds
 
 
-def connect(domain: str | os.PathLike[str], *, timeout: float = 60) -> "VM":
-    """Connect to the QMP socket at a path. A command may take `timeout` seconds.
+def connect(domain: str | os.PathLike[str], *, uri: str | None = None, timeout: float = 60) -> "VM":
+    """Connect to a running libvirt domain, or to the QMP socket at a path.
 
-    A string must contain a slash: those without are kept for libvirt's domains,
-    whose names cannot have one.
+    A string with a slash is a path, since a domain's name cannot have one. `uri` is the
+    libvirt host, by default virsh's. A command may take `timeout` seconds.
     """
     if isinstance(domain, str) and "/" not in domain:
-        raise MonitorError(
-            f"{domain}: not a path. Name the VM's QMP socket, such as './{domain or 'qmp.sock'}'."
-        )
+        from specvm.virt.monitor import LibvirtMonitor
+
+        return VM(LibvirtMonitor(domain, uri, timeout))
     return VM(SocketMonitor(os.fspath(domain), timeout))
 
 

@@ -1,0 +1,151 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Files on a libvirt host.
+
+They go through libvirt's storage API, which also works from another machine, and for a
+member of the libvirt group who could not write to the folder.
+"""
+
+import grp
+import posixpath
+import pwd
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import libvirt
+from lxml.builder import E
+
+from specvm.errors import DomainError
+from specvm.virt.connection import explained
+from specvm.virt.document import Element, attribute, parse, serialize
+
+
+@dataclass(frozen=True)
+class Owner:
+    """Who a domain's QEMU runs as. None leaves it to libvirtd, as in qemu:///session."""
+
+    user: int | None = None
+    group: int | None = None
+
+
+def qemu_owner(connection: libvirt.virConnect, root: Element) -> Owner:
+    """By the domain's own <seclabel>, or else by the host's qemu.conf."""
+    label = root.findtext("seclabel[@model='dac'][@type='static']/label")
+    if not label:
+        host = parse(connection.getCapabilities())
+        label = host.findtext("host/secmodel[model='dac']/baselabel")
+    if not label:
+        return Owner()
+    if ids := re.fullmatch(r"\+?(\d+):\+?(\d+)", label):
+        return Owner(int(ids[1]), int(ids[2]))
+    user, _, group = label.partition(":")
+    return _owner_by_names(user, group)
+
+
+def _owner_by_names(user: str, group: str) -> Owner:
+    try:
+        return Owner(pwd.getpwnam(user).pw_uid, grp.getgrnam(group).gr_gid)
+    except KeyError:
+        raise DomainError(
+            f"the <seclabel> names '{user}:{group}', which this machine does not know. "
+            "Write it with numbers, as in +107:+107."
+        ) from None
+
+
+@contextmanager
+def open_folder(connection: libvirt.virConnect, folder: str) -> Iterator[libvirt.virStoragePool]:
+    """The active pool of an existing folder, or a temporary one. Its list is fresh."""
+    with explained(f"cannot use the folder '{folder}'"):
+        pool, temporary = _find_pool(connection, folder), False
+        if pool is None:
+            name = f"specvm-{uuid.uuid4()}"
+            xml = E.pool(E.name(name), E.target(E.path(folder)), type="dir")
+            pool, temporary = connection.storagePoolCreateXML(serialize(xml)), True
+    try:
+        yield pool
+    finally:
+        if temporary:
+            with suppress(libvirt.libvirtError):
+                pool.destroy()
+
+
+def _find_pool(connection: libvirt.virConnect, folder: str) -> libvirt.virStoragePool | None:
+    for pool in connection.listAllStoragePools():
+        path = parse(pool.XMLDesc()).findtext("target/path")
+        if path and posixpath.normpath(path) == posixpath.normpath(folder):
+            if pool.isActive():
+                pool.refresh()
+            else:
+                pool.create()
+            return pool
+    return None
+
+
+def _find_volume(pool: libvirt.virStoragePool, path: str) -> libvirt.virStorageVol | None:
+    name = posixpath.basename(path)
+    return pool.storageVolLookupByName(name) if name in pool.listVolumes() else None
+
+
+def create_file(
+    connection: libvirt.virConnect, path: str, owner: Owner, content: bytes = b"", mode: int = 0o600
+) -> bool:
+    """Returns False, and changes nothing, if the file exists."""
+    permissions = E.permissions(E.mode(f"{mode:04o}"))
+    if owner.user is not None:
+        permissions.extend([E.owner(str(owner.user)), E.group(str(owner.group))])
+    xml = E.volume(
+        E.name(posixpath.basename(path)),
+        E.capacity(str(len(content))),
+        E.allocation("0"),
+        E.target(E.format(type="raw"), permissions),
+    )
+    with (
+        open_folder(connection, posixpath.dirname(path)) as pool,
+        explained(f"cannot create '{path}'"),
+    ):
+        if _find_volume(pool, path) is not None:
+            return False
+        volume = pool.createXML(serialize(xml))
+        if content:
+            stream = connection.newStream()
+            volume.upload(stream, 0, len(content))
+            while content:
+                content = content[stream.send(content) :]
+            stream.finish()
+    return True
+
+
+def read_file(connection: libvirt.virConnect, path: str, limit: int) -> bytes | None:
+    """Its first `limit` bytes, or None if it does not exist."""
+    with (
+        open_folder(connection, posixpath.dirname(path)) as pool,
+        explained(f"cannot read '{path}'"),
+    ):
+        if (volume := _find_volume(pool, path)) is None:
+            return None
+        stream = connection.newStream()
+        volume.download(stream, 0, limit)
+        content = b"".join(iter(lambda: stream.recv(limit), b""))
+        stream.finish()
+    return content
+
+
+def remove_file(connection: libvirt.virConnect, path: str) -> None:
+    """It need not exist."""
+    with (
+        open_folder(connection, posixpath.dirname(path)) as pool,
+        explained(f"cannot remove '{path}'"),
+    ):
+        if (volume := _find_volume(pool, path)) is not None:
+            volume.delete()
+
+
+def disk_file(connection: libvirt.virConnect, disk: Element) -> str | None:
+    """The path of a <disk>'s image, or None if that is not a file."""
+    if disk.get("type") != "volume":
+        return attribute(disk, "source", "file") or None
+    pool = connection.storagePoolLookupByName(attribute(disk, "source", "pool"))
+    volume = pool.storageVolLookupByName(attribute(disk, "source", "volume"))
+    return str(volume.path()) if volume.info()[0] == libvirt.VIR_STORAGE_VOL_FILE else None

@@ -1,0 +1,100 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""The speculation object in a domain's <qemu:commandline>, where QEMU itself enforces it."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from specvm.errors import DomainError
+from specvm.virt.document import Element, arguments, set_arguments
+
+Pairs = list[tuple[str, str]]
+
+_TYPE_KEYS = {"-object": "qom-type", "-device": "driver"}
+_TRUE = ("on", "yes", "true", "y")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The object's properties. `others` has the rest, as they are written after an "="."""
+
+    journal: str | None = None
+    xsync: bool = False
+    rollback: bool = True
+    allow: tuple[str, ...] = ()
+    others: Mapping[str, str] = field(default_factory=lambda: {"id": "spec"})
+
+
+def parse_option(text: str, type_key: str) -> Pairs:
+    """The value of -object or -device, in either of QEMU's notations."""
+    if text.startswith("{"):
+        try:
+            return list(_flatten(json.loads(text)))
+        except (ValueError, RecursionError):
+            raise DomainError(
+                f"<qemu:arg value={text[:60]!r}> is not valid JSON. Mend it with 'virsh edit'."
+            ) from None
+    pairs = []
+    for index, part in enumerate(re.findall(r"(?:[^,]|,,)+", text)):
+        key, equals, value = part.replace(",,", ",").partition("=")
+        pairs.append((key, value) if equals else (key, "on") if index else (type_key, key))
+    return pairs
+
+
+def _flatten(properties: Mapping[str, object]) -> Iterator[tuple[str, str]]:
+    for key, value in properties.items():
+        for each in value if isinstance(value, list) else [value]:
+            yield key, ("on" if each else "off") if isinstance(each, bool) else str(each)
+
+
+def format_option(kind: str, pairs: Iterable[tuple[str, str]]) -> str:
+    return ",".join([kind, *(f"{key}={value.replace(',', ',,')}" for key, value in pairs)])
+
+
+def options(root: Element, option: str) -> Iterator[tuple[int, str, Pairs]]:
+    """Each -object or -device: its index among the arguments, its type and its properties."""
+    words, type_key = arguments(root), _TYPE_KEYS[option]
+    for index, word in enumerate(words[:-1]):
+        if word in (option, f"-{option}"):
+            pairs = parse_option(words[index + 1], type_key)
+            yield index, dict(pairs).get(type_key, ""), [p for p in pairs if p[0] != type_key]
+
+
+def find_option(root: Element, option: str, kind: str) -> Pairs | None:
+    return next((pairs for _, found, pairs in options(root, option) if found == kind), None)
+
+
+def set_option(root: Element, option: str, kind: str, value: str | None) -> None:
+    """Replace the -object or -device of that type, add it, or with None remove it."""
+    words = arguments(root)
+    index = next((at for at, found, _ in options(root, option) if found == kind), len(words))
+    words[index : index + 2] = [] if value is None else [option, value]
+    set_arguments(root, words)
+
+
+def read_settings(root: Element) -> Settings | None:
+    """None if the domain is not speculative."""
+    pairs = find_option(root, "-object", "speculation")
+    if pairs is None:
+        return None
+    others = {key: value for key, value in pairs if key != "allow"}
+    return Settings(
+        journal=others.pop("journal", None),
+        xsync=others.pop("xsync", "off") in _TRUE,
+        rollback=others.pop("rollback", "on") in _TRUE,
+        allow=tuple(value for key, value in pairs if key == "allow"),
+        others=others,
+    )
+
+
+def write_settings(root: Element, settings: Settings | None) -> None:
+    if settings is None:
+        set_option(root, "-object", "speculation", None)
+    elif settings != read_settings(root):
+        pairs = list(settings.others.items())
+        pairs += [("journal", settings.journal)] if settings.journal else []
+        pairs += [("xsync", "on")] if settings.xsync else []
+        pairs += [] if settings.rollback else [("rollback", "off")]
+        pairs += [("allow", each) for each in settings.allow]
+        set_option(root, "-object", "speculation", format_option("speculation", pairs))
