@@ -9,7 +9,7 @@
 # --sanitize uses build/qemu-sanitized instead, with ASan and UBSan.
 source "$(dirname "$0")/common.sh"
 
-features=(tcg kvm slirp linux-aio linux-io-uring zstd pixman vnc spice spice-protocol tpm
+features=(tcg kvm slirp linux-aio linux-io-uring zstd pixman png vnc spice spice-protocol tpm
     vhost-kernel vhost-net vhost-user seccomp gnutls attr cap-ng numa usb-redir malloc-trim
     virtfs avx2 avx512bw)
 options=(--python="$build/venv/bin/python3" --cc="ccache gcc" --target-list=x86_64-softmmu
