@@ -19,6 +19,7 @@ speculation_core_files = files(
   'journal-write-back.c',
   'journal.c',
   'layers.c',
+  'mount-marks.c',
   'page-delta.c',
   'page-pool.c',
   'stream.c',

@@ -21,6 +21,7 @@ foreach name : [
   'journal-files',
   'journal-reader',
   'layers',
+  'mount-marks',
   'stream',
 ]
   test(
