@@ -20,3 +20,5 @@ install_data('fsck.xsync.sh', rename: 'fsck.xsync', install_dir: get_option('sbi
 install_data('specvm-agent.service', install_dir: systemd_unit_dir)
 install_data('80-specvm.rules', install_dir: 'lib/udev/rules.d')
 install_man('mount.xsync.8', 'specvm-agent.8')
+
+mount_list = declare_dependency(sources: files('list.c'), include_directories: '.')
