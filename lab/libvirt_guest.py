@@ -4,7 +4,6 @@
 import hashlib
 import shutil
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from xml.sax.saxutils import escape, quoteattr
 
@@ -40,10 +39,10 @@ class Guest:
 
     agent: Agent
 
-    def __init__(self, host: LibvirtHost, name: str) -> None:
+    def __init__(self, host: LibvirtHost, name: str, folder: str = IMAGES) -> None:
         self.host = host
         self.name = name
-        self.image = f"{IMAGES}/{name}.qcow2"
+        self.image = f"{folder}/{name}.qcow2"
         self.agent_socket = f"{SOCKETS}/{hashlib.sha256(name.encode()).hexdigest()[:16]}"
         self._channel: Lines | None = None
 
@@ -55,6 +54,10 @@ class Guest:
 
     def wait_state(self, state: str) -> None:
         wait_for(lambda: self.state() == state, f"{self.name} to be {state}")
+
+    def xml(self) -> str:
+        """Its definition."""
+        return self.virsh("dumpxml", "--inactive", "--security-info")
 
     def connect(self) -> specvm.VM:
         return specvm.connect(self.name, uri=self.host.uri, timeout=PATIENCE)
@@ -82,13 +85,15 @@ class Guest:
     def remove(self) -> None:
         """End and undefine the domain in whatever state, and delete its files."""
         self.detach()
+        uuid = self.host.attempt("virsh", "domuuid", "--domain", self.name).stdout.strip()
         self.host.attempt("virsh", "destroy", "--domain", self.name)
         leftovers = ("--managed-save", "--snapshots-metadata", "--nvram")
         self.host.attempt("virsh", "undefine", "--domain", self.name, *leftovers)
-        for path in self.host.path(IMAGES).iterdir():
+        folder = self.host.path(self.image).parent
+        shutil.rmtree(folder / f"libvirt-{uuid}.specvm", ignore_errors=True)
+        for path in folder.iterdir():
             if path.name.startswith(f"{self.name}."):
-                with suppress(FileNotFoundError):
-                    path.unlink()
+                path.unlink()
 
 
 def install_boot_files(
@@ -150,11 +155,12 @@ def define_guest(
     *,
     devices: str = "",
     machine: str = "q35",
+    folder: str = IMAGES,
     modules: Sequence[str] = (),
     files: Mapping[str, Path] | None = None,
 ) -> Guest:
     """Define a domain that is not speculative yet, with a blank disk. `devices` is more XML."""
-    guest = Guest(host, name)
+    guest = Guest(host, name, folder)
     host.run("qemu-img", "create", "-q", "-f", "qcow2", guest.image, "64M")
     xml = guest_xml(guest, install_boot_files(host, modules, files), devices, machine)
     host.virsh("define", "/dev/stdin", input=xml)

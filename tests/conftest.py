@@ -9,9 +9,14 @@ import pytest
 from lab import powercut
 from lab.cluster import cluster
 from lab.disk_rig import Drive, Rig
+from lab.libvirt_guest import define_guest
+from lab.libvirt_host import libvirt_host
+from lab.network import network
 from lab.vm import boot, logs, start
 
-pytest.register_assert_rewrite("disk_checks", "observe", "crowded", "replicated", "supervision")
+pytest.register_assert_rewrite(
+    "disk_checks", "domains", "observe", "crowded", "replicated", "supervision"
+)
 
 from replicated import Replicated, replicated_guest, replicated_machine  # noqa: E402
 from supervision import Drill  # noqa: E402
@@ -22,6 +27,7 @@ os.environ["LIBVIRT_DEFAULT_URI"] = "qemu+unix:///system?socket=/nonexistent/lib
 
 _VMS = pytest.StashKey[list]()
 _CLUSTERS = pytest.StashKey[list]()
+_HOSTS = pytest.StashKey[list]()
 _FAILED = pytest.StashKey[bool]()
 
 
@@ -34,6 +40,8 @@ def pytest_runtest_makereport(item):
             report.sections.append((f"QEMU, exit status {vm.process.poll()}", logs(vm.folder)))
         for pair in item.stash.get(_CLUSTERS, []):
             report.sections.append(("The cluster's QEMUs", pair.logs()))
+        for host in item.stash.get(_HOSTS, []):
+            report.sections.append((f"libvirt on {host.name}", host.logs()))
     return report
 
 
@@ -161,3 +169,35 @@ def make_rig(storage, tmp_path):
 @pytest.fixture
 def rig(make_rig):
     return make_rig()
+
+
+@pytest.fixture(scope="session")
+def libvirt_network():
+    with network() as net:
+        yield net
+
+
+@pytest.fixture(scope="session")
+def kept_libvirt(libvirt_network):
+    with libvirt_host(libvirt_network.servers[0]) as host:
+        yield host
+
+
+@pytest.fixture
+def libvirt(request, kept_libvirt):
+    """The worker's libvirt host. A test removes the domains that it defines there."""
+    request.node.stash.setdefault(_HOSTS, []).append(kept_libvirt)
+    return kept_libvirt
+
+
+@pytest.fixture
+def define(libvirt):
+    """define(name) puts the small guest on that host, for the system's QEMU."""
+    with ExitStack() as stack:
+
+        def define(name="web1", **options):
+            guest = define_guest(libvirt, name, **options)
+            stack.callback(guest.remove)
+            return guest
+
+        yield define

@@ -9,10 +9,12 @@ import grp
 import posixpath
 import pwd
 import re
+import socket
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 import libvirt
 from lxml.builder import E
@@ -28,6 +30,12 @@ class Owner:
 
     user: int | None = None
     group: int | None = None
+
+
+@dataclass(frozen=True)
+class FileStatus:
+    size: int
+    owner: Owner
 
 
 def qemu_owner(connection: libvirt.virConnect, root: Element) -> Owner:
@@ -54,32 +62,41 @@ def _owner_by_names(user: str, group: str) -> Owner:
         ) from None
 
 
+def is_local(connection: libvirt.virConnect) -> bool:
+    """Whether the host's files are this process's too."""
+    name = socket.gethostname().partition(".")[0]
+    theirs: str = connection.getHostname().partition(".")[0]
+    return not urlsplit(connection.getURI()).hostname and theirs == name
+
+
 @contextmanager
 def open_folder(connection: libvirt.virConnect, folder: str) -> Iterator[libvirt.virStoragePool]:
-    """The active pool of an existing folder, or a temporary one. Its list is fresh."""
-    with explained(f"cannot use the folder '{folder}'"):
-        pool, temporary = _find_pool(connection, folder), False
+    """An existing folder as a pool with a fresh list. One that was not active ends with it."""
+    with explained(f"cannot use the folder '{folder}'", "Check that it exists on the host."):
+        pool = _find_pool(connection, folder)
+        borrowed = pool is None or not pool.isActive()
         if pool is None:
             name = f"specvm-{uuid.uuid4()}"
             xml = E.pool(E.name(name), E.target(E.path(folder)), type="dir")
-            pool, temporary = connection.storagePoolCreateXML(serialize(xml)), True
+            pool = connection.storagePoolCreateXML(serialize(xml))
+        elif borrowed:
+            pool.create()
+        else:
+            pool.refresh()
     try:
         yield pool
     finally:
-        if temporary:
+        if borrowed:
             with suppress(libvirt.libvirtError):
                 pool.destroy()
 
 
 def _find_pool(connection: libvirt.virConnect, folder: str) -> libvirt.virStoragePool | None:
     for pool in connection.listAllStoragePools():
-        path = parse(pool.XMLDesc()).findtext("target/path")
-        if path and posixpath.normpath(path) == posixpath.normpath(folder):
-            if pool.isActive():
-                pool.refresh()
-            else:
-                pool.create()
-            return pool
+        with suppress(libvirt.libvirtError):  # another command's temporary pool may end
+            path = parse(pool.XMLDesc()).findtext("target/path")
+            if path and posixpath.normpath(path) == posixpath.normpath(folder):
+                return pool
     return None
 
 
@@ -88,26 +105,52 @@ def _find_volume(pool: libvirt.virStoragePool, path: str) -> libvirt.virStorageV
     return pool.storageVolLookupByName(name) if name in pool.listVolumes() else None
 
 
-def create_file(
-    connection: libvirt.virConnect, path: str, owner: Owner, content: bytes = b"", mode: int = 0o600
-) -> bool:
-    """Returns False, and changes nothing, if the file exists."""
+def _volume_xml(path: str, kind: str, owner: Owner, mode: int, size: int = 0) -> str:
     permissions = E.permissions(E.mode(f"{mode:04o}"))
     if owner.user is not None:
         permissions.extend([E.owner(str(owner.user)), E.group(str(owner.group))])
     xml = E.volume(
         E.name(posixpath.basename(path)),
-        E.capacity(str(len(content))),
+        E.capacity(str(size)),
         E.allocation("0"),
-        E.target(E.format(type="raw"), permissions),
+        E.target(E.format(type=kind), permissions),
     )
+    return serialize(xml)
+
+
+def stat_file(connection: libvirt.virConnect, path: str) -> FileStatus | None:
+    """Of a file or a folder; None if it does not exist. Its own folder has to."""
+    with open_folder(connection, posixpath.dirname(path)) as pool, explained(path):
+        if (volume := _find_volume(pool, path)) is None:
+            return None
+        xml = parse(volume.XMLDesc())
+    user, group = (int(xml.findtext(f".//permissions/{key}", "0")) for key in ("owner", "group"))
+    return FileStatus(int(xml.findtext("capacity", "0")), Owner(user, group))
+
+
+def create_folder(connection: libvirt.virConnect, path: str, owner: Owner) -> bool:
+    """For `owner` alone. Returns False, and changes nothing, if it exists."""
     with (
         open_folder(connection, posixpath.dirname(path)) as pool,
         explained(f"cannot create '{path}'"),
     ):
         if _find_volume(pool, path) is not None:
             return False
-        volume = pool.createXML(serialize(xml))
+        pool.createXML(_volume_xml(path, "dir", owner, 0o700))
+    return True
+
+
+def create_file(
+    connection: libvirt.virConnect, path: str, owner: Owner, content: bytes = b"", mode: int = 0o600
+) -> bool:
+    """Returns False, and changes nothing, if the file exists."""
+    with (
+        open_folder(connection, posixpath.dirname(path)) as pool,
+        explained(f"cannot create '{path}'"),
+    ):
+        if _find_volume(pool, path) is not None:
+            return False
+        volume = pool.createXML(_volume_xml(path, "raw", owner, mode, len(content)))
         if content:
             stream = connection.newStream()
             volume.upload(stream, 0, len(content))
@@ -133,7 +176,7 @@ def read_file(connection: libvirt.virConnect, path: str, limit: int) -> bytes | 
 
 
 def remove_file(connection: libvirt.virConnect, path: str) -> None:
-    """It need not exist."""
+    """Or an empty folder. It need not exist."""
     with (
         open_folder(connection, posixpath.dirname(path)) as pool,
         explained(f"cannot remove '{path}'"),

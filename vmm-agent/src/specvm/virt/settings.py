@@ -12,6 +12,7 @@ from specvm.virt.document import Element, arguments, set_arguments
 Pairs = list[tuple[str, str]]
 
 _TYPE_KEYS = {"-object": "qom-type", "-device": "driver"}
+_LISTS = ("allow", "early-replica", "early-explicit")
 _TRUE = ("on", "yes", "true", "y")
 
 
@@ -23,6 +24,8 @@ class Settings:
     xsync: bool = False
     rollback: bool = True
     allow: tuple[str, ...] = ()
+    early_replica: tuple[str, ...] = ()
+    early_explicit: tuple[str, ...] = ()
     others: Mapping[str, str] = field(default_factory=lambda: {"id": "spec"})
 
 
@@ -78,12 +81,15 @@ def read_settings(root: Element) -> Settings | None:
     pairs = find_option(root, "-object", "speculation")
     if pairs is None:
         return None
-    others = {key: value for key, value in pairs if key != "allow"}
+    others = {key: value for key, value in pairs if key not in _LISTS}
+    allow, replica, explicit = (tuple(v for key, v in pairs if key == name) for name in _LISTS)
     return Settings(
         journal=others.pop("journal", None),
         xsync=others.pop("xsync", "off") in _TRUE,
         rollback=others.pop("rollback", "on") in _TRUE,
-        allow=tuple(value for key, value in pairs if key == "allow"),
+        allow=allow,
+        early_replica=replica,
+        early_explicit=explicit,
         others=others,
     )
 
@@ -96,5 +102,6 @@ def write_settings(root: Element, settings: Settings | None) -> None:
         pairs += [("journal", settings.journal)] if settings.journal else []
         pairs += [("xsync", "on")] if settings.xsync else []
         pairs += [] if settings.rollback else [("rollback", "off")]
-        pairs += [("allow", each) for each in settings.allow]
+        lists = (settings.allow, settings.early_replica, settings.early_explicit)
+        pairs += [(key, each) for key, values in zip(_LISTS, lists, strict=True) for each in values]
         set_option(root, "-object", "speculation", format_option("speculation", pairs))

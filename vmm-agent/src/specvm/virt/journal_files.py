@@ -1,0 +1,183 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""A domain's journal and markers.
+
+libvirt gives QEMU access to the images alone, and their folder is usually root's. So the
+journal gets a folder of its own beside them, and the markers are made here, empty.
+"""
+
+import os
+import posixpath
+import re
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import libvirt
+
+from specvm.errors import DomainError
+from specvm.virt import files
+from specvm.virt.document import Element, parse, writable_disks
+from specvm.virt.settings import read_settings
+
+_SYSTEM_IMAGES = "/var/lib/libvirt/images"
+# Named after the domain's AppArmor profile, so that one rule gives each QEMU its own alone.
+_DEFAULT_JOURNAL = re.compile(r".*/libvirt-([0-9a-f-]{36})\.specvm/journal", re.DOTALL)
+# sVirt gives a QEMU new categories at each start; a file without any suits them all.
+_SELINUX_LABEL = "system_u:object_r:svirt_image_t:s0"
+
+
+def images(connection: libvirt.virConnect, root: Element) -> list[str]:
+    """The writable disks that are files."""
+    paths = (files.disk_file(connection, disk) for disk in writable_disks(root))
+    resolve = os.path.realpath if files.is_local(connection) else posixpath.normpath
+    return [resolve(path) for path in paths if path]
+
+
+def markers(connection: libvirt.virConnect, root: Element) -> list[str]:
+    return [f"{image}.specvm-marker" for image in images(connection, root)]
+
+
+def default_journal(connection: libvirt.virConnect, root: Element) -> str:
+    """On the storage of the first image, so that a host that has that also has the journal."""
+    if found := images(connection, root):
+        folder = posixpath.dirname(found[0])
+    elif urlsplit(connection.getURI()).path == "/session":
+        folder = str(Path.home())
+    else:
+        folder = _SYSTEM_IMAGES
+    return posixpath.join(folder, f"libvirt-{root.findtext('uuid')}.specvm", "journal")
+
+
+def journal_path(connection: libvirt.virConnect, root: Element) -> str | None:
+    """Where QEMU will have it."""
+    settings = read_settings(root)
+    if settings is None:
+        return None
+    beside = (f"{image}.specvm-journal" for image in images(connection, root))
+    return settings.journal or next(beside, None)
+
+
+def own_folder(journal: str) -> str | None:
+    """The journal's folder, if that was made for it."""
+    return posixpath.dirname(journal) if _DEFAULT_JOURNAL.fullmatch(journal) else None
+
+
+def is_inherited(root: Element) -> bool:
+    """Whether the journal is that of another domain, as after virt-clone."""
+    settings = read_settings(root)
+    made_for = _DEFAULT_JOURNAL.fullmatch(settings.journal or "") if settings else None
+    return made_for is not None and made_for[1] != root.findtext("uuid")
+
+
+def stat_beside(
+    connection: libvirt.virConnect, journal: str, suffix: str = ""
+) -> files.FileStatus | None:
+    """Of the journal, or of the file whose name goes on with `suffix`."""
+    folder = own_folder(journal)
+    if folder and files.stat_file(connection, folder) is None:
+        return None
+    return files.stat_file(connection, journal + suffix)
+
+
+def prepare(connection: libvirt.virConnect, root: Element) -> list[str]:
+    """Create what is missing, and give it all to the domain's QEMU.
+
+    Returns the new paths, for `discard`. After an error none of them is left.
+    """
+    owner = files.qemu_owner(connection, root)
+    journal = journal_path(connection, root)
+    folder = own_folder(journal) if journal else None
+    paths = [path for path in (folder, journal, *markers(connection, root)) if path]
+    created: list[str] = []
+    try:
+        for path in paths:
+            if path == folder:
+                is_new = files.create_folder(connection, path, owner)
+            else:
+                mode = 0o600 if path == journal else 0o644
+                is_new = files.create_file(connection, path, owner, mode=mode)
+            if is_new:
+                created.append(path)
+            else:
+                _hand_over(connection, path, owner)
+        if label := selinux_label(parse(connection.getCapabilities()), root):
+            _set_label(connection, paths, label)
+    except BaseException:
+        discard(connection, created)
+        raise
+    return created
+
+
+def discard(connection: libvirt.virConnect, created: list[str]) -> None:
+    """Undo `prepare`, as far as the host lets us."""
+    for path in reversed(created):
+        with suppress(DomainError):
+            files.remove_file(connection, path)
+
+
+def remove(connection: libvirt.virConnect, root: Element) -> None:
+    """Remove the markers, the journal and its folder. The journal must be drained."""
+    remove_markers(connection, root)
+    remove_journal(connection, root)
+    remove_folder(connection, root)
+
+
+def remove_markers(connection: libvirt.virConnect, root: Element) -> None:
+    for marker in markers(connection, root):
+        status = files.stat_file(connection, marker)
+        if status is not None and not status.size:
+            files.remove_file(connection, marker)
+
+
+def remove_journal(connection: libvirt.virConnect, root: Element) -> None:
+    """Only one in a folder of its own: another might be shared with a clone."""
+    journal = journal_path(connection, root) or ""
+    if own_folder(journal) and not is_inherited(root) and stat_beside(connection, journal):
+        files.remove_file(connection, journal)
+
+
+def remove_folder(connection: libvirt.virConnect, root: Element) -> None:
+    """Only if it is empty. The domain need not be speculative any more."""
+    with suppress(DomainError):
+        journal = journal_path(connection, root) or default_journal(connection, root)
+        if (folder := own_folder(journal)) and not is_inherited(root):
+            files.remove_file(connection, folder)
+
+
+def selinux_label(capabilities: Element, root: Element) -> str | None:
+    """The label that lets the domain's QEMU write a file; None if SELinux does not confine it."""
+    own = root.find("seclabel[@model='selinux']")
+    if capabilities.find("host/secmodel[model='selinux']") is None:
+        return None
+    if own is None or own.get("type") == "dynamic":
+        return _SELINUX_LABEL
+    level = own.findtext("label", "").split(":", 3)[3:]
+    return f"{_SELINUX_LABEL.removesuffix('s0')}{level[0]}" if level else None
+
+
+def _hand_over(connection: libvirt.virConnect, path: str, owner: files.Owner) -> None:
+    """The storage API sets the owner of new files only."""
+    status = files.stat_file(connection, path)
+    if status is None or owner.user is None or status.owner.user == owner.user:
+        return
+    with suppress(OSError):
+        # QEMU's user may have left a link here, to a file that is not for it to have.
+        if files.is_local(connection) and (Path(path).is_dir() or os.lstat(path).st_nlink == 1):
+            os.chown(path, owner.user, owner.group or 0, follow_symlinks=False)
+            return
+    raise DomainError(
+        f"'{path}' does not belong to QEMU's user. On the host, as root, give it to "
+        f"{owner.user}:{owner.group} with chown."
+    )
+
+
+def _set_label(connection: libvirt.virConnect, paths: list[str], label: str) -> None:
+    """The storage API ignores labels, so only a privileged process on the host can do this."""
+    for path in paths:
+        with suppress(OSError):
+            if files.is_local(connection):
+                os.setxattr(path, "security.selinux", label.encode(), follow_symlinks=False)
+                continue
+        raise DomainError(
+            f"cannot give '{path}' the SELinux label {label}. Run this on the host, as root."
+        )
