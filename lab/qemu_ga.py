@@ -9,6 +9,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from lab.cache import cached
 from lab.devices import Wiring, escape
 from lab.host import run
 from lab.packages import unpacked
@@ -30,6 +31,17 @@ def qemu_ga_files() -> dict[str, Path]:
     binary = unpacked("qemu-guest-agent") / "usr/sbin/qemu-ga"
     libraries = re.findall(r"(/\S+) \(0x", run("ldd", binary))
     return {"/bin/qemu-ga": binary} | {library: Path(library) for library in libraries}
+
+
+def files_that_start_qemu_ga() -> dict[str, Path]:
+    """The same, and an init that starts it at each boot."""
+    init = (Path(__file__).parent / "guest/init").read_text()
+    script = init.replace("\nwait\n", f"\n{START_QEMU_GA}\nwait\n")
+
+    def write(folder: Path) -> None:
+        (folder / "init").write_text(script)
+
+    return qemu_ga_files() | {"init": cached("qemu-ga-init", [script], write) / "init"}
 
 
 @dataclass(frozen=True)

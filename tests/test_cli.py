@@ -9,14 +9,30 @@ from pathlib import Path
 import pytest
 from observe import assert_held
 
-from specvm.units import parse_duration
+from lab.host import run
+from specvm import cli
+from specvm.units import parse_duration, parse_size
 
 pytestmark = pytest.mark.quick
 
+SPECVM = Path(sys.executable).parent / "specvm"
 
-def specvm(*arguments):
-    command = [Path(sys.executable).parent / "specvm", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+def specvm(*arguments, input=""):
+    command = [SPECVM, *map(str, arguments)]
+    return subprocess.run(command, input=input, capture_output=True, text=True, check=False)
+
+
+def complete(line):
+    """What bash offers at the end of a line."""
+    script = """
+        eval "$("$0" completion bash)"
+        COMP_LINE=$1 COMP_POINT=${#1}
+        compopt() { echo "<$2>"; }
+        _specvm_completion "$0"
+        printf '%s\\n' "${COMPREPLY[@]}"
+    """
+    return [each for each in run("bash", "-c", script, SPECVM, line).splitlines() if each]
 
 
 def output(*arguments):
@@ -94,6 +110,7 @@ def test_wrong_usage(arguments, word):
         ("1.5 min", 90),
         ("1h 30m", 5400),
         ("2 Days", 172800),
+        (" 10\N{NO-BREAK SPACE}min\r\n", 600),
     ],
 )
 def test_duration(text, seconds):
@@ -104,3 +121,61 @@ def test_duration(text, seconds):
 def test_not_a_duration(text):
     with pytest.raises(ValueError, match="not a duration"):
         parse_duration(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        ("4096", 4096),
+        ("12 bytes", 12),
+        ("64k", 64 << 10),
+        ("512 MB", 512 << 20),
+        ("1.5GiB", 3 << 29),
+        (" 2\N{NO-BREAK SPACE}Gi ", 2 << 30),
+    ],
+)
+def test_size(text, size):
+    assert parse_size(text) == size
+
+
+@pytest.mark.parametrize("text", ["", "G", "-1G", "1.5", "1,5G", "1e9", "1G 2M", "3 apples"])
+def test_not_a_size(text):
+    with pytest.raises(ValueError, match="not a size"):
+        parse_size(text)
+
+
+@pytest.mark.parametrize(
+    ("line", "offers"),
+    [
+        ("specvm -c qemu:///system comm", ["commit"]),
+        ("specvm fail ./qmp 1 --input ", ["replay", "drop"]),
+        ("specvm try --dr", ["--dry-run"]),
+        ("specvm status ./", ["<default>"]),
+        ("specvm -c test:///default status t", ["test"]),
+        ("specvm commit ./gone ", []),
+    ],
+)
+def test_completion(line, offers):
+    assert complete(line) == offers
+
+
+@pytest.mark.parametrize("shell", ["zsh", "fish"])
+def test_completion_of_other_shells(shell):
+    assert f"_SPECVM_COMPLETE={shell}_complete" in output("completion", shell)
+
+
+def test_fault_of_our_own_is_one_line_too(monkeypatch, capsys):
+    def broken(_):
+        raise KeyError("two\nlines")
+
+    monkeypatch.setattr(cli, "open_vm", broken)
+    monkeypatch.setattr(sys, "argv", ["specvm", "begin", "./qmp"])
+    monkeypatch.delenv("SPECVM_DEBUG", raising=False)
+    with pytest.raises(SystemExit, match="1"):
+        cli.main()
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "SPECVM_DEBUG=1" in line
+
+
+def test_error_passes_no_escape_sequence_to_the_terminal():
+    assert_fails(specvm("status", "./\x1b[2J"), 1, r"./\x1b[2J")

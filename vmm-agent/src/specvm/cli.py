@@ -1,27 +1,28 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """The specvm command: each verb is a call into the library."""
 
+import os
 import sys
 from typing import NoReturn
 
 import click
 
-from specvm import replication_cli
+from specvm import host_cli, replication_cli, try_cli, watch_cli
 from specvm.cli_common import (
     add_common_options,
+    deadline_option,
     domain_argument,
-    duration,
     open_vm,
     report,
     report_done,
+    say,
 )
+from specvm.completion import complete_id
 from specvm.errors import Error, SupersededError
 from specvm.journal_cli import journal
-from specvm.report import format_status
-from specvm.status import parse_status
-from specvm.vm import Input, check_deadline
+from specvm.vm import Input
 
-_id = click.argument("id", type=click.IntRange(min=1, max=2**64 - 1))
+_id = click.argument("id", type=click.IntRange(min=1, max=2**64 - 1), shell_complete=complete_id)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -29,18 +30,14 @@ _id = click.argument("id", type=click.IntRange(min=1, max=2**64 - 1))
 def cli() -> None:
     """Let a VM run ahead while its output is held, then commit or roll back.
 
-    DOMAIN is the path of the VM's QMP socket, such as ./qmp.sock.
+    DOMAIN is the name of a libvirt domain; or, if it has a slash, the path of a QMP
+    socket, such as ./qmp.sock.
     """
 
 
 @cli.command()
 @domain_argument
-@click.option(
-    "--deadline",
-    type=duration(check_deadline),
-    metavar="DURATION",
-    help="Fail the speculation if it is still open after this long: 30s, 1h30m.  [default: 10m]",
-)
+@deadline_option
 def begin(domain: str, deadline: float | None) -> None:
     """Begin a speculation and print its id."""
     with open_vm(domain) as vm:
@@ -73,21 +70,15 @@ def fail(domain: str, id: int, input: Input) -> None:
         vm.fail(id, input=input)
 
 
-@cli.command()
-@domain_argument
-def status(domain: str) -> None:
-    """Show what is open, what is held, and why."""
-    with open_vm(domain) as vm:
-        reply = vm.qmp("query-speculation")
-        report(reply, format_status(parse_status(reply)))
-
-
 @cli.result_callback()
 def _finish(_: object) -> None:
     report_done()
 
 
 for command in (
+    *try_cli.COMMANDS,
+    *watch_cli.COMMANDS,
+    *host_cli.COMMANDS,
     journal,
     *replication_cli.COMMANDS,
 ):
@@ -96,7 +87,7 @@ add_common_options(cli)
 
 
 def _exit(message: str, code: int) -> NoReturn:
-    click.echo("specvm: " + " ".join(message.splitlines()), err=True)
+    say(message)
     sys.exit(code)
 
 
@@ -118,3 +109,10 @@ def main() -> None:
         _exit(str(error), 3)
     except Error as error:
         _exit(str(error), 1)
+    except Exception as error:
+        if os.environ.get("SPECVM_DEBUG"):
+            raise
+        if isinstance(error, OSError):
+            where = f"{error.filename}: " if error.filename else ""
+            _exit(f"{where}{error.strerror or error}", 1)
+        _exit(f"internal error: {error!r}. Report it, with what SPECVM_DEBUG=1 prints.", 1)

@@ -9,15 +9,15 @@ from typing import Any
 
 import click
 
+from specvm.completion import URI_KEY, complete_domain
 from specvm.units import parse_duration, parse_size
-from specvm.vm import VM, connect
+from specvm.vm import VM, check_deadline, connect
 
-_URI = "specvm.uri"
 _JSON = "specvm.json"
 _REPORTED = "specvm.reported"
 _ERASE_LINE = "\r\x1b[K"
 
-domain_argument = click.argument("domain")
+domain_argument = click.argument("domain", shell_complete=complete_domain)
 
 SIZE = click.types.FuncParamType(parse_size)
 
@@ -25,6 +25,14 @@ SIZE = click.types.FuncParamType(parse_size)
 def duration(check: Callable[[float], float] = float) -> Callable[[str], float]:
     """The type of an option in seconds. `check` raises ValueError for one out of range."""
     return lambda text: check(parse_duration(text))
+
+
+deadline_option = click.option(
+    "--deadline",
+    type=duration(check_deadline),
+    metavar="DURATION",
+    help="Roll back if it is still undecided after this long: 30s, 1h30m.  [default: 10m]",
+)
 
 
 def _remember(key: str) -> Callable[[click.Context, click.Parameter, object], None]:
@@ -43,7 +51,7 @@ def add_common_options(command: click.Command) -> None:
             metavar="URI",
             help="The libvirt host, such as qemu+ssh://host/system.  [default: as for virsh]",
             expose_value=False,
-            callback=_remember(_URI),
+            callback=_remember(URI_KEY),
         ),
         click.Option(
             ["--json"],
@@ -59,7 +67,7 @@ def add_common_options(command: click.Command) -> None:
 
 
 def libvirt_uri() -> str | None:
-    return click.get_current_context().meta.get(_URI)
+    return click.get_current_context().meta.get(URI_KEY)
 
 
 def open_vm(domain: str) -> VM:
@@ -90,6 +98,14 @@ def report_done() -> None:
     """Under --json, a verb without a result still prints an object."""
     if _REPORTED not in click.get_current_context().meta:
         report({})
+
+
+def say(message: str) -> None:
+    """One line on standard error. A guest may have supplied part of it."""
+    line = " ".join(message.splitlines())
+    click.echo(
+        "specvm: " + "".join(c if c.isprintable() else repr(c)[1:-1] for c in line), err=True
+    )
 
 
 def show_progress(text: str) -> None:

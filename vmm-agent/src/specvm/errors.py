@@ -32,3 +32,7 @@ class SupersededError(Error):
 
 class DomainError(Error):
     """A libvirt domain cannot be changed as asked, or libvirt refused."""
+
+
+class GuestError(Error):
+    """The guest's agent cannot be used, or a command's fate is unknown. Nothing was repeated."""

@@ -11,6 +11,11 @@ _STATE_NOTES = {
     "deposed": ", the standby has taken over",
     "unconfirmed": ", the other side may be running; the guest waits for 'specvm unprotect'",
 }
+_AGENT_NOTES = {
+    "absent": "is absent: output is held until specvm-agent runs in the guest",
+    "late": "does not answer: output is held until it does",
+    "failed": "has failed: a mount has lost writes, so reset the guest",
+}
 
 
 def format_status(status: Status) -> str:
@@ -36,9 +41,14 @@ def _rows(status: Status) -> Iterator[tuple[str, str]]:
     yield "rollbacks", _timing(status.rollback)
     yield "memory", format_size(status.memory.private_bytes + status.memory.layer_bytes) + " extra"
     yield "xsync", "on" if status.xsync else "off"
+    if (mounts := status.mounts) and mounts.count:
+        agent = _AGENT_NOTES.get(mounts.agent, mounts.agent)
+        yield "mounts", f"{mounts.count} xsync, agent {agent}"
     if journal := status.journal:
         used, size = format_size(journal.used), format_size(journal.size)
         yield "journal", f"{journal.path}, {used} of {size} used"
+        if journal.error:
+            yield "storage", journal.error
     yield from _replication_rows(status.replication)
 
 

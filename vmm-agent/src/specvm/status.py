@@ -61,9 +61,24 @@ class Memory:
 
 @dataclass(frozen=True)
 class Journal:
+    """`error` tells why the VM waits for storage. The counters run from the start of QEMU."""
+
     path: str
     size: int
     used: int
+    syncs: int = 0
+    guest_flushes: int = 0
+    early_flushes: int = 0
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Mounts:
+    """The guest's xsync mounts. Output that depends on them waits unless `agent` is "running"."""
+
+    count: int
+    agent: str
+    syncs: int
 
 
 @dataclass(frozen=True)
@@ -118,11 +133,12 @@ class Status:
     memory: Memory
     journal: Journal | None
     replication: Replication
+    mounts: Mounts | None = None
 
 
 def parse_status(info: Mapping[str, Any]) -> Status:
     memory = info["memory"]
-    journal = info.get("journal")
+    journal, mounts = info.get("journal"), info.get("mounts")
     return Status(
         xsync=info["xsync"],
         rollback_enabled=info["rollback-enabled"],
@@ -139,7 +155,8 @@ def parse_status(info: Mapping[str, Any]) -> Status:
         rollback=_parse_timing(info["rollback"]),
         resets=info["resets"],
         memory=Memory(memory["copy-on-write"], memory["private-bytes"], memory["layer-bytes"]),
-        journal=Journal(journal["path"], journal["size"], journal["used"]) if journal else None,
+        mounts=Mounts(mounts["count"], mounts["agent"], mounts["syncs"]) if mounts else None,
+        journal=_parse_journal(journal) if journal else None,
         replication=parse_replication(info.get("replication", {"state": "off"})),
     )
 
@@ -158,6 +175,19 @@ def parse_replication(info: Mapping[str, Any]) -> Replication:
         sync=SyncProgress(sync["remaining"], sync["total"]) if sync else None,
         counters=_parse_counters(counters) if counters else None,
         error=info.get("error"),
+    )
+
+
+def _parse_journal(info: Mapping[str, Any]) -> Journal:
+    error = info.get("error")
+    return Journal(
+        path=info["path"],
+        size=info["size"],
+        used=info["used"],
+        syncs=info["syncs"],
+        guest_flushes=info["guest-flushes"],
+        early_flushes=info["early-flushes"],
+        error=error and f"cannot {error['operation']} {error['file']}: {error['reason']}",
     )
 
 

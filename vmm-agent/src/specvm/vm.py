@@ -2,13 +2,15 @@
 """A running VM and its speculations."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, Self
 
 from specvm import failover, replication
 from specvm.arbiter import open_arbiter
 from specvm.errors import Error
+from specvm.guest.command import Command, Completed, Listener, check_command, find_port
 from specvm.monitor import Event, Monitor, SocketMonitor
 from specvm.status import Status, SyncProgress, parse_status
 from specvm.supervisor import Supervisor
@@ -51,6 +53,11 @@ class VM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    @property
+    def name(self) -> str:
+        """The domain's name or the socket's path, as given."""
+        return self._monitor.name
 
     def close(self) -> None:
         """Disconnect. Open speculations stay open until their deadlines."""
@@ -98,6 +105,30 @@ class VM:
                 attempt.commit()
         finally:
             self._undecided.discard(attempt.id)
+
+    def run(
+        self,
+        command: Sequence[str],
+        *,
+        input: bytes | None = None,
+        timeout: float | None = None,
+        cancel: threading.Event | None = None,
+        on_stdout: Listener | None = None,
+        on_stderr: Listener | None = None,
+    ) -> Completed:
+        """Run a command in the guest through qemu-guest-agent, at most once.
+
+        In a `speculate` block it runs inside that speculation or not at all. The listeners
+        get its output as it comes. A rollback, `timeout` and `cancel` raise `GuestError`;
+        only the first of these ends the command.
+        """
+        check_command(command, input)
+        call = Command(self._monitor, self._undecided, timeout, cancel, on_stdout, on_stderr)
+        return call.run(command, input)
+
+    def check_agent(self) -> None:
+        """Raise `GuestError` unless `run` could be used inside a speculation."""
+        find_port(self._monitor, speculating=True)
 
     def standby(
         self, uri: str, *, tls_creds: str | None = None, tls_authz: str | None = None

@@ -1,0 +1,63 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Guests with qemu-guest-agent, in which a command's every run shows outside."""
+
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from lab.devices import Nic, Serial
+from lab.host import wait_for
+from lab.libvirt_guest import AGENT_CHANNEL, define_guest
+from lab.machine import Machine
+from lab.qemu_ga import QemuGa, files_that_start_qemu_ga, qemu_ga_files
+from lab.service import Service
+from lab.vm import LabVM, boot
+
+# No rollback takes this back: the channel is allowed.
+WITNESS = "echo ran >/dev/port2"
+
+
+def has_agent(vm):
+    ports = vm.qmp("query-chardev")
+    return any(each["frontend-open"] for each in ports if each["label"] == "qga")
+
+
+@dataclass
+class Commanded:
+    vm: LabVM
+    service: Service
+
+    def runs(self):
+        """How often WITNESS has run since the last call."""
+        self.vm.agent.run("echo end >/dev/port2")
+        return len(list(iter(self.vm.channel("witness").receive, "end")))
+
+    def has(self, path):
+        return self.vm.agent.run(f"test -e {path} && echo yes; true") == "yes"
+
+    def wait_file(self, path):
+        wait_for(lambda: self.has(path), f"{path} in the guest")
+
+
+@contextmanager
+def commanded_guest(allowed=True, qemu=None):
+    machine = Machine(
+        devices=[Nic("net"), Serial("witness", "virtio"), QemuGa()],
+        files=qemu_ga_files(),
+        speculation={"allow": ["agent", "witness", *(["qga"] if allowed else [])]},
+    )
+    with boot(machine, qemu=qemu) as vm:
+        wait_for(lambda: has_agent(vm), "qemu-guest-agent")
+        yield Commanded(vm, Service(vm, "net"))
+
+
+@contextmanager
+def commanded_domain(host, name):
+    guest = define_guest(host, name, files=files_that_start_qemu_ga())
+    try:
+        host.specvm("enable", name, "--allow", AGENT_CHANNEL, "--journal-size", "32M")
+        guest.start()
+        ping = ("virsh", "qemu-agent-command", name, '{"execute": "guest-ping"}')
+        wait_for(lambda: not host.attempt(*ping).returncode, "qemu-guest-agent")
+        yield guest
+    finally:
+        guest.remove()

@@ -1,0 +1,186 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""`specvm try`: run a command in the guest, then keep or undo all that happened."""
+
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
+
+import click
+
+from specvm.cli_common import deadline_option, domain_argument, open_vm, report, say, wants_json
+from specvm.errors import CommandError, Error, GuestError
+from specvm.guest.command import MOST_INPUT, Completed, Listener, check_command
+from specvm.units import format_duration
+from specvm.vm import VM, Speculation
+
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class _Interruption(threading.Event):
+    """A signal only sets this, so that it never cuts off a request: the rollback must follow."""
+
+    signal = 0
+    at_prompt = False
+
+    def handle(self, number: int, _: object) -> None:
+        self.signal = number
+        self.set()
+        if self.at_prompt:
+            raise click.Abort
+
+
+@contextmanager
+def _deferred_signals() -> Iterator[_Interruption]:
+    interruption = _Interruption()
+    before = {number: signal.getsignal(number) for number in _ENDING_SIGNALS}
+    for number, handler in before.items():
+        if handler != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, interruption.handle)
+    try:
+        yield interruption
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _copy_to(stream: BinaryIO) -> Listener | None:
+    def write(data: bytes) -> None:
+        stream.write(data)
+        stream.flush()
+
+    return None if wants_json() else write
+
+
+def _exit_status(done: Completed) -> int:
+    """As a shell would give it. A Windows status can be 0 modulo 256."""
+    code = 128 - done.returncode if done.returncode < 0 else done.returncode
+    return min(code, 255)
+
+
+def _operator_agrees(vm: VM, attempt: Speculation, ending: str, stop: _Interruption) -> bool:
+    left = next((each.time_left for each in vm.status().open if each.id == attempt.id), 0)
+    question = f"specvm: {ending}. Commit? It rolls back in {format_duration(left)}. [y/N] "
+    try:
+        stop.at_prompt = True
+        while not stop.is_set():
+            click.echo(question, nl=False, err=True)
+            answer = sys.stdin.buffer.readline().strip().lower()
+            if not sys.stdin.isatty():
+                click.echo(err=True)
+            if answer in (b"y", b"yes", b"n", b"no", b""):
+                return answer.startswith(b"y")
+    except click.Abort:
+        click.echo(err=True)
+    finally:
+        stop.at_prompt = False
+    return False
+
+
+def _roll_back(attempt: Speculation, vm: VM, rollbacks: int) -> str:
+    """The speculation may have ended without us."""
+    try:
+        attempt.fail()
+    except CommandError:
+        now = vm.status()
+        if any(each.id == attempt.id for each in now.open):
+            raise
+        if now.rollback.count == rollbacks:
+            raise Error(
+                f"{vm.name}: speculation {attempt.id} was committed by someone else, "
+                "and cannot be rolled back. See what the command has done."
+            ) from None
+    return "rolled back"
+
+
+def _commit(attempt: Speculation, vm: VM) -> str:
+    try:
+        attempt.commit()
+    except CommandError:
+        raise Error(
+            f"{vm.name}: too late to commit speculation {attempt.id}: its deadline has passed, "
+            "or someone else has decided it. Give a later --deadline."
+        ) from None
+    if earlier := [each.id for each in vm.status().open if each.id < attempt.id]:
+        return f"committed, but held until speculation {earlier[0]} commits too"
+    return "committed"
+
+
+def _report(vm: VM, attempt: Speculation, done: Completed, committed: bool, summary: str) -> None:
+    if not wants_json():
+        say(f"{vm.name}: {summary}")
+    report(
+        {
+            "id": attempt.id,
+            "committed": committed,
+            "returncode": done.returncode,
+            "stdout": done.stdout.decode(errors="replace"),
+            "stderr": done.stderr.decode(errors="replace"),
+            "truncated": done.truncated,
+        }
+    )
+
+
+@click.command("try")
+@domain_argument
+@click.argument("command", nargs=-1, required=True, metavar="-- COMMAND [ARGUMENT]...")
+@click.option("--ask", is_flag=True, help="Ask whether to commit, however the command ends.")
+@click.option("--dry-run", is_flag=True, help="Roll back, however the command ends.")
+@click.option("--stdin", is_flag=True, help="Give the command our standard input, up to 1 MiB.")
+@deadline_option
+def try_command(
+    domain: str,
+    command: tuple[str, ...],
+    ask: bool,
+    dry_run: bool,
+    stdin: bool,
+    deadline: float | None,
+) -> None:
+    """Run COMMAND in the guest; commit if it succeeds, else roll back.
+
+    It runs once, as root, through qemu-guest-agent, while all other output of the VM
+    is held. The exit status is 0 after a commit, and else the command's; or 1 if you
+    declined a command that succeeded.
+    """
+    context = click.get_current_context()
+    if ask and (dry_run or stdin):
+        raise click.UsageError("--ask goes with neither --dry-run nor --stdin", context)
+    input = sys.stdin.buffer.read(MOST_INPUT + 1) if stdin else None
+    try:
+        check_command(command, input)
+    except ValueError as error:
+        raise click.UsageError(str(error), context) from None
+
+    with open_vm(domain) as vm:
+        vm.check_agent()
+        rollbacks = vm.status().rollback.count
+        with _deferred_signals() as stop, vm.speculate(deadline=deadline) as attempt:
+            try:
+                done = vm.run(
+                    command,
+                    input=input,
+                    cancel=stop,
+                    on_stdout=_copy_to(sys.stdout.buffer),
+                    on_stderr=_copy_to(sys.stderr.buffer),
+                )
+            except GuestError as error:
+                outcome = _roll_back(attempt, vm, rollbacks)
+                if stop.is_set():
+                    say(f"{vm.name}: interrupted; {outcome}")
+                    context.exit(128 + stop.signal)
+                raise GuestError(f"{error} Nothing was kept.") from None
+
+            status = _exit_status(done)
+            ending = f"the command exited with {status}"
+            keep = _operator_agrees(vm, attempt, ending, stop) if ask else not (status or dry_run)
+            keep &= not stop.is_set()
+            outcome = _commit(attempt, vm) if keep else _roll_back(attempt, vm, rollbacks)
+
+            _report(vm, attempt, done, keep, f"{ending}; {outcome}")
+            if not keep:
+                context.exit(128 + stop.signal if stop.is_set() else status or int(ask))
+
+
+COMMANDS = (try_command,)
