@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal, Protocol
 
 from lab.host import run
+from lab.kernel import DEFAULT_SERIES
 from lab.lines import Frames, Lines
 from lab.tap import open_tap
 
@@ -29,6 +30,8 @@ class Wiring:
     environment: dict[str, str] = field(default_factory=dict)  # added to QEMU's
     launcher: Sequence[str] = ()  # a command that becomes QEMU
     nics: int = 0
+    files: dict[str, Path] = field(default_factory=dict)  # for the small guest
+    kernel_series: str = DEFAULT_SERIES
 
     def close(self) -> None:
         for channel in self.channels.values():

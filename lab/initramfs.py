@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from lab import kernel as kernel_module
 from lab.cache import cached
 from lab.host import run
-from lab.kernel import kernel
+from lab.kernel import DEFAULT_SERIES, kernel
 from lab.packages import unpacked
 
 _GUEST = Path(__file__).parent / "guest"
@@ -28,7 +28,11 @@ def agent_binary() -> Path:
     return cached("agent", [*_CFLAGS, *sorted(_GUEST.glob("*.[ch]"))], compile_agent) / "agent"
 
 
-def initramfs(modules: Sequence[str] = (), files: Mapping[str, Path] | None = None) -> Path:
+def initramfs(
+    modules: Sequence[str] = (),
+    files: Mapping[str, Path] | None = None,
+    series: str = DEFAULT_SERIES,
+) -> Path:
     """An archive that loads `modules` in order and starts the agent.
 
     `files` maps further paths in the guest to files on the host. The archive is not
@@ -46,14 +50,14 @@ def initramfs(modules: Sequence[str] = (), files: Mapping[str, Path] | None = No
                 yield f"bin/{applet}", stat.S_IFLNK | 0o777, b"busybox"
         for name, path in content.items():
             yield name, stat.S_IFREG | 0o755, path.read_bytes()
-        for index, (name, module) in enumerate(kernel().load_order(modules).items()):
+        for index, (name, module) in enumerate(kernel(series).load_order(modules).items()):
             yield f"modules/{index:02}-{name}.ko", stat.S_IFREG | 0o644, module
 
     def write(folder: Path) -> None:
         (folder / "initramfs").write_bytes(b"".join(_cpio(_with_folders(entries()))))
 
     recipe = [Path(__file__), Path(kernel_module.__file__)]
-    names = [kernel().release, " ".join(modules), *content]
+    names = [kernel(series).release, " ".join(modules), *content]
     return cached("initramfs", [*recipe, *names, *content.values()], write) / "initramfs"
 
 

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""The guests' kernel: Debian's stock Linux 6.12, and its modules."""
+"""The guests' kernels: Debian's stock Linux, by default 6.12, and its modules."""
 
 import functools
 import lzma
@@ -12,7 +12,9 @@ from pathlib import Path
 from lab.host import LabError
 from lab.packages import package_fields, unpacked
 
-# Debian 12 has 6.12 beside its own kernel; in Debian 13 it is the default.
+DEFAULT_SERIES = "6.12"
+
+# Debian 12 has 6.12 beside its own 6.1; in Debian 13 it is the default.
 _METAPACKAGES = ("linux-image-6.12-amd64", "linux-image-amd64")
 _SIGNATURE_END = b"~Module signature appended~\n"
 
@@ -47,15 +49,26 @@ class Kernel:
 
 
 @functools.cache
-def kernel() -> Kernel:
-    for metapackage in _METAPACKAGES:
-        if depends := package_fields(metapackage).get("Depends"):
-            root = unpacked(depends.split()[0])
-            (image,) = root.glob("boot/vmlinuz-*")
-            release = image.name.removeprefix("vmlinuz-")
-            modules = (root / prefix / "modules" / release for prefix in ("usr/lib", "lib"))
-            return Kernel(release, image, next(path for path in modules if path.exists()))
-    raise LabError(f"apt knows neither {' nor '.join(_METAPACKAGES)}. Run 'apt-get update'.")
+def _packages() -> dict[str, str]:
+    depends = filter(None, (package_fields(name).get("Depends") for name in _METAPACKAGES))
+    names = [each.split()[0] for each in depends]
+    return {".".join(name.removeprefix("linux-image-").split(".")[:2]): name for name in names}
+
+
+def available_series() -> list[str]:
+    """Those that the host's Debian has, such as "6.12" and "6.1"."""
+    return list(_packages())
+
+
+@functools.cache
+def kernel(series: str = DEFAULT_SERIES) -> Kernel:
+    if series not in _packages():
+        raise LabError(f"apt knows no Linux {series}. Run 'apt-get update'.")
+    root = unpacked(_packages()[series])
+    (image,) = root.glob("boot/vmlinuz-*")
+    release = image.name.removeprefix("vmlinuz-")
+    modules = (root / prefix / "modules" / release for prefix in ("usr/lib", "lib"))
+    return Kernel(release, image, next(path for path in modules if path.exists()))
 
 
 def _module_name(file_name: str) -> str:

@@ -11,7 +11,7 @@ from typing import Literal
 
 from lab.devices import Device, Wiring, escape
 from lab.initramfs import initramfs
-from lab.kernel import kernel
+from lab.kernel import DEFAULT_SERIES, kernel
 from lab.packages import unpacked
 
 # Leaves out what is slow under emulation, and traffic that nobody asked for.
@@ -54,11 +54,12 @@ class Machine:
     modules: Sequence[str] = ()  # beside the drivers of the devices
     files: Mapping[str, Path] = field(default_factory=dict)  # to add to the initramfs
     initrd: Path | None = None  # in place of the small guest
+    kernel_series: str = DEFAULT_SERIES
     kernel_args: str = ""
 
     def wire(self, folder: Path) -> Wiring:
         """Prepare a start of this machine, with its sockets and logs in `folder`."""
-        wiring = Wiring(folder)
+        wiring = Wiring(folder, kernel_series=self.kernel_series)
         wiring.args += ["-nodefaults", "-no-user-config", "-display", "none"]
         interleave = self.interleave and self.accelerator == "tcg"
         accelerator = "tcg,thread=single" if interleave else self.accelerator
@@ -74,8 +75,12 @@ class Machine:
             device.plug(wiring)
 
         modules = list(dict.fromkeys([*wiring.modules, *self.modules]))
-        wiring.args += ["-kernel", str(kernel().image)]
-        wiring.args += ["-initrd", str(self.initrd or initramfs(modules, self.files))]
+        wiring.args += ["-kernel", str(kernel(self.kernel_series).image)]
+        files = {**wiring.files, **self.files}
+        wiring.args += [
+            "-initrd",
+            str(self.initrd or initramfs(modules, files, self.kernel_series)),
+        ]
         kernel_args = f"{KERNEL_ARGS} {self.kernel_args}"
         if accelerator == "tcg" and self.cpus > 1:
             kernel_args += " maxcpus=1"
