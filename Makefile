@@ -8,7 +8,7 @@ PYTHON = build/venv/bin/python3
 PYTEST = $(PYTHON) -m pytest
 WORKERS = -n 2 --dist worksteal
 
-.PHONY: all demo test test-quick test-long test-core lint bench clean setup lab
+.PHONY: all demo test test-quick test-long test-core lint bench install uninstall deb wheel clean setup lab
 .NOTPARALLEL:
 
 all: setup
@@ -37,6 +37,19 @@ lint: all
 bench: lab
 	@scripts/install-packages.sh bench
 	@$(PYTHON) -m benchmarks $(B) $(ARGS)
+
+# Under sudo, what the user has built is installed as it is: root has another cache.
+install: $(if $(and $(SUDO_USER),$(wildcard build/bin/specvm-qemu)),,all)
+	@$(PYTHON) -B packaging/install.py
+
+uninstall:
+	@packaging/uninstall.sh
+
+deb: all
+	@packaging/build-deb.sh
+
+wheel: setup
+	@$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir build/dist ./vmm-agent
 
 clean:
 	rm -rf build
