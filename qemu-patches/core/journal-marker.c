@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "journal-file.h"
@@ -84,7 +85,7 @@ JournalMarker *journal_marker_read(const char *image, GError **error)
                     g_strerror(-length));
         return NULL;
     }
-    /* One whose writing was cut short: its session has no record yet. */
+    /* Emptied, or its writing was cut short: its session has no record. */
     if (!text[0]) {
         return NULL;
     }
@@ -118,6 +119,14 @@ static int marker_store(const char *path, const char *text, size_t length)
     return result;
 }
 
+/* Under libvirt the folder is often closed to us, and another made the file. */
+static int marker_sync_folder(const char *path)
+{
+    int result = journal_sync_directory_of(path);
+
+    return result == -EACCES ? 0 : result;
+}
+
 int journal_marker_write(const char *image, const JournalMarker *marker)
 {
     g_autofree char *path = journal_marker_path(image);
@@ -135,15 +144,32 @@ int journal_marker_write(const char *image, const JournalMarker *marker)
     text = g_key_file_to_data(keys, &length, NULL);
 
     result = marker_store(path, text, length);
-    return result < 0 ? result : journal_sync_directory_of(path);
+    return result < 0 ? result : marker_sync_folder(path);
+}
+
+bool journal_marker_is_possible(const char *image)
+{
+    g_autofree char *path = journal_marker_path(image);
+    g_autofree char *folder = g_path_get_dirname(path);
+
+    return !access(folder, W_OK) || !access(path, F_OK);
 }
 
 int journal_marker_remove(const char *image)
 {
     g_autofree char *path = journal_marker_path(image);
+    struct stat status;
 
-    if (unlink(path) && errno != ENOENT) {
-        return -errno;
+    if (lstat(path, &status)) {
+        return errno == ENOENT ? marker_sync_folder(path) : -errno;
     }
-    return journal_sync_directory_of(path);
+    /* Its owner may be a QEMU that could not create it again. */
+    if (geteuid() == 0 && status.st_uid != 0) {
+        return marker_store(path, "", 0);
+    }
+    if (unlink(path)) {
+        return errno == EACCES || errno == EPERM ? marker_store(path, "", 0)
+                                                 : -errno;
+    }
+    return marker_sync_folder(path);
 }

@@ -23,7 +23,13 @@ JournalMarker *journal_marker_read(const char *image, GError **error);
 void journal_marker_free(JournalMarker *marker);
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(JournalMarker, journal_marker_free)
 
-/* Both are durable on return, and return 0 or a negative errno. */
+/* Whether @image has a marker, be it empty, or its folder can take one. */
+bool journal_marker_is_possible(const char *image);
+
+/*
+ * Both are durable on return, and return 0 or a negative errno.  A marker that
+ * cannot be removed, or that root finds to be another user's, is emptied.
+ */
 int journal_marker_write(const char *image, const JournalMarker *marker);
 int journal_marker_remove(const char *image);
 

@@ -13,8 +13,10 @@
 #include "block/block-io.h"
 #include "block/block_int.h"
 #include "migration/misc.h"
+#include "migration/vmstate.h"
 #include "qapi/error.h"
 #include "qapi/qapi-commands-block-export.h"
+#include "qapi/qapi-commands-speculation-disk.h"
 #include "qemu/error-report.h"
 #include "qemu/job.h"
 #include "qemu/timer.h"
@@ -32,6 +34,8 @@
 #include "speculation/disk/recovery.h"
 #include "speculation/disk/report.h"
 #include "speculation/disk/session.h"
+#include "speculation/hooks.h"
+#include "speculation/qmp.h"
 #include "speculation/source.h"
 #include "system/block-backend.h"
 #include "system/runstate.h"
@@ -46,6 +50,7 @@ static GArray *open_ids;    /* uint64_t: the open speculations, oldest first */
 static bool recovered;      /* at start-up */
 static bool started;        /* from the end of start-up until shutdown */
 static bool disk_unplugged; /* and still in the session */
+static bool disabled;       /* by speculation-disable, for good */
 
 static GPtrArray *held; /* the disks, while replication keeps the session */
 
@@ -222,7 +227,7 @@ static bool disk_resume(bool standby, const char **obstacle, Error **errp)
     g_autoptr(GPtrArray) backends = NULL;
 
     *obstacle = NULL;
-    if (session_journal() || !started) {
+    if (session_journal() || !started || disabled) {
         return true;
     }
     backends = disks_list();
@@ -294,6 +299,22 @@ static void disk_vm_state_changed(void *opaque, bool running, RunState state)
     }
 }
 
+/* A VM that arrived and then found no place for its journal could only wait. */
+static bool disk_check_journal_place(Error **errp)
+{
+    g_autofree char *folder = g_path_get_dirname(journal_path);
+
+    if (access(journal_path, R_OK | W_OK) &&
+        (errno != ENOENT || access(folder, W_OK))) {
+        error_setg(errp,
+                   "journal '%s' cannot be written: %s. Create its folder for "
+                   "QEMU's user, or run 'specvm enable' on this host",
+                   journal_path, strerror(errno));
+        return false;
+    }
+    return true;
+}
+
 static void disk_machine_done(Notifier *notifier, void *unused)
 {
     const char *obstacle;
@@ -301,6 +322,9 @@ static void disk_machine_done(Notifier *notifier, void *unused)
     disk_recover_at_start(&error_fatal);
     started = true;
     disk_resume(false, &obstacle, &error_fatal);
+    if (obstacle && journal_path) {
+        disk_check_journal_place(&error_fatal);
+    }
 }
 
 /* Hooks */
@@ -365,6 +389,35 @@ void spec_disk_detaching(BlockBackend *blk)
     }
 }
 
+void qmp_speculation_disable(Error **errp)
+{
+    if (spec_qmp_check_object(errp) &&
+        speculation_check_fixed("disable speculation", errp) &&
+        spec_disk_suspend("disabling speculation", errp)) {
+        disabled = true;
+    }
+}
+
+static bool disk_is_disabled(void *opaque)
+{
+    return disabled;
+}
+
+static int disk_load_disabled(void *opaque, int version_id)
+{
+    disabled = true;
+    return 0;
+}
+
+/* A saved VM comes back on its old command line, and must not journal again. */
+static const VMStateDescription vmstate_disabled = {
+    .name = "speculation/disabled",
+    .version_id = 1,
+    .needed = disk_is_disabled,
+    .post_load = disk_load_disabled,
+    .fields = (const VMStateField[]){ VMSTATE_END_OF_LIST() },
+};
+
 /* The disk source */
 
 static uint64_t disk_current(void)
@@ -396,6 +449,7 @@ void spec_disk_init(void)
     park_set_haste(HASTE_XSYNC, spec_config->xsync);
     spec_source_register(MARK_DISK, &source);
     commands_init();
+    vmstate_register(NULL, 0, &vmstate_disabled, NULL);
     qemu_add_machine_init_done_notifier(&machine_done);
     qemu_add_vm_change_state_handler(disk_vm_state_changed, NULL);
 }
@@ -406,6 +460,11 @@ static bool disk_require_session(bool standby, const char *purpose,
 {
     const char *obstacle;
 
+    if (disabled) {
+        error_setg(errp, "Speculation has been disabled until QEMU exits. "
+                         "Enable it, then shut the VM down and start it");
+        return false;
+    }
     if (!disk_resume(standby, &obstacle, errp)) {
         return false;
     }

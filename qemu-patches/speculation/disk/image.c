@@ -6,6 +6,7 @@
 #include "block/block_int.h"
 #include "qapi/error.h"
 #include "qemu/cutils.h"
+#include "speculation/config.h"
 #include "speculation/core/journal-file.h"
 #include "speculation/core/journal-marker.h"
 #include "speculation/disk/image.h"
@@ -59,6 +60,8 @@ Image *image_new(BlockDriverState *bs)
     } else {
         image->path = image_file_path(leaf);
         image->kind = image->path ? JOURNAL_DISK_FILE : JOURNAL_DISK_ADDRESS;
+        image->unmarked = image->path && spec_config->journal &&
+                          !journal_marker_is_possible(image->path);
     }
     if (!image->path) {
         image->path = g_strdup(leaf->filename);
@@ -130,10 +133,11 @@ char *image_location(const Image *image, const char *journal)
 void image_describe(const Image *image, const char *journal, GArray *disks)
 {
     JournalDisk disk = {
-        .kind = image->kind,
+        .kind = image->unmarked ? JOURNAL_DISK_ADDRESS : image->kind,
         .size = image->bs->total_sectors * BDRV_SECTOR_SIZE,
         .name = g_strdup(image->name),
-        .location = image_location(image, journal),
+        .location = image->unmarked ? g_strdup(image->path)
+                                    : image_location(image, journal),
     };
     BlockDriver *driver;
 

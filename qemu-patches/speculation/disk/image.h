@@ -10,6 +10,8 @@ typedef struct Image {
     JournalDiskKind kind;
     char *path; /* of a file, without symbolic links; otherwise an address */
     char *name; /* what the command line calls it; may be empty */
+    bool
+        unmarked; /* a file that can have no marker, and is known by its path */
 } Image;
 
 Image *image_new(BlockDriverState *bs);

@@ -43,6 +43,20 @@ static unsigned recovery_marked_disk(Recovery *r, const char *path)
                : r->count;
 }
 
+/* Whether @image is the file that @disk was, which had no marker. */
+static bool recovery_is_unmarked(const Image *image, const JournalDisk *disk)
+{
+    uint64_t stamp;
+
+    if (image->kind != JOURNAL_DISK_FILE ||
+        disk->kind != JOURNAL_DISK_ADDRESS ||
+        strcmp(disk->location, image->path)) {
+        return false;
+    }
+    stamp = journal_file_stamp(image->path);
+    return !stamp || !disk->stamp || stamp == disk->stamp;
+}
+
 /* Which of the journal's disks @image is, or r->count. */
 static unsigned recovery_identify(Recovery *r, const Image *image)
 {
@@ -63,8 +77,9 @@ static unsigned recovery_identify(Recovery *r, const Image *image)
     for (index = 0; index < r->count; index++) {
         const JournalDisk *disk = recovery_disk(r, index);
 
-        if (image->kind == JOURNAL_DISK_ADDRESS && disk->kind == image->kind &&
-            !strcmp(disk->location, location)) {
+        if ((image->kind == JOURNAL_DISK_ADDRESS && disk->kind == image->kind &&
+             !strcmp(disk->location, location)) ||
+            recovery_is_unmarked(image, disk)) {
             break;
         }
     }
@@ -280,7 +295,7 @@ static bool recovery_may_have_source(void)
         Image *image = images->pdata[i];
         g_autofree char *marker = journal_marker_path(image->path);
 
-        shared |= image->kind == JOURNAL_DISK_ADDRESS ||
+        shared |= image->kind == JOURNAL_DISK_ADDRESS || image->unmarked ||
                   g_file_test(marker, G_FILE_TEST_EXISTS);
     }
     return shared && runstate_check(RUN_STATE_INMIGRATE);

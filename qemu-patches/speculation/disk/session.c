@@ -187,10 +187,12 @@ static bool session_open_file(Session *s, const char *path, Error **errp)
         return report_journal_error(path, error, errp);
     }
     ret = journal_sync_directory_of(path);
-    if (ret < 0) {
+    /* In a folder that is closed to us, another made the file. */
+    if (ret < 0 && ret != -EACCES) {
         error_setg_errno(errp, -ret, "cannot flush the folder of '%s'", path);
+        return false;
     }
-    return ret >= 0;
+    return true;
 }
 
 static JournalScan *session_scan(Session *s, Error **errp)
@@ -266,6 +268,13 @@ static bool session_write_markers(Session *s, Error **errp)
         JournalMarker marker = { last_name, i, s->path };
         int ret;
 
+        if (disk->image->unmarked) {
+            warn_report_once("image '%s' gets no marker, since its folder is "
+                             "not writable. After a crash, only its path ties "
+                             "it to the journal",
+                             disk->image->path);
+            continue;
+        }
         if (disk->image->kind != JOURNAL_DISK_FILE) {
             continue;
         }
