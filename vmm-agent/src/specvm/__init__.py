@@ -4,6 +4,7 @@
 The names listed here are the whole public interface; see docs/python.md.
 """
 
+from specvm.domains import Change, Finding, check, disable, enable
 from specvm.errors import (
     ArbiterError,
     CommandError,
@@ -34,12 +35,14 @@ from specvm.vm import VM, Speculation, connect
 __all__ = [
     "VM",
     "ArbiterError",
+    "Change",
     "Channel",
     "CommandError",
     "Completed",
     "DomainError",
     "Error",
     "Event",
+    "Finding",
     "GuestError",
     "Journal",
     "Mark",
@@ -55,5 +58,8 @@ __all__ = [
     "SupersededError",
     "SyncProgress",
     "Timing",
+    "check",
     "connect",
+    "disable",
+    "enable",
 ]

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import click
 
-from specvm import host_cli, replication_cli, try_cli, watch_cli
+from specvm import domain_cli, host_cli, replication_cli, try_cli, watch_cli
 from specvm.cli_common import (
     add_common_options,
     deadline_option,
@@ -80,6 +80,7 @@ for command in (
     *watch_cli.COMMANDS,
     *host_cli.COMMANDS,
     journal,
+    *domain_cli.COMMANDS,
     *replication_cli.COMMANDS,
 ):
     cli.add_command(command)

@@ -1,0 +1,74 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""What the tests of libvirt domains share."""
+
+import secrets
+
+import pytest
+
+import specvm
+from lab.host import LabError
+from lab.libvirt_guest import AGENT_CHANNEL
+from lab.libvirt_host import EMULATOR
+
+
+def enable(guest, **options):
+    """As `specvm enable` from another machine, with the lab's agent allowed."""
+    options = {"allow": [AGENT_CHANNEL], "emulator": EMULATOR, "journal_size": 16 << 20} | options
+    return specvm.enable(guest.name, uri=guest.host.uri, **options)
+
+
+def settled_xml(guest):
+    """libvirt reorders the controllers that it has added when it next reads the XML."""
+    guest.host.virsh("define", "/dev/stdin", input=guest.xml())
+    return guest.xml()
+
+
+def edit(guest, old, new):
+    """As `virsh edit`."""
+    xml = guest.xml()
+    assert old in xml
+    guest.host.virsh("define", "/dev/stdin", input=xml.replace(old, new, 1))
+
+
+def complaint(call, *arguments, **options):
+    """What a command on a host said as it failed."""
+    with pytest.raises(LabError) as failed:
+        call(*arguments, **options)
+    return str(failed.value).partition("\n")[2].strip()
+
+
+def one_line_error(host, *words):
+    done = host.attempt("specvm", *words)
+    assert (done.returncode, done.stdout) == (1, "")
+    (line,) = done.stderr.splitlines()
+    assert line.startswith("specvm: ")
+    return line
+
+
+def write_disk(guest, device="vda"):
+    """Have the guest write and flush something new, and return that."""
+    text = secrets.token_hex(8)
+    guest.agent.run(f"echo {text} | dd of=/dev/{device} bs=4k conv=sync,fsync oflag=direct")
+    return text
+
+
+def read_disk(guest, device="vda"):
+    return guest.agent.run(f"dd if=/dev/{device} bs=4k count=1 iflag=direct 2>&- | head -c 16")
+
+
+def read_image(guest, image=None):
+    """What a stock tool finds where `write_disk` wrote."""
+    copy = f"{guest.agent_socket}.sector"
+    guest.host.run(
+        "qemu-img", "dd", "-U", "bs=512", "count=1", f"if={image or guest.image}", f"of={copy}"
+    )
+    return guest.host.path(copy).read_bytes()[:16].decode()
+
+
+def assert_rollback_works(guest):
+    kept = write_disk(guest)
+    with guest.connect() as vm, vm.speculate() as attempt:
+        undone = write_disk(guest)
+        assert read_disk(guest) == undone
+        attempt.fail()
+    assert read_disk(guest) == kept

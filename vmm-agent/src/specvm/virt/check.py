@@ -1,0 +1,65 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""What stands between a domain and speculation."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import libvirt
+
+from specvm.domains import Finding
+from specvm.errors import DomainError
+from specvm.virt import drain, files, journal_files
+from specvm.virt.document import Element, definition, parse
+from specvm.virt.settings import Settings, read_settings
+from specvm.virt.support import problems
+
+_LARGEST_XML = 10 << 20  # as libvirt's
+
+
+def check_domain(domain: libvirt.virDomain) -> list[Finding]:
+    root = definition(domain)
+    return [*_check_xml(root), *_check_files(domain, root)]
+
+
+def check_file(path: Path) -> list[Finding]:
+    try:
+        with path.open("rb") as file:
+            text = file.read(_LARGEST_XML + 1)
+    except OSError as error:
+        raise DomainError(f"{path}: {error.strerror}. Name a domain, or its XML file.") from None
+    if len(text) > _LARGEST_XML:
+        raise DomainError(f"{path} is larger than 10 MiB. Name a domain, or its XML file.")
+    root = parse(text, str(path))
+    if root.tag != "domain":
+        raise DomainError(f"{path} holds no <domain>. Use what 'virsh dumpxml' prints.")
+    return _check_xml(root)
+
+
+def _check_xml(root: Element) -> list[Finding]:
+    rollback = (read_settings(root) or Settings()).rollback
+    return [
+        Finding(each.device, each.reason, each.fix, not each.minor, each.mend is not None)
+        for each in problems(root, rollback)
+    ]
+
+
+def _check_files(domain: libvirt.virDomain, root: Element) -> Iterator[Finding]:
+    connection = domain.connect()
+    journal = journal_files.journal_path(connection, root)
+    if journal is None:
+        return
+    name = f"journal '{journal}'"
+    if journal_files.is_inherited(root):
+        yield Finding(name, "is another domain's", "Give this one its own", True, True)
+        return
+    folder = journal_files.own_folder(journal)
+    if folder and files.stat_file(connection, folder) is None:
+        yield Finding(name, "has lost its folder", "Create that", True, True)
+    if not domain.isActive() and drain.is_marked(connection, root):
+        reason = "is undrained after a crash, so the images are not whole"
+        fix = "Start the domain before a snapshot command or another tool touches them"
+        yield Finding(name, reason, fix, False, False)
+    for marker in journal_files.markers(connection, root):
+        if files.stat_file(connection, marker) is None:
+            reason = "is missing, and QEMU may not be able to create it"
+            yield Finding(f"marker '{marker}'", reason, "Create it, empty", False, True)

@@ -1,0 +1,207 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""What in a domain's XML cannot be gated or rolled back, and the fix for it.
+
+This only tells early, and in libvirt's terms. QEMU decides (admit.c), also at hotplug.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from lxml import etree
+
+from specvm.virt.document import Element, attribute, child, remove
+
+_PAST_GATE = "past the output gate"
+_UNKNOWN = "cannot be gated or rolled back"
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`mend` makes the fix, if that is harmless. The domain starts without one that is minor."""
+
+    device: str
+    reason: str
+    fix: str
+    mend: Callable[[], object] | None = None
+    minor: bool = False
+
+
+# Devices that are refused whatever their model.
+_REFUSED = {
+    "hostdev": ("is real hardware, which cannot be held or rolled back", "Use an emulated device"),
+    "filesystem": ("shares files with the host past the journal", "Use a disk"),
+    "tpm": ("keeps its state outside QEMU", "Remove the <tpm>"),
+    "vsock": (f"sends {_PAST_GATE}", "Use a virtio <channel>"),
+    "shmem": (f"shares memory {_PAST_GATE}", "Remove the <shmem>"),
+    "smartcard": (f"talks to a card {_PAST_GATE}", "Remove the <smartcard>"),
+    "iommu": (_UNKNOWN, "Remove the <iommu>"),
+    "memory": (_UNKNOWN, "Give the domain its RAM in <memory> alone"),
+    "crypto": (_UNKNOWN, "Remove the <crypto>"),
+    "pstore": (_UNKNOWN, "Remove the <pstore>"),
+}
+
+# For each kind of device: where the XML says which it is, and the supported values. The first
+# is the one to suggest, and a device that leaves the choice to libvirt passes.
+_UART_BACKENDS = "pty unix tcp udp file pipe null stdio vc spicevmc spiceport"
+_CHOICES = {
+    "disk": [
+        (".", "type", "file block network volume"),
+        (".", "device", "disk cdrom floppy"),
+        ("target", "bus", "virtio scsi sata ide fdc"),
+    ],
+    "interface": [
+        (".", "type", "bridge network direct ethernet user server client mcast udp null"),
+        ("model", "type", "virtio virtio-transitional virtio-non-transitional e1000 e1000e igb"),
+    ],
+    "serial": [
+        (".", "type", _UART_BACKENDS),
+        ("target", "type", "isa-serial pci-serial isa-debug"),
+    ],
+    "parallel": [(".", "type", _UART_BACKENDS)],
+    "channel": [(".", "type", _UART_BACKENDS), ("target", "type", "virtio")],
+    "console": [(".", "type", _UART_BACKENDS)],
+    "input": [(".", "bus", "usb ps2"), (".", "type", "tablet mouse keyboard")],
+    "graphics": [(".", "type", "spice vnc"), ("gl", "enable", "no")],
+    "video": [
+        ("model", "type", "vga virtio bochs none qxl"),
+        ("model", "blob", "off"),
+        ("model/acceleration", "accel3d", "no"),
+        ("driver", "name", "qemu"),
+    ],
+    "sound": [(".", "model", "ich9 ich6 ac97")],
+    "audio": [(".", "type", "spice none file")],
+    "watchdog": [(".", "model", "i6300esb itco")],
+    "controller": [(".", "type", "pci usb sata scsi ide fdc virtio-serial isa")],
+}
+_CONTROLLER_MODELS = {
+    "scsi": "virtio-scsi virtio-transitional virtio-non-transitional",
+    "usb": "qemu-xhci nec-xhci ehci ich9-ehci1 ich9-uhci1 ich9-uhci2 ich9-uhci3 piix3-uhci "
+    "piix4-uhci none",
+    "pci": "pcie-root-port pcie-root pci-root pci-bridge pcie-to-pci-bridge dmi-to-pci-bridge",
+}
+_TAP_INTERFACES = ("bridge", "network", "direct", "ethernet")
+
+
+def problems(root: Element, rollback: bool = True) -> list[Problem]:
+    found = [*_machine_problems(root), *_memory_problems(root, rollback)]
+    for device in root.findall("devices/*"):
+        found += _device_problems(root, device)
+    return found
+
+
+def _machine_problems(root: Element) -> Iterator[Problem]:
+    if (kind := root.get("type")) not in ("kvm", "qemu"):
+        yield Problem(f"domain type '{kind}'", "is not QEMU's", "Use type='kvm'")
+    if (arch := attribute(root, "os/type", "arch", "x86_64")) not in ("x86_64", "i686"):
+        yield Problem(f"architecture '{arch}'", "is not supported", "Use an x86-64 guest")
+    elif not (machine := attribute(root, "os/type", "machine", "pc")).startswith(("pc", "q35")):
+        yield Problem(f"machine '{machine}'", "is not supported", "Use machine='q35'")
+    if root.find("launchSecurity") is not None:
+        yield Problem("launchSecurity", "hides the guest's state from QEMU", "Remove it")
+    if root.find("genid") is None and root.find("features/acpi") is not None:
+        yield Problem(
+            "generation ID",
+            "is missing, so the guest would repeat its random numbers after a rollback",
+            "Add <genid/>",
+            lambda: root.insert(2, etree.Element("genid")),
+            minor=True,
+        )
+
+
+def _memory_problems(root: Element, rollback: bool) -> Iterator[Problem]:
+    shared = ("memoryBacking/access[@mode='shared']", "cpu/numa/cell[@memAccess='shared']")
+    if any(root.find(path) is not None for path in shared):
+        yield Problem("shared memory", f"can be read {_PAST_GATE}", "Use mode='private'")
+    for name, path in (
+        ("hugepages", "hugepages"),
+        ("locked", "locked"),
+        ("source 'file'", "source[@type='file']"),
+        ("source 'memfd'", "source[@type='memfd']"),
+    ):
+        if rollback and root.find(f"memoryBacking/{path}") is not None:
+            fix = "Remove it, or use --no-rollback"
+            yield Problem(f"memoryBacking {name}", "cannot be rolled back", fix)
+
+
+def _device_problems(root: Element, device: Element) -> Iterator[Problem]:
+    tag, name = str(device.tag), _name(device)
+    if tag in _REFUSED:
+        yield Problem(name, *_REFUSED[tag])
+        return
+    choices = _CHOICES.get(tag, [])
+    if tag == "controller" and (models := _CONTROLLER_MODELS.get(device.get("type", ""))):
+        choices = [(".", "model", models)]
+    for path, key, supported in choices:
+        value = attribute(device, path, key)
+        if value and value not in supported.split():
+            element = tag if path == "." else path.rpartition("/")[2]
+            what = f"{name}: {key if path == '.' else f'{element} {key}'} '{value}'"
+            yield Problem(what, _UNKNOWN, f"Use <{element} {key}='{supported.split()[0]}'/>")
+            return
+    yield from _special_problems(root, device, name)
+
+
+def _special_problems(root: Element, device: Element, name: str) -> Iterator[Problem]:
+    match device.tag:
+        case "redirdev":
+            reason = f"is USB redirection, which talks to real devices {_PAST_GATE}"
+            yield Problem(name, reason, "Remove the <redirdev>", partial(remove, device))
+        case "video" if attribute(device, "model", "type") == "qxl":
+            primary = root.find("devices/video/model[@primary='yes']/..")
+            is_primary = device is (root.find("devices/video") if primary is None else primary)
+            # Only virtio can be a further card.
+            model = "vga" if is_primary else "virtio"
+            fix, mend = f"Use <model type='{model}'/>", partial(_replace_qxl, device, model)
+            yield Problem(f"{name}: model 'qxl'", f"draws {_PAST_GATE}", fix, mend)
+        case "disk" if device.find("shareable") is not None and device.find("readonly") is None:
+            reason = "is shareable, but others would not see the writes in the journal"
+            yield Problem(name, reason, "Remove <shareable/>, or add <readonly/>")
+        case "interface" if device.find("teaming") is not None:
+            yield Problem(name, "lets the guest plug in another NIC", "Remove <teaming>")
+        case "interface" if _uses_vhost(device):
+            yield Problem(
+                f"{name}: vhost",
+                f"would send {_PAST_GATE}, so QEMU does without it",
+                "Use <driver name='qemu'/>",
+                lambda: child(device, "driver").set("name", "qemu"),
+                minor=not attribute(device, "driver", "name"),
+            )
+
+
+def _uses_vhost(interface: Element) -> bool:
+    """libvirt chooses it wherever it can."""
+    return (
+        interface.get("type") in _TAP_INTERFACES
+        and attribute(interface, "model", "type").startswith("virtio")
+        and attribute(interface, "driver", "name", "vhost") == "vhost"
+    )
+
+
+def _replace_qxl(video: Element, kind: str) -> None:
+    model = child(video, "model")
+    model.set("type", kind)
+    framebuffer = model.get("vgamem")
+    for key in ("ram", "vram", "vram64", "vgamem"):
+        if key in model.attrib:
+            del model.attrib[key]
+    if kind == "vga":
+        model.set("heads", "1")
+        model.set("vram", framebuffer or "16384")
+
+
+def _name(device: Element) -> str:
+    """As virsh's commands know it, or else by its number among several."""
+    if device.tag == "controller":
+        return f"{device.get('type')} controller {device.get('index', '0')}"
+    label = (
+        attribute(device, "mac", "address")
+        or attribute(device, "target", "dev")
+        or attribute(device, "target", "name")
+        or attribute(device, "target", "dir")
+    )
+    parent = device.getparent()
+    siblings = [] if parent is None else parent.findall(str(device.tag))
+    if not label and len(siblings) > 1:
+        label = str(siblings.index(device))
+    return f"{device.tag!s} {label}".rstrip()
