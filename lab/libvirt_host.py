@@ -50,7 +50,7 @@ class LibvirtHost:
         """Start the host with what its disk holds. Domains marked for autostart start too."""
         qemu = qemu_binary().resolve()
         namespaces = ["--mount", "--uts", "--pid", "--kill-child", "--mount-proc"]
-        script = [_SET_UP, self._folder, self.name, qemu.parent, str(QEMU_USER)]
+        script = map(str, (_SET_UP, self._folder, self.name, qemu.parent, QEMU_USER))
         self._init = subprocess.Popen(
             [*self.server.launcher, "unshare", *namespaces, "bash", *script],
             stdin=subprocess.PIPE,

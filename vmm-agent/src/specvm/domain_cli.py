@@ -9,6 +9,7 @@ from specvm import domains
 from specvm.cli_common import SIZE, domain_argument, libvirt_uri, report
 
 _NONE = "none"
+_PORT: Any = click.IntRange(1, 65535)
 
 _dry_run = click.option(
     "-n", "--dry-run", is_flag=True, help="Print the change to the XML, and change nothing."
@@ -23,7 +24,7 @@ def _names(_context: object, _option: object, given: tuple[str, ...]) -> list[st
 
 def _ports(context: click.Context, option: click.Option, given: tuple[str, ...]) -> object:
     names = _names(context, option, given)
-    return names and [click.IntRange(1, 65535).convert(each, option, context) for each in names]
+    return names and [_PORT(each, option, context) for each in names]
 
 
 @click.command()
