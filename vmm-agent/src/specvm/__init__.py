@@ -19,6 +19,7 @@ from specvm.guest.command import Completed
 from specvm.monitor import Event
 from specvm.status import (
     Channel,
+    Hints,
     Journal,
     Mark,
     Memory,
@@ -44,6 +45,7 @@ __all__ = [
     "Event",
     "Finding",
     "GuestError",
+    "Hints",
     "Journal",
     "Mark",
     "Memory",

@@ -9,7 +9,7 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from specvm.errors import Error
-from specvm.status import Journal, Replication, Status
+from specvm.status import Hints, Journal, Replication, Status
 from specvm.watch import Sample, Watcher
 
 # A name that ends in _total is a counter, and any other a gauge.
@@ -35,6 +35,11 @@ HELP = {
     "journal_syncs_total": "Syncs of the journal",
     "guest_flushes_total": "Flushes by the guest",
     "early_flushes_total": "Flushes that did not wait for storage",
+    "hints_active": "Whether the gate uses the guest's hints",
+    "early_packets_total": "Packets that a hint let out at once",
+    "early_bytes_total": "Their size",
+    "waited_packets_total": "Packets that were held although the guest gave hints",
+    "reset_connections_total": "Connections that ran ahead of a rollback or takeover",
     "replication_state": "1 for the present state",
     "epoch_age_seconds": "Time since the last epoch was acknowledged",
     "sync_remaining_bytes": "What the first sync has yet to send",
@@ -88,6 +93,14 @@ def _journal(journal: Journal) -> Iterator[_Point]:
     yield "early_flushes_total", {}, journal.early_flushes
 
 
+def _hints(hints: Hints) -> Iterator[_Point]:
+    yield "hints_active", {}, hints.state == "active"
+    yield "early_packets_total", {}, hints.early_packets
+    yield "early_bytes_total", {}, hints.early_bytes
+    yield "waited_packets_total", {}, hints.waited_packets
+    yield "reset_connections_total", {}, hints.reset_connections
+
+
 def _replication(now: Replication) -> Iterator[_Point]:
     for state in dict.fromkeys([*_STATES, now.state]):
         yield "replication_state", {"state": state}, state == now.state
@@ -111,6 +124,8 @@ def _points(sample: Sample) -> Iterator[_Point]:
         yield from _gate(status)
         if status.journal:
             yield from _journal(status.journal)
+        if status.hints:
+            yield from _hints(status.hints)
         yield from _replication(status.replication)
 
 

@@ -3,13 +3,17 @@
 
 from collections.abc import Iterator
 
-from specvm.status import Channel, Replication, Status, SyncProgress, Timing
+from specvm.status import Channel, Hints, Replication, Status, SyncProgress, Timing
 from specvm.units import format_duration, format_size
 
 _STATE_NOTES = {
     "lost": ", output is held until 'specvm unprotect'",
     "deposed": ", the standby has taken over",
     "unconfirmed": ", the other side may be running; the guest waits for 'specvm unprotect'",
+}
+_HINT_NOTES = {
+    "no-driver": "none, the guest has not loaded the specvm driver",
+    "no-tracker": "none, the guest's tracker does not run",
 }
 _AGENT_NOTES = {
     "absent": "is absent: output is held until specvm-agent runs in the guest",
@@ -41,6 +45,8 @@ def _rows(status: Status) -> Iterator[tuple[str, str]]:
     yield "rollbacks", _timing(status.rollback)
     yield "memory", format_size(status.memory.private_bytes + status.memory.layer_bytes) + " extra"
     yield "xsync", "on" if status.xsync else "off"
+    if status.hints:
+        yield "hints", _hints(status.hints)
     if (mounts := status.mounts) and mounts.count:
         agent = _AGENT_NOTES.get(mounts.agent, mounts.agent)
         yield "mounts", f"{mounts.count} xsync, agent {agent}"
@@ -76,6 +82,18 @@ def _replication_state(now: Replication) -> str:
 
 def format_progress(sync: SyncProgress) -> str:
     return f"{format_size(sync.remaining)} of {format_size(sync.total)} to go"
+
+
+def _hints(hints: Hints) -> str:
+    text = _HINT_NOTES.get(hints.state, hints.state)
+    if hints.state == "active" or hints.early_packets:
+        text += (
+            f", {hints.early_packets} packets ({format_size(hints.early_bytes)}) left early, "
+            f"{hints.waited_packets} waited"
+        )
+    if hints.reset_connections:
+        text += f", {hints.reset_connections} connections reset"
+    return text
 
 
 def _held(channel: Channel) -> str:

@@ -73,6 +73,18 @@ class Journal:
 
 
 @dataclass(frozen=True)
+class Hints:
+    """What the guest's hints have done. `state` is "active" while the gate uses them."""
+
+    state: str
+    early_packets: int
+    early_bytes: int
+    waited_packets: int
+    early_connections: int
+    reset_connections: int
+
+
+@dataclass(frozen=True)
 class Mounts:
     """The guest's xsync mounts. Output that depends on them waits unless `agent` is "running"."""
 
@@ -134,6 +146,7 @@ class Status:
     journal: Journal | None
     replication: Replication
     mounts: Mounts | None = None
+    hints: Hints | None = None
 
 
 def parse_status(info: Mapping[str, Any]) -> Status:
@@ -155,6 +168,7 @@ def parse_status(info: Mapping[str, Any]) -> Status:
         rollback=_parse_timing(info["rollback"]),
         resets=info["resets"],
         memory=Memory(memory["copy-on-write"], memory["private-bytes"], memory["layer-bytes"]),
+        hints=_parse_hints(info["hints"]) if "hints" in info else None,
         mounts=Mounts(mounts["count"], mounts["agent"], mounts["syncs"]) if mounts else None,
         journal=_parse_journal(journal) if journal else None,
         replication=parse_replication(info.get("replication", {"state": "off"})),
@@ -188,6 +202,17 @@ def _parse_journal(info: Mapping[str, Any]) -> Journal:
         guest_flushes=info["guest-flushes"],
         early_flushes=info["early-flushes"],
         error=error and f"cannot {error['operation']} {error['file']}: {error['reason']}",
+    )
+
+
+def _parse_hints(info: Mapping[str, Any]) -> Hints:
+    return Hints(
+        state=info["state"],
+        early_packets=info["early-packets"],
+        early_bytes=info["early-bytes"],
+        waited_packets=info["waited-packets"],
+        early_connections=info["early-connections"],
+        reset_connections=info["reset-connections"],
     )
 
 
