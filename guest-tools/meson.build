@@ -28,3 +28,5 @@ foreach folder : ['driver', 'include']
 endforeach
 
 subdir('agent')
+subdir('tracker')
+subdir('cli')

@@ -1,0 +1,10 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+
+executable(
+  'specvm-guest',
+  'main.c',
+  include_directories: guest_includes,
+  dependencies: [tracker, mount_list],
+  install: true,
+)
+install_man('specvm-guest.8')
