@@ -8,7 +8,7 @@ PYTHON = build/venv/bin/python3
 PYTEST = $(PYTHON) -m pytest
 WORKERS = -n 2 --dist worksteal
 
-.PHONY: all demo test test-quick test-long test-core lint bench install uninstall deb wheel clean setup lab
+.PHONY: all demo test test-quick test-long test-core lint bench install uninstall deb guest-deb wheel clean setup lab
 .NOTPARALLEL:
 
 all: setup
@@ -48,6 +48,10 @@ uninstall:
 deb: all
 	@packaging/build-deb.sh
 
+guest-deb:
+	@scripts/install-packages.sh guest
+	@scripts/build-guest-deb.sh
+
 wheel: setup
 	@$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir build/dist ./vmm-agent
 
@@ -61,3 +65,4 @@ setup:
 
 lab: all
 	@scripts/install-packages.sh lab
+	@scripts/install-packages.sh guest

@@ -17,13 +17,14 @@ libbpf = dependency('libbpf', version: '>=1.1')
 libmount = dependency('mount')
 systemd_unit_dir = get_option('prefix') / 'lib/systemd/system'
 
+# dh_dkms adds dkms.conf.
 dkms_dir = get_option('prefix') / 'src/specvm-' + meson.project_version()
 foreach folder : ['driver', 'include']
   install_subdir(
     folder,
     install_dir: dkms_dir,
     strip_directory: true,
-    exclude_files: ['.clang-format'],
+    exclude_files: ['.clang-format', 'dkms.conf'],
   )
 endforeach
 
