@@ -38,16 +38,23 @@ class Commanded:
         wait_for(lambda: self.has(path), f"{path} in the guest")
 
 
-@contextmanager
-def commanded_guest(allowed=True, qemu=None):
-    machine = Machine(
+def commanded_machine(allowed=True):
+    return Machine(
         devices=[Nic("net"), Serial("witness", "virtio"), QemuGa()],
         files=qemu_ga_files(),
         speculation={"allow": ["agent", "witness", *(["qga"] if allowed else [])]},
     )
-    with boot(machine, qemu=qemu) as vm:
-        wait_for(lambda: has_agent(vm), "qemu-guest-agent")
-        yield Commanded(vm, Service(vm, "net"))
+
+
+def take_command(vm):
+    wait_for(lambda: has_agent(vm), "qemu-guest-agent")
+    return Commanded(vm, Service(vm, "net"))
+
+
+@contextmanager
+def commanded_guest(allowed=True, qemu=None):
+    with boot(commanded_machine(allowed), qemu=qemu) as vm:
+        yield take_command(vm)
 
 
 @contextmanager

@@ -10,8 +10,8 @@ import threading
 from contextlib import closing, contextmanager
 
 import pytest
-from commanded import WITNESS, commanded_guest, has_agent
-from observe import assert_held, open_ids
+from commanded import WITNESS, commanded_guest, commanded_machine, has_agent, take_command
+from observe import assert_held, held_items, open_ids
 from test_cli import SPECVM, assert_fails
 from test_cli import specvm as command
 
@@ -89,6 +89,27 @@ def test_words_and_input_arrive_as_they_are(guest):
     result = json.loads(done.stdout)
     assert result["stdout"] == "x" * 100_000 + "".join(f"[{word}]" for word in words)
     assert (result["committed"], result["returncode"], done.stderr) == (True, 0, "")
+
+
+def test_options_after_the_program_are_its_own(guest):
+    words = ["--deadline", "1m", "sh", "-c", 'echo "$@"', "sh", "--json", "--", "--ask"]
+    assert command("try", guest.vm.spare_qmp, *words).stdout == "--json -- --ask\n"
+
+
+def test_commit_is_reported_once_the_standby_has_it(launch_cluster):
+    pair = launch_cluster(commanded_machine())
+    guest, standby = take_command(pair.primary), pair.start_standby()
+    guest.vm.replicate(pair.listen(), link_timeout=3600)
+    with under_way(guest) as process:
+        standby.process.send_signal(signal.SIGSTOP)
+        guest.vm.agent.start("sh", "touch /tmp/go")
+        wait_for(lambda: held_items(guest.vm, "qga") and not open_ids(guest.vm), "a held reply")
+        assert process.poll() is None
+        standby.process.send_signal(signal.SIGCONT)
+        assert process.wait(PATIENCE) == 0
+        assert process.stderr.read().endswith("; committed\n")
+    pair.fail_over()
+    assert pair.primary.run(["ls", "/tmp/made"]).returncode == 0
 
 
 def test_missing_program_is_a_failed_command(guest):

@@ -40,6 +40,7 @@ HELP = {
     "early_bytes_total": "Their size",
     "waited_packets_total": "Packets that were held although the guest gave hints",
     "reset_connections_total": "Connections that ran ahead of a rollback or takeover",
+    "mounts_stalled": "Whether output waits for an agent of xsync mounts that does not work",
     "replication_state": "1 for the present state",
     "epoch_age_seconds": "Time since the last epoch was acknowledged",
     "sync_remaining_bytes": "What the first sync has yet to send",
@@ -53,7 +54,7 @@ HELP = {
 _STATES = ("off", "syncing", "protected", "lost", "deposed", "unconfirmed", "standby")
 _REASONS = (
     *("held-limit", "layer-limit", "journal-full", "storage-error"),
-    *("power-event", "replica-behind", "fenced"),
+    *("power-event", "replica-behind", "fenced", "hand-over"),
 )
 
 _Point = tuple[str, Mapping[str, str], float]
@@ -126,6 +127,8 @@ def _points(sample: Sample) -> Iterator[_Point]:
             yield from _journal(status.journal)
         if status.hints:
             yield from _hints(status.hints)
+        if status.mounts:
+            yield "mounts_stalled", {}, status.mounts.count > 0 and status.mounts.agent != "running"
         yield from _replication(status.replication)
 
 

@@ -105,6 +105,11 @@ def _commit(attempt: Speculation, vm: VM) -> str:
         ) from None
     if earlier := [each.id for each in vm.status().open if each.id < attempt.id]:
         return f"committed, but held until speculation {earlier[0]} commits too"
+    try:
+        # Our word is output too: a power cut or a failover must not take it back.
+        vm.check_agent()
+    except GuestError:
+        return "committed, but the agent has not confirmed that it would outlast a crash"
     return "committed"
 
 
@@ -123,7 +128,26 @@ def _report(vm: VM, attempt: Speculation, done: Completed, committed: bool, summ
     )
 
 
-@click.command("try")
+class _OptionsEndAtCommand(click.Command):
+    """Without a "--", the -c of "sh -c" would be taken for ours."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = (each for each in self.params if isinstance(each, click.Option))
+        take_a_value = {name for each in options if not each.is_flag for name in each.opts}
+        words, seen_domain = enumerate(args), False
+        for index, word in words:
+            if word == "--":
+                break
+            if word in take_a_value:
+                next(words, None)
+            elif not word.startswith("-"):
+                if seen_domain:
+                    return super().parse_args(ctx, [*args[:index], "--", *args[index:]])
+                seen_domain = True
+        return super().parse_args(ctx, args)
+
+
+@click.command("try", cls=_OptionsEndAtCommand)
 @domain_argument
 @click.argument("command", nargs=-1, required=True, metavar="-- COMMAND [ARGUMENT]...")
 @click.option("--ask", is_flag=True, help="Ask whether to commit, however the command ends.")

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 from specvm import failover, replication
 from specvm.arbiter import open_arbiter
 from specvm.errors import Error
-from specvm.guest.command import Command, Completed, Listener, check_command, find_port
+from specvm.guest.command import Command, Completed, Listener, check_command, ping
 from specvm.monitor import Event, Monitor, SocketMonitor
 from specvm.status import Status, SyncProgress, parse_status
 from specvm.supervisor import Supervisor
@@ -127,8 +127,11 @@ class VM:
         return call.run(command, input)
 
     def check_agent(self) -> None:
-        """Raise `GuestError` unless `run` could be used inside a speculation."""
-        find_port(self._monitor, speculating=True)
+        """Ping the guest's agent. Raises `GuestError` unless `run` can work in a speculation.
+
+        With none open, the reply waits at the gate for the disks and the standby.
+        """
+        ping(self._monitor)
 
     def standby(
         self, uri: str, *, tls_creds: str | None = None, tls_authz: str | None = None

@@ -87,7 +87,7 @@ def check_command(command: Sequence[str], input: bytes | None) -> None:
         raise ValueError("a command's input can be 1 MiB at most")
 
 
-def find_port(monitor: Monitor, *, speculating: bool) -> Port:
+def _find_port(monitor: Monitor, *, speculating: bool) -> Port:
     """The agent's port, if a command can use it now."""
     port = Port(monitor)
     allowed = {channel.name for channel in _status(monitor).channels if channel.allow}
@@ -108,6 +108,19 @@ def find_port(monitor: Monitor, *, speculating: bool) -> Port:
 
 def _status(monitor: Monitor) -> Status:
     return parse_status(monitor.execute("query-speculation", None))
+
+
+def ping(monitor: Monitor) -> None:
+    """Outside a speculation, the reply passes the gate as any other output does."""
+    port = _find_port(monitor, speculating=True)
+    with closing(_open_agent(monitor, port, lambda: None)) as agent:
+        agent.call("guest-ping", {}, dict)
+
+
+def _open_agent(monitor: Monitor, port: Port, watch: Callable[[], None]) -> Agent:
+    if (domain := getattr(monitor, "domain", None)) is not None:
+        return LibvirtAgent(monitor.name, watch, domain)
+    return SocketAgent(monitor.name, watch, port.connect())
 
 
 class Command:
@@ -131,10 +144,10 @@ class Command:
         self._before = _status(monitor)
         if ended := set(inside) - {each.id for each in self._before.open}:
             raise self._error(f"speculation {min(ended)} has ended", "Give it a later deadline")
-        self._port = find_port(monitor, speculating=bool(self._before.open))
+        self._port = _find_port(monitor, speculating=bool(self._before.open))
 
     def run(self, command: Sequence[str], input: bytes | None) -> Completed:
-        with closing(self._open_agent()) as self._agent:
+        with closing(_open_agent(self._monitor, self._port, self._watch)) as self._agent:
             if folder := self._prepare():
                 end = self._run_with_files(folder, command, input)
             else:
@@ -143,11 +156,6 @@ class Command:
             code = -signal or self._agent.member(end, "exitcode", int)
         out, err = self._outputs
         return Completed(code, bytes(out.kept), bytes(err.kept), out.truncated or err.truncated)
-
-    def _open_agent(self) -> Agent:
-        if (domain := getattr(self._monitor, "domain", None)) is not None:
-            return LibvirtAgent(self._monitor.name, self._watch, domain)
-        return SocketAgent(self._monitor.name, self._watch, self._port.connect())
 
     def _error(self, cause: str, fix: str) -> GuestError:
         when = " while the command ran" if self._started else ", so the command was not started"
