@@ -71,6 +71,29 @@ static struct specvm_hint *specvm_hint_find(struct specvm_hint *hints,
 	return NULL;
 }
 
+static bool specvm_has_committed(const struct specvm_marks *marks)
+{
+	int source;
+
+	for (source = 0; source < SPECVM_SOURCES; source++)
+		if (marks->of[source] > READ_ONCE(flows.state->page.committed.of[source]))
+			return false;
+	return true;
+}
+
+/* Evicting a hint that has committed makes no later one wait. */
+static struct specvm_hint *specvm_hint_victim(struct specvm_bucket_state *bucket,
+					      struct specvm_hint *hints)
+{
+	struct specvm_hint *hint;
+	int tries = SPECVM_BUCKET_HINTS;
+
+	do {
+		hint = &hints[bucket->victim++ % SPECVM_BUCKET_HINTS];
+	} while (tries-- && !specvm_has_committed(&hint->marks));
+	return hint;
+}
+
 /* With @marks NULL, the packet depends on all that the VM does. */
 static void specvm_flow_publish(const struct specvm_flow *flow,
 				const struct specvm_marks *marks)
@@ -92,7 +115,7 @@ static void specvm_flow_publish(const struct specvm_flow *flow,
 	} else if (hint) {
 		specvm_marks_raise(&hint->marks, marks);
 	} else {
-		hint = &hints[bucket->victim++ % SPECVM_BUCKET_HINTS];
+		hint = specvm_hint_victim(bucket, hints);
 		specvm_hint_begin_replace(bucket, hint);
 		hint->flow = *flow;
 		hint->marks = bucket->spilled;
