@@ -10,6 +10,7 @@ typedef enum MarkSource {
     MARK_EXPLICIT,
     MARK_DISK,
     MARK_REPLICA,
+    MARK_MOUNT,
     MARK_SOURCES,
 } MarkSource;
 

@@ -3,10 +3,13 @@
 
 speculation_core_files = files(
   'disk-queue.c',
+  'early-flows.c',
   'epoch-encode.c',
   'epoch-receive.c',
   'extent-map.c',
+  'flow-gate.c',
   'gate.c',
+  'hint-table.c',
   'journal-apply.c',
   'journal-file.c',
   'journal-format.c',
@@ -22,6 +25,7 @@ speculation_core_files = files(
   'mount-marks.c',
   'page-delta.c',
   'page-pool.c',
+  'segment.c',
   'stream.c',
 )
 speculation_core_deps = [

@@ -47,7 +47,7 @@ static const char *const admitted_types[] = {
     "pci-uhci-usb", "usb-hub", "usb-hid",
     /* The rest */
     "pci-vga", "virtio-rng-pci-base", "virtio-rng-device",
-    "virtio-balloon-pci-base", "virtio-balloon-device",
+    "virtio-balloon-pci-base", "virtio-balloon-device", "specvm-pci",
 };
 
 /* By a part of the type's name; the first match counts. */

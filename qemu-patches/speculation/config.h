@@ -13,6 +13,8 @@ typedef struct SpecConfig {
     bool rollback;
     bool eager_commit;
     strList *allow;
+    uint16List *early_explicit;
+    uint16List *early_replica;
     uint64_t held_limit;
     uint64_t layer_limit; /* 0: the size of guest RAM */
 } SpecConfig;

@@ -7,13 +7,17 @@
  * sends, at the latest when a pause begins.
  */
 #include "qemu/osdep.h"
+#include <xxhash.h>
 #include "monitor/monitor.h"
 #include "net/net.h"
+#include "net/queue.h"
 #include "qemu/error-report.h"
 #include "qemu/iov.h"
 #include "standard-headers/linux/virtio_net.h"
 #include "config.h"
+#include "hints.h"
 #include "hooks.h"
+#include "mounts.h"
 #include "output.h"
 
 /* QEMU's own bound on packets for a busy backend from a NIC that can't wait. */
@@ -22,11 +26,14 @@
 typedef struct SpecNetChannel {
     SpecChannel channel;
     NetClientState *nc;
+    uint64_t nic;           /* as in FlowKey */
     bool backend_busy;      /* it has queued a packet and will call back */
     bool completing;        /* no send may be delayed now */
     NetPacketSent *delayed; /* the NIC waits for this call */
     bool input_waits;       /* the NIC's queue needs a flush */
 } SpecNetChannel;
+
+static GSList *first_queues; /* of SpecNetChannel, one for each NIC */
 
 static SpecNetChannel *net_channel(SpecChannel *channel)
 {
@@ -109,6 +116,22 @@ static bool net_must_wait(SpecNetChannel *net)
     return net->backend_busy || spec_output_is_full();
 }
 
+/* For a NIC that cannot wait. */
+static bool net_must_drop(SpecNetChannel *net)
+{
+    size_t held = net->channel.output.items.length + net->channel.flow_items;
+
+    return (net->backend_busy && held >= BACKLOG_PACKETS) ||
+           (spec_output_is_full() && spec_mounts_need_guest());
+}
+
+static void net_hold(SpecNetChannel *net, SpecItem *item)
+{
+    if (!spec_hints_hold(&net->channel, net->nic, item, item->private)) {
+        spec_output_hold(&net->channel, item);
+    }
+}
+
 ssize_t speculation_net_send(NetClientState *nc, unsigned flags,
                              const struct iovec *iov, int iovcnt,
                              NetPacketSent *sent_cb)
@@ -119,13 +142,12 @@ ssize_t speculation_net_send(NetClientState *nc, unsigned flags,
     size_t size = iov_size(iov, iovcnt);
 
     if (!net->backend_busy && header_len == nc->peer->vnet_hdr_len &&
-        spec_output_is_open(&net->channel)) {
+        !spec_hints_watch_packets() && spec_output_is_open(&net->channel)) {
         net_forward(net, iov, iovcnt);
-    } else if (net->backend_busy && !sent_cb &&
-               net->channel.output.items.length >= BACKLOG_PACKETS) {
+    } else if (!sent_cb && net_must_drop(net)) {
         return size;
     } else {
-        spec_output_hold(&net->channel, net_item_new(iov, iovcnt, header_len));
+        net_hold(net, net_item_new(iov, iovcnt, header_len));
     }
 
     if (sent_cb && net_must_wait(net) && !net->completing &&
@@ -195,7 +217,11 @@ void speculation_net_received(NetClientState *nc, const struct iovec *iov,
 {
     SpecChannel *channel = &nc->gate->channel;
 
-    if (nc->peer && spec_input_is_recorded(channel)) {
+    if (!nc->peer) {
+        return;
+    }
+    spec_hints_received(nc->gate->nic, iov, iovcnt, nc->peer->vnet_hdr_len);
+    if (spec_input_is_recorded(channel)) {
         spec_input_record(channel,
                           net_item_new(iov, iovcnt, nc->peer->vnet_hdr_len));
     }
@@ -241,6 +267,49 @@ static void net_rolled_back(SpecChannel *channel, bool drop_input)
     nc->rxfilter_notify_enabled = 1;
 }
 
+/* Returns NULL if the NIC is gone or has no link. */
+static SpecNetChannel *net_own_frame(uint64_t nic, const void *frame,
+                                     size_t size, struct iovec iov[2])
+{
+    static const struct virtio_net_hdr_v1_hash no_offloads;
+
+    for (GSList *link = first_queues; link; link = link->next) {
+        SpecNetChannel *net = link->data;
+
+        if (net->nic == nic && net->nc->peer && !net->nc->link_down) {
+            iov[0] = (struct iovec){ (void *)&no_offloads,
+                                     net->nc->peer->vnet_hdr_len };
+            iov[1] = (struct iovec){ (void *)frame, size };
+            return net;
+        }
+    }
+    return NULL;
+}
+
+void spec_net_give_guest(uint64_t nic, const void *frame, size_t size)
+{
+    struct iovec iov[2];
+    SpecNetChannel *net = net_own_frame(nic, frame, size, iov);
+
+    if (net) {
+        qemu_net_queue_append_iov(net->nc->incoming_queue, net->nc->peer,
+                                  QEMU_NET_PACKET_FLAG_NONE, iov,
+                                  ARRAY_SIZE(iov), NULL);
+        net->input_waits = true;
+        spec_output_retry();
+    }
+}
+
+void spec_net_give_peer(uint64_t nic, const void *frame, size_t size)
+{
+    struct iovec iov[2];
+    SpecNetChannel *net = net_own_frame(nic, frame, size, iov);
+
+    if (net && !net->backend_busy) {
+        net_forward(net, iov, ARRAY_SIZE(iov));
+    }
+}
+
 static const SpecChannelOps net_ops = {
     .send = net_send,
     .replay = net_replay,
@@ -254,6 +323,10 @@ void speculation_net_attach(NetClientState *nc)
     if (spec_config) {
         nc->gate = g_new0(SpecNetChannel, 1);
         nc->gate->nc = nc;
+        nc->gate->nic = XXH3_64bits(nc->name, strlen(nc->name));
+        if (!nc->queue_index) {
+            first_queues = g_slist_append(first_queues, nc->gate);
+        }
         spec_channel_add(&nc->gate->channel, &net_ops,
                          SPECULATION_CHANNEL_KIND_NET,
                          nc->peer ? nc->peer->name : nc->name, nc->name);
@@ -266,6 +339,7 @@ void speculation_net_detach(NetClientState *nc)
         /* The backend may have a packet with our callback. */
         qemu_purge_queued_packets(nc);
         spec_channel_remove(&nc->gate->channel);
+        first_queues = g_slist_remove(first_queues, nc->gate);
         g_clear_pointer(&nc->gate, g_free);
     }
 }

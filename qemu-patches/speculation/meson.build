@@ -19,9 +19,11 @@ system_ss.add(files(
   'gate-events.c',
   'gate-input.c',
   'gate-net.c',
+  'mounts.c',
   'object.c',
   'output.c',
   'pause.c',
+  'push-back.c',
   'qmp.c',
   'quirks.c',
   'ram-blocks.c',
@@ -37,4 +39,5 @@ specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: files(
 ))
 
 subdir('disk')
+subdir('hints')
 subdir('replica')

@@ -18,6 +18,7 @@
 #include "devices.h"
 #include "disk.h"
 #include "explicit.h"
+#include "hints.h"
 #include "hooks.h"
 #include "output.h"
 #include "ram-upkeep.h"
@@ -69,6 +70,7 @@ static void spec_object_machine_done(Notifier *notifier, void *data)
 {
     spec_admit_machine(&error_fatal);
     spec_channels_check_allowed(&error_fatal);
+    spec_hints_check_config(&error_fatal);
     spec_replica_read_past(&error_fatal);
 }
 
@@ -162,6 +164,7 @@ DEFINE_ACCESSORS(bool)
 DEFINE_ACCESSORS(size)
 DEFINE_ACCESSORS(str)
 DEFINE_ACCESSORS(strList)
+DEFINE_ACCESSORS(uint16List)
 
 #define ADD_PROPERTY(name, type, member, description)                      \
     do {                                                                   \
@@ -184,6 +187,10 @@ static void spec_object_class_init(ObjectClass *oc, void *data)
     ADD_PROPERTY("rollback", bool, rollback, "Allow explicit speculations");
     ADD_PROPERTY("allow", strList, allow,
                  "Chardev or netdev that explicit speculations do not hold");
+    ADD_PROPERTY("early-explicit", uint16List, early_explicit,
+                 "Guest TCP port that may run ahead of explicit speculations");
+    ADD_PROPERTY("early-replica", uint16List, early_replica,
+                 "Guest TCP port that may run ahead of the standby");
     ADD_PROPERTY("held-limit", size, held_limit,
                  "Held output at which the VM waits");
     ADD_PROPERTY("layer-limit", size, layer_limit,
@@ -205,6 +212,8 @@ static void spec_object_instance_finalize(Object *obj)
 {
     g_free(SPECULATION(obj)->config.journal);
     qapi_free_strList(SPECULATION(obj)->config.allow);
+    qapi_free_uint16List(SPECULATION(obj)->config.early_explicit);
+    qapi_free_uint16List(SPECULATION(obj)->config.early_replica);
 }
 
 static const TypeInfo spec_object_types[] = { {

@@ -11,7 +11,10 @@
 #include "qemu/main-loop.h"
 #include "qemu/stats64.h"
 #include "qemu/timer.h"
+#include "qemu/units.h"
 #include "config.h"
+#include "hints.h"
+#include "mounts.h"
 #include "output.h"
 #include "source.h"
 #include "wait.h"
@@ -22,18 +25,23 @@
 #define STREAM_ITEM_CAPACITY 256
 /* How long an exit waits for a receiver that takes nothing. */
 #define SHUTDOWN_PATIENCE_MS 1000
+/* How far past the limit a guest gets that must run to empty the gate. */
+#define PUSH_BACK_SLACK (64 * MiB)
 
 QEMU_BUILD_BUG_ON((int)MARK_EXPLICIT != SPECULATION_SOURCE_EXPLICIT ||
                   (int)MARK_DISK != SPECULATION_SOURCE_DISK ||
-                  (int)MARK_REPLICA != SPECULATION_SOURCE_REPLICA);
+                  (int)MARK_REPLICA != SPECULATION_SOURCE_REPLICA ||
+                  (int)MARK_MOUNT != SPECULATION_SOURCE_MOUNT);
 
 static Gate output_gate;
+static FlowGate flows; /* further channels of output_gate */
 static Gate input_log;
 static const SpecSource *sources[MARK_SOURCES];
 static Stat64 committed[MARK_SOURCES]; /* any thread; the gates follow */
 static QEMUBH *release_bh;
 static QTAILQ_HEAD(, SpecChannel) channels = QTAILQ_HEAD_INITIALIZER(channels);
 static GHashTable *allowed_names_seen;
+static bool full;
 static bool shut_down;
 static bool replaying_input; /* what a rollback in progress does with it */
 
@@ -48,34 +56,45 @@ void spec_source_committed(MarkSource id, uint64_t mark)
     qemu_bh_schedule(release_bh);
 }
 
-static uint64_t source_current(MarkSource id)
+uint64_t spec_source_current(MarkSource id)
 {
     return sources[id] ? sources[id]->current() : 0;
 }
 
-static Marks marks_current(void)
+Marks spec_output_marks(void)
 {
     Marks marks;
 
     for (int id = 0; id < MARK_SOURCES; id++) {
-        marks.of[id] = source_current(id);
+        marks.of[id] = spec_source_current(id);
     }
     return marks;
 }
 
-static bool channel_bypasses(const SpecChannel *channel)
+Marks spec_output_committed(void)
 {
-    return channel->allow && source_current(MARK_EXPLICIT);
+    return output_gate.committed;
 }
 
-static Marks output_marks(const SpecChannel *channel)
+static bool channel_bypasses(const SpecChannel *channel)
 {
-    return channel_bypasses(channel) ? (Marks){} : marks_current();
+    return channel->allow && spec_source_current(MARK_EXPLICIT);
+}
+
+Marks spec_channel_marks(const SpecChannel *channel)
+{
+    Marks marks = channel_bypasses(channel) ? (Marks){} : spec_output_marks();
+
+    /* A held power event stops the vCPUs, and so the agent that would sync. */
+    if (channel->kind == SPECULATION_CHANNEL_KIND_EVENT) {
+        marks.of[MARK_MOUNT] = 0;
+    }
+    return marks;
 }
 
 static Marks input_marks(void)
 {
-    return (Marks){ .of[MARK_EXPLICIT] = source_current(MARK_EXPLICIT) };
+    return (Marks){ .of[MARK_EXPLICIT] = spec_source_current(MARK_EXPLICIT) };
 }
 
 static uint64_t gate_memory(const Gate *gate)
@@ -85,19 +104,19 @@ static uint64_t gate_memory(const Gate *gate)
 
 bool spec_output_is_full(void)
 {
-    return spec_wait_is_set(SPECULATION_WAIT_REASON_HELD_LIMIT);
+    return full;
 }
 
 static void output_check_limit(void)
 {
     uint64_t limit = spec_config->held_limit;
+    uint64_t memory = gate_memory(&output_gate);
 
     /* The gap keeps a slow receiver from stopping the VM for every packet. */
-    if (spec_output_is_full()) {
-        limit -= limit / 4;
-    }
+    full = memory >= (full ? limit - limit / 4 : limit);
     spec_wait_set(SPECULATION_WAIT_REASON_HELD_LIMIT,
-                  gate_memory(&output_gate) >= limit);
+                  full && (!spec_mounts_need_guest() ||
+                           memory >= limit + PUSH_BACK_SLACK));
 }
 
 static SpecItem *item_alloc(size_t bytes, size_t capacity)
@@ -144,15 +163,19 @@ static SpecItem *stream_append(Gate *gate, GateChannel *channel, Marks marks,
     return item;
 }
 
-static bool output_release(GateChannel *output, GateItem *item)
+static bool channel_release(SpecChannel *channel, GateItem *item)
 {
-    SpecChannel *channel = container_of(output, SpecChannel, output);
-
-    if (!channel->ops->send(channel, item_of(item))) {
+    if (!spec_mounts_is_lost(item->depends_on.of[MARK_MOUNT]) &&
+        !channel->ops->send(channel, item_of(item))) {
         return false;
     }
     item_free(channel, item);
     return true;
+}
+
+static bool output_release(GateChannel *output, GateItem *item)
+{
+    return channel_release(container_of(output, SpecChannel, output), item);
 }
 
 static void output_discard(GateChannel *output, GateItem *item)
@@ -163,6 +186,28 @@ static void output_discard(GateChannel *output, GateItem *item)
 static const GateChannelOps output_ops = {
     .release = output_release,
     .discard = output_discard,
+};
+
+static bool flow_release(GateChannel *queue, GateItem *item)
+{
+    SpecChannel *channel = container_of(queue, FlowQueue, channel)->owner;
+    bool released = channel_release(channel, item);
+
+    channel->flow_items -= released;
+    return released;
+}
+
+static void flow_discard(GateChannel *queue, GateItem *item)
+{
+    SpecChannel *channel = container_of(queue, FlowQueue, channel)->owner;
+
+    channel->flow_items--;
+    item_free(channel, item);
+}
+
+static const GateChannelOps flow_ops = {
+    .release = flow_release,
+    .discard = flow_discard,
 };
 
 static bool input_release(GateChannel *input, GateItem *item)
@@ -218,6 +263,7 @@ void spec_channel_remove(SpecChannel *channel)
 {
     QTAILQ_REMOVE(&channels, channel, next);
     gate_channel_remove(&output_gate, &channel->output);
+    flow_gate_discard_owner(&flows, channel);
     gate_channel_remove(&input_log, &channel->input);
     g_free(channel->name);
     spec_output_retry();
@@ -240,31 +286,42 @@ bool spec_channels_check_allowed(Error **errp)
 bool spec_output_is_open(SpecChannel *channel)
 {
     /* A direct write may be cut short, and a rollback cannot resume it. */
-    return !source_current(MARK_EXPLICIT) &&
-           gate_is_open(&output_gate, &channel->output, marks_current());
+    return !spec_source_current(MARK_EXPLICIT) &&
+           gate_is_open(&output_gate, &channel->output,
+                        spec_channel_marks(channel));
 }
 
-static void output_hold(SpecChannel *channel, SpecItem *item, Marks marks)
+void spec_output_hurry(Marks marks)
 {
     for (int id = 0; id < MARK_SOURCES; id++) {
         if (marks.of[id] > output_gate.committed.of[id] && sources[id]->hurry) {
             sources[id]->hurry(marks.of[id]);
         }
     }
+}
+
+static void item_await(SpecItem *item, Marks marks)
+{
+    spec_output_hurry(marks);
     item->gate.depends_on = marks;
     item->since_ms = qemu_clock_get_ms(QEMU_CLOCK_REALTIME);
+}
+
+static void output_hold(SpecChannel *channel, SpecItem *item, Marks marks)
+{
+    item_await(item, marks);
     gate_hold(&output_gate, &channel->output, &item->gate);
 }
 
 void spec_output_hold(SpecChannel *channel, SpecItem *item)
 {
-    output_hold(channel, item, output_marks(channel));
+    output_hold(channel, item, spec_channel_marks(channel));
     output_check_limit();
 }
 
 void spec_output_hold_bytes(SpecChannel *channel, const void *buf, size_t len)
 {
-    Marks marks = output_marks(channel);
+    Marks marks = spec_channel_marks(channel);
     SpecItem *item =
         stream_append(&output_gate, &channel->output, marks, buf, len);
 
@@ -272,6 +329,29 @@ void spec_output_hold_bytes(SpecChannel *channel, const void *buf, size_t len)
         output_hold(channel, item, marks);
     }
     output_check_limit();
+}
+
+bool spec_output_hold_flow(SpecChannel *channel, const FlowKey *key,
+                           SpecItem *item, Marks marks)
+{
+    SpecChannel *owner = flow_gate_owner(&flows, key) ?: channel;
+    bool has_left;
+
+    item_await(item, marks);
+    owner->flow_items++;
+    has_left = flow_gate_hold(&flows, key, owner, &item->gate);
+    output_check_limit();
+    return has_left;
+}
+
+bool spec_output_holds_flows(void)
+{
+    return !flow_gate_is_empty(&flows);
+}
+
+void spec_output_discard_flow(const FlowKey *key)
+{
+    flow_gate_discard_flow(&flows, key);
 }
 
 void spec_output_retry(void)
@@ -290,8 +370,12 @@ void spec_output_release(void)
     for (int id = 0; id < MARK_SOURCES; id++) {
         marks.of[id] = stat64_get(&committed[id]);
     }
+    spec_mounts_advance(marks);
+    marks.of[MARK_MOUNT] = stat64_get(&committed[MARK_MOUNT]);
     gate_advance(&input_log, marks);
     gate_advance(&output_gate, marks);
+    flow_gate_sweep(&flows);
+    spec_hints_publish();
     output_check_limit();
 
     QTAILQ_FOREACH(channel, &channels, next) {
@@ -308,7 +392,7 @@ static void output_release_bh(void *opaque)
 
 bool spec_input_is_recorded(SpecChannel *channel)
 {
-    return !channel->allow && source_current(MARK_EXPLICIT);
+    return !channel->allow && spec_source_current(MARK_EXPLICIT);
 }
 
 bool spec_input_is_full(SpecChannel *channel)
@@ -348,6 +432,8 @@ void spec_channels_roll_back(uint64_t id, SpeculationInput input)
 {
     SpecChannel *channel;
 
+    spec_hints_roll_back(id);
+    spec_mounts_roll_back(id);
     gate_discard(&output_gate, MARK_EXPLICIT, id);
     output_check_limit();
 
@@ -363,18 +449,47 @@ void spec_channels_roll_back(uint64_t id, SpeculationInput input)
     }
 }
 
-/* Bytes in channels whose oldest item waits only for its receiver. */
+typedef struct Held {
+    size_t items;
+    size_t bytes;
+    size_t backlog; /* in queues whose oldest waits only for its receiver */
+    SpecItem *oldest;
+} Held;
+
+static void held_add(GateChannel *queue, void *opaque)
+{
+    GateItem *oldest = gate_oldest(queue);
+    Held *held = opaque;
+
+    if (!oldest) {
+        return;
+    }
+    held->items += queue->items.length;
+    held->bytes += queue->bytes;
+    if (marks_cover(output_gate.committed, oldest->depends_on)) {
+        held->backlog += queue->bytes;
+    }
+    if (!held->oldest || item_of(oldest)->since_ms < held->oldest->since_ms) {
+        held->oldest = item_of(oldest);
+    }
+}
+
+static Held channel_held(SpecChannel *channel)
+{
+    Held held = {};
+
+    held_add(&channel->output, &held);
+    flow_gate_foreach(&flows, channel, held_add, &held);
+    return held;
+}
+
 static size_t output_backlog(void)
 {
     SpecChannel *channel;
     size_t bytes = 0;
 
     QTAILQ_FOREACH(channel, &channels, next) {
-        GateItem *oldest = gate_oldest(&channel->output);
-
-        if (oldest && marks_cover(output_gate.committed, oldest->depends_on)) {
-            bytes += channel->output.bytes;
-        }
+        bytes += channel_held(channel).backlog;
     }
     return bytes;
 }
@@ -405,20 +520,21 @@ bool spec_output_is_shut_down(void)
 static SpeculationChannelInfo *channel_query(SpecChannel *channel)
 {
     SpeculationChannelInfo *info = g_new0(SpeculationChannelInfo, 1);
-    GateItem *oldest = gate_oldest(&channel->output);
+    Held held = channel_held(channel);
+    SpecItem *oldest = held.oldest;
 
     info->name = g_strdup(channel->name);
     info->kind = channel->kind;
     info->allow = channel->allow;
-    info->held_items = channel->output.items.length;
-    info->held_bytes = channel->output.bytes;
+    info->held_items = held.items;
+    info->held_bytes = held.bytes;
     if (oldest) {
         SpeculationSourceList **tail = &info->waits_for;
 
         info->held_ms =
-            qemu_clock_get_ms(QEMU_CLOCK_REALTIME) - item_of(oldest)->since_ms;
+            qemu_clock_get_ms(QEMU_CLOCK_REALTIME) - oldest->since_ms;
         for (int id = 0; id < MARK_SOURCES; id++) {
-            if (oldest->depends_on.of[id] > output_gate.committed.of[id]) {
+            if (oldest->gate.depends_on.of[id] > output_gate.committed.of[id]) {
                 QAPI_LIST_APPEND(tail, (SpeculationSource)id);
             }
         }
@@ -434,6 +550,8 @@ void spec_output_query(SpeculationInfo *info)
 
     info->held_bytes = output_gate.bytes;
     info->input_bytes = input_log.bytes;
+    info->hints = spec_hints_query();
+    info->mounts = spec_mounts_query();
     QTAILQ_FOREACH(channel, &channels, next) {
         if (channel->ops->send) {
             QAPI_LIST_APPEND(channel_tail, channel_query(channel));
@@ -443,7 +561,7 @@ void spec_output_query(SpeculationInfo *info)
         SpeculationMarkInfo *mark = g_new(SpeculationMarkInfo, 1);
 
         mark->source = (SpeculationSource)id;
-        mark->current = source_current(id);
+        mark->current = spec_source_current(id);
         mark->committed = output_gate.committed.of[id];
         QAPI_LIST_APPEND(mark_tail, mark);
     }
@@ -454,5 +572,6 @@ void spec_output_init(void)
     /* Unlike the main context, this one never runs inside a drain. */
     release_bh =
         aio_bh_new(iohandler_get_aio_context(), output_release_bh, NULL);
+    flow_gate_init(&flows, &output_gate, &flow_ops);
     allowed_names_seen = g_hash_table_new(g_str_hash, g_str_equal);
 }

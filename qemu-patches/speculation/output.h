@@ -9,7 +9,7 @@
 #include "qapi/qapi-types-run-state.h"
 #include "qapi/qapi-types-speculation.h"
 #include "qemu/queue.h"
-#include "core/gate.h"
+#include "core/flow-gate.h"
 
 /* A piece of output or input.  Free it with g_free(). */
 typedef struct SpecItem {
@@ -56,6 +56,7 @@ struct SpecChannel {
     char *name;
     bool allow;
     GateChannel output;
+    size_t flow_items; /* held beside @output, in the queues of flows */
     GateChannel input;
     QTAILQ_ENTRY(SpecChannel) next;
 };
@@ -74,6 +75,16 @@ bool spec_channels_check_allowed(Error **errp);
 /* An item with room for @bytes, all in use. */
 SpecItem *spec_item_new(size_t bytes);
 
+/* What the whole VM depends on now, and how far the gate has opened. */
+Marks spec_output_marks(void);
+Marks spec_output_committed(void);
+
+/* What the channel's output depends on now, without a hint. */
+Marks spec_channel_marks(const SpecChannel *channel);
+
+/* Asks the sources to commit @marks without batching any longer. */
+void spec_output_hurry(Marks marks);
+
 /* Whether output may go straight to the receiver now. */
 bool spec_output_is_open(SpecChannel *channel);
 
@@ -82,6 +93,15 @@ void spec_output_hold(SpecChannel *channel, SpecItem *item);
 
 /* The same for a stream, in which the boundaries of items mean nothing. */
 void spec_output_hold_bytes(SpecChannel *channel, const void *buf, size_t len);
+
+/*
+ * Takes @item, which waits only for @marks and the earlier items of its flow.
+ * Returns whether it has left at once.
+ */
+bool spec_output_hold_flow(SpecChannel *channel, const FlowKey *key,
+                           SpecItem *item, Marks marks);
+bool spec_output_holds_flows(void);
+void spec_output_discard_flow(const FlowKey *key);
 
 bool spec_output_is_full(void);
 
@@ -115,6 +135,10 @@ bool spec_output_is_shut_down(void);
 
 /* Fills in the members on marks, held output and channels. */
 void spec_output_query(SpeculationInfo *info);
+
+/* Frames of our own for the guest of a NIC, or its peer.  They may get lost. */
+void spec_net_give_guest(uint64_t nic, const void *frame, size_t size);
+void spec_net_give_peer(uint64_t nic, const void *frame, size_t size);
 
 /* The kinds of channel that need setting up. */
 void spec_char_init(void);

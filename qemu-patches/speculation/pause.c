@@ -10,6 +10,7 @@
 #include "system/iothread.h"
 #include "system/runstate.h"
 #include "disk.h"
+#include "hints.h"
 #include "hooks.h"
 #include "output.h"
 #include "pause.h"
@@ -115,6 +116,7 @@ int64_t spec_pause_end(void)
     spec_pause_undrain();
     spec_disk_set_checkpointing(false);
     active = false;
+    spec_hints_publish();
     /* Before the wake-up, after which a vCPU may take this thread's core. */
     length_ns = get_clock() - began_ns;
     resume_all_vcpus();

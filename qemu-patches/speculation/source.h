@@ -18,6 +18,9 @@ typedef struct SpecSource {
 
 void spec_source_register(MarkSource id, const SpecSource *source);
 
+/* The current mark; 0 if there is no such source.  Call with the BQL. */
+uint64_t spec_source_current(MarkSource id);
+
 /*
  * Releases the output that waited for @mark or less.  Any thread, any
  * context: the release itself happens in the main loop.  A mark lower than

@@ -11,6 +11,7 @@
 #include "qemu/stats64.h"
 #include "speculation/disk/flush.h"
 #include "speculation/disk/park.h"
+#include "speculation/hints.h"
 #include "system/runstate.h"
 
 typedef enum FlushState {
@@ -129,6 +130,7 @@ int coroutine_fn flush_co_request(BlockDriverState *filter, ImageIO *io,
 
     journal_acknowledge(io->journal, mark);
     stat64_max(&current_mark, mark);
+    spec_hints_flushed(mark);
     if (!runstate_is_running()) {
         /* The host's flush of a VM that stops: no output will ask for it. */
         journal_hurry(io->journal, mark);

@@ -1,0 +1,252 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* TCP segments in Ethernet frames, over IPv4 and IPv6. */
+#include "segment.h"
+
+#include "bytes.h"
+
+#define MAC_BYTES 6
+#define VLAN_TAG_BYTES 4
+#define MIN_FRAME_BYTES 60
+#define IPV4_BYTES 20
+#define IPV6_BYTES 40
+#define TCP_BYTES 20
+
+#define TYPE_IPV4 0x0800
+#define TYPE_ARP 0x0806
+#define TYPE_IPV6 0x86dd
+#define TYPE_VLAN 0x8100
+#define TYPE_OUTER_VLAN 0x88a8
+#define PROTOCOL_TCP 6
+#define PROTOCOL_ICMPV6 58
+#define IPV4_DONT_FRAGMENT 0x4000
+#define IPV4_FRAGMENT_BITS 0x3fff
+#define HOP_LIMIT 64
+
+#define ARP_BYTES 28
+#define ADVERTISEMENT_BYTES 24
+#define ADVERTISEMENT_TYPE 136
+#define ADVERTISEMENT_SOLICITED 0x40
+
+static uint16_t get16(const uint8_t *at)
+{
+    return GUINT16_SWAP_LE_BE(bytes_peek(at, 2));
+}
+
+static uint32_t get32(const uint8_t *at)
+{
+    return GUINT32_SWAP_LE_BE(bytes_peek(at, 4));
+}
+
+static void put16(uint8_t *at, uint16_t value)
+{
+    bytes_put(at, GUINT16_SWAP_LE_BE(value), 2);
+}
+
+static void put32(uint8_t *at, uint32_t value)
+{
+    bytes_put(at, GUINT32_SWAP_LE_BE(value), 4);
+}
+
+/* Returns the EtherType, or 0. */
+static uint16_t parse_link(Segment *segment, ByteReader *reader)
+{
+    for (size_t bytes = SEGMENT_MIN_LINK_BYTES;
+         bytes <= MIN(reader->left, SEGMENT_MAX_LINK_BYTES);
+         bytes += VLAN_TAG_BYTES) {
+        uint16_t type = get16(reader->at + bytes - 2);
+
+        if (type != TYPE_VLAN && type != TYPE_OUTER_VLAN) {
+            segment->link_bytes = bytes;
+            memcpy(segment->link, bytes_take(reader, bytes), bytes);
+            return type;
+        }
+    }
+    return 0;
+}
+
+/* Leaves out the frame's padding.  An offloaded segment may claim 0 bytes. */
+static void trim(ByteReader *reader, size_t length)
+{
+    if (length) {
+        reader->left = MIN(reader->left, length);
+    }
+}
+
+static bool parse_ipv4(struct specvm_flow *flow, ByteReader *reader)
+{
+    const uint8_t *ip = reader->at;
+
+    if (reader->left < IPV4_BYTES || ip[0] >> 4 != 4 ||
+        (ip[0] & 0xf) * 4 < IPV4_BYTES || ip[9] != PROTOCOL_TCP ||
+        get16(ip + 6) & IPV4_FRAGMENT_BITS) {
+        return false;
+    }
+    flow->ip_version = 4;
+    memcpy(flow->local, ip + 12, 4);
+    memcpy(flow->remote, ip + 16, 4);
+    trim(reader, get16(ip + 2));
+    return bytes_take(reader, (ip[0] & 0xf) * 4);
+}
+
+static bool parse_ipv6(struct specvm_flow *flow, ByteReader *reader)
+{
+    const uint8_t *ip = bytes_take(reader, IPV6_BYTES);
+
+    if (!ip || ip[0] >> 4 != 6 || ip[6] != PROTOCOL_TCP) {
+        return false;
+    }
+    flow->ip_version = 6;
+    memcpy(flow->local, ip + 8, 16);
+    memcpy(flow->remote, ip + 24, 16);
+    trim(reader, get16(ip + 4));
+    return true;
+}
+
+static bool parse_tcp(Segment *segment, ByteReader *reader)
+{
+    const uint8_t *tcp = reader->at;
+
+    if (reader->left < TCP_BYTES || (tcp[12] >> 4) * 4 < TCP_BYTES ||
+        !bytes_take(reader, (tcp[12] >> 4) * 4)) {
+        return false;
+    }
+    memcpy(&segment->flow.local_port, tcp, 2);
+    memcpy(&segment->flow.remote_port, tcp + 2, 2);
+    segment->seq = get32(tcp + 4);
+    segment->ack = get32(tcp + 8);
+    segment->flags = tcp[13];
+    segment->length =
+        reader->left + !!(tcp[13] & SEGMENT_SYN) + !!(tcp[13] & SEGMENT_FIN);
+    return true;
+}
+
+bool segment_parse(Segment *segment, const uint8_t *frame, size_t size)
+{
+    ByteReader reader = { .at = frame, .left = size };
+    uint16_t type;
+
+    memset(segment, 0, sizeof(*segment));
+    type = parse_link(segment, &reader);
+    return ((type == TYPE_IPV4 && parse_ipv4(&segment->flow, &reader)) ||
+            (type == TYPE_IPV6 && parse_ipv6(&segment->flow, &reader))) &&
+           parse_tcp(segment, &reader);
+}
+
+static bool parse_arp_reply(struct specvm_flow *flow, ByteReader *reader)
+{
+    /* Ethernet, IPv4, the sizes of their addresses, and "reply" */
+    static const uint8_t head[] = { 0, 1, 8, 0, MAC_BYTES, 4, 0, 2 };
+    const uint8_t *arp = bytes_take(reader, ARP_BYTES);
+
+    if (!arp || memcmp(arp, head, sizeof(head))) {
+        return false;
+    }
+    flow->ip_version = 4;
+    memcpy(flow->local, arp + sizeof(head) + MAC_BYTES, 4);
+    return true;
+}
+
+static bool parse_advertisement(struct specvm_flow *flow, ByteReader *reader)
+{
+    const uint8_t *ip = bytes_take(reader, IPV6_BYTES);
+    const uint8_t *icmp = bytes_take(reader, ADVERTISEMENT_BYTES);
+
+    if (!icmp || ip[6] != PROTOCOL_ICMPV6 || icmp[0] != ADVERTISEMENT_TYPE ||
+        !(icmp[4] & ADVERTISEMENT_SOLICITED)) {
+        return false;
+    }
+    flow->ip_version = 6;
+    memcpy(flow->local, icmp + 8, 16);
+    return true;
+}
+
+bool segment_parse_neighbour_reply(Segment *segment, const uint8_t *frame,
+                                   size_t size)
+{
+    ByteReader reader = { .at = frame, .left = size };
+    uint16_t type;
+
+    memset(segment, 0, sizeof(*segment));
+    type = parse_link(segment, &reader);
+    return (type == TYPE_ARP && parse_arp_reply(&segment->flow, &reader)) ||
+           (type == TYPE_IPV6 && parse_advertisement(&segment->flow, &reader));
+}
+
+struct specvm_flow segment_sender(const Segment *segment)
+{
+    struct specvm_flow sender = { .ip_version = segment->flow.ip_version };
+
+    memcpy(sender.local, segment->flow.local, sizeof(sender.local));
+    memcpy(sender.remote, segment->link + MAC_BYTES,
+           segment->link_bytes - MAC_BYTES - 2);
+    return sender;
+}
+
+void segment_turn(Segment *segment)
+{
+    Segment old = *segment;
+
+    memcpy(segment->link, old.link + MAC_BYTES, MAC_BYTES);
+    memcpy(segment->link + MAC_BYTES, old.link, MAC_BYTES);
+    memcpy(segment->flow.local, old.flow.remote, sizeof(old.flow.local));
+    memcpy(segment->flow.remote, old.flow.local, sizeof(old.flow.local));
+    segment->flow.local_port = old.flow.remote_port;
+    segment->flow.remote_port = old.flow.local_port;
+}
+
+/* RFC 1071, over an even number of bytes. */
+static uint16_t checksum(uint32_t sum, const uint8_t *bytes, size_t size)
+{
+    for (size_t i = 0; i < size; i += 2) {
+        sum += get16(bytes + i);
+    }
+    sum = (sum & 0xffff) + (sum >> 16);
+    return ~(sum + (sum >> 16));
+}
+
+/* Returns where the addresses are.  They end both kinds of header. */
+static uint8_t *build_ip(const struct specvm_flow *flow, uint8_t *ip,
+                         size_t address_bytes)
+{
+    uint8_t *addresses = ip + (flow->ip_version == 4 ? 12 : 8);
+
+    memcpy(addresses, flow->local, address_bytes);
+    memcpy(addresses + address_bytes, flow->remote, address_bytes);
+    if (flow->ip_version == 4) {
+        ip[0] = 4 << 4 | IPV4_BYTES / 4;
+        put16(ip + 2, IPV4_BYTES + TCP_BYTES);
+        put16(ip + 6, IPV4_DONT_FRAGMENT);
+        ip[8] = HOP_LIMIT;
+        ip[9] = PROTOCOL_TCP;
+        put16(ip + 10, checksum(0, ip, IPV4_BYTES));
+    } else {
+        ip[0] = 6 << 4;
+        put16(ip + 4, TCP_BYTES);
+        ip[6] = PROTOCOL_TCP;
+        ip[7] = HOP_LIMIT;
+    }
+    return addresses;
+}
+
+size_t segment_build(const Segment *segment,
+                     uint8_t frame[SEGMENT_MAX_BUILT_BYTES])
+{
+    const struct specvm_flow *flow = &segment->flow;
+    size_t address_bytes = flow->ip_version == 4 ? 4 : 16;
+    uint8_t *addresses, *tcp;
+
+    memset(frame, 0, SEGMENT_MAX_BUILT_BYTES);
+    memcpy(frame, segment->link, segment->link_bytes);
+    addresses = build_ip(flow, frame + segment->link_bytes, address_bytes);
+
+    tcp = addresses + 2 * address_bytes;
+    memcpy(tcp, &flow->local_port, 2);
+    memcpy(tcp + 2, &flow->remote_port, 2);
+    put32(tcp + 4, segment->seq);
+    put32(tcp + 8, segment->ack);
+    tcp[12] = TCP_BYTES / 4 << 4;
+    tcp[13] = segment->flags;
+    put16(tcp + 16, checksum(PROTOCOL_TCP + TCP_BYTES, addresses,
+                             2 * address_bytes + TCP_BYTES));
+    return MAX(tcp + TCP_BYTES - frame, MIN_FRAME_BYTES);
+}
