@@ -23,8 +23,9 @@ def enable(domain: libvirt.virDomain, options: Options, dry_run: bool) -> Change
     diff = edit.difference(before, after)
     if not dry_run:
         _apply(domain, before, after, bool(diff))
-    waits = domain.isActive() or domain.hasManagedSaveImage()
-    needs_restart = bool(waits) and (bool(diff) or not drain.runs_speculatively(domain))
+    needs_restart = bool(diff and domain.hasManagedSaveImage())
+    if domain.isActive():
+        needs_restart = bool(diff) or read_settings(parse(domain.XMLDesc())) != read_settings(after)
     return Change(domain.name(), bool(diff), tuple(done), diff, needs_restart)
 
 

@@ -72,7 +72,8 @@ def is_local(connection: libvirt.virConnect) -> bool:
 @contextmanager
 def open_folder(connection: libvirt.virConnect, folder: str) -> Iterator[libvirt.virStoragePool]:
     """An existing folder as a pool with a fresh list. One that was not active ends with it."""
-    with explained(f"cannot use the folder '{folder}'", "Check that it exists on the host."):
+    fix = "Check that it exists on the host, and that libvirt has its storage driver."
+    with explained(f"cannot use the folder '{folder}'", fix):
         pool = _find_pool(connection, folder)
         borrowed = pool is None or not pool.isActive()
         if pool is None:
