@@ -1,0 +1,134 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""A domain's flushed writes outlast a crash, and `specvm disable` puts them in its images."""
+
+import pytest
+from domains import (
+    assert_rollback_works,
+    complaint,
+    enable,
+    one_line_error,
+    read_disk,
+    read_image,
+    settled_xml,
+    write_disk,
+)
+
+import specvm
+from lab.libvirt_guest import define_guest
+from lab.libvirt_host import IMAGES, libvirt_host
+from lab.network import network
+
+
+def marker(guest):
+    return guest.host.path(f"{guest.image}.specvm-marker")
+
+
+def crash_with_a_write_in_the_journal(guest):
+    """Write-back follows after 5 s, which a busy host may let pass."""
+    for _ in range(5):
+        guest.start()
+        written = write_disk(guest)
+        guest.host.kill_qemu(guest.name)
+        if read_image(guest) != written:
+            return written
+    pytest.fail("each write was in the image already")
+
+
+def test_disable_recovers_the_journal_after_a_crash(libvirt, define):
+    guest = define()
+    original = settled_xml(guest)
+    enable(guest, xsync=True)
+    written = crash_with_a_write_in_the_journal(guest)
+    assert "undrained" in libvirt.specvm("check", guest.name)
+
+    enabled, image = guest.xml(), libvirt.path(guest.image)
+    away = image.rename(image.with_suffix(".away"))
+    assert "cannot recover" in one_line_error(libvirt, "disable", guest.name)
+    assert guest.xml() == enabled
+    away.rename(image)
+
+    specvm.disable(guest.name, uri=libvirt.uri)
+    assert (read_image(guest), guest.xml(), guest.state()) == (written, original, "shut off")
+    assert not marker(guest).exists()
+
+
+def test_disable_drains_a_running_domain_for_good(libvirt, define):
+    guest = define()
+    original = settled_xml(guest)
+    enable(guest, xsync=True)
+    guest.start()
+    with guest.connect() as vm, vm.speculate():
+        assert "speculation 1 is open" in one_line_error(libvirt, "disable", guest.name)
+    guest.virsh("managedsave")
+    assert "managed save" in one_line_error(libvirt, "disable", guest.name)
+    guest.start()
+
+    written = write_disk(guest)
+    libvirt.specvm("disable", guest.name)
+    assert (read_image(guest), guest.xml()) == (written, original)
+    assert "disabled" in one_line_error(libvirt, "begin", guest.name)
+
+    guest.virsh("managedsave")
+    guest.start()
+    written = write_disk(guest)
+    libvirt.kill_qemu(guest.name)
+    assert read_image(guest) == written
+    libvirt.specvm("disable", guest.name)
+    assert not list(libvirt.path(IMAGES).glob("*specvm*"))
+
+
+def test_an_image_that_can_have_no_marker_is_recovered_by_its_path(libvirt, define):
+    guest = define()
+    enable(guest, xsync=True)
+    marker(guest).unlink()
+    written = crash_with_a_write_in_the_journal(guest)
+    assert "gets no marker" in libvirt.logs()
+
+    image = libvirt.path(guest.image)
+    away = image.rename(image.with_suffix(".away"))
+    libvirt.run("qemu-img", "create", "-q", "-f", "qcow2", guest.image, "64M")
+    assert "is undrained" in complaint(guest.virsh, "start", "--paused")
+    away.replace(image)
+    guest.virsh("start", "--paused")
+    assert read_image(guest) == written
+
+
+@pytest.mark.long
+def test_recovery_by_root_leaves_the_marker_to_qemu(libvirt, define):
+    guest = define()
+    enable(guest, xsync=True)
+    written = crash_with_a_write_in_the_journal(guest)
+    (journal,) = libvirt.path(IMAGES).glob("*.specvm/journal")
+    libvirt.specvm("journal", "recover", f"{IMAGES}/{journal.parent.name}/journal")
+    assert (read_image(guest), marker(guest).read_text()) == (written, "")
+
+
+@pytest.mark.long
+def test_a_new_place_for_the_journal_loses_nothing(libvirt, define):
+    guest = define()
+    enable(guest, xsync=True)
+    written = crash_with_a_write_in_the_journal(guest)
+    enable(guest, journal=f"{IMAGES}/web1.journal")
+    assert read_image(guest) == written
+    assert not list(libvirt.path(IMAGES).glob("*.specvm"))
+    guest.start()
+    assert_rollback_works(guest)
+    assert "in use" in one_line_error(libvirt, "enable", "web1", "--journal", f"{IMAGES}/web1.j")
+
+
+def test_autostart_recovers_after_the_host_has_crashed():
+    with network() as net, libvirt_host(net.servers[0]) as host:
+        guest = define_guest(host, "web1")
+        enable(guest, xsync=True)
+        guest.virsh("autostart")
+        guest.start()
+        written = write_disk(guest)
+        host.close()
+
+        host.boot()
+        guest.wait_state("running")
+        guest.attach()
+        guest.wait_booted()
+        assert read_disk(guest) == written
+        assert_rollback_works(guest)
+        guest.detach()
