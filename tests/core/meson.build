@@ -15,7 +15,9 @@ sim_storage = static_library(
 
 foreach name : [
   'extent-map',
+  'flows',
   'gate',
+  'hints',
   'journal',
   'journal-cuts',
   'journal-files',
