@@ -10,8 +10,9 @@ import libvirt
 
 from specvm.doctor import Finding
 from specvm.errors import Error
+from specvm.virt.access import closed_to_qemu
 from specvm.virt.connection import disconnect, open_connection, reason
-from specvm.virt.document import parse
+from specvm.virt.document import Element, parse
 from specvm.virt.settings import read_settings
 
 _OLDEST = 9_000_000
@@ -29,7 +30,7 @@ def examine_libvirt(uri: str | None, emulator: Path | None) -> Iterator[Finding]
         yield _version(connection)
         # Another machine has its own emulator, which its domains name.
         if emulator and not urlsplit(connection.getURI()).hostname:
-            yield _probe(connection, "sandbox", str(emulator))
+            yield _probe(connection, "sandbox", parse("<domain/>"), str(emulator))
         yield from _domains(connection)
     except libvirt.libvirtError as error:
         yield Finding("libvirt", "error", reason(error), "See libvirtd's log.")
@@ -47,13 +48,20 @@ def _version(connection: libvirt.virConnect) -> Finding:
     return Finding("libvirt", "ok", found)
 
 
-def _probe(connection: libvirt.virConnect, check: str, emulator: str) -> Finding:
+def _probe(connection: libvirt.virConnect, check: str, root: Element, emulator: str) -> Finding:
     try:
         connection.getDomainCapabilities(emulator, "x86_64", None, "qemu")
+        closed = closed_to_qemu(connection, root, emulator)
     except libvirt.libvirtError as error:
-        fix = "Install specvm on that host, where QEMU's user can read it: not in a home folder."
-        return Finding(check, "error", f"libvirt cannot run {emulator}: {reason(error)}", fix)
-    return Finding(check, "ok", f"libvirt can run {emulator}")
+        cause = reason(error)
+    except Error as error:
+        cause = str(error).partition(". ")[0]
+    else:
+        if closed is None:
+            return Finding(check, "ok", f"libvirt can run {emulator}")
+        cause = f"{closed} is closed to QEMU's user"
+    fix = "Install specvm on that host, with its package or 'sudo make install'."
+    return Finding(check, "error", f"libvirt cannot run {emulator}: {cause}", fix)
 
 
 def _domains(connection: libvirt.virConnect) -> Iterator[Finding]:
@@ -69,7 +77,7 @@ def _domains(connection: libvirt.virConnect) -> Iterator[Finding]:
             yield Finding("domains", "error", f"{name}: {problem}", fix)
             continue
         count += 1
-        probed = _probe(connection, "domains", root.findtext("devices/emulator") or "")
+        probed = _probe(connection, "domains", root, root.findtext("devices/emulator") or "")
         if probed.level != "ok":
             yield Finding("domains", "error", f"{name}: {probed.message}", probed.fix)
         with suppress(Error):
