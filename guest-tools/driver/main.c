@@ -16,6 +16,7 @@
 #define SPECVM_IRQS	(SPECVM_IRQ_COMMITTED | SPECVM_IRQ_RESUMED | \
 			 SPECVM_IRQ_MOUNT_SYNC)
 
+/* The mounts' own lock comes before it. */
 DEFINE_MUTEX(specvm_lock);
 
 /* NULL while unbound, which an open file can outlast. */

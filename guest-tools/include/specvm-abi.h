@@ -112,7 +112,7 @@ static inline __u32 specvm_flow_hash(const struct specvm_flow *flow)
 	unsigned int i;
 
 	__builtin_memcpy(words, flow, sizeof(words));
-	for (i = 0; i < sizeof(words) / sizeof(words[0]); i++)
+	for (i = 0; i * sizeof(__u64) < sizeof(words); i++)
 		hash = (hash ^ (hash >> 32) ^ words[i]) * 0x9e3779b97f4a7c15ULL;
 	return hash >> 32;
 }
