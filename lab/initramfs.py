@@ -19,13 +19,17 @@ _Entry = tuple[str, int, bytes]
 
 
 @functools.cache
+def static_program(name: str, sources: Path) -> Path:
+    """The C files of a folder, linked statically so that they run in any guest."""
+
+    def build(folder: Path) -> None:
+        run("gcc", *_CFLAGS, "-o", folder / name, *sorted(sources.glob("*.c")))
+
+    return cached(name, [*_CFLAGS, *sorted(sources.glob("*.[ch]"))], build) / name
+
+
 def agent_binary() -> Path:
-    """The agent, linked statically so that it runs in any guest."""
-
-    def compile_agent(folder: Path) -> None:
-        run("gcc", *_CFLAGS, "-o", folder / "agent", *sorted(_GUEST.glob("*.c")))
-
-    return cached("agent", [*_CFLAGS, *sorted(_GUEST.glob("*.[ch]"))], compile_agent) / "agent"
+    return static_program("agent", _GUEST)
 
 
 def initramfs(
