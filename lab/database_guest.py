@@ -86,12 +86,12 @@ class DatabaseGuest:
 
 
 def database_machine(
-    data: Disk, speculation: Mapping[str, object] | None, *more: Device
+    data: Disk, speculation: Mapping[str, object] | None, *more: Device, system: Path | None = None
 ) -> Machine:
-    system = Disk("system", debian.image(), node={"read-only": True})
+    root = Disk("system", system or debian.image(), node={"read-only": True})
     return Machine(
         memory_mib=768,
-        devices=[system, data, *more],
+        devices=[root, data, *more],
         modules=["crc32c_generic", "ext4"],
         speculation=speculation,
     )

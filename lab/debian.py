@@ -10,7 +10,7 @@ PostgreSQL trusts every client. The agent is the small guest's, and runs as root
 
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -39,21 +39,29 @@ def image() -> Path:
     suite = host.get("VERSION_CODENAME", "stable") if host["ID"] == "debian" else "stable"
 
     def build(folder: Path) -> None:
-        # Made by us, so that it stays ours when root fills it.
-        file = folder / "root.img"
-        file.touch()
-        os.truncate(file, _IMAGE_BYTES)
-        sudo = ["sudo", "--preserve-env=http_proxy,https_proxy"] if os.geteuid() else []
-        run(*sudo, script, file, suite, _mirror(), _PACKAGES)
-        file.chmod(0o444)
+        fill_image(
+            folder / "root.img",
+            _IMAGE_BYTES,
+            lambda file: [script, file, suite, _mirror(), _PACKAGES],
+        )
 
     return cached("debian", [script, suite, _PACKAGES, str(_IMAGE_BYTES)], build) / "root.img"
 
 
-def root_disk(folder: Path) -> Disk:
-    """A new disk in `folder` that starts as the image and keeps only its own changes."""
+def fill_image(file: Path, size: int, command: Callable[[Path], Sequence[str | Path]]) -> None:
+    """Make a read-only image with a command that needs root."""
+    # Made by us, so that it stays ours when root fills it.
+    file.touch()
+    os.truncate(file, size)
+    sudo = ["sudo", "--preserve-env=http_proxy,https_proxy"] if os.geteuid() else []
+    run(*sudo, *command(file))
+    file.chmod(0o444)
+
+
+def root_disk(folder: Path, base: Path | None = None) -> Disk:
+    """A new disk in `folder` that starts as the image, or `base`, and keeps only its changes."""
     path = folder.absolute() / "root.qcow2"
-    run("qemu-img", "create", "-q", "-f", "qcow2", "-F", "raw", "-b", image(), path)
+    run("qemu-img", "create", "-q", "-f", "qcow2", "-F", "raw", "-b", base or image(), path)
     return Disk("root", path, "qcow2")
 
 
