@@ -17,6 +17,8 @@ mkdir -p run/{home,lab,lock,specvm-qemu} etc/{upper,work} var/{lib,log,cache}
 chmod 1777 run/lab
 mount --bind -o ro "$qemu" run/specvm-qemu
 mount --rbind run /run
+# virt-install reads its usb.ids.
+[[ ! -d /var/lib/usbutils ]] || cp -a /var/lib/usbutils var/lib/
 for each in lib log cache; do
     mount --bind "var/$each" "/var/$each"
 done

@@ -77,7 +77,7 @@ def _speculative(
     if added:
         done.append("Added a channel for qemu-guest-agent, which 'specvm try' uses.")
     # A choice against the device must outlast the next call.
-    hints = options.hints if options.hints is not None or old is not None else False
+    hints = options.hints if options.hints is not None or old is not None else True
     if hints is not None and edit.set_hint_device(root, hints):
         done.append(f"{'Added' if hints else 'Removed'} the hint device.")
 
