@@ -11,6 +11,7 @@ from specvm.domains import Change, Options
 from specvm.errors import DomainError
 from specvm.locations import find_qemu
 from specvm.virt import drain, edit, journal_files, undo
+from specvm.virt.access import closed_to_qemu
 from specvm.virt.connection import explained
 from specvm.virt.document import Element, attribute, child, clone, definition, parse, serialize
 from specvm.virt.settings import Settings, read_settings, write_settings
@@ -133,6 +134,11 @@ def _check_emulator(domain: libvirt.virDomain, root: Element) -> None:
         "type. Install specvm there, or name another with --emulator.",
     ):
         domain.connect().getDomainCapabilities(emulator, arch, machine, root.get("type"))
+    if closed := closed_to_qemu(domain.connect(), root, emulator):
+        raise DomainError(
+            f"{domain.name()}: '{closed}' keeps QEMU's user from running '{emulator}'. Install "
+            "specvm with 'sudo make install', or name another emulator with --emulator."
+        )
 
 
 def _system_emulator(connection: libvirt.virConnect, root: Element) -> str | None:
