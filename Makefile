@@ -5,7 +5,6 @@ export PATH := $(CURDIR)/build/venv/bin:$(PATH):/usr/sbin:/sbin
 
 MESON = build/venv/bin/meson
 PYTHON = build/venv/bin/python3
-PYTEST = $(PYTHON) -m pytest
 WORKERS = -n 2 --dist worksteal
 
 .PHONY: all demo test test-quick test-long test-core lint bench install uninstall deb guest-deb wheel clean setup lab
@@ -18,14 +17,14 @@ demo: lab
 	@$(PYTHON) -m demo $(ARGS)
 
 test: lint test-core lab
-	@$(PYTEST) $(WORKERS) -m 'not long' $(ARGS)
+	@scripts/run-tests.sh 'not long' $(WORKERS) $(ARGS)
 
 test-quick: test-core lab
-	@$(PYTEST) $(WORKERS) -m quick $(ARGS)
+	@scripts/run-tests.sh quick $(WORKERS) $(ARGS)
 
 test-long: lab
 	@$(MESON) test -C build/meson --print-errorlogs --timeout-multiplier=10 --test-args='-m slow'
-	@$(PYTEST) -m long $(ARGS)
+	@scripts/run-tests.sh long $(ARGS)
 
 test-core: setup
 	@$(MESON) test -C build/meson --print-errorlogs

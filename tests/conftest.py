@@ -31,6 +31,13 @@ _HOSTS = pytest.StashKey[list]()
 _FAILED = pytest.StashKey[bool]()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "libvirt_network" in item.fixturenames:
+            item.add_marker("root")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield

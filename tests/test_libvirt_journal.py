@@ -116,6 +116,7 @@ def test_a_new_place_for_the_journal_loses_nothing(libvirt, define):
     assert "in use" in one_line_error(libvirt, "enable", "web1", "--journal", f"{IMAGES}/web1.j")
 
 
+@pytest.mark.root
 def test_autostart_recovers_after_the_host_has_crashed():
     with network() as net, libvirt_host(net.servers[0]) as host:
         guest = define_guest(host, "web1")
