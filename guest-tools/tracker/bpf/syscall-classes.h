@@ -127,7 +127,7 @@ static const __u8 call_classes[CALL_COUNT] = {
     OBSERVE(msgrcv), OBSERVE(msgctl), OBSERVE(mq_open), OBSERVE(mq_unlink),
     OBSERVE(mq_timedsend), OBSERVE(mq_timedreceive), OBSERVE(mq_notify),
     OBSERVE(mq_getsetattr), OBSERVE(add_key), OBSERVE(request_key),
-    OBSERVE(keyctl),
+    OBSERVE(keyctl), OBSERVE(bpf),
 
     [__NR_fsync] = CALL_FLUSH,
     [__NR_fdatasync] = CALL_FLUSH,
