@@ -15,12 +15,13 @@ from lab.network import network
 from lab.vm import boot, logs, start
 
 pytest.register_assert_rewrite(
-    "disk_checks", "domains", "observe", "crowded", "replicated", "supervision"
+    "disk_checks", "domains", "observe", "crowded", "replicated", "supervision", "tracked"
 )
 
 from replicated import Replicated, replicated_guest, replicated_machine  # noqa: E402
 from supervision import Drill  # noqa: E402
 from talker import talker_guest  # noqa: E402
+from tracked import tracked_guest  # noqa: E402
 
 # No test may reach this machine's own libvirt, or start a session's daemon.
 os.environ["LIBVIRT_DEFAULT_URI"] = "qemu+unix:///system?socket=/nonexistent/libvirt-sock"
@@ -130,6 +131,14 @@ def reuse(request, _kept_guest):
 @pytest.fixture
 def talker(reuse):
     return reuse(talker_guest)
+
+
+@pytest.fixture
+def tracked(reuse):
+    """The shared guest of the tracker's tests, without the last test's actors."""
+    guest = reuse(tracked_guest)
+    guest.start_afresh()
+    return guest
 
 
 @pytest.fixture

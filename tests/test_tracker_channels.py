@@ -1,0 +1,197 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""A flushes and tells B. Then B's reply is held, and C, who was told nothing, answers at once."""
+
+import os
+import socket
+import struct
+
+import pytest
+from channels import CHANNELS, CREATE, PAGE, Stage, inet, map_page, pread, pwrite, store, write
+from tracked import assert_answers, assert_is_held, tracked_guest
+
+from lab.actor import SCRATCH, Result, call, step
+from lab.kernel import DEFAULT_SERIES, available_series
+
+OTHER_SERIES = [series for series in available_series() if series != DEFAULT_SERIES]
+
+
+def check_channel(guest, name, *, b_waits):
+    """With `b_waits`, B is blocked before A flushes, if the channel can block."""
+    channel, c = CHANNELS[name](Stage(guest)), guest.fork()
+    a, b = channel.a, channel.b
+    b_waits = b_waits and channel.blocks
+    if b_waits:
+        heard = b.begin(*channel.hear)
+        c.do(step("asleep", b.pid))
+    with guest.slow_disk():
+        a.perform(*guest.flush())
+        if not b_waits and not channel.is_instant:
+            # The control: it is the channel that holds B, and not the flush as such.
+            assert_answers(b)
+        if b_waits or channel.ends:
+            a.start(*channel.tell)
+        else:
+            a.perform(*channel.tell)
+        b.wait_flag(heard if b_waits else b.start_flagged(*channel.hear))
+        if not channel.holds_all:
+            assert_answers(c)
+        assert_is_held(b)
+    assert b.last_reply()[-1] == channel.heard
+
+
+@pytest.mark.parametrize("name", CHANNELS)
+def test_a_reply_waits_for_the_flush_that_its_sender_heard_of(tracked, name):
+    tracked.preempt("voluntary")
+    check_channel(tracked, name, b_waits=False)
+
+
+def crowd(guest):
+    """Real-time actors that wake all the time, and interrupt others inside the hooks."""
+    guest.preempt("full")
+    for cpu in (0, 1):
+        actor = guest.fork()
+        actor.do(call("sched_setaffinity", 0, 8, struct.pack("Q", 1 << cpu)))
+        actor.do(call("sched_setscheduler", 0, os.SCHED_FIFO, struct.pack("i", 1)))
+        reader, writer = actor.pair("socketpair", socket.AF_UNIX, socket.SOCK_STREAM, 0)
+        nap = call("nanosleep", struct.pack("qq", 0, 1_000_000), 0)
+        actor.start(nap, write(writer), call("read", reader, SCRATCH, 1), step("again"))
+
+
+@pytest.mark.parametrize("name", CHANNELS)
+def test_so_it_does_for_a_blocked_reader_under_full_preemption(tracked, name):
+    crowd(tracked)
+    check_channel(tracked, name, b_waits=True)
+
+
+def test_no_hook_is_skipped_under_full_preemption(tracked):
+    crowd(tracked)
+    tracked.vm.agent.run("for i in 1 2; do dd if=/dev/zero bs=1 count=5000 | wc -c & done; wait")
+    status = tracked.command("status")
+    assert (status["tracker"], status["skipped-hooks"]) == ("on", 0)
+
+
+@pytest.mark.quick
+def test_a_child_inherits_the_flush_through_fork_and_exec(tracked):
+    parent, c = tracked.fork(), tracked.fork()
+    child, elder = parent.understudy(), parent.fork()
+    with tracked.slow_disk():
+        parent.perform(*tracked.flush(), child.hand_over())
+        child.start(step("exec"))
+        child.perform()
+        assert_answers(elder)
+        assert_answers(c)
+        assert_is_held(child)
+    assert child.last_reply() == [0]
+
+
+def test_exec_ends_the_sharing_of_memory(tracked):
+    stage = Stage(tracked)
+    stage.parent.do(map_page(stage.file()))
+    stays, leaves = stage.children()
+    leaves.do(step("exec"))
+    with tracked.slow_disk():
+        stage.parent.perform(*tracked.flush())
+        stays.perform()
+        assert_answers(leaves)
+        assert_is_held(stays)
+
+
+def flushing_steps(stage, way):
+    fd = stage.file()
+    path = f"{stage.folder}/file"
+    match way:
+        case "fsync" | "fdatasync" | "syncfs":
+            return [pwrite(fd), call(way, fd)]
+        case "sync":
+            return [pwrite(fd), call("sync")]
+        case "msync":
+            return [map_page(fd), store(Result(0)), call("msync", Result(0), PAGE, 4)]
+        case "O_DSYNC":
+            return [pwrite(stage.one("open", path, CREATE | os.O_DSYNC, 0))]
+        case "RWF_DSYNC":
+            return [call("pwritev2", fd, struct.pack("QQ", SCRATCH, 1), 1, 0, 0, os.RWF_DSYNC)]
+        case "dirsync":
+            folder = stage.one("open", stage.folder, os.O_DIRECTORY)
+            stage.one("ioctl", folder, 0x40086602, struct.pack("Q", 0x90000))  # chattr +D
+            return [call("mkdir", f"{stage.folder}/new", 0o700)]
+
+
+@pytest.mark.parametrize(
+    "way", ["fsync", "fdatasync", "syncfs", "sync", "msync", "O_DSYNC", "RWF_DSYNC", "dirsync"]
+)
+def test_each_kind_of_flush_holds_its_caller_alone(tracked, way):
+    stage = Stage(tracked)
+    steps = flushing_steps(stage, way)
+    a, c = stage.children()
+    with tracked.slow_disk():
+        a.perform(*steps)
+        assert_answers(c)
+        assert_is_held(a)
+    assert min(a.last_reply()) >= 0
+
+
+def test_a_bystander_may_do_the_work_of_a_web_server(tracked):
+    stage = Stage(tracked)
+    stage.file("page")
+    log = stage.one("open", f"{stage.folder}/log", CREATE | os.O_APPEND, 0o600)
+    a, c = stage.children()
+    with tracked.slow_disk():
+        a.perform(*tracked.flush(), write(log))
+        opened = call("open", f"{stage.folder}/page", os.O_RDONLY)
+        c.do(opened, call("fstat", Result(0), SCRATCH), *pread(Result(0)), write(log))
+
+
+def test_a_file_keeps_its_marks_when_its_inode_leaves_memory(tracked):
+    stage = Stage(tracked)
+    stage.one("close", stage.file())
+    (a, b), c = stage.children(), tracked.fork()
+    opened = call("open", f"{stage.folder}/file", os.O_RDWR)
+    (drop_caches,) = c.do(call("open", "/proc/sys/vm/drop_caches", os.O_WRONLY))
+    dropper = c.fork()
+    with tracked.slow_disk():
+        a.perform(opened, *tracked.flush(), pwrite(Result(0)), call("close", Result(0)))
+        dropper.perform(call("sync"))
+        c.perform(call("write", drop_caches, "3", 1))
+        assert_answers(b)
+        b.perform(opened, *pread(Result(0)))
+        assert_is_held(b)
+    assert b.last_reply()[-1] == 1
+
+
+def test_a_connection_does_not_inherit_a_clean_slate_from_a_reused_port(tracked):
+    """Both connections have the same ports, and only the second one's writer has flushed."""
+    stage = Stage(tracked)
+    server, source = inet("127.0.0.1", 19000), inet("127.0.0.1", 19001)
+    listener = stage.listener(server)
+    a, b = stage.children()
+    abort = struct.pack("ii", 1, 0)
+    connect_and_write = [
+        call("socket", socket.AF_INET, socket.SOCK_STREAM, 0),
+        call("setsockopt", Result(0), socket.SOL_SOCKET, socket.SO_LINGER, abort, 8),
+        call("bind", Result(0), source, 16),
+        call("connect", Result(0), server, 16),
+        write(Result(0)),
+    ]
+    accept_and_read = [call("accept", listener, 0, 0), call("read", Result(0), SCRATCH, 1)]
+    first, *_ = a.do(*connect_and_write)
+    b.do(*accept_and_read)
+    a.do(call("close", first))
+    with tracked.slow_disk():
+        a.perform(*tracked.flush())
+        assert_answers(b)
+        a.perform(*connect_and_write)
+        b.perform(*accept_and_read)
+        assert_is_held(b)
+    assert b.last_reply()[-1] == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", CHANNELS)
+@pytest.mark.parametrize("series", OTHER_SERIES)
+def test_every_channel_on_the_other_kernels(reuse, series, name):
+    guest = reuse(tracked_guest, series)
+    guest.start_afresh()
+    crowd(guest)
+    check_channel(guest, name, b_waits=True)
+    check_channel(guest, name, b_waits=False)
+    assert guest.command("status")["skipped-hooks"] == 0
