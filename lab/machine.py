@@ -94,6 +94,8 @@ def _plug_console_and_agent(wiring: Wiring) -> None:
     wiring.args += ["-chardev", f"file,id=console,path={escape(wiring.folder / 'console.log')}"]
     wiring.add("-device", {"driver": "isa-serial", "chardev": "console", "index": 0})
     wiring.add_socket_chardev("agent")
+    if wiring.kernel_series != DEFAULT_SERIES:  # which has them built in
+        wiring.modules += ["virtio_pci", "virtio_console"]
     wiring.add("-device", {"driver": "virtio-serial-pci", "id": "ports", "max_ports": 8})
     wiring.add("-device", {"driver": "virtserialport", "chardev": "agent", "name": "agent"})
 
