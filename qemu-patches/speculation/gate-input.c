@@ -11,6 +11,8 @@
 
 /* Input devices have short queues and drop what does not fit. */
 #define REPLAY_INTERVAL_MS 10
+/* Moves of the pointer that are replayed as one, since new input waits. */
+#define MERGED_MOVES 32
 
 typedef struct RecordedInput {
     QemuConsole *src;
@@ -21,6 +23,10 @@ static SpecChannel input_channel;
 static GQueue replay_queue; /* of SpecItem, oldest first */
 static QEMUTimer replay_timer;
 static bool feeding; /* the event in the hook comes from the queue */
+
+/* What the rollback in progress has dropped the release of. */
+static bool stuck_keys[Q_KEY_CODE__MAX];
+static bool stuck_buttons[INPUT_BUTTON__MAX];
 
 static RecordedInput *input_of(SpecItem *item)
 {
@@ -36,9 +42,25 @@ static SpecItem *input_item_new(QemuConsole *src, InputEvent *event)
     return item;
 }
 
+static void input_note_dropped(const InputEvent *event)
+{
+    if (event->type == INPUT_EVENT_KIND_KEY && !event->u.key.data->down) {
+        stuck_keys[qemu_input_key_value_to_qcode(event->u.key.data->key)] =
+            true;
+    } else if (event->type == INPUT_EVENT_KIND_BTN &&
+               !event->u.btn.data->down) {
+        stuck_buttons[event->u.btn.data->button] = true;
+    }
+}
+
 static void input_clear(SpecItem *item)
 {
-    qapi_free_InputEvent(input_of(item)->event);
+    InputEvent *event = input_of(item)->event;
+
+    if (event && speculation_is_restoring()) {
+        input_note_dropped(event);
+    }
+    qapi_free_InputEvent(event);
 }
 
 static void input_item_free(void *item)
@@ -74,7 +96,8 @@ bool speculation_input_event(QemuConsole *src, InputEvent *event)
 
 static void input_feed_group(void *opaque)
 {
-    bool group_ended = false;
+    bool group_ended = false, only_moves = true;
+    int merged = 0;
 
     feeding = true;
     while (!group_ended && replay_queue.length &&
@@ -83,8 +106,11 @@ static void input_feed_group(void *opaque)
         RecordedInput *input = input_of(item);
 
         if (input->event) {
+            only_moves &= input->event->type == INPUT_EVENT_KIND_ABS ||
+                          input->event->type == INPUT_EVENT_KIND_REL;
             qemu_input_event_send_impl(input->src, input->event);
-        } else {
+        } else if (!only_moves || !replay_queue.length ||
+                   ++merged == MERGED_MOVES) {
             qemu_input_event_sync_impl();
             group_ended = true;
         }
@@ -99,10 +125,41 @@ static void input_replay(SpecChannel *channel, SpecItem *item)
     g_queue_push_head(&replay_queue, item);
 }
 
+static void input_queue_alone(InputEvent *event)
+{
+    g_queue_push_tail(&replay_queue, input_item_new(NULL, event));
+    g_queue_push_tail(&replay_queue, input_item_new(NULL, NULL));
+}
+
+/* They may have been down at the checkpoint.  If not, the guest ignores it. */
+static void input_release_stuck(void)
+{
+    KeyValue value = { .type = KEY_VALUE_KIND_QCODE };
+    InputKeyEvent key = { .key = &value };
+    InputBtnEvent button = {};
+
+    for (QKeyCode code = 0; code < Q_KEY_CODE__MAX; code++) {
+        if (stuck_keys[code]) {
+            stuck_keys[code] = false;
+            value.u.qcode.data = code;
+            input_queue_alone(
+                &(InputEvent){ INPUT_EVENT_KIND_KEY, .u.key.data = &key });
+        }
+    }
+    for (; button.button < INPUT_BUTTON__MAX; button.button++) {
+        if (stuck_buttons[button.button]) {
+            stuck_buttons[button.button] = false;
+            input_queue_alone(
+                &(InputEvent){ INPUT_EVENT_KIND_BTN, .u.btn.data = &button });
+        }
+    }
+}
+
 static void input_rolled_back(SpecChannel *channel, bool drop_input)
 {
     if (drop_input) {
         g_queue_clear_full(&replay_queue, input_item_free);
+        input_release_stuck();
     }
     input_schedule_replay();
 }
