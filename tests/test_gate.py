@@ -4,7 +4,7 @@
 import signal
 
 import pytest
-from observe import QUIET, assert_held, assert_nothing_more, held_items, refusal
+from observe import QUIET, assert_held, assert_nothing_more, held_items
 from talker import ALLOWED_CHANNELS, GATED_CHANNELS, RAW_CHANNELS
 
 from lab import powercut
@@ -116,15 +116,6 @@ def test_allowed_channel_passes_while_others_are_held(talker, channel):
         assert talker.services[channel].outside.ask("passes") == "passes"
         assert_held(vm, "net", gated.outside)
     assert gated.outside.receive() == "held"
-
-
-def test_screendump_is_refused_until_the_speculation_ends(talker, tmp_path):
-    vm, picture = talker.vm, tmp_path / "screen.ppm"
-    with vm.speculate():
-        assert "speculation" in refusal(vm.qmp, "screendump", {"filename": str(picture)})
-        assert not picture.exists()
-    vm.qmp("screendump", {"filename": str(picture)})
-    assert picture.read_bytes().startswith(b"P6")
 
 
 def test_monitor_on_a_mux_answers_while_the_guests_bytes_are_held(launch):

@@ -45,6 +45,7 @@ def test_status_lists_every_guest_channel_and_no_monitor(talker):
         ("agent", "char", True),
         ("freeuart", "char", True),
         ("events", "event", False),
+        ("display", "display", False),
     }
     assert (status.xsync, status.rollback_enabled, status.journal) == (False, True, None)
     assert talker.vm.qmp("query-speculation")["replication"] == {"state": "off"}

@@ -18,10 +18,14 @@ RAM = "id=ram,size=192M"
 # The name that the refusal must give, and the arguments. QEMU starts with these when it
 # has no speculation object.
 WORKING = {
-    "vnc": ("vnc", "-vnc unix:FOLDER/vnc"),
-    "spice": ("spice", "-spice unix=on,addr=FOLDER/spice,disable-ticketing=on"),
     "qxl": ("qxl", "-device qxl-vga"),
-    "sound": ("ac97", "-audiodev none,id=audio -device AC97,audiodev=audio"),
+    "cirrus": ("cirrus", "-device cirrus-vga"),
+    "sound": ("es1370", "-audiodev none,id=audio -device ES1370,audiodev=audio"),
+    "speaker": ("pcspk", "-audiodev none,id=audio -M pcspk-audiodev=audio"),
+    "vnc-clipboard": (
+        "qemu-vdagent",
+        "-chardev qemu-vdagent,id=clip -device virtio-serial -device virtserialport,chardev=clip",
+    ),
     "usb-redir": ("usb-redir", f"{SOCKET} -device qemu-xhci -device usb-redir,chardev=peer"),
     "ivshmem": (
         "ivshmem",

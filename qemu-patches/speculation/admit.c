@@ -8,9 +8,6 @@
 #include "qemu/osdep.h"
 #include "hw/boards.h"
 #include "qapi/error.h"
-#include "qemu/config-file.h"
-#include "qemu/error-report.h"
-#include "qemu/option.h"
 #include "system/cpu-timers.h"
 #include "system/kvm.h"
 #include "system/system.h"
@@ -45,8 +42,11 @@ static const char *const admitted_types[] = {
     /* Input */
     "i8042", "ps2-device", "vmmouse", "pci-xhci", "base-xhci", "pci-ehci-usb",
     "pci-uhci-usb", "usb-hub", "usb-hid",
+    /* Display and sound */
+    "pci-vga", "bochs-display", "virtio-vga", "virtio-gpu-pci",
+    "virtio-gpu-device", "intel-hda-generic", "hda-audio", "AC97",
     /* The rest */
-    "pci-vga", "virtio-rng-pci-base", "virtio-rng-device",
+    "virtio-rng-pci-base", "virtio-rng-device",
     "virtio-balloon-pci-base", "virtio-balloon-device", "specvm-pci",
 };
 
@@ -65,7 +65,8 @@ static const struct {
     {"tpm", "keeps its state outside QEMU. Remove the TPM"},
     {"usb-redir", "talks to a real USB device past the output gate. Remove it"},
     {"usb-host", "talks to a real USB device past the output gate. Remove it"},
-    {"qxl", "draws past the output gate. Use -vga std"},
+    {"qxl", "draws past the output gate. Use -vga std or -vga virtio"},
+    {"cirrus", "does not save all its state. Use -vga std or -vga virtio"},
     {"", "cannot be gated or rolled back. Remove it, or use one of the "
          "devices in docs/guarantees.md"},
 };
@@ -84,20 +85,20 @@ static bool device_is_admitted(DeviceState *dev)
     return false;
 }
 
-static bool device_has_audio(DeviceState *dev)
+static bool device_is_audible_speaker(DeviceState *dev)
 {
     g_autofree char *audiodev = NULL;
 
-    if (object_property_find(OBJECT(dev), "audiodev")) {
+    if (object_dynamic_cast(OBJECT(dev), "isa-pcspk")) {
         audiodev = object_property_get_str(OBJECT(dev), "audiodev", NULL);
     }
     return audiodev && *audiodev;
 }
 
-static bool device_has_failover(DeviceState *dev)
+static bool device_has(DeviceState *dev, const char *feature)
 {
-    return object_property_find(OBJECT(dev), "failover") &&
-           object_property_get_bool(OBJECT(dev), "failover", NULL);
+    return object_property_find(OBJECT(dev), feature) &&
+           object_property_get_bool(OBJECT(dev), feature, NULL);
 }
 
 /* Returns NULL if there is nothing against @dev. */
@@ -111,10 +112,13 @@ static const char *device_objection(DeviceState *dev)
         }
         return refusals[i].reason;
     }
-    if (device_has_audio(dev)) {
-        return "plays sound past the output gate. Remove its audiodev";
+    if (device_is_audible_speaker(dev)) {
+        return "would go on beeping after a rollback. Remove its audiodev";
     }
-    if (device_has_failover(dev)) {
+    if (device_has(dev, "blob")) {
+        return "shares guest RAM past the output gate. Use blob=off";
+    }
+    if (device_has(dev, "failover")) {
         return "lets the guest plug in another NIC. Use failover=off";
     }
     return NULL;
@@ -148,36 +152,8 @@ bool speculation_check_netdev(const char *type, Error **errp)
     return true;
 }
 
-static QemuOpts *first_opts(const char *group)
-{
-    QemuOptsList *list = qemu_find_opts_err(group, NULL);
-
-    return list ? QTAILQ_FIRST(&list->head) : NULL;
-}
-
-/* With no display option at all, QEMU falls back to a VNC server. */
-static void drop_fallback_vnc(void)
-{
-    QemuOpts *vnc = first_opts("vnc");
-
-    if (vnc && !g_strcmp0(qemu_opt_get(vnc, "vnc"), "localhost:0") &&
-        !g_strcmp0(qemu_opt_get(vnc, "to"), "99")) {
-        warn_report("speculation: no VNC server is started, since it would "
-                    "show frames past the output gate");
-        qemu_opts_del(vnc);
-    }
-}
-
 bool spec_admit_command_line(Error **errp)
 {
-    drop_fallback_vnc();
-    if (first_opts("vnc") || first_opts("spice")) {
-        error_setg(errp,
-                   "speculation: %s shows frames past the output gate. Use "
-                   "-display none and a serial console",
-                   first_opts("vnc") ? "VNC (-vnc)" : "SPICE (-spice)");
-        return false;
-    }
     if (spec_config->rollback && should_mlock(mlock_state)) {
         error_setg(errp, "speculation: mem-lock would keep two copies of all "
                          "RAM. Remove it, or use rollback=off");

@@ -10,6 +10,7 @@
 #include "pause.h"
 #include "ram.h"
 #include "replica/replica.h"
+#include "viewer/viewer.h"
 
 static bool restoring;
 
@@ -25,6 +26,7 @@ Checkpoint *checkpoint_take(uint64_t id, size_t *pages, Error **errp)
     ssize_t copied;
 
     spec_pause_drain();
+    spec_screens_checkpoint();
 
     /* Before RAM, which a device may write to as it saves. */
     devices = spec_devices_save(errp);

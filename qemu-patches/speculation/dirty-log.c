@@ -29,6 +29,12 @@ void spec_dirty_log_stop(void)
     }
 }
 
+void spec_dirty_log_mark(RAMBlock *block, size_t offset, size_t length)
+{
+    cpu_physical_memory_set_dirty_range(block->offset + offset, length,
+                                        1 << DIRTY_MEMORY_MIGRATION);
+}
+
 void spec_dirty_log_sync(void)
 {
     memory_global_dirty_log_sync(false);

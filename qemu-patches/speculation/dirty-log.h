@@ -14,6 +14,9 @@ typedef struct PageSet {
 bool spec_dirty_log_start(Error **errp);
 void spec_dirty_log_stop(void);
 
+/* Logs a write to a block that QEMU itself does not log. */
+void spec_dirty_log_mark(RAMBlock *block, size_t offset, size_t length);
+
 /* Fetches what the accelerator knows, for all blocks. */
 void spec_dirty_log_sync(void);
 

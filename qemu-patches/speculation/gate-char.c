@@ -14,13 +14,18 @@
 #include "hooks.h"
 #include "output.h"
 
-/* An item's private member counts the bytes that have been passed on. */
+/*
+ * An item's private member counts the bytes that have been passed on.  In an
+ * item without bytes, it tells that the guest has opened or closed its end.
+ */
 typedef struct SpecCharChannel {
     SpecChannel channel;
     CharBackend *be;
     CharBackend device; /* only the handlers and their opaque */
     guint watch;        /* for the backend to take bytes again */
     GQueue replay;      /* of SpecItem, oldest first */
+    bool told_open;     /* what the backend knows of the guest's end */
+    bool refused_input; /* for lack of room to record it */
     QLIST_ENTRY(SpecCharChannel) next;
 } SpecCharChannel;
 
@@ -41,10 +46,36 @@ static gboolean char_backend_ready(void *unused, GIOCondition cond,
     return G_SOURCE_REMOVE;
 }
 
+/* A rollback opens again what the backend never heard to be closed. */
+static void char_tell_open(SpecCharChannel *chr, bool open)
+{
+    Chardev *backend = chr->be->chr;
+
+    if (chr->told_open != open && backend &&
+        CHARDEV_GET_CLASS(backend)->chr_set_fe_open) {
+        chr->told_open = open;
+        CHARDEV_GET_CLASS(backend)->chr_set_fe_open(backend, open);
+    }
+}
+
+void speculation_char_set_open(CharBackend *be, bool open)
+{
+    SpecItem *item;
+
+    if (CHARDEV_GET_CLASS(be->chr)->chr_set_fe_open) {
+        item = spec_item_new(0);
+        item->private = open;
+        spec_output_hold(&be->gate->channel, item);
+    }
+}
+
 static bool char_send(SpecChannel *channel, SpecItem *item)
 {
     SpecCharChannel *chr = char_channel(channel);
 
+    if (!item->gate.bytes) {
+        char_tell_open(chr, item->private);
+    }
     while (chr->be->chr && item->private < item->gate.bytes) {
         int written = qemu_chr_write(chr->be->chr, item->data + item->private,
                                      item->gate.bytes - item->private, false);
@@ -76,8 +107,9 @@ bool speculation_char_hold(CharBackend *be, const uint8_t *buf, int len)
 
 static int char_device_room(SpecCharChannel *chr)
 {
+    chr->refused_input = spec_input_is_full(&chr->channel);
     if (!chr->device.chr_can_read || !chr->device.chr_read ||
-        spec_input_is_full(&chr->channel)) {
+        chr->refused_input) {
         return 0;
     }
     return chr->device.chr_can_read(chr->device.opaque);
@@ -113,12 +145,17 @@ static void char_event(void *opaque, QEMUChrEvent event)
     }
 }
 
-/* Line settings and notice of an open port would reach these past the gate. */
+/*
+ * Line settings would reach a backend past the gate.  Of those that hear of an
+ * open port, the others keep state about the guest that cannot be rolled back.
+ */
 static bool char_backend_is_gateable(Chardev *backend)
 {
     ChardevClass *cc = CHARDEV_GET_CLASS(backend);
 
-    return !cc->chr_ioctl && !cc->chr_set_fe_open;
+    return !cc->chr_ioctl &&
+           (!cc->chr_set_fe_open ||
+            object_dynamic_cast(OBJECT(backend), "chardev-spice"));
 }
 
 static int char_backend_changed(void *opaque)
@@ -128,6 +165,7 @@ static int char_backend_changed(void *opaque)
     if (!char_backend_is_gateable(chr->be->chr)) {
         return -1;
     }
+    chr->told_open = false;
     g_clear_handle_id(&chr->watch, g_source_remove);
     spec_output_retry();
     return chr->device.chr_be_change(chr->device.opaque);
@@ -193,10 +231,22 @@ static void char_rolled_back(SpecChannel *channel, bool drop_input)
     qemu_chr_fe_accept_input(chr->be);
 }
 
+/* SPICE does not poll: it waits to be told of room. */
+static void char_resume(SpecChannel *channel)
+{
+    SpecCharChannel *chr = char_channel(channel);
+
+    if (chr->refused_input && !spec_input_is_full(channel)) {
+        chr->refused_input = false;
+        qemu_chr_fe_accept_input(chr->be);
+    }
+}
+
 static const SpecChannelOps char_ops = {
     .send = char_send,
     .replay = char_replay,
     .rolled_back = char_rolled_back,
+    .resume = char_resume,
 };
 
 bool speculation_char_attach(CharBackend *be, Error **errp)
@@ -207,7 +257,8 @@ bool speculation_char_attach(CharBackend *be, Error **errp)
     if (!char_backend_is_gateable(be->chr)) {
         error_setg(errp,
                    "speculation: chardev '%s' (%s) learns of the guest past "
-                   "the output gate. Use a socket, pty, pipe or file",
+                   "the output gate. Use a socket, pty, pipe, file or "
+                   "spicevmc",
                    be->chr->label, object_get_typename(OBJECT(be->chr)));
         return false;
     }

@@ -73,6 +73,8 @@ void speculation_net_received(NetClientState *nc, const struct iovec *iov,
 bool speculation_char_attach(struct CharBackend *be, Error **errp);
 void speculation_char_detach(struct CharBackend *be);
 void speculation_char_wrap_handlers(struct CharBackend *be);
+/* Tells the backend through the gate that the guest opens or closes it. */
+void speculation_char_set_open(struct CharBackend *be, bool open);
 
 /*
  * Each of the following returns true if it has taken its argument, and the

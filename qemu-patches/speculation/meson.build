@@ -41,3 +41,4 @@ specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: files(
 subdir('disk')
 subdir('hints')
 subdir('replica')
+subdir('viewer')

@@ -23,6 +23,7 @@
 #include "output.h"
 #include "ram-upkeep.h"
 #include "replica/replica.h"
+#include "viewer/viewer.h"
 #include "wait.h"
 
 #define TYPE_SPECULATION "speculation"
@@ -115,6 +116,7 @@ static void spec_object_complete(UserCreatable *uc, Error **errp)
     spec_events_init();
     spec_char_init();
     spec_input_init();
+    spec_indicators_init();
     spec_devices_init();
     spec_upkeep_init();
     spec_explicit_init();

@@ -275,7 +275,8 @@ bool spec_channels_check_allowed(Error **errp)
         if (!g_hash_table_contains(allowed_names_seen, allow->value)) {
             error_setg(errp,
                        "speculation: allow=%s names no channel of the guest. "
-                       "Give the id of a chardev or netdev that a device uses",
+                       "Give the id of a chardev or netdev that a device uses, "
+                       "'display' or 'sound'",
                        allow->value);
             return false;
         }

@@ -97,6 +97,16 @@ bool speculation_ram_discard(RAMBlock *block, uint64_t start, size_t length,
     return true;
 }
 
+bool spec_ram_is_in_use(const SpecRam *ram)
+{
+    return ram->adopted || qemu_ram_is_migratable(ram->block);
+}
+
+void spec_ram_adopt(RAMBlock *block)
+{
+    ram_find(block)->adopted = true;
+}
+
 void spec_rams_collect(void)
 {
     SpecRam *ram;

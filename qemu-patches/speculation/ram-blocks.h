@@ -16,6 +16,7 @@ typedef struct SpecRam {
     uint8_t *host;
     size_t pages;
     RamMap map; /* all zero with rollback=off */
+    bool adopted;
     QLIST_ENTRY(SpecRam) next;
 
     /* Set only while the block is copy-on-write; ram.c's. */
@@ -35,6 +36,15 @@ static inline uint8_t *spec_ram_live_page(SpecRam *ram, size_t page)
 {
     return ram->host + page * POOL_PAGE_SIZE;
 }
+
+/* Whether the block is a part of the guest's state. */
+bool spec_ram_is_in_use(const SpecRam *ram);
+
+/*
+ * Makes it one although migration does not carry it.  Writes to it need
+ * spec_dirty_log_mark().
+ */
+void spec_ram_adopt(RAMBlock *block);
 
 /* Empties the dirty log into each block's sets.  The vCPUs must be paused. */
 void spec_rams_collect(void);

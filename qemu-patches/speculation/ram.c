@@ -158,7 +158,7 @@ static bool ram_start_all_layers(Error **errp)
         return true; /* no device can have come since */
     }
     QLIST_FOREACH(ram, &spec_rams, next) {
-        if (!ram->layers && qemu_ram_is_migratable(ram->block) &&
+        if (!ram->layers && spec_ram_is_in_use(ram) &&
             !ram_start_layers(ram, errp)) {
             return false;
         }

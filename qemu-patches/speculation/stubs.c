@@ -32,6 +32,11 @@ void speculation_char_wrap_handlers(struct CharBackend *be)
     g_assert_not_reached();
 }
 
+void speculation_char_set_open(struct CharBackend *be, bool open)
+{
+    g_assert_not_reached();
+}
+
 bool speculation_char_hold(struct CharBackend *be, const uint8_t *buf, int len)
 {
     g_assert_not_reached();

@@ -27,7 +27,7 @@ GPtrArray *ram_stream_list(void)
     SpecRam *ram;
 
     QLIST_FOREACH(ram, &spec_rams, next) {
-        if (qemu_ram_is_migratable(ram->block)) {
+        if (spec_ram_is_in_use(ram)) {
             g_ptr_array_add(rams, ram);
         }
     }
