@@ -1,0 +1,80 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""A small guest with a screen, sound and a clipboard, and the servers for its viewers.
+
+with boot(desktop_machine("virtio-vga")) as vm, view(vm, "spice") as viewer:
+    vm.agent.call("mode", 640, 480, 7)
+    viewer.wait_picture(picture(640, 480, 7))
+
+guest/ has the agent's further verbs.
+"""
+
+import functools
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from lab.cache import cached
+from lab.devices import Device, Wiring, escape
+from lab.host import run
+from lab.machine import Machine
+from lab.vm import LabVM
+
+CLIPBOARD_PORT = "/dev/clipboard"
+
+_CFLAGS = ("-O2", "-static", "-pthread", "-s", "-D_GNU_SOURCE", "-Wall", "-Werror")
+_SOUND_CARDS = {
+    "hda": (["ich9-intel-hda", "hda-duplex"], ["snd-hda-codec-generic", "snd-hda-intel"]),
+    "ac97": (["AC97"], ["snd-intel8x0"]),
+}
+
+
+@functools.cache
+def _agent() -> Path:
+    common = Path(__file__).parent.parent / "guest"
+    sources = sorted([*common.glob("*.c"), *Path(__file__).parent.glob("guest/*.c")])
+
+    def build(folder: Path) -> None:
+        headers = run("pkg-config", "--cflags", "libdrm", "spice-protocol").split()
+        run("gcc", *_CFLAGS, f"-I{common}", *headers, "-o", folder / "agent", *sources)
+
+    return cached("desktop-agent", [*_CFLAGS, *sources, common / "agent.h"], build) / "agent"
+
+
+@dataclass(frozen=True)
+class Desktop:
+    """A graphics card, with both servers on sockets in the VM's folder."""
+
+    card: str
+    sound: str | None = None
+
+    def plug(self, wiring: Wiring) -> None:
+        # Tests compare samples, and want to be told of the cursor's moves.
+        exact = "playback-compression=off,image-compression=off,agent-mouse=off"
+        spice = f"unix=on,addr={escape(wiring.folder / 'spice.sock')},disable-ticketing=on"
+        wiring.args += ["-spice", f"{spice},{exact}"]
+        wiring.args += ["-vnc", f"unix:{escape(wiring.folder / 'vnc.sock')}"]
+        wiring.args += ["-device", f"{self.card},id=card"]
+        wiring.modules += ["evdev", "virtio-gpu" if "virtio" in self.card else "bochs"]
+
+        wiring.args += ["-chardev", "spicevmc,id=clipboard,name=vdagent"]
+        port = {"chardev": "clipboard", "name": "com.redhat.spice.0", "nr": 7}
+        wiring.add("-device", {"driver": "virtserialport", **port})
+        wiring.setup.append(f"ln -s /dev/vport*p7 {CLIPBOARD_PORT}")
+
+        if self.sound:
+            (*controller, codec), modules = _SOUND_CARDS[self.sound]
+            wiring.args += ["-audiodev", "spice,id=speakers"]
+            for device in [*controller, f"{codec},audiodev=speakers"]:
+                wiring.args += ["-device", device]
+            wiring.modules += [*modules, "snd-mixer-oss", "snd-pcm-oss"]
+            wiring.setup.append("until [ -e /dev/dsp -a -e /dev/mixer ]; do usleep 50000; done")
+
+
+def desktop_machine(card: str, *devices: Device, sound: str | None = None) -> Machine:
+    machine = Machine(memory_mib=256, devices=[Desktop(card, sound), *devices])
+    return replace(machine, files={"bin/agent": _agent()})
+
+
+def echo_keys(vm: LabVM, *disk: str) -> None:
+    """From now on the guest paints each key's code, after saving it on the disk if given."""
+    event = vm.agent.run("grep -l 'AT Translated' /sys/class/input/event*/device/name")
+    vm.agent.call("echo-keys", f"/dev/input/{event.split('/')[4]}", *disk)
