@@ -22,6 +22,7 @@ bool speculation_check_netdev(const char *type, Error **errp);
 bool speculation_check_idle(const char *action, Error **errp);
 /* The same, for what a VM cannot do while it is a primary or standby either. */
 bool speculation_check_fixed(const char *action, Error **errp);
+bool speculation_check_reset(Error **errp);
 /* Also hands RAM, the dirty log and the images back to QEMU. */
 bool speculation_prepare_migration(Error **errp);
 
@@ -90,6 +91,8 @@ bool speculation_hold_suspend(void);
 bool speculation_hold_panic(GuestPanicInformation *info);
 bool speculation_hold_watchdog(WatchdogAction action);
 bool speculation_hold_eject(DeviceState *dev);
+/* QMP's "cont", which is put off, or refused with @errp. */
+bool speculation_hold_cont(Error **errp);
 
 /* What the patches add to QEMU's own files. */
 

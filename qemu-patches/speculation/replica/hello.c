@@ -20,6 +20,13 @@
 #define NAMED_DIFFERENCES 3
 #define MAX_QUOTED 120
 
+enum {
+    HELLO_WAITS = 1,
+    HELLO_CONFIRMS_RESTART = 2,
+    HELLO_HAS_ARBITER = 4,
+    HELLO_FLAGS = 7,
+};
+
 /* For each device, an array of names and values in turn. */
 static GHashTable *device_properties;
 
@@ -254,11 +261,19 @@ char *hello_describe_vm(void)
 
 GByteArray *hello_encode(const Hello *hello, const char *description)
 {
+    const ReplicaTerms *terms = &hello->terms;
     GByteArray *bytes = g_byte_array_new();
+    uint32_t flags =
+        (terms->on_loss == SPECULATION_ON_LOSS_WAIT ? HELLO_WAITS : 0) |
+        (terms->confirm_restart ? HELLO_CONFIRMS_RESTART : 0) |
+        (qemu_uuid_is_null(&terms->arbiter) ? 0 : HELLO_HAS_ARBITER);
 
-    g_byte_array_append(bytes, hello->session.data, sizeof(hello->session));
+    g_byte_array_append(bytes, terms->session.data, sizeof(QemuUUID));
     bytes_append(bytes, hello->timeout_ms, 4);
-    bytes_append(bytes, hello->on_loss == SPECULATION_ON_LOSS_WAIT, 4);
+    bytes_append(bytes, flags, 4);
+    if (flags & HELLO_HAS_ARBITER) {
+        g_byte_array_append(bytes, terms->arbiter.data, sizeof(QemuUUID));
+    }
     return g_byte_array_append(bytes, (const uint8_t *)description,
                                strlen(description));
 }
@@ -345,20 +360,29 @@ bool hello_decode(const uint8_t *bytes, size_t length, const char *ours,
                   Hello *hello, Error **errp)
 {
     ByteReader reader = { .at = bytes, .left = length };
-    const uint8_t *session = bytes_take(&reader, sizeof(hello->session));
+    const uint8_t *session = bytes_take(&reader, sizeof(QemuUUID));
     uint32_t timeout_ms = bytes_get(&reader, 4);
-    uint32_t waits = bytes_get(&reader, 4);
+    uint32_t flags = bytes_get(&reader, 4);
+    const uint8_t *arbiter = flags & HELLO_HAS_ARBITER
+                                 ? bytes_take(&reader, sizeof(QemuUUID))
+                                 : NULL;
     g_autofree char *theirs = NULL;
 
     if (reader.overrun || timeout_ms < HELLO_MIN_TIMEOUT_MS ||
-        timeout_ms > HELLO_MAX_TIMEOUT_MS || waits > 1) {
+        timeout_ms > HELLO_MAX_TIMEOUT_MS || flags & ~HELLO_FLAGS) {
         error_setg(errp, "the peer sent an invalid first frame");
         return false;
     }
-    memcpy(&hello->session, session, sizeof(hello->session));
-    hello->timeout_ms = timeout_ms;
-    hello->on_loss =
-        waits ? SPECULATION_ON_LOSS_WAIT : SPECULATION_ON_LOSS_CONTINUE;
+    *hello = (Hello){
+        .terms.on_loss = flags & HELLO_WAITS ? SPECULATION_ON_LOSS_WAIT
+                                             : SPECULATION_ON_LOSS_CONTINUE,
+        .terms.confirm_restart = flags & HELLO_CONFIRMS_RESTART,
+        .timeout_ms = timeout_ms,
+    };
+    memcpy(&hello->terms.session, session, sizeof(QemuUUID));
+    if (arbiter) {
+        memcpy(&hello->terms.arbiter, arbiter, sizeof(QemuUUID));
+    }
     theirs = g_strndup((const char *)reader.at, reader.left);
     return descriptions_match(theirs, ours, errp);
 }

@@ -8,9 +8,11 @@
 #define HELLO_MIN_TIMEOUT_MS 100
 #define HELLO_MAX_TIMEOUT_MS 3600000
 
+/* The payload of a goodbye from a primary that quits and keeps its past. */
+#define GOODBYE_WILL_ASK 1
+
 typedef struct Hello {
-    QemuUUID session;
-    SpeculationOnLoss on_loss;
+    ReplicaTerms terms;
     int timeout_ms;
 } Hello;
 

@@ -10,6 +10,8 @@ system_ss.add(files(
   'ram-stream.c',
   'receiver.c',
   'replica.c',
+  'resume.c',
   'standby.c',
+  'tls-key.c',
   'transport.c',
-))
+), gnutls)

@@ -3,6 +3,7 @@
 #include "qemu/osdep.h"
 #include "qapi/error.h"
 #include "qapi/util.h"
+#include "speculation/config.h"
 #include "speculation/core/journal-file.h"
 #include "speculation/disk.h"
 #include "past.h"
@@ -10,14 +11,13 @@
 #define GROUP "specvm"
 #define VERSION 1
 
-/* NULL if the VM has no lasting journal. */
+/* NULL if the VM has no lasting journal, and names no place for one. */
 static char *past_path(void)
 {
     g_autoptr(SpeculationJournalInfo) journal = spec_disk_query();
+    const char *beside = journal ? journal->path : spec_config->journal;
 
-    return journal && *journal->path
-               ? g_strconcat(journal->path, ".replica", NULL)
-               : NULL;
+    return beside && *beside ? g_strconcat(beside, ".replica", NULL) : NULL;
 }
 
 static bool past_parse(GKeyFile *file, ReplicaPast *past)
@@ -27,16 +27,21 @@ static bool past_parse(GKeyFile *file, ReplicaPast *past)
         g_key_file_get_string(file, GROUP, "session", NULL);
     g_autofree char *on_loss =
         g_key_file_get_string(file, GROUP, "on-loss", NULL);
+    g_autofree char *arbiter =
+        g_key_file_get_string(file, GROUP, "arbiter", NULL);
     int role_value = qapi_enum_parse(&SpeculationRole_lookup, role, -1, NULL);
     int on_loss_value =
         qapi_enum_parse(&SpeculationOnLoss_lookup, on_loss, -1, NULL);
 
-    past->role = role_value;
-    past->on_loss = on_loss_value;
+    *past = (ReplicaPast){ .role = role_value };
+    past->terms.on_loss = on_loss_value;
+    past->terms.confirm_restart =
+        g_key_file_get_boolean(file, GROUP, "confirm-restart", NULL);
     past->synced = g_key_file_get_boolean(file, GROUP, "synced", NULL);
     return g_key_file_get_integer(file, GROUP, "version", NULL) == VERSION &&
            role_value >= 0 && on_loss_value >= 0 && session &&
-           !qemu_uuid_parse(session, &past->session);
+           !qemu_uuid_parse(session, &past->terms.session) &&
+           (!arbiter || !qemu_uuid_parse(arbiter, &past->terms.arbiter));
 }
 
 bool past_read(ReplicaPast *past, Error **errp)
@@ -71,16 +76,26 @@ static bool past_sync_folder(const char *path, Error **errp)
     return ret >= 0;
 }
 
+bool past_has_place(void)
+{
+    g_autofree char *path = past_path();
+
+    return path != NULL;
+}
+
 bool past_remember(Error **errp)
 {
     g_autofree char *path = past_path();
-    g_autofree char *session =
-        qemu_uuid_unparse_strdup(&replica_status.session);
+    const ReplicaTerms *terms = &replica_status.terms;
+    g_autofree char *session = qemu_uuid_unparse_strdup(&terms->session);
+    g_autofree char *arbiter = qemu_uuid_unparse_strdup(&terms->arbiter);
     g_autofree char *text = g_strdup_printf(
-        "[" GROUP "]\nversion=%d\nrole=%s\nsession=%s\non-loss=%s\nsynced=%s\n",
+        "[" GROUP "]\nversion=%d\nrole=%s\nsession=%s\non-loss=%s\nsynced=%s\n"
+        "confirm-restart=%s\narbiter=%s\n",
         VERSION, SpeculationRole_str(replica_status.role), session,
-        SpeculationOnLoss_str(replica_status.on_loss),
-        replica_status.synced ? "true" : "false");
+        SpeculationOnLoss_str(terms->on_loss),
+        replica_status.synced ? "true" : "false",
+        terms->confirm_restart ? "true" : "false", arbiter);
     g_autoptr(GError) error = NULL;
 
     if (!path) {

@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /*
  * A small file beside the journal that says that another host may have gone
- * on with these disks' VM.  It outlives a crash.  A VM without a journal has
- * none, and nothing that could be stale.  Main loop; each change is durable.
+ * on with these disks' VM.  It outlives a crash.  A VM with neither a writable
+ * disk nor journal= has no place for it.  Main loop; each change is durable.
  */
 #ifndef SPECULATION_REPLICA_PAST_H
 #define SPECULATION_REPLICA_PAST_H
@@ -11,13 +11,14 @@
 
 typedef struct ReplicaPast {
     SpeculationRole role;
-    QemuUUID session;
-    SpeculationOnLoss on_loss;
+    ReplicaTerms terms;
     bool synced;
 } ReplicaPast;
 
 /* Returns false without an error if there is no file. */
 bool past_read(ReplicaPast *past, Error **errp);
+
+bool past_has_place(void);
 
 /* Stores what replica_status says now. */
 bool past_remember(Error **errp);

@@ -39,6 +39,8 @@
 #define DEFAULT_TIMEOUT_MS 1000
 /* How long a goodbye waits for a standby that makes no progress. */
 #define GOODBYE_PATIENCE_MS 5000
+/* How long the vCPUs wait for a planned takeover. */
+#define HAND_OVER_MS 10000
 #define CEILING_MS 1000
 /* The guest runs at least this many times as long as it is paused. */
 #define FLOOR_PAUSES 3
@@ -77,6 +79,9 @@ static struct {
     uint64_t leave_progress;
     bool parting;    /* with a goodbye that needs no answer */
     bool abandoning; /* atomic: the goodbye overtakes unsent epochs */
+    bool exiting;    /* with confirm-restart, once the standby may take over */
+    bool will_ask;   /* it exits, and the standby may still take over */
+    uint64_t catch_up_mark; /* nonzero while a hand-over waits for its epoch */
 
     GQueue in_flight; /* of Epoch, until acknowledged */
     uint64_t bytes_in_flight;
@@ -108,6 +113,7 @@ static uint64_t wanted;
 static bool holding;
 static QEMUBH *step_bh;
 static QEMUTimer step_timer;
+static QEMUTimer hand_over_timer;
 
 /* The writer's jobs are epochs, and these. */
 static char hello_job, goodbye_job;
@@ -164,7 +170,9 @@ static void primary_work(void *job)
         return;
     }
     if (job == &goodbye_job) {
-        link_send(primary.link, STREAM_BYE, NULL, 0);
+        static const uint8_t will_ask = GOODBYE_WILL_ASK;
+
+        link_send(primary.link, STREAM_BYE, &will_ask, primary.will_ask);
         return;
     }
     capture_encode(epoch, primary.encoder, primary.state_block);
@@ -231,10 +239,23 @@ static void primary_answer(Error *error)
     }
 }
 
+static bool primary_keeps_past(void)
+{
+    return primary.hello.terms.on_loss == SPECULATION_ON_LOSS_WAIT ||
+           primary.hello.terms.confirm_restart;
+}
+
+/* Whether a lost link leaves it waiting for speculation-unprotect. */
+static bool primary_must_ask(void)
+{
+    return primary.hello.terms.on_loss == SPECULATION_ON_LOSS_WAIT ||
+           primary.exiting ||
+           spec_wait_is_set(SPECULATION_WAIT_REASON_HAND_OVER);
+}
+
 static bool primary_go_alone(Error **errp)
 {
-    if (replica_status.on_loss == SPECULATION_ON_LOSS_WAIT &&
-        !past_forget(errp)) {
+    if (primary_keeps_past() && !primary.will_ask && !past_forget(errp)) {
         return false;
     }
     replica_status.state = SPECULATION_REPLICATION_STATE_OFF;
@@ -312,7 +333,7 @@ static void primary_end(void)
         replica_status.state = SPECULATION_REPLICATION_STATE_DEPOSED;
         replica_status.link = SPECULATION_LINK_STATE_CLOSED;
         error_setg(&verdict, "The standby has taken over. Quit this QEMU");
-    } else if (lost && primary.hello.on_loss == SPECULATION_ON_LOSS_WAIT) {
+    } else if (lost && primary_must_ask()) {
         replica_status.state = SPECULATION_REPLICATION_STATE_LOST;
         error_setg(&verdict, "The standby did not confirm, and may take over. "
                              "Make sure that it cannot, then repeat this");
@@ -336,6 +357,7 @@ static void primary_end(void)
     }
     error_free(error);
     replica_status_publish();
+    primary_cancel_hand_over();
     primary_answer(verdict);
 }
 
@@ -490,8 +512,7 @@ static void primary_start_sync(void)
     g_autoptr(GPtrArray) rams = ram_stream_list();
     uint64_t cache_bytes = CLAMP(current_machine->ram_size / 8, 16 * MiB, GiB);
 
-    if ((primary.hello.on_loss == SPECULATION_ON_LOSS_WAIT &&
-         !past_remember(&primary.failure)) ||
+    if ((primary_keeps_past() && !past_remember(&primary.failure)) ||
         !primary_start_streams(&primary.failure)) {
         return;
     }
@@ -534,6 +555,18 @@ static bool primary_is_over(void)
     return primary.failure || (primary.link && link_has_ended(primary.link));
 }
 
+static void primary_watch_hand_over(void)
+{
+    const Epoch *oldest = g_queue_peek_head(&primary.in_flight);
+
+    if (primary.catch_up_mark && primary.cut_mark >= primary.catch_up_mark &&
+        (!oldest || oldest->mark > primary.catch_up_mark)) {
+        primary.catch_up_mark = 0;
+        timer_mod(&hand_over_timer, now_ns() / SCALE_MS + HAND_OVER_MS);
+        primary_answer(NULL);
+    }
+}
+
 static void primary_step(void *opaque)
 {
     bool tick = now_ns() >= primary.next_tick_ns;
@@ -562,6 +595,7 @@ static void primary_step(void *opaque)
     } else {
         replica_status_publish();
         timer_mod_ns(&step_timer, MIN(next_ns, primary.next_tick_ns));
+        primary_watch_hand_over();
     }
 }
 
@@ -585,6 +619,8 @@ static void primary_connected(QIOChannel *channel, int fd, Error *error)
 static bool primary_check_start(const SpeculationReplicateOptions *options,
                                 Error **errp)
 {
+    QemuUUID uuid;
+
     if (options->has_timeout_ms &&
         (options->timeout_ms < HELLO_MIN_TIMEOUT_MS ||
          options->timeout_ms > HELLO_MAX_TIMEOUT_MS)) {
@@ -596,6 +632,12 @@ static bool primary_check_start(const SpeculationReplicateOptions *options,
                    CEILING_MS);
     } else if (options->tls_hostname && !options->tls_creds) {
         error_setg(errp, "Parameter 'tls-hostname' needs 'tls-creds'");
+    } else if (options->arbiter && qemu_uuid_parse(options->arbiter, &uuid)) {
+        error_setg(errp, "Parameter 'arbiter' must be a UUID");
+    } else if (options->has_confirm_restart && options->confirm_restart &&
+               !past_has_place()) {
+        error_setg(errp, "A VM without a writable disk has no place for what "
+                         "stops a restart of it. Give it journal=PATH");
     } else if (!speculation_check_fixed("start replication", errp)) {
         return false;
     } else if (migration_is_running() || migration_in_incoming_postcopy() ||
@@ -614,13 +656,13 @@ bool primary_start(const SpeculationReplicateOptions *options,
 {
     g_autoptr(SocketAddress) address = NULL;
     const char *hostname = options->tls_hostname;
+    ReplicaTerms *terms = &primary.hello.terms;
     QCryptoTLSCreds *creds = NULL;
 
     if (!primary_check_start(options, errp) ||
         !(address = transport_parse_uri(options->uri, errp)) ||
-        (options->tls_creds &&
-         !(creds = transport_get_creds(
-               options->tls_creds, QCRYPTO_TLS_CREDS_ENDPOINT_CLIENT, errp)))) {
+        !transport_get_creds(options->tls_creds, options->tls_key,
+                             QCRYPTO_TLS_CREDS_ENDPOINT_CLIENT, &creds, errp)) {
         return false;
     }
     if (!hostname && address->type == SOCKET_ADDRESS_TYPE_INET) {
@@ -629,9 +671,14 @@ bool primary_start(const SpeculationReplicateOptions *options,
 
     memset(&primary, 0, sizeof(primary));
     primary.phase = PHASE_CONNECTING;
-    qemu_uuid_generate(&primary.hello.session);
-    primary.hello.on_loss =
+    qemu_uuid_generate(&terms->session);
+    terms->on_loss =
         options->has_on_loss ? options->on_loss : SPECULATION_ON_LOSS_CONTINUE;
+    terms->confirm_restart =
+        options->has_confirm_restart && options->confirm_restart;
+    if (options->arbiter) {
+        qemu_uuid_parse(options->arbiter, &terms->arbiter);
+    }
     primary.hello.timeout_ms =
         options->has_timeout_ms ? options->timeout_ms : DEFAULT_TIMEOUT_MS;
     primary.fixed_epoch_ns =
@@ -642,8 +689,7 @@ bool primary_start(const SpeculationReplicateOptions *options,
 
     replica_status_reset(SPECULATION_REPLICATION_STATE_SYNCING,
                          SPECULATION_ROLE_PRIMARY);
-    replica_status.session = primary.hello.session;
-    replica_status.on_loss = primary.hello.on_loss;
+    replica_status.terms = *terms;
     replica_status.uri = transport_format_uri(address);
     replica_status.sync.total = current_machine->ram_size;
     replica_status.sync.remaining = current_machine->ram_size;
@@ -673,8 +719,9 @@ void primary_leave(PrimaryDone *done, void *opaque)
     primary.done = done;
     primary.done_opaque = opaque;
     qatomic_set(&primary.abandoning, true);
+    /* With confirm-restart, the standby should hear that it is dismissed. */
     if (primary.phase == PHASE_ARMED &&
-        primary.hello.on_loss == SPECULATION_ON_LOSS_WAIT) {
+        (primary_must_ask() || primary.hello.terms.confirm_restart)) {
         primary_say_goodbye();
     } else {
         primary.parting = true;
@@ -682,9 +729,41 @@ void primary_leave(PrimaryDone *done, void *opaque)
     }
 }
 
+bool primary_hand_over(PrimaryDone *done, void *opaque, Error **errp)
+{
+    if (replica_status.state != SPECULATION_REPLICATION_STATE_PROTECTED) {
+        error_setg(errp, "Only a protected VM can hand over. See its status");
+        return false;
+    }
+    if (!speculation_check_idle("hand over", errp)) {
+        return false;
+    }
+    timer_del(&hand_over_timer);
+    spec_wait_set(SPECULATION_WAIT_REASON_HAND_OVER, true);
+    primary.done = done;
+    primary.done_opaque = opaque;
+    primary.catch_up_mark = position;
+    primary_hurry(position);
+    return true;
+}
+
+void primary_cancel_hand_over(void)
+{
+    timer_del(&hand_over_timer);
+    spec_wait_set(SPECULATION_WAIT_REASON_HAND_OVER, false);
+}
+
+static void primary_hand_over_expired(void *opaque)
+{
+    primary_cancel_hand_over();
+}
+
 void primary_shutdown(void)
 {
     if (primary.phase == PHASE_ARMED && !primary.leave_by_ms) {
+        primary.exiting = primary.hello.terms.confirm_restart;
+        primary.will_ask = primary.exiting && !spec_events_guest_end();
+
         /* With it, a takeover goes on from exactly here. */
         if (primary_has_news() && !primary_is_over()) {
             primary_cut();
@@ -724,5 +803,7 @@ void primary_init(void)
 
     step_bh = aio_bh_new(iohandler_get_aio_context(), primary_step, NULL);
     timer_init_ns(&step_timer, QEMU_CLOCK_REALTIME, primary_step, NULL);
+    timer_init_ms(&hand_over_timer, QEMU_CLOCK_REALTIME,
+                  primary_hand_over_expired, NULL);
     spec_source_register(MARK_REPLICA, &source);
 }

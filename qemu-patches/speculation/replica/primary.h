@@ -17,6 +17,10 @@ bool primary_start(const SpeculationReplicateOptions *options,
 /* Goes on alone, after a goodbye if the link is up.  May call @done at once. */
 void primary_leave(PrimaryDone *done, void *opaque);
 
+/* Unless it fails at once, calls @done when the standby has caught up. */
+bool primary_hand_over(PrimaryDone *done, void *opaque, Error **errp);
+void primary_cancel_hand_over(void);
+
 void primary_shutdown(void);
 
 /* Brings what changes all the time up to date in replica_status. */

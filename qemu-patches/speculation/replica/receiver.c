@@ -196,7 +196,7 @@ static bool receiver_received(Link *link, StreamFrameType type,
     if (report.accepted && type == STREAM_BYE) {
         ReceiverReport now = report;
 
-        now.goodbye = true;
+        now.goodbye = length != 1 || *payload != GOODBYE_WILL_ASK;
         receiver_update(&now);
         link_send(link, STREAM_BYE, NULL, 0);
         return false;

@@ -12,9 +12,9 @@
 
 typedef struct ReceiverReport {
     bool accepted;
-    Hello hello; /* once accepted */
-    bool synced; /* RAM, disks and state are one whole epoch, or about to be */
-    bool goodbye;
+    Hello hello;  /* once accepted */
+    bool synced;  /* RAM, disks and state are one whole epoch, or about to be */
+    bool goodbye; /* from a primary that may go on unasked */
     int64_t last_epoch_ns; /* on the realtime clock */
     SpeculationReplicationCounters counters;
 } ReceiverReport;

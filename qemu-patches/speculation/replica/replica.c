@@ -15,10 +15,18 @@
 #include "past.h"
 #include "primary.h"
 #include "replica.h"
+#include "resume.h"
 #include "standby.h"
 #include "status.h"
 
 ReplicaStatus replica_status;
+
+/* It outlives sessions. */
+static struct {
+    int64_t seen_ms; /* on the realtime clock; 0 if never */
+    char *arbiter;
+    char *error;
+} supervisor;
 
 static bool state_is(SpeculationReplicationState state)
 {
@@ -43,6 +51,30 @@ void replica_status_set_error(const Error *error)
     replica_status.error = g_strdup(error_get_pretty(error));
 }
 
+static SpeculationSupervisorInfo *supervisor_query(void)
+{
+    SpeculationSupervisorInfo *info = g_new0(SpeculationSupervisorInfo, 1);
+
+    info->age_ms = qemu_clock_get_ms(QEMU_CLOCK_REALTIME) - supervisor.seen_ms;
+    info->arbiter = g_strdup(supervisor.arbiter);
+    info->error = g_strdup(supervisor.error);
+    return info;
+}
+
+static void terms_query(const ReplicaTerms *terms,
+                        SpeculationReplicationInfo *info)
+{
+    if (!qemu_uuid_is_null(&terms->session)) {
+        info->session = qemu_uuid_unparse_strdup(&terms->session);
+        info->has_on_loss = info->has_confirm_restart = true;
+        info->on_loss = terms->on_loss;
+        info->confirm_restart = terms->confirm_restart;
+    }
+    if (!qemu_uuid_is_null(&terms->arbiter)) {
+        info->arbiter = qemu_uuid_unparse_strdup(&terms->arbiter);
+    }
+}
+
 SpeculationReplicationInfo *spec_replica_query(void)
 {
     SpeculationReplicationInfo *info = g_new0(SpeculationReplicationInfo, 1);
@@ -51,20 +83,22 @@ SpeculationReplicationInfo *spec_replica_query(void)
     primary_refresh_status();
     standby_refresh_status();
     info->state = status->state;
+    info->supervisor = supervisor.seen_ms ? supervisor_query() : NULL;
     if (!status->has_role) {
         return info;
     }
     info->has_role = info->has_link = true;
     info->role = status->role;
     info->link = status->link;
-    if (!qemu_uuid_is_null(&status->session)) {
-        info->session = qemu_uuid_unparse_strdup(&status->session);
-        info->has_on_loss = true;
-        info->on_loss = status->on_loss;
-    }
+    terms_query(&status->terms, info);
     info->uri = g_strdup(status->uri);
+    info->addresses = standby_addresses();
+    info->has_addresses = info->addresses != NULL;
+    info->has_start_pending =
+        state_is(SPECULATION_REPLICATION_STATE_UNCONFIRMED);
+    info->start_pending = resume_is_pending();
     info->has_synced = status->role == SPECULATION_ROLE_STANDBY;
-    info->synced = status->synced;
+    info->synced = status->synced && !status->dismissed;
     info->has_epoch_age_ms = status->last_epoch_ms != 0;
     info->epoch_age_ms =
         qemu_clock_get_ms(QEMU_CLOCK_REALTIME) - status->last_epoch_ms;
@@ -103,8 +137,7 @@ bool spec_replica_read_past(Error **errp)
         return !*errp;
     }
     replica_status_reset(SPECULATION_REPLICATION_STATE_UNCONFIRMED, past.role);
-    replica_status.session = past.session;
-    replica_status.on_loss = past.on_loss;
+    replica_status.terms = past.terms;
     replica_status.synced = past.synced;
     replica_status_publish();
     if (!runstate_check(RUN_STATE_INMIGRATE)) {
@@ -153,6 +186,7 @@ void spec_replica_init(void)
 {
     hello_init();
     primary_init();
+    resume_init();
     standby_init();
 }
 
@@ -160,8 +194,9 @@ static bool replica_check_session(const char *session, Error **errp)
 {
     QemuUUID uuid;
 
-    if (session && (qemu_uuid_parse(session, &uuid) ||
-                    !qemu_uuid_is_equal(&uuid, &replica_status.session))) {
+    if (session &&
+        (qemu_uuid_parse(session, &uuid) ||
+         !qemu_uuid_is_equal(&uuid, &replica_status.terms.session))) {
         error_setg(errp,
                    "'%s' is not the current session of replication. See "
                    "query-speculation",
@@ -222,6 +257,7 @@ static void replica_confirm(Error **errp)
     } else if (past_forget(errp)) {
         replica_status.state = SPECULATION_REPLICATION_STATE_OFF;
         replica_status_publish();
+        resume_confirmed(errp);
     }
 }
 
@@ -274,11 +310,42 @@ void coroutine_fn qmp_speculation_unprotect(const char *session,
     waiter_run(&waiter, unprotect_bh);
 }
 
-void qmp_speculation_standby(const char *uri, const char *tls_creds,
-                             const char *tls_authz, Error **errp)
+static void hand_over_bh(void *opaque)
+{
+    Error *error = NULL;
+
+    if (!spec_qmp_check_object(&error) ||
+        !primary_hand_over(waiter_done, opaque, &error)) {
+        waiter_done(opaque, error);
+    }
+}
+
+void coroutine_fn qmp_speculation_hand_over(bool has_cancel, bool cancel,
+                                            Error **errp)
+{
+    if (!has_cancel || !cancel) {
+        waiter_run(&(Waiter){ .errp = errp }, hand_over_bh);
+    } else if (spec_qmp_check_object(errp)) {
+        primary_cancel_hand_over();
+    }
+}
+
+void qmp_speculation_standby(SpeculationStandbyOptions *arg, Error **errp)
 {
     if (spec_qmp_check_object(errp)) {
-        standby_start(uri, tls_creds, tls_authz, errp);
+        standby_start(arg, errp);
+    }
+}
+
+void qmp_speculation_supervised(const char *arbiter, const char *error,
+                                Error **errp)
+{
+    if (spec_qmp_check_object(errp)) {
+        g_free(supervisor.arbiter);
+        g_free(supervisor.error);
+        supervisor.seen_ms = qemu_clock_get_ms(QEMU_CLOCK_REALTIME);
+        supervisor.arbiter = g_strdup(arbiter);
+        supervisor.error = g_strdup(error);
     }
 }
 

@@ -12,7 +12,9 @@
 #include "migration/migration.h"
 #include "migration/misc.h"
 #include "net/announce.h"
+#include "qapi/clone-visitor.h"
 #include "qapi/error.h"
+#include "qapi/qapi-builtin-visit.h"
 #include "qemu/error-report.h"
 #include "qemu/main-loop.h"
 #include "qemu/timer.h"
@@ -21,6 +23,7 @@
 #include "machine-state.h"
 #include "past.h"
 #include "receiver.h"
+#include "resume.h"
 #include "standby.h"
 #include "transport.h"
 
@@ -28,6 +31,7 @@ static struct {
     QIONetListener *listener;
     QCryptoTLSCreds *creds;
     char *authz;
+    strList *addresses;
     Transport *transport;
     Link *link;
     Link *refusal; /* tells a second primary why not */
@@ -72,8 +76,9 @@ static void standby_follow_receiver(SpeculationLinkState link)
     if (report.accepted) {
         standby.touched = true;
         replica_status.link = link;
-        replica_status.session = report.hello.session;
-        replica_status.on_loss = report.hello.on_loss;
+        replica_status.terms = report.hello.terms;
+        replica_status.dismissed =
+            report.goodbye && report.hello.terms.confirm_restart;
         replica_status.synced = report.synced;
         if (changed) {
             standby_remember();
@@ -182,6 +187,12 @@ static void standby_stop_listening(void)
     }
     g_clear_pointer(&standby.creds, object_unref);
     g_clear_pointer(&standby.authz, g_free);
+    g_clear_pointer(&standby.addresses, qapi_free_strList);
+}
+
+strList *standby_addresses(void)
+{
+    return QAPI_CLONE(strList, standby.addresses);
 }
 
 /* Returns where it listens. */
@@ -198,13 +209,21 @@ static char *standby_listen(SocketAddress *address, Error **errp)
     }
     qio_net_listener_set_client_func(standby.listener, standby_accept, NULL,
                                      NULL);
+    if (bound->type == SOCKET_ADDRESS_TYPE_INET &&
+        (g_str_equal(bound->u.inet.host, "::") ||
+         g_str_equal(bound->u.inet.host, "0.0.0.0"))) {
+        standby.addresses = transport_host_addresses();
+    }
     return transport_format_uri(bound);
 }
 
-static bool standby_check_start(const char *tls_creds, const char *tls_authz,
+static bool standby_check_start(const SpeculationStandbyOptions *options,
                                 Error **errp)
 {
-    if (!runstate_check(RUN_STATE_INMIGRATE) ||
+    bool paused =
+        options->has_from_paused && options->from_paused && resume_is_unused();
+
+    if (!(paused || runstate_check(RUN_STATE_INMIGRATE)) ||
         migration_incoming_get_current()->state != MIGRATION_STATUS_NONE) {
         error_setg(errp, "Only a VM that has not run can be a standby. Start "
                          "QEMU with -incoming defer");
@@ -213,7 +232,7 @@ static bool standby_check_start(const char *tls_creds, const char *tls_authz,
     } else if (standby.link && receiver_report().accepted) {
         error_setg(errp, "This standby has a primary. Run "
                          "speculation-unprotect there first");
-    } else if (tls_authz && !tls_creds) {
+    } else if (options->tls_authz && !options->tls_creds) {
         error_setg(errp, "Parameter 'tls-authz' needs 'tls-creds'");
     } else {
         return true;
@@ -221,18 +240,16 @@ static bool standby_check_start(const char *tls_creds, const char *tls_authz,
     return false;
 }
 
-void standby_start(const char *uri, const char *tls_creds,
-                   const char *tls_authz, Error **errp)
+void standby_start(const SpeculationStandbyOptions *options, Error **errp)
 {
     g_autoptr(SocketAddress) address = NULL;
     QCryptoTLSCreds *creds = NULL;
     char *bound;
 
-    if (!standby_check_start(tls_creds, tls_authz, errp) ||
-        !(address = transport_parse_uri(uri, errp)) ||
-        (tls_creds &&
-         !(creds = transport_get_creds(
-               tls_creds, QCRYPTO_TLS_CREDS_ENDPOINT_SERVER, errp)))) {
+    if (!standby_check_start(options, errp) ||
+        !(address = transport_parse_uri(options->uri, errp)) ||
+        !transport_get_creds(options->tls_creds, options->tls_key,
+                             QCRYPTO_TLS_CREDS_ENDPOINT_SERVER, &creds, errp)) {
         return;
     }
     if (standby.link) {
@@ -240,7 +257,7 @@ void standby_start(const char *uri, const char *tls_creds,
     }
     standby_stop_listening();
     standby.creds = creds;
-    standby.authz = g_strdup(tls_authz);
+    standby.authz = g_strdup(options->tls_authz);
     bound = standby_listen(address, errp);
     if (!bound || !spec_disk_receive_start(errp)) {
         g_free(bound);
@@ -248,8 +265,12 @@ void standby_start(const char *uri, const char *tls_creds,
         return;
     }
 
+    resume_become_standby();
     replica_status_reset(SPECULATION_REPLICATION_STATE_STANDBY,
                          SPECULATION_ROLE_STANDBY);
+    /* Until a primary says otherwise; for the file, in case none comes. */
+    replica_status.terms.confirm_restart =
+        options->has_from_paused && options->from_paused;
     replica_status.uri = bound;
     standby.touched = false;
     receiver_reset(step_bh);
@@ -264,6 +285,9 @@ static bool standby_check_synced(Error **errp)
     if (!standby_is_active()) {
         error_setg(errp, "This VM is no standby. Give the command to the VM "
                          "that ran speculation-standby");
+    } else if (replica_status.dismissed) {
+        error_setg(errp, "The primary has dismissed this standby: its guest "
+                         "has ended, or runs on alone. Protect it again");
     } else if (standby.unusable || !receiver_report().synced) {
         error_setg(
             errp,

@@ -3,15 +3,19 @@
 #ifndef SPECULATION_REPLICA_STANDBY_H
 #define SPECULATION_REPLICA_STANDBY_H
 
+#include "qapi/qapi-types-speculation-replica.h"
+
 void standby_init(void);
 
 /* speculation-standby and speculation-takeover in the schema say what for. */
-void standby_start(const char *uri, const char *tls_creds,
-                   const char *tls_authz, Error **errp);
-/* With @only_in_session, fails if the primary has said goodbye. */
+void standby_start(const SpeculationStandbyOptions *options, Error **errp);
+/* With @only_in_session, fails if the primary may go on unasked. */
 void standby_take_over(bool only_in_session, Error **errp);
 
 void standby_shutdown(void);
+
+/* NULL unless it listens on all addresses of this host. */
+strList *standby_addresses(void);
 
 /* Brings what changes all the time up to date in replica_status. */
 void standby_refresh_status(void);

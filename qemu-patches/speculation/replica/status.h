@@ -6,16 +6,24 @@
 #include "qapi/qapi-types-speculation-replica.h"
 #include "qemu/uuid.h"
 
+/* What the primary has laid down for a session.  Both sides keep it. */
+typedef struct ReplicaTerms {
+    QemuUUID session; /* null until there is one */
+    SpeculationOnLoss on_loss;
+    bool confirm_restart;
+    QemuUUID arbiter; /* null if none was named */
+} ReplicaTerms;
+
 /* SpeculationReplicationInfo in the schema documents the members. */
 typedef struct ReplicaStatus {
     SpeculationReplicationState state;
     bool has_role;
     SpeculationRole role;
-    QemuUUID session; /* null until there is one */
-    SpeculationOnLoss on_loss;
+    ReplicaTerms terms;
     SpeculationLinkState link;
     char *uri;
     bool synced;
+    bool dismissed;        /* a standby whose primary will go on unasked */
     int64_t last_epoch_ms; /* on the realtime clock; 0 before the first */
     SpeculationSyncProgress sync;
     SpeculationReplicationCounters counters;

@@ -1,11 +1,14 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /* Gets a connection between primary and standby. */
 #include "qemu/osdep.h"
+#include <ifaddrs.h>
+#include <net/if.h>
 #include "io/channel-tls.h"
 #include "qapi/error.h"
 #include "qemu/cutils.h"
 #include "qemu/main-loop.h"
 #include "qemu/sockets.h"
+#include "tls-key.h"
 #include "transport.h"
 
 #define ATTEMPT_TIMEOUT_MS 5000
@@ -52,9 +55,33 @@ char *transport_format_uri(const SocketAddress *address)
                : g_strdup_printf("tcp:%s:%s", inet->host, inet->port);
 }
 
-QCryptoTLSCreds *transport_get_creds(const char *id,
-                                     QCryptoTLSCredsEndpoint endpoint,
-                                     Error **errp)
+strList *transport_host_addresses(void)
+{
+    strList *list = NULL, **tail = &list;
+    struct ifaddrs *all;
+
+    if (getifaddrs(&all)) {
+        return NULL;
+    }
+    for (struct ifaddrs *each = all; each; each = each->ifa_next) {
+        char text[NI_MAXHOST];
+
+        /* An address with a scope means nothing on another host. */
+        if (each->ifa_addr && each->ifa_flags & IFF_RUNNING &&
+            !(each->ifa_flags & IFF_LOOPBACK) &&
+            !getnameinfo(each->ifa_addr, sizeof(struct sockaddr_in6), text,
+                         sizeof(text), NULL, 0, NI_NUMERICHOST) &&
+            !strchr(text, '%')) {
+            QAPI_LIST_APPEND(tail, g_strdup(text));
+        }
+    }
+    freeifaddrs(all);
+    return list;
+}
+
+static QCryptoTLSCreds *transport_find_creds(const char *id,
+                                             QCryptoTLSCredsEndpoint endpoint,
+                                             Error **errp)
 {
     Object *obj = object_resolve_path_component(object_get_objects_root(), id);
 
@@ -79,6 +106,20 @@ QCryptoTLSCreds *transport_get_creds(const char *id,
         return NULL;
     }
     return QCRYPTO_TLS_CREDS(object_ref(obj));
+}
+
+bool transport_get_creds(const char *id, const char *key,
+                         QCryptoTLSCredsEndpoint endpoint,
+                         QCryptoTLSCreds **creds, Error **errp)
+{
+    if (id && key) {
+        error_setg(errp, "Give 'tls-creds' or 'tls-key', not both");
+        return false;
+    }
+    *creds = id    ? transport_find_creds(id, endpoint, errp)
+             : key ? tls_key_creds(key, endpoint, errp)
+                   : NULL;
+    return *creds || (!id && !key);
 }
 
 void transport_cancel(Transport *transport)

@@ -9,10 +9,16 @@
 SocketAddress *transport_parse_uri(const char *uri, Error **errp);
 char *transport_format_uri(const SocketAddress *address);
 
-/* Returns a reference.  Refuses credentials that do not verify the peer. */
-QCryptoTLSCreds *transport_get_creds(const char *id,
-                                     QCryptoTLSCredsEndpoint endpoint,
-                                     Error **errp);
+/* The IP addresses of this host that another may reach. */
+strList *transport_host_addresses(void);
+
+/*
+ * Sets @creds to a reference to the object @id, to new credentials for @key,
+ * or to NULL if both are.  Refuses credentials that do not verify the peer.
+ */
+bool transport_get_creds(const char *id, const char *key,
+                         QCryptoTLSCredsEndpoint endpoint,
+                         QCryptoTLSCreds **creds, Error **errp);
 
 /* An attempt that is under way.  It ends with its callback or a cancel. */
 typedef struct Transport Transport;
