@@ -17,6 +17,7 @@ from specvm.errors import (
 )
 from specvm.guest.command import Completed
 from specvm.monitor import Event
+from specvm.pairs import Protection, Switchover
 from specvm.status import (
     Channel,
     Hints,
@@ -28,6 +29,7 @@ from specvm.status import (
     Replication,
     ReplicationCounters,
     Status,
+    Supervision,
     SyncProgress,
     Timing,
 )
@@ -52,12 +54,15 @@ __all__ = [
     "MonitorError",
     "Mounts",
     "OpenSpeculation",
+    "Protection",
     "Replication",
     "ReplicationCounters",
     "ReplicationError",
     "Speculation",
     "Status",
     "SupersededError",
+    "Supervision",
+    "Switchover",
     "SyncProgress",
     "Timing",
     "check",

@@ -1,14 +1,22 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""The two ways for one side of a session to go on alone, and who must agree first.
+"""The ways for one side of a session to go on alone, and who must agree first.
 
 Every command names the session that was asked about, so that a verdict which comes
 late cannot act on a later session.
 """
 
+import time
 from contextlib import suppress
 
 from specvm.arbiter import Arbiter
-from specvm.errors import CommandError, DisconnectedError, ReplicationError, SupersededError
+from specvm.errors import (
+    ArbiterError,
+    CommandError,
+    DisconnectedError,
+    Error,
+    ReplicationError,
+    SupersededError,
+)
 from specvm.monitor import Monitor
 from specvm.replication import query
 from specvm.status import Replication
@@ -32,9 +40,7 @@ def unprotect(monitor: Monitor, arbiter: Arbiter | None, peer: Monitor | None) -
     if arbiter:
         claim(monitor, before, arbiter)
 
-    now = before
-    if now.state in _LINKED:
-        now = _say_goodbye(monitor, now)
+    now = say_goodbye(monitor, before)
     if now.state == "deposed":
         raise superseded(monitor, now)
     if now.state not in _IN_DOUBT or now.session != before.session:
@@ -49,6 +55,16 @@ def unprotect(monitor: Monitor, arbiter: Arbiter | None, peer: Monitor | None) -
     monitor.execute("speculation-unprotect", {"session": now.session})
 
 
+def go_on_regardless(monitor: Monitor) -> None:
+    """Also if the standby does not confirm the goodbye."""
+    try:
+        unprotect(monitor, None, None)
+    except ReplicationError:
+        if query(monitor).state != "lost":
+            raise
+        unprotect(monitor, None, None)
+
+
 def takeover(monitor: Monitor, arbiter: Arbiter | None) -> None:
     if not arbiter:
         monitor.execute("speculation-takeover", None)
@@ -59,7 +75,8 @@ def takeover(monitor: Monitor, arbiter: Arbiter | None) -> None:
         raise ReplicationError(
             f"{monitor.name}: only a standby with a whole epoch can take over. See its status."
         )
-    if now.on_loss != "wait" or now.link == "closed":
+    # With confirm-restart, a standby is still synced only if its primary quit, and will ask.
+    if now.on_loss != "wait" or (now.link == "closed" and not now.confirm_restart):
         if now.session and arbiter.winner(now.session) == "primary":
             raise superseded(monitor, now)
         why = "ended the session" if now.link == "closed" else "has on-loss=continue"
@@ -69,6 +86,47 @@ def takeover(monitor: Monitor, arbiter: Arbiter | None) -> None:
         )
     claim(monitor, now, arbiter)
     monitor.execute("speculation-takeover", {"session": now.session})
+
+
+def switchover(primary: Monitor, standby: Monitor, arbiter: Arbiter | None) -> float:
+    """Move the guest to its standby, and end the primary. Returns how long it stood still.
+
+    If the standby cannot take over, the primary runs on.
+    """
+    ours, theirs = query(primary), query(standby)
+    if ours.state != "protected":
+        raise ReplicationError(
+            f"{primary.name}: only a protected VM can switch over, and its state is {ours.state}."
+        )
+    if theirs.state != "standby" or theirs.session != ours.session:
+        raise ReplicationError(
+            f"{primary.name}: {standby.name} is not the standby of session {ours.session}. "
+            "See the status of both."
+        )
+    if arbiter:
+        check_arbiter(primary, ours, arbiter)
+    elif ours.arbiter or (ours.on_loss == "wait" and ours.supervisor and ours.supervisor.arbiter):
+        raise ReplicationError(
+            f"{primary.name}: this VM has an arbiter, which must hear of a switchover. Name it."
+        )
+
+    started = time.monotonic()
+    try:
+        primary.execute("speculation-hand-over", None)
+        if arbiter:
+            takeover(standby, arbiter)
+        else:
+            standby.execute("speculation-takeover", {"session": ours.session})
+    except (ArbiterError, CommandError, ReplicationError):
+        # After any other error the standby may run, and a lost link must not free the primary.
+        with suppress(Error):
+            primary.execute("speculation-hand-over", {"cancel": True})
+        raise
+    stood_still = time.monotonic() - started
+    # It is deposed, and harmless if it cannot be reached.
+    with suppress(Error):
+        stop(primary)
+    return stood_still
 
 
 def awaits_incoming(monitor: Monitor) -> bool:
@@ -83,10 +141,22 @@ def stop(monitor: Monitor) -> None:
 
 def superseded(monitor: Monitor, now: Replication) -> SupersededError:
     other = "standby" if now.role == "primary" else "primary"
+    fix = "Restart it with '-incoming defer', as a standby."
+    if now.confirm_restart:
+        fix = "Protect the VM from the other host."
     return SupersededError(
         f"{monitor.name}: the {other} has won session {now.session}, so this side's images need "
-        "a new sync. Restart it with '-incoming defer', as a standby."
+        f"a new sync. {fix}"
     )
+
+
+def check_arbiter(monitor: Monitor, now: Replication, arbiter: Arbiter) -> None:
+    """Two sides with an arbiter each would both win."""
+    if now.arbiter and arbiter.identity(create=False) != now.arbiter:
+        raise ArbiterError(
+            f"{monitor.name}: {arbiter.name} is not the arbiter of session {now.session}, or has "
+            "lost its records. Both sides must reach the same etcd or shared folder."
+        )
 
 
 def claim(monitor: Monitor, now: Replication, arbiter: Arbiter) -> None:
@@ -95,6 +165,7 @@ def claim(monitor: Monitor, now: Replication, arbiter: Arbiter) -> None:
             f"{monitor.name}: QEMU does not know its last session, so no arbiter can tell whether "
             "the other side runs. Make sure that it does not, then unprotect without an arbiter."
         )
+    check_arbiter(monitor, now, arbiter)
     if arbiter.claim(now.session, now.role) != now.role:
         raise superseded(monitor, now)
 
@@ -114,8 +185,10 @@ def _check_has_guest(monitor: Monitor, now: Replication) -> None:
         )
 
 
-def _say_goodbye(monitor: Monitor, before: Replication) -> Replication:
+def say_goodbye(monitor: Monitor, before: Replication) -> Replication:
     """With on-loss=wait, a goodbye that the standby does not confirm ends in state lost."""
+    if before.state not in _LINKED:
+        return before
     try:
         arguments = {"session": before.session, "only-with-goodbye": True}
         monitor.execute("speculation-unprotect", arguments)

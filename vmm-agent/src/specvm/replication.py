@@ -5,11 +5,13 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Literal
 
+from specvm.arbiter import Arbiter
 from specvm.errors import ReplicationError
 from specvm.monitor import Monitor
 from specvm.status import Replication, SyncProgress, parse_status
 
 OnLoss = Literal["continue", "wait"]
+Progress = Callable[[SyncProgress], object] | None
 
 # Waiting for events instead would take them from the caller's `next_event`.
 _POLL_INTERVAL = 0.05
@@ -28,9 +30,9 @@ def query(monitor: Monitor) -> Replication:
     return parse_status(monitor.execute("query-speculation", None)).replication
 
 
-def listen(monitor: Monitor, uri: str, tls_creds: str | None, tls_authz: str | None) -> str:
-    arguments = {"uri": uri, "tls-creds": tls_creds, "tls-authz": tls_authz}
-    monitor.execute("speculation-standby", _given(arguments))
+def listen(monitor: Monitor, uri: str, **options: object) -> str:
+    """`options` are those of speculation-standby, with underscores."""
+    monitor.execute("speculation-standby", _given({"uri": uri, **options}))
     return query(monitor).uri or uri
 
 
@@ -39,21 +41,26 @@ def start(
     uri: str,
     on_loss: OnLoss,
     link_timeout: float | None,
-    tls_creds: str | None,
-    tls_hostname: str | None,
+    arbiter: Arbiter | None,
+    **options: object,
 ) -> None:
-    arguments: dict[str, object] = {
-        "uri": uri,
-        "on-loss": on_loss,
-        "tls-creds": tls_creds,
-        "tls-hostname": tls_hostname,
-    }
+    """`options` are further ones of speculation-replicate, with underscores."""
+    arguments = {"uri": uri, "on-loss": on_loss, **options}
+    if on_loss == "wait":
+        arguments["arbiter"] = arbiter.identity() if arbiter else _supervisors_arbiter(monitor)
+    elif arbiter:
+        raise ValueError("an arbiter needs on-loss=wait: a primary that continues asks nobody")
     if link_timeout is not None:
         arguments["timeout-ms"] = round(check_link_timeout(link_timeout) * 1000)
     monitor.execute("speculation-replicate", _given(arguments))
 
 
-def await_protection(monitor: Monitor, progress: Callable[[SyncProgress], object] | None) -> None:
+def _supervisors_arbiter(monitor: Monitor) -> str | None:
+    supervisor = query(monitor).supervisor
+    return supervisor.arbiter if supervisor and supervisor.alive else None
+
+
+def await_protection(monitor: Monitor, progress: Progress) -> None:
     while (now := query(monitor)).state == "syncing":
         if progress and now.sync:
             progress(now.sync)
@@ -66,4 +73,4 @@ def await_protection(monitor: Monitor, progress: Callable[[SyncProgress], object
 
 
 def _given(arguments: Mapping[str, object]) -> dict[str, object]:
-    return {name: value for name, value in arguments.items() if value is not None}
+    return {name.replace("_", "-"): value for name, value in arguments.items() if value is not None}

@@ -3,7 +3,7 @@
 
 from collections.abc import Iterator
 
-from specvm.status import Channel, Hints, Replication, Status, SyncProgress, Timing
+from specvm.status import Channel, Hints, Replication, Status, Supervision, SyncProgress, Timing
 from specvm.units import format_duration, format_size
 
 _STATE_NOTES = {
@@ -70,6 +70,16 @@ def _replication_rows(now: Replication) -> Iterator[tuple[str, str]]:
         age = "" if now.epoch_age is None else f", last {format_duration(now.epoch_age)} ago"
         raw, wire = format_size(now.counters.raw_bytes), format_size(now.counters.wire_bytes)
         yield "epochs", f"{now.counters.epochs}{age}, {raw} sent as {wire}"
+    if now.supervisor or now.arbiter:
+        yield "supervisor", _supervision(now.supervisor)
+
+
+def _supervision(supervisor: Supervision | None) -> str:
+    if not supervisor:
+        return "none, so this side does not fail over by itself"
+    if not supervisor.alive:
+        return f"silent for {format_duration(supervisor.age)}"
+    return supervisor.error or ("ready" if supervisor.arbiter else "running, without an arbiter")
 
 
 def _replication_state(now: Replication) -> str:

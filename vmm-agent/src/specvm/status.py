@@ -113,6 +113,20 @@ class ReplicationCounters:
 
 
 @dataclass(frozen=True)
+class Supervision:
+    """A supervisor's last report: its arbiter's identity, and what keeps it from working."""
+
+    age: float
+    arbiter: str | None
+    error: str | None
+
+    @property
+    def alive(self) -> bool:
+        """It reports every second, but an arbiter may keep it waiting for a few."""
+        return self.age < 15
+
+
+@dataclass(frozen=True)
 class Replication:
     """The VM's part in replication. In state "off" the rest tells of the last session."""
 
@@ -127,6 +141,11 @@ class Replication:
     sync: SyncProgress | None
     counters: ReplicationCounters | None
     error: str | None
+    confirm_restart: bool = False
+    arbiter: str | None = None
+    addresses: tuple[str, ...] = ()
+    start_pending: bool = False
+    supervisor: Supervision | None = None
 
 
 @dataclass(frozen=True)
@@ -189,6 +208,11 @@ def parse_replication(info: Mapping[str, Any]) -> Replication:
         sync=SyncProgress(sync["remaining"], sync["total"]) if sync else None,
         counters=_parse_counters(counters) if counters else None,
         error=info.get("error"),
+        confirm_restart=info.get("confirm-restart", False),
+        arbiter=info.get("arbiter"),
+        addresses=tuple(info.get("addresses", ())),
+        start_pending=info.get("start-pending", False),
+        supervisor=_parse_supervisor(info["supervisor"]) if "supervisor" in info else None,
     )
 
 
@@ -214,6 +238,10 @@ def _parse_hints(info: Mapping[str, Any]) -> Hints:
         early_connections=info["early-connections"],
         reset_connections=info["reset-connections"],
     )
+
+
+def _parse_supervisor(info: Mapping[str, Any]) -> Supervision:
+    return Supervision(info["age-ms"] / 1e3, info.get("arbiter"), info.get("error"))
 
 
 def _parse_counters(info: Mapping[str, Any]) -> ReplicationCounters:

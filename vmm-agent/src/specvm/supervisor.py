@@ -7,20 +7,21 @@ QEMU detects a lost link and holds output by itself. All that is left to do here
     primary, unconfirmed                      the same, after the standby's head start
     standby, synced, link lost, on-loss=wait  claim; take over if it wins
     standby, unconfirmed                      never claim: its RAM is gone
-    the loser, or deposed                     quit
+    the loser, deposed or dismissed           quit
 
 tests/failover.pml is a model of this.
 """
 
 import logging
 import time
+from contextlib import suppress
 
 from specvm import failover
 from specvm.arbiter import Arbiter
 from specvm.errors import (
-    ArbiterError,
     CommandError,
     DisconnectedError,
+    Error,
     MonitorError,
     SupersededError,
 )
@@ -36,22 +37,25 @@ _IDLE_INTERVAL = 1.0
 _CHECK_INTERVAL = 10.0
 # A restarted primary has to boot; a standby that is still there would lose nothing.
 _HEAD_START = 3.0
-# No session has this id, so asking about it tests the arbiter and changes nothing.
-_NO_SESSION = "00000000-0000-0000-0000-000000000000"
 
 
 class Supervisor:
-    def __init__(self, monitor: Monitor, arbiter: Arbiter) -> None:
+    """Without an arbiter it claims nothing, and only ends a QEMU that is of no more use."""
+
+    def __init__(self, monitor: Monitor, arbiter: Arbiter | None) -> None:
         self._monitor = monitor
         self._arbiter = arbiter
         self._started = time.monotonic()
         self._next_check = self._started
         self._situation = self._trouble = ""
+        self._identity: str | None = None
 
     def run(self) -> None:
         try:
             while True:
-                self._await_change(self._try_step())
+                interval = self._try_step()
+                self._report()
+                self._await_change(interval)
         except DisconnectedError:
             _log.info("%s: QEMU has exited", self._monitor.name)
 
@@ -66,7 +70,7 @@ class Supervisor:
             raise
         except DisconnectedError:
             raise
-        except (ArbiterError, CommandError, MonitorError) as error:
+        except Error as error:
             if now is None and isinstance(error, CommandError):
                 raise  # This VM does not speculate at all.
             if str(error) != self._trouble:
@@ -75,51 +79,85 @@ class Supervisor:
             return _RETRY_INTERVAL
         return _IDLE_INTERVAL
 
+    def _report(self) -> None:
+        report = {"arbiter": self._identity, "error": self._trouble}
+        # An older QEMU lacks the command, and the next step meets any other trouble again.
+        with suppress(CommandError, MonitorError):
+            self._monitor.execute("speculation-supervised", {k: v for k, v in report.items() if v})
+
+    def _use(self, arbiter: Arbiter | None) -> None:
+        self._arbiter, self._identity, self._next_check = arbiter, None, time.monotonic()
+
     def _step(self, now: Replication) -> None:
         self._describe(now)
         if now.state == "deposed":
             raise failover.superseded(self._monitor, now)
+        if _is_dismissed(now):
+            _log.info("%s: the primary has dismissed this standby", self._monitor.name)
+            failover.stop(self._monitor)
+        elif self._arbiter:
+            self._step_with(self._arbiter, now)
+        else:
+            self._step_without_arbiter(now)
+
+    def _step_without_arbiter(self, now: Replication) -> None:
+        """Here a person decides."""
+        self._note_working()
+
+    def _step_with(self, arbiter: Arbiter, now: Replication) -> None:
         if now.state == "lost":
-            self._go_on_as_primary(now)
+            self._go_on_as_primary(arbiter, now)
         elif now.state == "unconfirmed":
-            self._confirm(now)
+            self._confirm(arbiter, now)
         elif _is_bereft(now):
-            self._win(now)
+            self._win(arbiter, now)
             self._monitor.execute("speculation-takeover", {"session": now.session})
             _log.info("%s: took over", self._monitor.name)
         elif time.monotonic() >= self._next_check:
-            self._check_arbiter(now)
+            self._check_arbiter(arbiter, now)
 
-    def _confirm(self, now: Replication) -> None:
-        # With -incoming it is about to become a standby, and has no guest to go on with.
-        if not now.session or failover.awaits_incoming(self._monitor):
+    def _confirm(self, arbiter: Arbiter, now: Replication) -> None:
+        if not now.session or not self._is_asked_to_run(now):
             return
-        winner = self._arbiter.winner(now.session)
-        self._arbiter_answered()
+        winner = arbiter.winner(now.session)
         if winner not in (None, now.role):
             raise failover.superseded(self._monitor, now)
         if now.role == "primary" and (winner or time.monotonic() > self._started + _HEAD_START):
-            self._go_on_as_primary(now)
+            self._go_on_as_primary(arbiter, now)
+        self._note_working()
 
-    def _go_on_as_primary(self, now: Replication) -> None:
-        self._win(now)
+    def _is_asked_to_run(self, now: Replication) -> bool:
+        """One that waits with -incoming, or was started paused, may become a standby next."""
+        if now.start_pending:
+            return True
+        state = self._monitor.execute("query-status", None)["status"]
+        return state != "inmigrate" and not (state == "prelaunch" and now.confirm_restart)
+
+    def _go_on_as_primary(self, arbiter: Arbiter, now: Replication) -> None:
+        self._win(arbiter, now)
         self._monitor.execute("speculation-unprotect", {"session": now.session})
         _log.warning("%s: goes on alone, unprotected", self._monitor.name)
 
-    def _win(self, now: Replication) -> None:
-        failover.claim(self._monitor, now, self._arbiter)
-        self._arbiter_answered()
+    def _win(self, arbiter: Arbiter, now: Replication) -> None:
+        failover.claim(self._monitor, now, arbiter)
+        self._note_working()
 
-    def _check_arbiter(self, now: Replication) -> None:
+    def _check_arbiter(self, arbiter: Arbiter, now: Replication) -> None:
         self._next_check = time.monotonic() + _CHECK_INTERVAL
-        session = now.session if now.state == "protected" else None
-        winner = self._arbiter.winner(session or _NO_SESSION)
-        self._arbiter_answered()
+        self._identity = arbiter.identity()
+        if now.state != "off":
+            failover.check_arbiter(self._monitor, now, arbiter)
+        left = now.state == "standby" and now.confirm_restart and now.link == "closed"
+        asks = now.state == "protected" or left
+        winner = arbiter.winner(now.session) if asks and now.session else None
+        self._note_working()
+        if winner == "primary" and left:
+            raise failover.superseded(self._monitor, now)
         # An unprotect was cut short after its claim: the standby is of no use any more.
         if winner == "primary":
-            self._go_on_as_primary(now)
+            self._go_on_as_primary(arbiter, now)
 
-    def _arbiter_answered(self) -> None:
+    def _note_working(self) -> None:
         if self._trouble:
             _log.info("%s: in working order again", self._monitor.name)
         self._trouble = ""
@@ -132,11 +170,14 @@ class Supervisor:
                 parts.append("synced" if now.synced else "not synced")
             if now.on_loss == "continue":
                 parts.append("no automatic failover with on-loss=continue")
+            elif self._arbiter and not now.arbiter:
+                parts.append("nothing checks that the other side has the same arbiter")
             if now.link == "lost" and now.error:
                 parts.append(now.error)
         situation = ", ".join(parts)
         if situation != self._situation:
             _log.info("%s: %s", self._monitor.name, situation)
+            self._next_check = time.monotonic()
         self._situation = situation
 
     def _await_change(self, timeout: float) -> None:
@@ -145,6 +186,12 @@ class Supervisor:
         while event := self._monitor.next_event(max(deadline - time.monotonic(), 0)):
             if event.name == "SPECULATION_REPLICATION":
                 return
+
+
+def _is_dismissed(now: Replication) -> bool:
+    return (
+        now.state == "standby" and now.confirm_restart and now.link == "closed" and not now.synced
+    )
 
 
 def _is_bereft(now: Replication) -> bool:

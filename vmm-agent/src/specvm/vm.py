@@ -3,16 +3,16 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, Self
 
-from specvm import failover, replication
+from specvm import pairs, replication
 from specvm.arbiter import open_arbiter
 from specvm.errors import Error
 from specvm.guest.command import Command, Completed, Listener, check_command, ping
 from specvm.monitor import Event, Monitor, SocketMonitor
-from specvm.status import Status, SyncProgress, parse_status
+from specvm.status import Status, parse_status
 from specvm.supervisor import Supervisor
 
 Input = Literal["replay", "drop"]
@@ -140,7 +140,7 @@ class VM:
 
         Returns `uri`, with a port of 0 filled in.
         """
-        return replication.listen(self._monitor, uri, tls_creds, tls_authz)
+        return replication.listen(self._monitor, uri, tls_creds=tls_creds, tls_authz=tls_authz)
 
     def replicate(
         self,
@@ -148,37 +148,86 @@ class VM:
         *,
         on_loss: replication.OnLoss = "continue",
         link_timeout: float | None = None,
+        arbiter: str | None = None,
         tls_creds: str | None = None,
         tls_hostname: str | None = None,
-        progress: Callable[[SyncProgress], object] | None = None,
+        progress: replication.Progress = None,
     ) -> None:
         """Sync the standby that listens at `uri`, and return once the VM is protected.
 
-        If this is interrupted, the sync goes on; `unprotect` ends it.
+        Neither side will claim anywhere but at `arbiter`, by default that of this VM's
+        supervisor. If this is interrupted, the sync goes on; `unprotect` ends it.
         """
-        replication.start(self._monitor, uri, on_loss, link_timeout, tls_creds, tls_hostname)
+        tls = {"tls_creds": tls_creds, "tls_hostname": tls_hostname}
+        chosen = None if arbiter is None else open_arbiter(arbiter)
+        replication.start(self._monitor, uri, on_loss, link_timeout, chosen, **tls)
         replication.await_protection(self._monitor, progress)
 
-    def unprotect(self, *, arbiter: str | None = None, peer: "VM | None" = None) -> None:
+    def protect(
+        self,
+        to: str | None = None,
+        *,
+        arbiter: str | None = None,
+        on_loss: replication.OnLoss | None = None,
+        link_timeout: float | None = None,
+        address: str | None = None,
+        pool: str | None = None,
+        own_uri: str | None = None,
+        progress: replication.Progress = None,
+    ) -> pairs.Protection:
+        """Give a libvirt domain a standby on the host with the URI `to`, and supervise both.
+
+        `address` is the standby's HOST[:PORT] for the link, `pool` the storage pool for its
+        volumes, and `own_uri` its way back to this host. What is not given stays as it was
+        the last time. After an error, nothing is left of the attempt.
+        """
+        options = pairs.ProtectOptions(to, arbiter, on_loss, link_timeout, address, pool, own_uri)
+        return pairs.protect(self._monitor, options, progress)
+
+    def unprotect(
+        self,
+        *,
+        arbiter: str | None = None,
+        peer: "VM | str | None" = None,
+        force: bool = False,
+        keep_standby: bool = False,
+    ) -> tuple[str, ...]:
         """Go on without the standby: end replication, or let a VM that waits go on.
 
         If the standby may have taken over, the `arbiter` or the `peer` itself is asked
         first. With neither, the caller vouches that it has not, and never will.
+
+        A domain that `protect` has set up knows whom to ask, and only `force` vouches; `peer`
+        is then a libvirt URI. Its standby is deleted, and remarks tell of what is left.
         """
         if arbiter is not None and peer is not None:
             raise ValueError("ask an arbiter or the peer, not both")
-        failover.unprotect(
-            self._monitor,
-            None if arbiter is None else open_arbiter(arbiter),
-            None if peer is None else peer._monitor,
-        )
+        other = peer._monitor if isinstance(peer, VM) else peer
+        return pairs.unprotect(self._monitor, arbiter, other, force=force, keep=keep_standby)
 
-    def takeover(self, *, arbiter: str | None = None) -> None:
+    def takeover(self, *, arbiter: str | None = None, force: bool = False) -> None:
         """Run this standby from its last whole epoch, after winning at the `arbiter`.
 
-        With no arbiter, the caller vouches that the primary does not go on.
+        With no arbiter, the caller vouches that the primary does not go on. A domain that
+        `protect` has set up asks its own arbiter, or else the primary's host, unless `force`.
         """
-        failover.takeover(self._monitor, None if arbiter is None else open_arbiter(arbiter))
+        pairs.takeover(self._monitor, arbiter, force=force)
+
+    def switchover(
+        self,
+        peer: "VM | str | None" = None,
+        *,
+        arbiter: str | None = None,
+        protect: bool = True,
+        progress: replication.Progress = None,
+    ) -> pairs.Switchover:
+        """Move the guest to its standby `peer`, losing nothing, and end the old primary.
+
+        A domain that `protect` has set up knows its peer and arbiter, and is protected
+        again in the other direction unless `protect` is false.
+        """
+        other = peer._monitor if isinstance(peer, VM) else peer
+        return pairs.switchover(self._monitor, arbiter, other, back=protect, progress=progress)
 
     def supervise(self, arbiter: str) -> None:
         """Fail over automatically, on either side, until QEMU exits.

@@ -5,6 +5,7 @@ import queue
 import re
 import threading
 import time
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 
@@ -12,6 +13,8 @@ from specvm.errors import ArbiterError
 
 _SESSION = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _ROLES = {b"primary\n": "primary", b"standby\n": "standby"}
+# Its record is no claim, but a random name for the store itself.
+_IDENTITY = "ffffffff-ffff-ffff-ffff-ffffffffffff"
 # A call to a dead NFS server never returns, and each takes a thread with it.
 _MOST_CALLS = 64
 
@@ -44,13 +47,32 @@ class Arbiter(ABC):
         """Look without claiming. None may be out of date, and gives no right to run."""
         return self._ask(session, None)
 
+    def identity(self, *, create: bool = True) -> str | None:
+        """What tells this store from any other, whatever a host calls it.
+
+        The same path on two hosts may be two folders, and two names may lead to one etcd.
+        A store that has lost its claims has lost its identity too.
+        """
+        found = self._first_answer(_IDENTITY, None)
+        if found is None and create:
+            found = self._first_answer(_IDENTITY, f"{uuid.uuid4()}\n".encode())
+        elif found is None:
+            return None
+        text = (found or b"").decode(errors="replace").strip()
+        if not _SESSION.fullmatch(text):
+            raise ArbiterError(
+                f"arbiter {self.name}: its identity is damaged. Remove its record {_IDENTITY}, "
+                "then protect its VMs again."
+            )
+        return text
+
     @abstractmethod
     def _ways(self) -> Mapping[str, Exchange]:
         """Ways to the same store, by name. Any one of them will do."""
 
     def _ask(self, session: str, record: bytes | None) -> str | None:
         # The peer chose this, and it becomes the name of a file.
-        if not _SESSION.fullmatch(session):
+        if not _SESSION.fullmatch(session) or session == _IDENTITY:
             raise ArbiterError(f"arbiter {self.name}: {session!r} is not a session's id.")
         found = self._first_answer(session, record)
         if found is not None and found not in _ROLES:

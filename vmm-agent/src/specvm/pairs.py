@@ -1,0 +1,142 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""The verbs for a primary and its standby.
+
+A libvirt domain that `protect` has set up knows its peer and its arbiter, and goes to
+virt/protection/. For any other VM, the caller names them.
+"""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
+
+from specvm import failover
+from specvm.arbiter import Arbiter, open_arbiter
+from specvm.errors import ReplicationError
+from specvm.monitor import Monitor
+from specvm.replication import OnLoss, Progress
+
+if TYPE_CHECKING:
+    from specvm.virt.monitor import LibvirtMonitor
+    from specvm.virt.protection.record import Record
+
+
+@dataclass(frozen=True)
+class ProtectOptions:
+    """`VM.protect` explains these."""
+
+    to: str | None = None
+    arbiter: str | None = None
+    on_loss: OnLoss | None = None
+    link_timeout: float | None = None
+    address: str | None = None
+    pool: str | None = None
+    own_uri: str | None = None
+    # `to` is only the caller's way to the peer that the domain knows already.
+    same_peer: bool = False
+
+
+@dataclass(frozen=True)
+class Protection:
+    """A domain's standby at the libvirt URI `peer`, for which the files `created` were made."""
+
+    peer: str
+    session: str
+    link: str
+    on_loss: str
+    arbiter: str | None
+    created: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Switchover:
+    """Where the guest now runs, how long it stood still, and its new standby."""
+
+    primary: str
+    pause: float
+    protection: Protection | None
+
+
+def protect(monitor: Monitor, options: ProtectOptions, progress: Progress) -> Protection:
+    if (domain := _as_domain(monitor)) is None:
+        raise ReplicationError(
+            f"{monitor.name}: only a libvirt domain can be given a standby for you. Start a "
+            "second QEMU, and use 'specvm standby' and 'specvm replicate'."
+        )
+    from specvm.virt.protection.protect import protect
+
+    return protect(domain, options, progress)
+
+
+def unprotect(
+    monitor: Monitor, arbiter: str | None, peer: Monitor | str | None, *, force: bool, keep: bool
+) -> tuple[str, ...]:
+    if managed := _managed(monitor, arbiter, peer):
+        from specvm.virt.protection import moves
+
+        return moves.unprotect(*managed, force=force, keep=keep)
+    if force:
+        failover.go_on_regardless(monitor)
+    else:
+        failover.unprotect(monitor, _open(arbiter), _running_peer(monitor, peer))
+    return ()
+
+
+def takeover(monitor: Monitor, arbiter: str | None, *, force: bool) -> None:
+    if managed := _managed(monitor, arbiter, None):
+        from specvm.virt.protection import moves
+
+        moves.takeover(*managed, force=force)
+    else:
+        failover.takeover(monitor, None if force else _open(arbiter))
+
+
+def switchover(
+    monitor: Monitor,
+    arbiter: str | None,
+    peer: Monitor | str | None,
+    *,
+    back: bool,
+    progress: Progress,
+) -> Switchover:
+    if managed := _managed(monitor, arbiter, peer):
+        from specvm.virt.protection import moves
+
+        return moves.switchover(*managed, back=back, progress=progress)
+    if (standby := _running_peer(monitor, peer)) is None:
+        raise ReplicationError(
+            f"{monitor.name}: its standby is not known. Name that VM with --peer, or set up a "
+            "domain with 'specvm protect'."
+        )
+    return Switchover(standby.name, failover.switchover(monitor, standby, _open(arbiter)), None)
+
+
+def _open(arbiter: str | None) -> Arbiter | None:
+    return None if arbiter is None else open_arbiter(arbiter)
+
+
+def _as_domain(monitor: Monitor) -> "LibvirtMonitor | None":
+    """Without loading libvirt for a bare socket."""
+    return cast("LibvirtMonitor", monitor) if hasattr(monitor, "domain") else None
+
+
+def _managed(
+    monitor: Monitor, arbiter: str | None, peer: Monitor | str | None
+) -> "tuple[LibvirtMonitor, Record] | None":
+    if (domain := _as_domain(monitor)) is None:
+        return None
+    from specvm.virt.protection.moves import find_record
+
+    if peer is not None and not isinstance(peer, str):
+        other = _as_domain(peer)
+        peer = str(other.connection.getURI()) if other else None
+    record = find_record(domain, arbiter, peer)
+    return (domain, record) if record else None
+
+
+def _running_peer(monitor: Monitor, peer: Monitor | str | None) -> Monitor | None:
+    if isinstance(peer, str):
+        raise ReplicationError(
+            f"{monitor.name}: 'specvm protect' has not set it up, so its peer is a VM and not "
+            f"{peer!r}. Name the other side's QMP socket."
+        )
+    return peer

@@ -1,0 +1,130 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""unprotect, takeover and switchover for a domain that `protect` has set up.
+
+Each asks the pair's arbiter, or else the other host, so that no option is needed for safety.
+"""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from specvm import failover
+from specvm.errors import Error, ReplicationError
+from specvm.pairs import ProtectOptions, Switchover
+from specvm.replication import Progress, query
+from specvm.status import Replication
+from specvm.virt.connection import explained
+from specvm.virt.monitor import LibvirtMonitor
+from specvm.virt.protection.alone import go_on_alone
+from specvm.virt.protection.peer import Peer, open_peer
+from specvm.virt.protection.protect import protect
+from specvm.virt.protection.record import Record, read_record, write_record
+from specvm.virt.protection.standby import remove_standby
+
+# The other host is likely to be dead, and the VM is down meanwhile.
+_BRIEF_TIMEOUT = 3
+
+
+def find_record(ours: LibvirtMonitor, arbiter: str | None, peer: str | None) -> Record | None:
+    """The domain's record, with the names that a person gives in place of its own."""
+    with explained(ours.name):
+        record = read_record(ours.domain)
+    return record and replace(record, arbiter=arbiter or record.arbiter, peer=peer or record.peer)
+
+
+def unprotect(ours: LibvirtMonitor, record: Record, *, force: bool, keep: bool) -> tuple[str, ...]:
+    """Returns remarks on what is left on the other host."""
+    if force:
+        _claim_anyway(ours, record)
+        failover.go_on_regardless(ours)
+    else:
+        go_on_alone(ours, record)
+
+    notes = []
+    try:
+        with open_peer(ours, record.peer, _BRIEF_TIMEOUT) as peer:
+            # With --force nobody knows which disks are the better ones.
+            if keep or force:
+                _end_if_fenced(peer)
+            if keep or force or not remove_standby(peer):
+                notes.append(f"Its domain and images at {peer.uri} stay.")
+    except Error as error:
+        return (f"The other host is as it was: {error} Then unprotect again.",)
+    if not keep and not force:
+        with explained(ours.name):
+            write_record(ours.domain, None)
+    return tuple(notes)
+
+
+def takeover(ours: LibvirtMonitor, record: Record, *, force: bool) -> None:
+    now = query(ours)
+    if now.state != "standby":
+        where = f" Its other side is at {record.peer}." if record.peer else ""
+        raise ReplicationError(
+            f"{ours.name}: only a standby can take over, and its state is {now.state}.{where}"
+        )
+    if force or not now.synced:
+        if now.synced:
+            _claim_anyway(ours, record)
+        failover.takeover(ours, None)
+    elif record.arbiter:
+        failover.takeover(ours, record.open_arbiter())
+    else:
+        _check_primary_is_not_alone(ours, record, now)
+        failover.takeover(ours, None)
+    with suppress(Error), open_peer(ours, record.peer, _BRIEF_TIMEOUT) as peer:
+        theirs = peer.replication()
+        if theirs and (theirs.session, theirs.role) == (now.session, "primary"):
+            peer.destroy()
+
+
+def switchover(
+    ours: LibvirtMonitor, record: Record, *, back: bool, progress: Progress
+) -> Switchover:
+    """From either side. With `back`, the old primary becomes the standby."""
+    now = query(ours)
+    if now.state not in ("protected", "standby"):
+        raise ReplicationError(
+            f"{ours.name}: only a protected VM can switch over, and its state is {now.state}."
+        )
+    with open_peer(ours, record.peer) as peer, peer.monitor() as theirs:
+        old, new = (ours, theirs) if now.state == "protected" else (theirs, ours)
+        old_uri, new_uri = str(old.connection.getURI()), str(new.connection.getURI())
+        pause = failover.switchover(old, new, record.open_arbiter())
+        with open_peer(new, old_uri) as former:
+            former.destroy()
+        if not back:
+            return Switchover(new_uri, pause, None)
+        try:
+            again = protect(new, ProtectOptions(to=old_uri, same_peer=True), progress)
+        except Error as error:
+            raise type(error)(
+                f"{ours.name} now runs at {new_uri}, but is not protected: {error}"
+            ) from error
+        return Switchover(new_uri, pause, again)
+
+
+def _claim_anyway(ours: LibvirtMonitor, record: Record) -> None:
+    """If this does get through, the other side cannot come back either."""
+    now = query(ours)
+    with suppress(Error):
+        if now.state not in ("off", "deposed") and (arbiter := record.open_arbiter()):
+            failover.claim(ours, now, arbiter)
+
+
+def _end_if_fenced(peer: Peer) -> None:
+    if not peer.is_free():
+        peer.destroy()
+
+
+def _check_primary_is_not_alone(ours: LibvirtMonitor, record: Record, now: Replication) -> None:
+    """If its host does not answer, the person who asks for a takeover has decided."""
+    alone = False
+    with suppress(Error), open_peer(ours, record.peer, _BRIEF_TIMEOUT) as peer:
+        theirs = peer.replication()
+        is_ours = theirs and (theirs.state, theirs.session) == ("protected", now.session)
+        alone = not is_ours and peer.is_free()
+    if alone:
+        raise ReplicationError(
+            f"{ours.name}: the primary at {record.peer} has gone on alone, so this copy is out "
+            "of date. Protect it again, or remove it there and take over with --force."
+        )
