@@ -169,14 +169,14 @@ static const struct fsnotify_ops mount_mark_ops = {
 
 static int mount_watch(struct fsnotify_mark *mark, struct super_block *sb)
 {
-#if LINUX_VERSION_CODE >= KERNEL_VERSION(6, 10, 0)
-	return fsnotify_add_mark(mark, sb, FSNOTIFY_OBJ_TYPE_SB, 0);
-#elif LINUX_VERSION_CODE >= KERNEL_VERSION(6, 8, 0)
+#if LINUX_VERSION_MAJOR == 6 && LINUX_VERSION_PATCHLEVEL < 8
+	return fsnotify_add_mark(mark, &sb->s_fsnotify_marks,
+				 FSNOTIFY_OBJ_TYPE_SB, 0, NULL);
+#elif LINUX_VERSION_MAJOR == 6 && LINUX_VERSION_PATCHLEVEL < 10
 	return fsnotify_add_mark(mark, &sb->s_fsnotify_marks,
 				 FSNOTIFY_OBJ_TYPE_SB, 0);
 #else
-	return fsnotify_add_mark(mark, &sb->s_fsnotify_marks,
-				 FSNOTIFY_OBJ_TYPE_SB, 0, NULL);
+	return fsnotify_add_mark(mark, sb, FSNOTIFY_OBJ_TYPE_SB, 0);
 #endif
 }
 
