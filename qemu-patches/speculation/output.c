@@ -81,10 +81,20 @@ static bool channel_bypasses(const SpecChannel *channel)
     return channel->allow && spec_source_current(MARK_EXPLICIT);
 }
 
+static void sources_note_output(void)
+{
+    for (int id = 0; id < MARK_SOURCES; id++) {
+        if (sources[id] && sources[id]->note_output) {
+            sources[id]->note_output();
+        }
+    }
+}
+
 Marks spec_channel_marks(const SpecChannel *channel)
 {
     Marks marks = channel_bypasses(channel) ? (Marks){} : spec_output_marks();
 
+    sources_note_output();
     /* A held power event stops the vCPUs, and so the agent that would sync. */
     if (channel->kind == SPECULATION_CHANNEL_KIND_EVENT) {
         marks.of[MARK_MOUNT] = 0;

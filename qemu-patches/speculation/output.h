@@ -79,7 +79,7 @@ SpecItem *spec_item_new(size_t bytes);
 Marks spec_output_marks(void);
 Marks spec_output_committed(void);
 
-/* What the channel's output depends on now, without a hint. */
+/* For output that the channel has produced: its marks without a hint. */
 Marks spec_channel_marks(const SpecChannel *channel);
 
 /* Asks the sources to commit @marks without batching any longer. */

@@ -6,8 +6,11 @@
 #include "core/marks.h"
 
 typedef struct SpecSource {
-    /* The mark that output takes now.  Called with the BQL, for all output. */
+    /* The mark that output takes now.  Called with the BQL. */
     uint64_t (*current)(void);
+
+    /* Optional.  The VM has produced output, held or not.  With the BQL. */
+    void (*note_output)(void);
 
     /*
      * Optional.  Output is held that waits for @mark, so commit that far

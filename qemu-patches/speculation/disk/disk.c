@@ -420,7 +420,7 @@ static const VMStateDescription vmstate_disabled = {
 
 /* The disk source */
 
-static uint64_t disk_current(void)
+static void disk_note_output(void)
 {
     static uint64_t last;
     uint64_t mark = flush_current_mark();
@@ -429,7 +429,6 @@ static uint64_t disk_current(void)
         journal_note_output(session_journal());
     }
     last = mark;
-    return mark;
 }
 
 static void disk_hurry(uint64_t mark)
@@ -441,7 +440,11 @@ static void disk_hurry(uint64_t mark)
 
 void spec_disk_init(void)
 {
-    static const SpecSource source = { disk_current, disk_hurry };
+    static const SpecSource source = {
+        .current = flush_current_mark,
+        .note_output = disk_note_output,
+        .hurry = disk_hurry,
+    };
     static Notifier machine_done = { .notify = disk_machine_done };
 
     open_ids = g_array_new(FALSE, FALSE, sizeof(uint64_t));

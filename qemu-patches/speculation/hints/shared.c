@@ -145,9 +145,7 @@ bool shared_publish(uint64_t incarnation)
     QEMU_LOCK_GUARD(&lock);
     page = page_for_writing();
     for (int source = 0; source < MARK_SOURCES; source++) {
-        /* The journal would take a look at its mark for output. */
-        latest_raise(source,
-                     source == MARK_DISK ? 0 : spec_source_current(source));
+        latest_raise(source, spec_source_current(source));
     }
     if (!page) {
         return false;
