@@ -168,7 +168,6 @@ static const struct file_operations specvm_fops = {
 };
 
 static struct miscdevice specvm_misc = {
-	.minor = MISC_DYNAMIC_MINOR,
 	.name = "specvm",
 	.fops = &specvm_fops,
 };
@@ -262,6 +261,7 @@ static int specvm_probe(struct pci_dev *pdev, const struct pci_device_id *id)
 		return ret;
 
 	specvm_mounts_attach(dev->regs + SPECVM_REG_MOUNTS);
+	specvm_misc.minor = MISC_DYNAMIC_MINOR;
 	specvm_misc.parent = &pdev->dev;
 	ret = misc_register(&specvm_misc);
 	if (ret)
