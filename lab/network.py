@@ -73,11 +73,11 @@ class Host(Namespace):
         packets.bind(("uplink", _ETH_P_ALL))
         return packets
 
-    def open_tap(self, vnet_header: bool) -> int:
-        """A new tap on the switch, which lasts as long as the descriptor."""
-        name, (fd,) = add_tap(self, vnet_header=vnet_header)
+    def open_tap(self, vnet_header: bool, queues: int = 0) -> list[int]:
+        """A new tap on the switch, which lasts as long as the descriptors of its queues."""
+        name, fds = add_tap(self, queues, vnet_header=vnet_header)
         self.ip(f"link set dev {name} master lan up")
-        return fd
+        return fds
 
     def plug(self, wiring: Wiring) -> None:
         """Among a machine's devices, a host makes QEMU run on it."""
@@ -98,8 +98,9 @@ class LanNic(Nic):
     def _backend(self, wiring: Wiring) -> str:
         if not self.host:
             raise LabError(f"{self.id} is on no host. Start its machine in a Cluster.")
-        wiring.passed.append(self.host.open_tap(self.vnet_header))
-        return f"tap,fd={wiring.passed[-1]}"
+        fds = self.host.open_tap(self.vnet_header, self.tap_queues)
+        wiring.passed += fds
+        return f"tap,{'fds' if self.tap_queues else 'fd'}={':'.join(map(str, fds))}"
 
 
 @dataclass(frozen=True)

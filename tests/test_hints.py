@@ -154,14 +154,21 @@ def test_the_whole_vm_waits_without_tracker_or_driver(guest):
 
 
 @pytest.mark.long
-def test_unloading_under_the_tracker_ends_hints(guest):
+@pytest.mark.parametrize("how", ["unload", "unbind"])
+def test_removing_the_driver_under_the_tracker_ends_hints(guest, how):
+    driver = "/sys/bus/pci/drivers/specvm"
+    slot = guest.vm.agent.run(f"basename {driver}/0000:*")
+    remove, restore = {
+        "unload": ("rmmod specvm", f"insmod {MODULE_IN_GUEST}"),
+        "unbind": (f"echo {slot} >{driver}/unbind", f"echo {slot} >{driver}/bind"),
+    }[how]
     bystander = guest.talking(BYSTANDER)
     bystander.send("count 100000")
-    guest.vm.agent.run("rmmod specvm")
+    guest.vm.agent.run(remove)
     bystander.close()
     guest.assert_whole_vm_waits()
 
-    guest.vm.agent.run(f"insmod {MODULE_IN_GUEST} && {START}")
+    guest.vm.agent.run(f"{restore} && {START}")
     guest.talking(BYSTANDER)
     guest.assert_hints_work()
     assert_kernel_is_healthy(guest.vm)
@@ -210,9 +217,10 @@ def test_hints_survive_a_suspend_to_ram():
     "changes",
     [
         *({"kernel_series": each} for each in available_series() if each != DEFAULT_SERIES),
-        {"nic": LanNic("lan", "e1000", vnet_header=False), "kernel_args": "pci=nomsi", "cpus": 2},
+        {"nic": LanNic("lan", "e1000", vnet_header=False), "kernel_args": "pci=nomsi"},
+        {"nic": LanNic("lan", tap_queues=2), "cpus": 2},
     ],
-    ids=lambda changes: changes.get("kernel_series", "e1000-pin-smp"),
+    ids=lambda changes: changes.get("kernel_series") or changes["nic"].model,
 )
 def test_other_machines(changes):
     with hinted_guest(**changes) as guest:
