@@ -7,8 +7,6 @@
 
 #define MAX_DESCRIPTORS 16384
 
-extern __u32 LINUX_KERNEL_VERSION __kconfig;
-
 static __always_inline void change_inode(struct task_state *task,
                                          struct inode *inode,
                                          struct thing *thing, __u32 flags)
@@ -185,7 +183,7 @@ static __always_inline struct file *describe_mapped(struct file *file,
     describe_file((__u64)file, thing);
     if (thing->way == WAY_FILE && thing->flags & THING_OVERLAY &&
         LINUX_KERNEL_VERSION < KERNEL_VERSION(6, 13, 0)) {
-        file = BPF_CORE_READ(file, private_data);
+        file = FETCH(file, private_data);
         describe_file((__u64)file, thing);
     }
     return file;
@@ -233,13 +231,13 @@ int BPF_PROG(on_mmap, void *mapped, unsigned long wanted,
         return 0;
     }
     if (file) {
-        may_write = is_shared && BPF_CORE_READ(file, f_mode) & FMODE_WRITE;
+        may_write = is_shared && FETCH(file, f_mode) & FMODE_WRITE;
         file = describe_mapped(file, &thing);
     }
     if (!mapping_is_tracked(task->domain, &thing, is_shared, may_write)) {
         return 0;
     }
-    space = BPF_CORE_READ(file, f_mapping);
+    space = FETCH(file, f_mapping);
     mapping_prepare(thing.key, space);
     task_use(task, &thing, USE_TAKE);
     if (may_write) {
@@ -264,22 +262,27 @@ int BPF_PROG(on_inode_free, struct inode *inode)
 }
 
 /* A close ends a stream for its peer, and releases a file's locks. */
+static __always_inline void thing_close(struct thing *thing,
+                                        const struct dependency *needs)
+{
+    if (is_in_file_system(thing)) {
+        thing_to_lock(thing);
+    }
+    if (carries_marks(thing)) {
+        object_raise(thing->key, needs);
+    } else if (thing->way == WAY_OTHER_SOCKET &&
+               (thing->detail == AF_INET || thing->detail == AF_INET6)) {
+        domain_learn(FLOOR_DOMAIN, needs, thing->way, thing->detail);
+    }
+}
+
 __noinline int file_close(__u64 file, const struct dependency *needs)
 {
     struct thing thing = {};
 
-    if (!file) {
-        return 0;
-    }
-    describe_file(file, &thing);
-    if (is_in_file_system(&thing)) {
-        thing_to_lock(&thing);
-    }
-    if (carries_marks(&thing)) {
-        object_raise(thing.key, needs);
-    } else if (thing.way == WAY_OTHER_SOCKET &&
-               (thing.detail == AF_INET || thing.detail == AF_INET6)) {
-        domain_learn(FLOOR_DOMAIN, needs, thing.way, thing.detail);
+    if (file) {
+        describe_file(file, &thing);
+        thing_close(&thing, needs);
     }
     return 0;
 }

@@ -20,13 +20,6 @@
 
 #define READ_ONCE(x) (*(volatile typeof(x) *)&(x))
 
-/*
- * A hook's arguments are typed, and their members cost one load.  An address
- * from anywhere else takes a helper call.
- */
-#define PEEK(typed, pointer, member) \
-    ((typed) ? (pointer)->member : BPF_CORE_READ(pointer, member))
-
 #define MAY_WRITE 0x02
 #define MAY_ACCESS 0x10
 #define FMODE_WRITE 0x2
@@ -77,6 +70,10 @@ typedef struct {
 typedef struct {
     __s64 counter;
 } atomic64_t;
+
+struct timespec64 {
+    __s64 tv_sec;
+};
 
 struct list_head {
     struct list_head *next;
@@ -270,6 +267,35 @@ struct bpf_iter__task_vma {
 };
 
 #pragma clang attribute pop
+
+extern __u32 LINUX_KERNEL_VERSION __kconfig;
+extern void *bpf_rdonly_cast(const void *object, __u32 type) __ksym __weak;
+
+/*
+ * Gives 0 for a bad address.  The cast, to any struct that begins with a plain
+ * word, costs nothing at run time; the helper is three calls deep.
+ */
+static __always_inline __u64 load_word(const void *address)
+{
+    struct timespec64 *words;
+    __u64 word;
+
+    if (LINUX_KERNEL_VERSION >= KERNEL_VERSION(6, 12, 0)) {
+        words = bpf_rdonly_cast(address,
+                                bpf_core_type_id_kernel(struct timespec64));
+        return words->tv_sec;
+    }
+    bpf_probe_read_kernel(&word, sizeof(word), address);
+    return word;
+}
+
+/* Reads through a pointer whose type the verifier does not know. */
+#define FETCH(pointer, member) \
+    ((typeof((pointer)->member))load_word(&(pointer)->member))
+
+/* A hook's arguments are typed, and can be read directly on every kernel. */
+#define PEEK(typed, pointer, member) \
+    ((typed) ? (pointer)->member : FETCH(pointer, member))
 
 /* A typed pointer as a plain number, which a global function can take. */
 static __always_inline __u64 address_of(const void *pointer)

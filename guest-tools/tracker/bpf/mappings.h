@@ -124,7 +124,7 @@ static __always_inline bool mapping_read(__u64 key, struct dependency *sum)
         return false;
     }
     space = (struct address_space *)note->address_space;
-    ended = BPF_CORE_READ(space, i_mmap_writable.counter) <= 0;
+    ended = FETCH(space, i_mmap_writable.counter) <= 0;
     domain_read(note->domain, &needs);
     dependency_add(sum, &needs);
     if (ended) {
@@ -167,7 +167,7 @@ static __always_inline void mapping_prepare(__u64 key,
 
     if (note) {
         watchers = READ_ONCE(note->watchers);
-        if (!BPF_CORE_READ(space, i_mmap.rb_root.rb_node)) {
+        if (!FETCH(space, i_mmap.rb_root.rb_node)) {
             READ_ONCE(note->past_watchers) = watchers;
         }
     }

@@ -73,25 +73,24 @@ __noinline __u32 task_adopt_into(__u64 address, __u32 domain)
     }
 
     /* One that sleeps lightly is not in the middle of changing a file. */
-    if (!(BPF_CORE_READ(task, __state) & TASK_INTERRUPTIBLE)) {
+    if (!(FETCH(task, __state) & TASK_INTERRUPTIBLE)) {
         flags |= TASK_OWES_FLOOR;
     }
     return task_add(address, domain ? domain_get(domain) : domain_new(), flags,
-                    BPF_CORE_READ(task, tgid));
+                    FETCH(task, tgid));
 }
 
 /* Returns the task's domain. */
 __noinline __u32 task_adopt(__u64 address)
 {
     struct task_struct *task = (struct task_struct *)address;
-    struct task_struct *leader = BPF_CORE_READ(task, group_leader);
-    struct task_struct *parent = BPF_CORE_READ(leader, real_parent);
-    struct mm_struct *memory = BPF_CORE_READ(task, mm);
+    struct task_struct *leader = FETCH(task, group_leader);
+    struct task_struct *parent = FETCH(leader, real_parent);
+    struct mm_struct *memory = FETCH(task, mm);
     __u32 domain = NO_DOMAIN;
 
-    if (memory && memory == BPF_CORE_READ(parent, mm)) {
-        domain = task_adopt_into((__u64)BPF_CORE_READ(parent, group_leader),
-                                 NO_DOMAIN);
+    if (memory && memory == FETCH(parent, mm)) {
+        domain = task_adopt_into((__u64)FETCH(parent, group_leader), NO_DOMAIN);
     }
     domain = task_adopt_into((__u64)leader, domain);
     return task_adopt_into(address, domain);
@@ -219,7 +218,7 @@ int BPF_PROG(on_signal, int number, __u64 info, __u64 receiver)
     if (info == SEND_SIG_PRIV) {
         code = SI_KERNEL;
     } else if (info != SEND_SIG_NOINFO) {
-        code = BPF_CORE_READ((struct kernel_siginfo *)info, si_code);
+        code = FETCH((struct kernel_siginfo *)info, si_code);
     }
     if (code == SI_TIMER || (code == SI_KERNEL && signal & TIMER_SIGNALS) ||
         (signal & FAULT_SIGNALS && receiver == bpf_get_current_task())) {
@@ -296,7 +295,7 @@ int adopt_mappings(struct bpf_iter__task_vma *context)
             async_io_begin(domain, false);
         }
     } else if (may_write) {
-        thing.detail = (__u64)BPF_CORE_READ(file, f_mapping);
+        thing.detail = (__u64)FETCH(file, f_mapping);
         mapping_add_writer(domain, &thing);
     } else {
         mapping_add_watcher(domain, thing.key);

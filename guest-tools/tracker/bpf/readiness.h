@@ -89,7 +89,7 @@ static __always_inline void describe_epoll(__u32 fd, struct thing *thing)
     struct file *file = (struct file *)file_of(fd);
 
     thing_set(thing, file ? WAY_EPOLL : WAY_DEVICE,
-              (__u64)BPF_CORE_READ(file, private_data));
+              (__u64)FETCH(file, private_data));
 }
 
 static __always_inline void epoll_wait_end(struct task_state *task, __u32 fd)
@@ -123,11 +123,11 @@ int BPF_PROG(on_epoll_wake, struct wait_queue_entry *wait)
     struct eppoll_entry *entry =
         (void *)address_of(wait) -
         bpf_core_field_offset(struct eppoll_entry, wait);
-    struct epitem *item = BPF_CORE_READ(entry, base);
-    __u64 epoll = key_of(WAY_EPOLL, (__u64)BPF_CORE_READ(item, ep));
+    struct epitem *item = FETCH(entry, base);
+    __u64 epoll = key_of(WAY_EPOLL, (__u64)FETCH(item, ep));
     struct thing member = {};
 
-    describe_file((__u64)BPF_CORE_READ(item, ffd.file), &member);
+    describe_file((__u64)FETCH(item, ffd.file), &member);
     if (member.way == WAY_NONE) {
         return 0;
     }

@@ -250,7 +250,7 @@ static __always_inline bool has_true_ports(struct sk_buff *packet)
     struct nf_conn *tracked = (void *)(packet->_nfct & ~NFCT_INFOMASK);
 
     return packet->dev->flags & IFF_LOOPBACK &&
-           !(tracked && BPF_CORE_READ(tracked, status) & IPS_NAT_MASK);
+           !(tracked && FETCH(tracked, status) & IPS_NAT_MASK);
 }
 
 static __always_inline void receive_segment(struct sock *sk,

@@ -86,9 +86,17 @@ static __always_inline void seek_begin(struct task_state *task, __u32 fd)
 static __always_inline void close_begin(struct task_state *task, __u32 fd)
 {
     struct dependency needs = {};
+    __u64 file = file_of(fd);
+    struct thing thing = {};
 
-    if (domain_read(task->domain, &needs)) {
-        file_close(file_of(fd), &needs);
+    if (!file) {
+        return;
+    }
+    describe_file(file, &thing);
+    if (thing.way == WAY_OTHER_FILE) {
+        task_use(task, &thing, USE_TAKE); /* FUSE, for one, may flush now */
+    } else if (domain_read(task->domain, &needs)) {
+        thing_close(&thing, &needs);
     }
 }
 
@@ -328,7 +336,7 @@ int BPF_PROG(on_return, struct pt_regs *arguments, long result)
 SEC("?raw_tp/io_uring_submit_req")
 int BPF_PROG(on_ring_request, struct io_kiocb *request)
 {
-    __u8 operation = BPF_CORE_READ(request, opcode);
+    __u8 operation = FETCH(request, opcode);
 
     if (operation == IORING_OP_SPLICE || operation == IORING_OP_TEE ||
         operation == IORING_OP_SETXATTR || operation == IORING_OP_FSETXATTR ||

@@ -83,6 +83,7 @@ static __always_inline bool task_note(struct task_state *task,
 
     barrier_var(last);
     if (last < MAX_PENDING && task->pending[last].key == thing->key &&
+        task->pending[last].way == thing->way &&
         task->pending[last].role == role &&
         task->pending[last].flags == thing->flags) {
         return false;

@@ -104,7 +104,7 @@ static __always_inline void describe_unix(struct sock *sk, struct thing *thing,
     bool is_datagram = PEEK(typed, sk, sk_type) == SOCK_DGRAM;
 
     if (!is_datagram) {
-        address += (__u64)BPF_CORE_READ((struct unix_sock *)address, peer);
+        address += (__u64)FETCH((struct unix_sock *)address, peer);
     }
     thing_set(thing, WAY_UNIX, address);
     thing->flags = is_datagram ? THING_DATAGRAM : 0;
@@ -131,7 +131,7 @@ static __always_inline void describe_socket(struct sock *sk,
     /* A connection that has ended keeps only this copy of its port. */
     port = PEEK(typed, sk, __sk_common.skc_num);
     if (!port) {
-        port = bpf_ntohs(BPF_CORE_READ((struct inet_sock *)sk, inet_sport));
+        port = bpf_ntohs(FETCH((struct inet_sock *)sk, inet_sport));
     }
 
     if (type == SOCK_STREAM && protocol == IPPROTO_TCP) {
@@ -159,7 +159,8 @@ static __always_inline void describe_device(struct file *file, __u32 number,
     /* null, zero, full, random and urandom */
     const __u32 mute_minors = 1 << 3 | 1 << 5 | 1 << 7 | 1 << 8 | 1 << 9;
     __u32 major = number >> MINOR_BITS, minor = number % (1 << MINOR_BITS);
-    struct tty_file_private *private;
+    struct tty_file_private *opened;
+    struct tty_driver *driver;
     struct tty_struct *tty;
 
     *thing = (struct thing){ .way = WAY_DEVICE, .detail = number };
@@ -167,12 +168,11 @@ static __always_inline void describe_device(struct file *file, __u32 number,
         thing->way = WAY_NONE;
     } else if (major == PTY_SLAVE_MAJOR ||
                (major == TTYAUX_MAJOR && minor <= 2)) {
-      private
-        = BPF_CORE_READ(file, private_data);
-        tty = BPF_CORE_READ(private, tty);
-        if (BPF_CORE_READ(tty, driver, type) == TTY_DRIVER_TYPE_PTY) {
-            thing_set(thing, WAY_PTY,
-                      (__u64)tty + (__u64)BPF_CORE_READ(tty, link));
+        opened = FETCH(file, private_data);
+        tty = FETCH(opened, tty);
+        driver = FETCH(tty, driver);
+        if (FETCH(driver, type) == TTY_DRIVER_TYPE_PTY) {
+            thing_set(thing, WAY_PTY, (__u64)tty + (__u64)FETCH(tty, link));
         }
     }
 }
@@ -180,11 +180,9 @@ static __always_inline void describe_device(struct file *file, __u32 number,
 /* These files share one inode, so only their names tell them apart. */
 static __always_inline __u64 anonymous_name(struct file *file)
 {
-    __u64 name = 0;
+    struct dentry *dentry = FETCH(file, f_path.dentry);
 
-    bpf_probe_read_kernel(&name, sizeof(name),
-                          BPF_CORE_READ(file, f_path.dentry, d_name.name));
-    return name;
+    return load_word(FETCH(dentry, d_name.name));
 }
 
 #define NAME_STARTS(name, text) ((name) == *(const __u64 *)(text))
@@ -193,7 +191,7 @@ static __always_inline void describe_anonymous(struct file *file,
                                                struct thing *thing)
 {
     __u64 name = anonymous_name(file);
-    __u64 object = (__u64)BPF_CORE_READ(file, private_data);
+    __u64 object = (__u64)FETCH(file, private_data);
 
     if (NAME_STARTS(name, "[eventpoll]")) {
         thing_set(thing, WAY_EPOLL, object);
@@ -222,14 +220,14 @@ __noinline int describe_file(__u64 address, struct thing *thing)
         thing_set(thing, WAY_DEVICE, 0);
         return 0;
     }
-    inode = BPF_CORE_READ(file, f_inode);
-    switch (BPF_CORE_READ(inode, i_mode) & S_IFMT) {
+    inode = FETCH(file, f_inode);
+    switch (FETCH(inode, i_mode) & S_IFMT) {
     case S_IFSOCK:
-        socket = BPF_CORE_READ(file, private_data);
-        describe_socket(BPF_CORE_READ(socket, sk), thing, false);
+        socket = FETCH(file, private_data);
+        describe_socket(FETCH(socket, sk), thing, false);
         break;
     case S_IFCHR:
-        describe_device(file, BPF_CORE_READ(inode, i_rdev), thing);
+        describe_device(file, FETCH(inode, i_rdev), thing);
         break;
     case S_IFBLK:
         thing_set(thing, WAY_OTHER_FILE, 0);
@@ -252,12 +250,8 @@ static __always_inline struct fdtable *current_descriptors(void)
 __noinline __u64 file_of(__u32 fd)
 {
     struct fdtable *table = current_descriptors();
-    __u64 file = 0;
 
-    if (fd < table->max_fds) {
-        bpf_probe_read_kernel(&file, sizeof(file), table->fd + fd);
-    }
-    return file;
+    return fd < table->max_fds ? load_word(table->fd + fd) : 0;
 }
 
 /* Whether another process may see this file's position move. */
