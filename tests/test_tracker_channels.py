@@ -1,17 +1,32 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """A flushes and tells B. Then B's reply is held, and C, who was told nothing, answers at once."""
 
+import mmap
 import os
 import socket
 import struct
 
 import pytest
-from channels import CHANNELS, CREATE, PAGE, Stage, inet, map_page, pread, pwrite, store, write
+from channels import (
+    CHANNELS,
+    CREATE,
+    PAGE,
+    READ_WRITE,
+    Stage,
+    inet,
+    map_page,
+    pread,
+    pwrite,
+    read,
+    store,
+    write,
+)
 from tracked import assert_answers, assert_is_held, tracked_guest
 
 from lab.actor import SCRATCH, Result, call, step
 from lab.kernel import DEFAULT_SERIES, available_series
 
+RING_CLOSE, RING_WRITE = 19, 23
 OTHER_SERIES = [series for series in available_series() if series != DEFAULT_SERIES]
 
 
@@ -33,9 +48,12 @@ def check_channel(guest, name, *, b_waits):
         else:
             a.perform(*channel.tell)
         b.wait_flag(heard if b_waits else b.start_flagged(*channel.hear))
-        if not channel.holds_all:
+        if channel.holds_all:
+            assert_is_held(b)
+        else:
+            # B's reply was sent first, so it would be here by then.
             assert_answers(c)
-        assert_is_held(b)
+            assert_is_held(b, 0.02)
     assert b.last_reply()[-1] == channel.heard
 
 
@@ -183,6 +201,53 @@ def test_a_connection_does_not_inherit_a_clean_slate_from_a_reused_port(tracked)
         b.perform(*accept_and_read)
         assert_is_held(b)
     assert b.last_reply()[-1] == 1
+
+
+def ring_request(actor, operation, fd):
+    """Sets up an io_uring, and returns the steps that submit this operation on one byte."""
+    parameters = SCRATCH + PAGE
+    ring, offsets = actor.do(call("io_uring_setup", 1, parameters), step("peek", parameters + 40))
+    queue, entries = actor.do(
+        map_page(ring), call("mmap", 0, PAGE, READ_WRITE, mmap.MAP_SHARED, ring, 0x10000000)
+    )
+    buffer = (0, 0) if operation == RING_CLOSE else (SCRATCH, 1)
+    request = struct.pack("BBHiQQI", operation, 0, 0, fd, 0, *buffer)
+    tail = queue + (offsets >> 32)
+    return [
+        step("poke", entries, request),
+        store(tail),
+        call("io_uring_enter", ring, 1, 1, 1, 0, 0),
+    ]
+
+
+@pytest.mark.parametrize(("operation", "heard"), [(RING_WRITE, 1), (RING_CLOSE, 0)])
+def test_a_user_of_io_uring_is_taken_to_know_everything(tracked, operation, heard):
+    stage = Stage(tracked)
+    reader, writer = stage.parent.pair("pipe")
+    channel = stage.with_sole_owner(writer, [], [])
+    a, b, c, flusher = channel.a, channel.b, tracked.fork(), tracked.fork()
+    submit = ring_request(a, operation, writer)
+    with tracked.slow_disk():
+        flusher.perform(*tracked.flush())
+        a.perform(*submit)
+        assert_answers(b)
+        b.perform(read(reader))
+        assert_answers(c)
+        assert_is_held(a)
+        assert_is_held(b)
+    assert b.last_reply() == [heard]
+
+
+def test_a_32_bit_flush_holds_everyone(tracked):
+    stage = Stage(tracked)
+    fd = stage.file()
+    a, c = stage.children()
+    with tracked.slow_disk():
+        a.perform(pwrite(fd), step("i386", 118, fd))
+        c.perform()
+        assert_is_held(a)
+        assert_is_held(c)
+    assert a.last_reply() == [1, 0]
 
 
 @pytest.mark.long

@@ -5,7 +5,6 @@ import json
 import mmap
 import signal
 import socket
-import struct
 
 import pytest
 from channels import Stage, block_signal, map_page, read, store, take_signal, write
@@ -153,16 +152,6 @@ def test_the_vm_waits_as_one_while_the_tracker_is_stopped_or_full(tracked):
         for actor in (blocked, mapper, thread):
             assert_is_held(actor)
     assert_kernel_is_healthy(tracked.vm)
-
-
-def test_io_uring_holds_its_user_from_then_on(tracked):
-    a, b, c = tracked.fork(), tracked.fork(), tracked.fork()
-    b.do(call("io_uring_setup", 4, struct.pack("120x")))
-    with tracked.slow_disk():
-        a.perform(*tracked.flush())
-        b.perform()
-        assert_answers(c)
-        assert_is_held(b)
 
 
 @pytest.mark.long

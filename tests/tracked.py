@@ -113,7 +113,7 @@ def assert_answers(actor):
     assert actor.reply() is not None, f"the reply of {actor.pid} is held"
 
 
-def assert_is_held(actor):
+def assert_is_held(actor, seconds=QUIET):
     """For a reply that is known to have been sent."""
     assert actor.unanswered
-    assert actor.reply(QUIET) is None, f"the reply of {actor.pid} got out"
+    assert actor.reply(seconds) is None, f"the reply of {actor.pid} got out"

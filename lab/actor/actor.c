@@ -7,6 +7,7 @@
  * for each: its result, or minus its errno.  A step is one of these:
  *
  *   NUMBER ARG...    a system call
+ *   i386 NUMBER ARG  a 32-bit one
  *   poke ADDR xHEX   stores bytes
  *   peek ADDR        loads 64 bits
  *   await ADDR       waits until those are not zero
@@ -129,7 +130,10 @@ static long run_step(struct request *request, char *step)
     for (int i = 0; step && i < MAX_ARGS; i++) {
         args[i] = parse_argument(request, strsep(&step, " "), &size);
     }
-    if (strcmp(verb, "poke") == 0) {
+    if (strcmp(verb, "i386") == 0) {
+        __asm__ volatile("int $0x80" : "+a"(args[0]) : "b"(args[1]) : "memory");
+        return (int)args[0];
+    } else if (strcmp(verb, "poke") == 0) {
         memcpy((void *)args[0], (void *)args[1], size);
     } else if (strcmp(verb, "peek") == 0) {
         return *(volatile long *)args[0];
