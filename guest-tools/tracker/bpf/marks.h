@@ -4,8 +4,8 @@
  *
  * Functions here and in the other parts are global where that spares the
  * verifier from checking them at each call.  It then takes their pointers for
- * possibly NULL, and wants them to return a number.  Calls may nest eight deep,
- * which some paths use up.
+ * possibly NULL, and wants them to return a number.  Calls may nest eight deep
+ * and share 512 bytes of stack, which some paths nearly use up.
  */
 #ifndef SPECVM_TRACKER_MARKS_H
 #define SPECVM_TRACKER_MARKS_H

@@ -101,15 +101,18 @@ static __always_inline void epoll_wait_end(struct task_state *task, __u32 fd)
 }
 
 /* A descriptor that is ready already gets into the set without a wake-up. */
-static __always_inline void epoll_control(struct task_state *task,
-                                          __u32 epoll_fd, __u32 fd)
+__noinline int epoll_control(struct task_state *task, __u32 epoll_fd, __u32 fd)
 {
     struct thing thing = {};
 
+    if (!task) {
+        return 0;
+    }
     describe_file(file_of(fd), &thing);
     task_use(task, &thing, USE_TAKE);
     describe_epoll(epoll_fd, &thing);
     task_relay(task, &thing);
+    return 0;
 }
 
 /*

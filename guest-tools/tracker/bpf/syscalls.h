@@ -57,11 +57,13 @@ __noinline int descriptor_control(struct task_state *task, __u32 fd)
     return task_use(task, &thing, USE_READ);
 }
 
-static __always_inline void ioctl_begin(struct task_state *task, __u32 fd,
-                                        __u32 command)
+__noinline int ioctl_begin(struct task_state *task, __u32 fd, __u32 command)
 {
     struct thing thing = {};
 
+    if (!task) {
+        return 0;
+    }
     describe_file(file_of(fd), &thing);
     if (IS_PLAIN_IOCTL(command) || thing.way == WAY_DEVICE ||
         thing.way == WAY_NONE) {
@@ -69,28 +71,33 @@ static __always_inline void ioctl_begin(struct task_state *task, __u32 fd,
     } else {
         task_alter_all(task, __NR_ioctl);
     }
+    return 0;
 }
 
-static __always_inline void seek_begin(struct task_state *task, __u32 fd)
+__noinline int seek_begin(struct task_state *task, __u32 fd)
 {
     struct file *file = (struct file *)file_of(fd);
     struct thing thing = {};
 
+    if (!task) {
+        return 0;
+    }
     describe_file((__u64)file, &thing);
     if (is_in_file_system(&thing) || !carries_marks(&thing)) {
         task_use(task, &thing,
                  shares_position(file, false) ? USE_READ : USE_TAKE);
     }
+    return 0;
 }
 
-static __always_inline void close_begin(struct task_state *task, __u32 fd)
+__noinline int close_begin(struct task_state *task, __u32 fd)
 {
     struct dependency needs = {};
     __u64 file = file_of(fd);
     struct thing thing = {};
 
-    if (!file) {
-        return;
+    if (!task || !file) {
+        return 0;
     }
     describe_file(file, &thing);
     if (thing.way == WAY_OTHER_FILE) {
@@ -98,6 +105,7 @@ static __always_inline void close_begin(struct task_state *task, __u32 fd)
     } else if (domain_read(task->domain, &needs)) {
         thing_close(&thing, &needs);
     }
+    return 0;
 }
 
 /*
