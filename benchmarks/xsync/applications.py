@@ -49,15 +49,16 @@ def sqlite(peer: Peer, seconds: float) -> float:
 
 def postmark(peer: Peer, seconds: float) -> float:
     """Transactions, timed from outside. PostMark never syncs, so its folder is synchronous."""
+    return _rate(functools.partial(run_postmark, peer), seconds)
 
-    def transact(count: int) -> None:
-        settings = ["location /srv/postmark", f"number {count // 2}", f"transactions {count}"]
-        commands = "".join(f"set {setting}\n" for setting in settings)
-        report = peer.guest.run(f"echo '{commands}run' | postmark")
-        if "Error" in report or "Data:" not in report:
-            raise LabError(f"PostMark failed: {report}")
 
-    return _rate(transact, seconds)
+def run_postmark(peer: Peer, count: int) -> None:
+    """`count` transactions on half as many files, in /srv/postmark."""
+    settings = ["location /srv/postmark", f"number {count // 2}", f"transactions {count}"]
+    commands = "".join(f"set {setting}\n" for setting in settings)
+    report = peer.guest.run(f"echo '{commands}run' | postmark")
+    if "Error" in report or "Data:" not in report:
+        raise LabError(f"PostMark failed: {report}")
 
 
 class Pgbench:

@@ -3,13 +3,19 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
 from lab import powercut
-from lab.database_guest import SPARE_PORT, boot_databases, create_data_image, data_disk
-from lab.devices import create_image
+from lab.database_guest import (
+    SPARE_PORT,
+    DatabaseGuest,
+    boot_databases,
+    create_data_image,
+    data_disk,
+)
+from lab.devices import Device, Disk, create_image
 from lab.disk_script import Script
 
 T = TypeVar("T")
@@ -25,22 +31,32 @@ SPECULATION: Mapping[str, Mapping[str, object] | None] = {
 }
 
 
+Boot = Callable[[Disk, Sequence[Device]], AbstractContextManager[DatabaseGuest]]
+
+
 class Peer:
     """A guest with ext4 on /srv and a raw disk 0, both on storage of its own with the journal.
 
-    It is stopped except while it is measured.
+    It is stopped except while it is measured. `boot` takes the data disk and further
+    devices, and by default goes by `name`.
     """
 
-    def __init__(self, stack: ExitStack, name: str, folder: Path, pgbench_scale: int) -> None:
+    def __init__(
+        self,
+        stack: ExitStack,
+        name: str,
+        folder: Path,
+        pgbench_scale: int,
+        boot: Boot | None = None,
+    ) -> None:
         self.name = name
         self.storage = stack.enter_context(powercut.mount(folder / name))
         data = create_data_image(self.storage.path / "data.img", pgbench_scale)
         raw = create_image(self.storage.path / "raw.img", RAW_DISK_MIB)
         self.storage.settle()
         disks = [data_disk(image, unsafe=name == "unsafe", id=image.stem) for image in (data, raw)]
-        self.guest = stack.enter_context(
-            boot_databases(disks[0], SPECULATION[name], disks[1], self.storage)
-        )
+        boot = boot or (lambda disk, more: boot_databases(disk, SPECULATION[name], *more))
+        self.guest = stack.enter_context(boot(disks[0], [disks[1], self.storage]))
         self.vm = self.guest.vm
         self.guest.mount()
         self.vm.agent.run(
