@@ -49,6 +49,8 @@ _CHOICES = {
         (".", "type", "file block network volume"),
         (".", "device", "disk cdrom floppy"),
         ("target", "bus", "virtio scsi sata ide fdc"),
+        ("driver", "type", "qcow2 raw luks"),
+        ("source", "protocol", "nbd"),
     ],
     "interface": [
         (".", "type", "bridge network direct ethernet user server client mcast udp null"),
@@ -99,6 +101,8 @@ def _machine_problems(root: Element) -> Iterator[Problem]:
         yield Problem(f"machine '{machine}'", "is not supported", "Use machine='q35'")
     if root.find("launchSecurity") is not None:
         yield Problem("launchSecurity", "hides the guest's state from QEMU", "Remove it")
+    if root.find("features/hyperv/synic[@state='on']") is not None:
+        yield Problem("hyperv synic", _UNKNOWN, "Remove <synic>, and <stimer> with it")
     if root.find("genid") is None and root.find("features/acpi") is not None:
         yield Problem(
             "generation ID",
@@ -137,7 +141,7 @@ def _device_problems(root: Element, device: Element) -> Iterator[Problem]:
         if value and value not in supported.split():
             element = tag if path == "." else path.rpartition("/")[2]
             what = f"{name}: {key if path == '.' else f'{element} {key}'} '{value}'"
-            yield Problem(what, _UNKNOWN, f"Use <{element} {key}='{supported.split()[0]}'/>")
+            yield Problem(what, "is not supported", f"Use <{element} {key}='{supported.split()[0]}'/>")
             return
     yield from _special_problems(root, device, name)
 
@@ -157,6 +161,9 @@ def _special_problems(root: Element, device: Element, name: str) -> Iterator[Pro
         case "disk" if device.find("shareable") is not None and device.find("readonly") is None:
             reason = "is shareable, but others would not see the writes in the journal"
             yield Problem(name, reason, "Remove <shareable/>, or add <readonly/>")
+        case "disk" if device.find("transient") is not None:
+            reason = "is transient, so after a crash the journal would miss its image"
+            yield Problem(name, reason, "Remove <transient/>, and fail a speculation instead")
         case "interface" if device.find("teaming") is not None:
             yield Problem(name, "lets the guest plug in another NIC", "Remove <teaming>")
         case "interface" if _uses_vhost(device):
