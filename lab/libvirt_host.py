@@ -18,6 +18,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from xml.etree import ElementTree
 
 from lab.host import PATIENCE, LabError, wait_for
 from lab.network import Host
@@ -119,15 +120,15 @@ class LibvirtHost:
 
     def stop_libvirtd(self, signal: str = "TERM") -> None:
         """Its domains run on."""
-        self._end(self.path("/run/libvirtd.pid"), signal)
+        self._end(int(self.path("/run/libvirtd.pid").read_text()), signal)
 
     def kill_qemu(self, domain: str) -> None:
-        self._end(self.path(f"/run/libvirt/qemu/{domain}.pid"), "KILL")
+        self._end(self._qemu_pid(domain), "KILL")
         wait_for(lambda: domain not in self.virsh("list", "--name").splitlines(), "its end")
 
     def qemu_process(self, domain: str) -> Path:
         """The folder in /proc of a domain's QEMU."""
-        return self.path(f"/proc/{int(self.path(f'/run/libvirt/qemu/{domain}.pid').read_text())}")
+        return self.path(f"/proc/{self._qemu_pid(domain)}")
 
     def logs(self) -> str:
         logs = sorted((self._folder / "var/log/libvirt").rglob("*.log"))
@@ -136,10 +137,13 @@ class LibvirtHost:
             for log in logs
         )
 
-    def _end(self, pid_file: Path, signal: str) -> None:
-        pid = int(pid_file.read_text())
+    def _qemu_pid(self, domain: str) -> int:
+        status = ElementTree.parse(self.path(f"/run/libvirt/qemu/{domain}.xml"))
+        return int(status.getroot().attrib["pid"])
+
+    def _end(self, pid: int, signal: str) -> None:
         self.run("sh", "-c", f"kill -{signal} {pid}")
-        wait_for(lambda: not self.path(f"/proc/{pid}").exists(), f"the end of {pid_file.stem}")
+        wait_for(lambda: not self.path(f"/proc/{pid}").exists(), f"the end of process {pid}")
 
 
 @contextmanager

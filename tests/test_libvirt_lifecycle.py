@@ -218,6 +218,35 @@ def test_external_snapshot_and_block_commit(domain):
 
 
 @modes()
+def test_backup_and_resize(domain):
+    written = write_disk(domain)
+    backup = f"{IMAGES}/kept.{written}"
+    job = f"<disk name='vda' type='file'><target file='{backup}'/></disk>"
+    job = f"<domainbackup><disks>{job}</disks></domainbackup>"
+    domain.virsh("backup-begin", "/dev/stdin", input=job)
+    wait_for(lambda: "None" in domain.virsh("domjobinfo"), "the backup")
+    assert read_image(domain, backup) == written
+
+    sectors = int(domain.agent.run("cat /sys/block/vda/size")) + 2048
+    domain.virsh("blockresize", "vda", f"{sectors * 512}B")
+    wait_for(lambda: int(domain.agent.run("cat /sys/block/vda/size")) == sectors, "the new size")
+    assert_mode_works(domain)
+
+
+@pytest.mark.long
+def test_a_revert_drops_an_open_speculation(domain, vm):
+    saved = write_disk(domain)
+    domain.virsh("snapshot-create-as", "saved")
+    vm.begin()
+    write_disk(domain)
+    domain.virsh("snapshot-revert", "saved", "--force")
+    domain.attach()
+    domain.wait_booted()
+    assert read_disk(domain) == saved
+    domain.virsh("snapshot-delete", "saved")
+
+
+@modes()
 def test_hotplug(domain, vm):
     image = plug_disk(domain)
     domain.virsh("attach-interface", "bridge", "lan", "--model", "virtio", "--mac", SPARE_MAC)

@@ -141,7 +141,9 @@ def _device_problems(root: Element, device: Element) -> Iterator[Problem]:
         if value and value not in supported.split():
             element = tag if path == "." else path.rpartition("/")[2]
             what = f"{name}: {key if path == '.' else f'{element} {key}'} '{value}'"
-            yield Problem(what, "is not supported", f"Use <{element} {key}='{supported.split()[0]}'/>")
+            yield Problem(
+                what, "is not supported", f"Use <{element} {key}='{supported.split()[0]}'/>"
+            )
             return
     yield from _special_problems(root, device, name)
 
