@@ -12,8 +12,8 @@ from specvm.arbiter import Arbiter
 from specvm.errors import (
     ArbiterError,
     CommandError,
-    DisconnectedError,
     Error,
+    MonitorError,
     ReplicationError,
     SupersededError,
 )
@@ -135,7 +135,8 @@ def awaits_incoming(monitor: Monitor) -> bool:
 
 def stop(monitor: Monitor) -> None:
     """End the loser's QEMU. What it left beside its journal keeps a restart from running."""
-    with suppress(DisconnectedError):
+    # It may exit before it has replied, which libvirt reports like any other failure.
+    with suppress(MonitorError):
         monitor.execute("quit", None)
 
 
