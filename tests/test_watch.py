@@ -137,6 +137,7 @@ def test_age_of_the_last_epoch_is_shown(guest):
     values = parse_metrics(output("metrics", socket), socket)
     assert (values["replication_state:protected"], values["replication_state:off"]) == (1, 0)
     assert values["epochs_total"] >= 1
+    assert values["supervised"] == 0
     assert 0 <= values["epoch_age_seconds"] < PATIENCE
     assert values["journal_size_bytes"] == 32 << 20
 

@@ -29,7 +29,7 @@ def doctor(arbiter: str | None) -> None:
 @click.command("completion")
 @click.argument("shell", type=click.Choice(completion.SHELLS, case_sensitive=False))
 def completion_command(shell: str) -> None:
-    """Print the script that completes commands, domains and ids in a shell.
+    """Print a shell's script for completion.
 
     The package and 'make install' put it in place.
     """

@@ -42,6 +42,7 @@ HELP = {
     "reset_connections_total": "Connections that ran ahead of a rollback or takeover",
     "mounts_stalled": "Whether output waits for an agent of xsync mounts that does not work",
     "replication_state": "1 for the present state",
+    "supervised": "Whether a supervisor reports, and nothing keeps it from working",
     "epoch_age_seconds": "Time since the last epoch was acknowledged",
     "sync_remaining_bytes": "What the first sync has yet to send",
     "epochs_total": "Epochs of this session",
@@ -107,6 +108,11 @@ def _replication(now: Replication) -> Iterator[_Point]:
         yield "replication_state", {"state": state}, state == now.state
     if now.state == "off":
         return
+    yield (
+        "supervised",
+        {},
+        bool(now.supervisor and now.supervisor.alive and not now.supervisor.error),
+    )
     if now.epoch_age is not None:
         yield "epoch_age_seconds", {}, now.epoch_age
     if now.sync:

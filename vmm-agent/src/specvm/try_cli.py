@@ -162,7 +162,7 @@ def try_command(
     stdin: bool,
     deadline: float | None,
 ) -> None:
-    """Run COMMAND in the guest; commit if it succeeds, else roll back.
+    """Run COMMAND in the guest; commit on success, else roll back.
 
     It runs once, as root, through qemu-guest-agent, while all other output of the VM
     is held. The exit status is 0 after a commit, and else the command's; or 1 if you
