@@ -139,3 +139,35 @@ def test_domain_without_a_disk_is_fenced_too(sites):
     sites.follow()
     sites.there.virsh("start", "--paused")
     assert replication(sites.there).state == "unconfirmed"
+
+
+@pytest.mark.parametrize(
+    ("installed", "enabled"),
+    [
+        pytest.param("--osinfo debian11", "--xsync", id="default"),
+        pytest.param("--osinfo debian11 --boot uefi --tpm none", "--no-rollback", id="uefi"),
+        pytest.param("--osinfo generic --cpu host-model", "--no-hints", id="generic"),
+    ],
+)
+def test_what_virt_install_writes_moves_out_and_back(sites, installed, enabled):
+    here, there = sites.hosts
+    sites.here.virsh("undefine")
+    xml = here.run(
+        *("env", "DISPLAY=:0", "virt-install", "--name", "web1", "--memory", "256", "--import"),
+        *("--disk", f"{IMAGES}/web1.qcow2,size=0.1", "--network", "bridge=lan", "--print-xml"),
+        *installed.split(),
+    )
+    here.virsh("define", "/dev/stdin", input=xml)
+    here.specvm("enable", "web1", enabled)
+    here.virsh("start", "web1")
+    before = inventory(there)
+    here.specvm("protect", "web1", "--to", there.peer_uri, *PATIENT)
+    for primary, standby in ((there, here), (here, there)):
+        standby.specvm("switchover", "web1")
+        assert [host.virsh("domstate", "web1") for host in (primary, standby)] == [
+            "running",
+            "paused",
+        ]
+    here.specvm("unprotect", "web1")
+    assert inventory(there) == before
+    assert not list(there.path("/var/lib/libvirt/qemu").glob("nvram/*"))
