@@ -75,6 +75,16 @@ def test_first_claim_wins_and_can_be_repeated(name, session, first):
     assert open_arbiter(name).winner(str(uuid.uuid4())) is None
 
 
+def test_identity_belongs_to_the_store_and_not_to_its_name(name, tmp_path_factory):
+    with ThreadPoolExecutor(6) as pool:
+        (identity,) = set(pool.map(lambda _: open_arbiter(name).identity(), range(6)))
+    assert open_arbiter(f"{name}/").identity(create=False) == identity
+    other = open_arbiter(str(tmp_path_factory.mktemp("other")))
+    assert other.identity(create=False) is None
+    assert other.identity() != identity
+    assert "not a session" in complaint(name, str(uuid.UUID(int=2**128 - 1)))
+
+
 def race(claim):
     """The verdicts that six claims of one session get when they start together."""
     session, start = str(uuid.uuid4()), threading.Barrier(6)

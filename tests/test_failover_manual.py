@@ -136,7 +136,10 @@ def test_of_two_people_one_wins_and_none_without_the_arbiter(drill, tmp_path):
     [
         (["supervise", "./qmp"], "--arbiter"),
         (["replicate", "./qmp", "tcp:b:1", "--link-timeout", "5ms"], "100 ms"),
+        (["supervise"], "--all"),
+        (["supervise", "--all", "--arbiter", "/claims"], "its own arbiter"),
         (["replicate", "./qmp", "tcp:b:1", "--on-loss", "stop"], "wait"),
+        (["replicate", "./qmp", "tcp:b:1", "--on-loss", "continue", "--arbiter", "/c"], "wait"),
         (["unprotect", "./qmp", "--arbiter", "/claims", "--peer", "./other"], "not both"),
     ],
 )

@@ -25,6 +25,8 @@ from lab.host import PATIENCE, wait_for
 from lab.libvirt_guest import KERNEL
 from lab.libvirt_host import IMAGES
 from lab.qemu_ga import START_QEMU_GA
+from specvm import ReplicationError
+from specvm.virt.protection.link import Address, parse_address
 
 pytestmark = pytest.mark.root
 long = pytest.mark.long
@@ -385,3 +387,14 @@ def test_interrupted_sync_is_undone(sites, signal):
     assert [inventory(host) for host in sites.hosts] == before
     assert replication(sites.here).state == "off"
     sites.count()
+
+
+def test_addresses_as_people_write_them():
+    for text in ("backup:7400", " backup:7400\n", "tcp:backup:7400"):
+        assert parse_address(text) == Address("backup", 7400)
+    assert parse_address("fd00::1") == parse_address("[fd00::1]") == Address("fd00::1")
+    assert parse_address("[fd00::1]:1") == Address("fd00::1", 1)
+    assert parse_address(":7400") == Address(None, 7400)
+    for bad in ("a:0", "a:65536", "a:b", "a b", "a:1,ipv6=on", "[::1", "a:"):
+        with pytest.raises(ReplicationError, match="HOST:PORT"):
+            parse_address(bad)

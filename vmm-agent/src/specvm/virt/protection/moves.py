@@ -62,9 +62,13 @@ def takeover(ours: LibvirtMonitor, record: Record, *, force: bool) -> None:
         raise ReplicationError(
             f"{ours.name}: only a standby can take over, and its state is {now.state}.{where}"
         )
-    if force or not now.synced:
-        if now.synced:
-            _claim_anyway(ours, record)
+    if not now.synced:
+        raise ReplicationError(
+            f"{ours.name}: this standby has no whole epoch, or its primary has dismissed it. "
+            "Protect the VM again from the other host."
+        )
+    if force:
+        _claim_anyway(ours, record)
         failover.takeover(ours, None)
     elif record.arbiter:
         failover.takeover(ours, record.open_arbiter())

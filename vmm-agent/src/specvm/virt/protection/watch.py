@@ -171,6 +171,7 @@ class _Watch:
             return False
 
     def _work(self, uuid: str, name: str) -> None:
+        pause = _RETRY_INTERVAL
         try:
             with closing(Side(uuid, self._uri, name)) as monitor:
                 DomainSupervisor(monitor, self._arbiter).run()
@@ -178,9 +179,11 @@ class _Watch:
         except SupersededError as error:
             _log.warning("%s", error)
         except Error as error:
+            if self._said.get(uuid) == str(error):
+                pause = _SCAN_INTERVAL
             self._say(uuid, error)
         finally:
-            time.sleep(_RETRY_INTERVAL)
+            time.sleep(pause)
             self._busy.discard(uuid)
             self._changed.set()
 
