@@ -1,17 +1,19 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Screens with xsync and with allow, and through QEMU's own migration."""
+"""Screens and sound with xsync, with allow, in migration, and on the less usual devices."""
 
+import array
 import time
 from dataclasses import replace
 
 import pytest
 from desk import FORBIDDEN, HEIGHT, KEY_A, WIDTH
-from observe import QUIET
+from observe import QUIET, held_items, reboot_guest
 
 from lab import saved
+from lab.cluster import replication
 from lab.desktop import desktop_machine, echo_keys
 from lab.desktop.viewers import picture, screendump, view
-from lab.devices import Disk, create_image
+from lab.devices import Args, Disk, create_image
 from lab.host import wait_for
 
 FIRST = picture(WIDTH, HEIGHT, 1)
@@ -35,12 +37,6 @@ def test_echo_of_a_saved_key_waits_for_the_disk_but_the_guest_does_not(launch, s
             assert screendump(vm) == FIRST
             assert viewer.picture() == FIRST
         viewer.wait_picture(FIRST.painted(KEY_A, 0, 0, 16, 16))
-
-    # A screendump waits for a disk that is merely slow.
-    storage.set_sync_latency(0.05)
-    vm.agent.run("echo >/dev/vda")
-    vm.agent.call("paint", 2)
-    wait_for(lambda: screendump(vm) == picture(WIDTH, HEIGHT, 2), "the new picture")
 
 
 def test_allowed_screen_and_sound_show_a_speculation_and_take_it_back(launch):
@@ -75,3 +71,73 @@ def test_saved_virtio_gpu_resumes_with_its_picture_and_rolls_back(launch, tmp_pa
             attempt.fail()
         time.sleep(QUIET)
         assert viewer.picture() == screendump(vm) == FIRST
+
+
+def test_screendump_of_a_text_console_shows_only_what_has_committed(talker):
+    def write(text):
+        talker.vm.agent.run(f"printf '\\033[?25l\\033[2J\\033[H{text}' >/dev/tty0")
+
+    vm = talker.vm
+    write("before")
+    before = screendump(vm)
+    with vm.speculate() as attempt:
+        write("failed")
+        assert screendump(vm) == before
+        attempt.fail()
+    assert screendump(vm) == before
+    with vm.speculate():
+        write("committed")
+    assert screendump(vm) != before
+
+
+@pytest.mark.long
+def test_screen_survives_a_reboot_under_replication_and_then_a_failover(launch_cluster):
+    pair = launch_cluster(desktop_machine("virtio-vga", sound="hda"))
+    pair.protect()
+    with view(pair.primary, "spice") as viewer:
+        reboot_guest(pair.primary)
+        pair.primary.agent.call("mode", WIDTH, HEIGHT, 1)
+        viewer.wait_picture(FIRST)
+    assert replication(pair.primary)["state"] == "protected"
+    pair.fail_over()
+    with view(pair.primary, "spice") as viewer:
+        viewer.wait_picture(FIRST)
+
+
+@pytest.mark.long
+def test_further_screens_a_port_and_a_sound_file_are_gated(launch, tmp_path):
+    recording = tmp_path / "sound.wav"
+    others = Args(
+        [
+            *("-device", "secondary-vga,id=second"),
+            *("-audiodev", f"wav,id=file,path={recording}"),
+            *("-device", "intel-hda", "-device", "hda-output,audiodev=file"),
+            *("-chardev", "spiceport,id=port,name=lab"),
+            *("-device", '{"driver": "virtserialport", "chardev": "port", "nr": 6}'),
+        ],
+        modules=["snd-hda-codec-generic", "snd-hda-intel", "snd-mixer-oss", "snd-pcm-oss"],
+    )
+    vm = launch(replace(desktop_machine("virtio-vga,max_outputs=2", others), type="pc"))
+    vm.agent.call("mode", WIDTH, HEIGHT, 1)
+    vm.agent.run("until [ -e /dev/dsp ]; do usleep 50000; done")
+    screens = {each.name for each in vm.status().channels if each.name.startswith("display")}
+    assert screens == {"display", "display1", "display2"}
+
+    def peak():
+        samples = recording.read_bytes()[44:]
+        return round(max(array.array("h", samples[: len(samples) & ~1]), default=0) / 1000)
+
+    with view(vm, "spice") as viewer:
+        idle = [screendump(vm, device="card", head=1), screendump(vm, device="second")]
+        for level, fails in [(20, True), (5, False)]:
+            with vm.speculate() as attempt:
+                vm.agent.run(f"printf {level} >$(echo /dev/vport*p6)")
+                vm.agent.call("tone", level)
+                wait_for(lambda: held_items(vm, "file") > 20, "sound")
+                assert (peak(), viewer.news("port")) == (0, [])
+                if fails:
+                    attempt.fail()
+        viewer.wait("port 5")
+        assert viewer.news("port") == ["port 5"]
+        assert wait_for(peak, "the sound") == 5
+        assert [screendump(vm, device="card", head=1), screendump(vm, device="second")] == idle

@@ -59,8 +59,8 @@ def picture(width: int, height: int, shade: int) -> Picture:
     return Picture(width, height, bytes(rgb))
 
 
-def screendump(vm: LabVM) -> Picture:
-    vm.qmp("screendump", {"filename": str(vm.folder / "screen.ppm")})
+def screendump(vm: LabVM, **options: object) -> Picture:
+    vm.qmp("screendump", {"filename": str(vm.folder / "screen.ppm"), **options})
     return Picture.read(vm.folder / "screen.ppm")
 
 

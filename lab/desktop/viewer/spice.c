@@ -89,6 +89,11 @@ static void on_record(SpiceChannel *channel)
     printf("microphone\n");
 }
 
+static void on_port(SpiceChannel *channel, const char *bytes, int size)
+{
+    printf("port %.*s\n", size, bytes);
+}
+
 static gboolean on_grab(SpiceMainChannel *channel)
 {
     printf("grab\n");
@@ -124,6 +129,8 @@ static void on_agent(SpiceMainChannel *channel)
 
 static void on_channel(SpiceSession *session, SpiceChannel *channel)
 {
+    int id;
+
     ON("channel-event", on_event);
     if (SPICE_IS_MAIN_CHANNEL(channel)) {
         main_channel = SPICE_MAIN_CHANNEL(channel);
@@ -133,6 +140,10 @@ static void on_channel(SpiceSession *session, SpiceChannel *channel)
         ON("main-clipboard-selection", on_clipboard);
         ON("main-clipboard-selection-request", on_request);
         return;
+    }
+    g_object_get(channel, "channel-id", &id, NULL);
+    if (id) {
+        return; /* of a further screen */
     }
     if (SPICE_IS_DISPLAY_CHANNEL(channel)) {
         ON("display-primary-create", on_surface);
@@ -149,6 +160,8 @@ static void on_channel(SpiceSession *session, SpiceChannel *channel)
         ON("playback-data", on_sound);
     } else if (SPICE_IS_RECORD_CHANNEL(channel)) {
         ON("record-start", on_record);
+    } else if (SPICE_IS_PORT_CHANNEL(channel)) {
+        ON("port-data", on_port);
     }
     spice_channel_connect(channel);
 }
