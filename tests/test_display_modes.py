@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Screens and sound with xsync, with allow, in migration, and on the less usual devices."""
+"""Screens and sound with xsync, with allow, under libvirt, in migration, and on rarer devices."""
 
 import array
 import time
@@ -11,10 +11,12 @@ from observe import QUIET, held_items, reboot_guest
 
 from lab import saved
 from lab.cluster import replication
-from lab.desktop import desktop_machine, echo_keys
-from lab.desktop.viewers import picture, screendump, view
+from lab.desktop import desktop_files, desktop_machine, echo_keys
+from lab.desktop.viewers import picture, screendump, view, view_socket
 from lab.devices import Args, Disk, create_image
 from lab.host import wait_for
+from lab.libvirt_guest import AGENT_CHANNEL
+from lab.libvirt_host import IMAGES, SOCKETS
 
 FIRST = picture(WIDTH, HEIGHT, 1)
 
@@ -141,3 +143,40 @@ def test_further_screens_a_port_and_a_sound_file_are_gated(launch, tmp_path):
         assert viewer.news("port") == ["port 5"]
         assert wait_for(peak, "the sound") == 5
         assert [screendump(vm, device="card", head=1), screendump(vm, device="second")] == idle
+
+    # The form in which a second head is saved must not depend on the device's heap.
+    for width in range(64, 544, 8):
+        vm.agent.call("mode", width, 64, 1)
+        vm.begin().fail()
+    assert screendump(vm) == picture(width, 64, 1)
+
+
+def test_libvirt_domain_keeps_its_viewer_and_its_screenshot_through_a_rollback(libvirt, define):
+    socket = f"{SOCKETS}/spice"
+    guest = define(
+        devices=f"<graphics type='spice'><listen type='socket' socket='{socket}'/></graphics>"
+        "<video><model type='qxl'/></video><sound model='ich9'/>"
+        "<channel type='spicevmc'><target type='virtio' name='com.redhat.spice.0'/></channel>",
+        modules=["bochs"],
+        files=desktop_files(),
+    )
+    libvirt.specvm("enable", guest.name, "--allow", AGENT_CHANNEL)
+    guest.start()
+    guest.agent.call("mode", WIDTH, HEIGHT, 1)
+
+    def screenshot():
+        guest.virsh("screenshot", f"{IMAGES}/{guest.name}.png")
+        return libvirt.path(f"{IMAGES}/{guest.name}.png").read_bytes()
+
+    with view_socket("spice", libvirt.path(socket)) as viewer, guest.connect() as vm:
+        viewer.wait_picture(FIRST)
+        before = screenshot()
+        with vm.speculate() as attempt:
+            guest.agent.call("mode", 800, 600, FORBIDDEN)
+            wait_for(lambda: held_items(vm, "display"), "the frame")
+            assert screenshot() == before
+            attempt.fail()
+        guest.agent.call("paint", 2)
+        viewer.wait_picture(picture(WIDTH, HEIGHT, 2))
+        assert screenshot() != before
+        assert f"shade {FORBIDDEN}" not in viewer.news()

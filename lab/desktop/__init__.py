@@ -9,7 +9,8 @@ guest/ has the agent's further verbs.
 """
 
 import functools
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from lab.cache import cached
@@ -28,7 +29,8 @@ _SOUND_CARDS = {
 
 
 @functools.cache
-def _agent() -> Path:
+def desktop_files() -> Mapping[str, Path]:
+    """For an initramfs: an agent that has the further verbs."""
     common = Path(__file__).parent.parent / "guest"
     sources = sorted([*common.glob("*.c"), *Path(__file__).parent.glob("guest/*.c")])
 
@@ -36,7 +38,8 @@ def _agent() -> Path:
         headers = run("pkg-config", "--cflags", "libdrm", "spice-protocol").split()
         run("gcc", *_CFLAGS, f"-I{common}", *headers, "-o", folder / "agent", *sources)
 
-    return cached("desktop-agent", [*_CFLAGS, *sources, common / "agent.h"], build) / "agent"
+    built = cached("desktop-agent", [*_CFLAGS, *sources, common / "agent.h"], build)
+    return {"bin/agent": built / "agent"}
 
 
 @dataclass(frozen=True)
@@ -70,8 +73,7 @@ class Desktop:
 
 
 def desktop_machine(card: str, *devices: Device, sound: str | None = None) -> Machine:
-    machine = Machine(memory_mib=256, devices=[Desktop(card, sound), *devices])
-    return replace(machine, files={"bin/agent": _agent()})
+    return Machine(memory_mib=256, devices=[Desktop(card, sound), *devices], files=desktop_files())
 
 
 def echo_keys(vm: LabVM, *disk: str) -> None:
