@@ -11,8 +11,9 @@ from domains import assert_rollback_works, edit, enable, one_line_error, settled
 from observe import open_ids
 
 import specvm
-from lab.libvirt_guest import AGENT_CHANNEL, Guest
+from lab.libvirt_guest import AGENT_CHANNEL, KERNEL, Guest, install_boot_files
 from lab.libvirt_host import EMULATOR, IMAGES, QEMU_USER
+from lab.machine import KERNEL_ARGS
 from specvm.virt.document import parse
 from specvm.virt.journal_files import selinux_label
 from specvm.virt.settings import Settings, read_settings
@@ -82,6 +83,56 @@ def test_what_virt_install_writes_starts_in_the_sandbox_and_comes_back(libvirt, 
 
     libvirt.specvm("disable", guest.name)
     assert (guest.xml(), files(libvirt)) == (original, before)
+
+
+@pytest.mark.long
+def test_linux_rolls_back_among_virt_installs_devices(libvirt, install):
+    boot = f"kernel={KERNEL},initrd={install_boot_files(libvirt)},kernel_args='{KERNEL_ARGS}'"
+    socket = Guest(libvirt, "installed").agent_socket
+    port = f"unix,mode=bind,path={socket},target.type=virtio,target.name=agent,alias.name=ua-agent"
+    guest = install(
+        *("--osinfo", "debian11", "--boot", boot, "--channel", port, "--channel", "spicevmc")
+    )
+    enable(guest, xsync=True)
+    guest.start()
+    for _ in range(5):
+        assert_rollback_works(guest)
+    guest.virsh("screenshot", f"{IMAGES}/installed.png")
+    guest.virsh("shutdown")
+    guest.wait_state("shut off")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("uri", ["qemu:///session", "qemu+tcp://127.0.0.1/system"])
+def test_an_operator_needs_no_root(libvirt, uri):
+    """The test's Python may be root's alone, so it keeps the right to read."""
+    home = "/run/lab/home"
+    user = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
+    user += ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+    user += ["env", f"HOME={home}", f"LIBVIRT_DEFAULT_URI={uri}"]
+    folder = home if "session" in uri else IMAGES
+    guest = Guest(libvirt, "theirs", folder)
+    libvirt.run("install", "-d", "-o", "65534", home)
+    libvirt.run("qemu-img", "create", "-q", "-f", "qcow2", guest.image, "64M")
+    libvirt.run("chown", "65534", guest.image)
+    xml = f"""
+        <domain type='qemu'>
+          <name>theirs</name><memory>65536</memory><os><type arch='x86_64'>hvm</type></os>
+          <devices><disk type='file'>
+            <driver type='qcow2'/><source file='{guest.image}'/><target dev='vda'/>
+          </disk></devices>
+        </domain>"""
+    libvirt.path(f"{home}/theirs.xml").write_text(xml)
+    try:
+        libvirt.run(*user, "virsh", "define", f"{home}/theirs.xml")
+        libvirt.run(*user, "specvm", "enable", "theirs")
+        libvirt.run(*user, "virsh", "start", "theirs")
+        assert libvirt.run(*user, "specvm", "begin", "theirs") == "1"
+        libvirt.run(*user, "virsh", "destroy", "theirs")
+        libvirt.run(*user, "specvm", "disable", "theirs")
+        assert not list(libvirt.path(folder).glob("*specvm*"))
+    finally:
+        guest.remove()
 
 
 def test_harmless_fixes_are_made_named_and_undone(libvirt, define):
