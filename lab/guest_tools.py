@@ -24,6 +24,8 @@ from lab.tracker import BPF_LSM
 from lab.vm import LabVM, boot
 
 DEVICE = HintDevice(driver=False)
+# nginx's own configuration needs IPv6 sockets, but no addresses.
+KERNEL_ARGS = f"{BPF_LSM} ipv6.disable=0 ipv6.disable_ipv6=1"
 HTTP_PORT = 80
 SHELL_PORT = 7001
 
@@ -98,7 +100,7 @@ def boot_installed(
     network = Nic("net", forward=[debian.POSTGRES_PORT, HTTP_PORT, SPARE_PORT, SHELL_PORT])
     devices = [network, *more] if speculation is None else [network, *more, DEVICE]
     machine = database_machine(data, speculation, *devices, system=image())
-    with boot(replace(machine, kernel_args=BPF_LSM)) as vm:
+    with boot(replace(machine, kernel_args=KERNEL_ARGS)) as vm:
         guest = enter_debian(vm)
         if speculation is not None:
             guest.run("modprobe specvm")

@@ -20,8 +20,6 @@ _SOURCES = REPOSITORY / "lab/guest"
 # Debian's own configuration, with its access log on the database's file system.
 _START_NGINX = """
 mkdir /srv/nginx; mount --bind /srv/nginx /var/log/nginx; mount -t tmpfs state /var/lib/nginx
-sed '/\\[::\\]/d' /etc/nginx/sites-available/default >/run/site
-mount --bind /run/site /etc/nginx/sites-available/default
 nginx
 """
 
