@@ -314,8 +314,31 @@ def test_takeover_is_refused_once_the_primary_has_gone_on_alone(sites):
     signal_qemu(sites.there, "CONT")
     wait_replication(sites.there, link="lost")
     assert_fails(specvm(sites.there, "takeover"), 1, "gone on alone")
+    # A host that answers in the wrong way is not dead.
+    record = ("metadata", "--uri", "urn:specvm:protection:1")
+    saved, uri = sites.there.virsh(*record), sites.here.host.peer_uri
+    sites.there.virsh(*record, "--key", "p", "--set", saved.replace(uri, f"{uri}-typo"))
+    assert_fails(specvm(sites.there, "takeover"), 1, "may be running", "--force")
+    sites.there.virsh(*record, "--key", "p", "--set", saved)
     assert sites.protect()["link"].endswith(f":{port}")
-    sites.count()
+
+    sites.here.host.close()
+    assert "did not answer" in sites.there.host.specvm("takeover", NAME)
+    sites.follow()
+    sites.there.host.boot()
+    start_service(sites.there.host)
+
+
+@long
+def test_clone_of_a_protected_domain_owns_none_of_its_files(sites):
+    sites.protect()
+    host, uuid = sites.there.host, sites.there.virsh("domuuid")
+    xml = sites.there.virsh("dumpxml", "--inactive").replace(f"<uuid>{uuid}</uuid>", "")
+    host.virsh("define", "/dev/stdin", input=xml.replace("<name>web 1", "<name>web 2"))
+    clone = NAME.replace("1", "2")
+    assert "own-file" in host.virsh("dumpxml", clone)
+    assert_fails(host.attempt("specvm", "supervise", clone), 1, "not protected")
+    host.virsh("undefine", clone)
 
 
 def test_failed_protect_leaves_nothing_behind(sites):

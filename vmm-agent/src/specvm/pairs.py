@@ -81,13 +81,13 @@ def unprotect(
     return ()
 
 
-def takeover(monitor: Monitor, arbiter: str | None, *, force: bool) -> None:
+def takeover(monitor: Monitor, arbiter: str | None, *, force: bool) -> tuple[str, ...]:
     if managed := _managed(monitor, arbiter, None):
         from specvm.virt.protection import moves
 
-        moves.takeover(*managed, force=force)
-    else:
-        failover.takeover(monitor, None if force else _open(arbiter))
+        return moves.takeover(*managed, force=force)
+    failover.takeover(monitor, None if force else _open(arbiter))
+    return ()
 
 
 def switchover(

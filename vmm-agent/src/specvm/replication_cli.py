@@ -216,7 +216,8 @@ def takeover(domain: str, arbiter: str | None, force: bool) -> None:
     host if that answers. For any other VM, giving no --arbiter is like --force.
     """
     with open_vm(domain) as vm:
-        vm.takeover(arbiter=arbiter, force=force)
+        notes = vm.takeover(arbiter=arbiter, force=force)
+    report({"notes": notes}, "\n".join(notes))
 
 
 @click.command()

@@ -205,13 +205,14 @@ class VM:
         other = peer._monitor if isinstance(peer, VM) else peer
         return pairs.unprotect(self._monitor, arbiter, other, force=force, keep=keep_standby)
 
-    def takeover(self, *, arbiter: str | None = None, force: bool = False) -> None:
+    def takeover(self, *, arbiter: str | None = None, force: bool = False) -> tuple[str, ...]:
         """Run this standby from its last whole epoch, after winning at the `arbiter`.
 
         With no arbiter, the caller vouches that the primary does not go on. A domain that
         `protect` has set up asks its own arbiter, or else the primary's host, unless `force`.
+        A remark tells if that host was silent.
         """
-        pairs.takeover(self._monitor, arbiter, force=force)
+        return pairs.takeover(self._monitor, arbiter, force=force)
 
     def switchover(
         self,

@@ -15,7 +15,7 @@ from specvm.status import Replication
 from specvm.virt.connection import explained
 from specvm.virt.monitor import LibvirtMonitor
 from specvm.virt.protection.alone import go_on_alone
-from specvm.virt.protection.peer import Peer, open_peer
+from specvm.virt.protection.peer import Peer, SilentHostError, open_peer
 from specvm.virt.protection.protect import protect
 from specvm.virt.protection.record import Record, read_record, write_record
 from specvm.virt.protection.standby import remove_standby
@@ -55,7 +55,9 @@ def unprotect(ours: LibvirtMonitor, record: Record, *, force: bool, keep: bool) 
     return tuple(notes)
 
 
-def takeover(ours: LibvirtMonitor, record: Record, *, force: bool) -> None:
+def takeover(ours: LibvirtMonitor, record: Record, *, force: bool) -> tuple[str, ...]:
+    """Returns a remark if nobody could be asked."""
+    notes: tuple[str, ...] = ()
     now = query(ours)
     if now.state != "standby":
         where = f" Its other side is at {record.peer}." if record.peer else ""
@@ -73,12 +75,13 @@ def takeover(ours: LibvirtMonitor, record: Record, *, force: bool) -> None:
     elif record.arbiter:
         failover.takeover(ours, record.open_arbiter())
     else:
-        _check_primary_is_not_alone(ours, record, now)
+        notes = _ask_primary(ours, record, now)
         failover.takeover(ours, None)
     with suppress(Error), open_peer(ours, record.peer, _BRIEF_TIMEOUT) as peer:
         theirs = peer.replication()
         if theirs and (theirs.session, theirs.role) == (now.session, "primary"):
             peer.destroy()
+    return notes
 
 
 def switchover(
@@ -120,15 +123,28 @@ def _end_if_fenced(peer: Peer) -> None:
         peer.destroy()
 
 
-def _check_primary_is_not_alone(ours: LibvirtMonitor, record: Record, now: Replication) -> None:
-    """If its host does not answer, the person who asks for a takeover has decided."""
-    alone = False
-    with suppress(Error), open_peer(ours, record.peer, _BRIEF_TIMEOUT) as peer:
-        theirs = peer.replication()
-        is_ours = theirs and (theirs.state, theirs.session) == ("protected", now.session)
-        alone = not is_ours and peer.is_free()
+def _ask_primary(ours: LibvirtMonitor, record: Record, now: Replication) -> tuple[str, ...]:
+    """If its host is silent, the person who asks for a takeover has decided."""
+    try:
+        with open_peer(ours, record.peer, _BRIEF_TIMEOUT) as peer:
+            alone = _has_gone_on(peer, now)
+    except SilentHostError:
+        return (f"{record.peer} did not answer. Make sure that the VM does not run there.",)
+    except Error as error:
+        raise ReplicationError(
+            f"{error} So the primary may be running. If it is not, take over with --force."
+        ) from error
     if alone:
         raise ReplicationError(
             f"{ours.name}: the primary at {record.peer} has gone on alone, so this copy is out "
             "of date. Protect it again, or remove it there and take over with --force."
         )
+    return ()
+
+
+def _has_gone_on(peer: Peer, now: Replication) -> bool:
+    """It may be fenced again by now, but for a later session."""
+    if theirs := peer.replication():
+        return theirs.session != now.session or theirs.state == "off"
+    past = peer.past()
+    return peer.domain is not None and (not past or past.session != now.session)

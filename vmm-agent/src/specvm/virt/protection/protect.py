@@ -166,6 +166,8 @@ class _Attempt:
             self._recorded = True
             write_record(primary.domain, self._record)
             notes = _supervise(primary, standby, self._arbiter)
+        if not self._arbiter:
+            notes.append(f"Before a takeover, that host asks this one at {back}. Let it log in.")
         self._connecting = True
         link.connect(primary, host_of(self._record.peer or ""), self._record, self._arbiter)
         replication.await_protection(primary, progress)

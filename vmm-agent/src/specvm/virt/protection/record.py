@@ -47,6 +47,9 @@ def read_record(domain: libvirt.virDomain) -> Record | None:
         if error.get_error_code() == libvirt.VIR_ERR_NO_DOMAIN_METADATA:
             return None
         raise
+    # A clone has its original's <metadata>.
+    if element.get("domain") != domain.UUIDString():
+        return None
     try:
         link_timeout = float(element.get("link-timeout", 0)) or None
     except ValueError:
@@ -68,7 +71,7 @@ def read_record(domain: libvirt.virDomain) -> Record | None:
 def write_record(domain: libvirt.virDomain, record: Record | None) -> None:
     flags = libvirt.VIR_DOMAIN_AFFECT_LIVE if domain.isActive() else 0
     flags |= libvirt.VIR_DOMAIN_AFFECT_CONFIG if domain.isPersistent() else 0
-    text = serialize(_element(record, "")) if record else None
+    text = serialize(_element(record, domain.UUIDString(), "")) if record else None
     domain.setMetadata(libvirt.VIR_DOMAIN_METADATA_ELEMENT, text, _PREFIX, NAMESPACE, flags)
 
 
@@ -76,11 +79,13 @@ def put_record(root: Element, record: Record) -> None:
     """The same for a domain that is yet to be created."""
     for old in root.findall(f"metadata/{{{NAMESPACE}}}*"):
         remove(old)
-    child(root, "metadata").append(_element(record, f"{{{NAMESPACE}}}"))
+    element = _element(record, root.findtext("uuid", ""), f"{{{NAMESPACE}}}")
+    child(root, "metadata").append(element)
 
 
-def _element(record: Record, namespace: str) -> Element:
+def _element(record: Record, uuid: str, namespace: str) -> Element:
     element = etree.Element(f"{namespace}pair", nsmap={_PREFIX: NAMESPACE} if namespace else None)
+    element.set("domain", uuid)
     for name in _TEXTS:
         if value := getattr(record, name):
             element.set(name, value)

@@ -161,11 +161,25 @@ def remove_standby(peer: Peer) -> bool:
     record, past = read_record(peer.domain), peer.past()
     if not record or not record.own_domain or not past or past.role != "standby":
         return False
+    # A disk that has since been detached may serve another domain.
+    in_use = _files_of(peer.connection, definition(peer.domain))
+    # With automatic firmware, only the running domain names its variables.
+    variables = f"/{peer.domain.name()}_VARS.fd"
+    paths = [path for path in record.own_files if path in in_use or path.endswith(variables)]
     peer.domain.undefineFlags(
         libvirt.VIR_DOMAIN_UNDEFINE_KEEP_NVRAM | libvirt.VIR_DOMAIN_UNDEFINE_SNAPSHOTS_METADATA
     )
-    _remove_files(peer.connection, list(record.own_files))
+    _remove_files(peer.connection, paths)
     return True
+
+
+def _files_of(connection: libvirt.virConnect, root: Element) -> set[str | None]:
+    journal = journal_files.journal_path(connection, root) or ""
+    return {
+        *(volumes.path_of(connection, disk) for disk in writable_disks(root)),
+        *journal_files.markers(connection, root),
+        *(journal, journal_files.own_folder(journal), past_path(root), root.findtext("os/nvram")),
+    }
 
 
 def _exists(connection: libvirt.virConnect, path: str) -> bool:

@@ -24,6 +24,14 @@ def target_of(disk: Element) -> str:
     return attribute(disk, "target", "dev")
 
 
+def path_of(connection: libvirt.virConnect, disk: Element) -> str:
+    """As `create_volume` has returned it."""
+    if disk.get("type") != "volume":
+        return attribute(disk, "source", "file")
+    pool = connection.storagePoolLookupByName(attribute(disk, "source", "pool"))
+    return str(pool.storageVolLookupByName(attribute(disk, "source", "volume")).path())
+
+
 def numbered(name: str) -> Iterator[str]:
     """web.qcow2, web.2.qcow2, web.3.qcow2..."""
     stem, suffix = posixpath.splitext(name)
