@@ -7,8 +7,8 @@ import socket
 import struct
 
 import pytest
-from channels import (
-    CHANNELS,
+from channels import CHANNELS
+from channels.stage import (
     CREATE,
     PAGE,
     READ_WRITE,

@@ -7,7 +7,7 @@ import signal
 import socket
 
 import pytest
-from channels import Stage, block_signal, map_page, read, store, take_signal, write
+from channels.stage import Stage, block_signal, map_page, read, store, take_signal, write
 from observe import assert_kernel_is_healthy
 from tracked import assert_answers, assert_is_held
 

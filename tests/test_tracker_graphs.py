@@ -11,7 +11,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 import pytest
-from channels import (
+from channels.stage import (
     CREATE,
     Stage,
     block_signal,

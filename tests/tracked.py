@@ -7,7 +7,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from channels import CREATE, set_handler
+from channels.stage import CREATE, set_handler
 from observe import QUIET
 
 from lab import powercut
@@ -99,7 +99,7 @@ def tracked_guest(series=DEFAULT_SERIES):
             memory_mib=256,
             devices=[Disk("data", image), storage, network, HintDevice(), Tracker()],
             speculation={"xsync": True, "rollback": False, "journal-size": 64 << 20},
-            modules=["crc32c_generic", "ext4", "overlay", "veth"],
+            modules=["crc32c_generic", "ext4", "overlay", "veth", "nft_chain_nat", "nft_redir"],
             files={"/bin/actor": actor_binary()},
             kernel_args=f"{BPF_LSM} ipv6.disable=0",
             kernel_series=series,

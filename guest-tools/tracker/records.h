@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
-/* The tracker's memory: its BPF programs write it, and specvm-guest reads it.
- */
+/* The tracker's memory, which its programs write and specvm-guest reads. */
 #ifndef SPECVM_TRACKER_RECORDS_H
 #define SPECVM_TRACKER_RECORDS_H
 

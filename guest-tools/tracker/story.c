@@ -24,10 +24,9 @@ static const struct {
     [WAY_EVENT] = { "event", "used an eventfd or a timerfd" },
     [WAY_EPOLL] = { "epoll", "was woken through epoll" },
     [WAY_RELATIVES] = { "relatives", "asked after its parent or its children" },
-    [WAY_DEVICE] = { "device",
-                     "used a device or a descriptor that is not tracked" },
+    [WAY_DEVICE] = { "device", "used a device that is not tracked" },
     [WAY_OTHER_FILE] = { "other-file",
-                         "used a file system or a disk that is not tracked" },
+                         "used a kind of file that is not tracked" },
     [WAY_OTHER_SOCKET] = { "other-socket",
                            "used a kind of socket that is not tracked" },
     [WAY_FLUSH] = { "flush", "flushed" },
@@ -58,8 +57,7 @@ void story_read(struct story *story, const struct tracker_records *records,
             break;
         }
 
-        /* A process chooses its name, which must not break a terminal or JSON.
-         */
+        /* A process's own name must not break a terminal or JSON. */
         step->command[sizeof(step->command) - 1] = '\0';
         for (char *c = step->command; *c; c++) {
             if (!isprint((unsigned char)*c) || *c == '"' || *c == '\\') {

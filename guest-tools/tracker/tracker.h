@@ -11,8 +11,7 @@ struct tracker_options {
     bool verbose;       /* shows libbpf's messages, and the verifier's */
 };
 
-/* The tracker runs on without this process.  If it runs already, does nothing.
- */
+/* The tracker outlives this process.  If it runs already, does nothing. */
 int tracker_start(const struct tracker_options *options);
 
 int tracker_stop(void);

@@ -122,8 +122,14 @@ class Actor:
         self.start(f"{flag}!{';'.join(steps)}")
         return flag
 
+    def begin_unflagged(self, *steps: str) -> None:
+        """As `start`, but returns only when the first step is about to run."""
+        flag = next(self._flags)
+        self.start(step("flag", flag), *steps)
+        self.wait_flag(flag)
+
     def begin(self, *steps: str) -> int:
-        """As `start_flagged`, but returns only when the first step is about to run."""
+        """The same for `start_flagged`. Its flag may hide that of another actor."""
         flag = next(self._flags)
         done = self.start_flagged(step("flag", flag), *steps)
         self.wait_flag(flag, done)

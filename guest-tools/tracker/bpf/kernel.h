@@ -231,7 +231,29 @@ struct sk_buff {
     unsigned char *data;
 };
 
+union nf_conntrack_man_proto {
+    __be16 all;
+};
+
+struct nf_conntrack_man {
+    union nf_conntrack_man_proto u;
+};
+
+struct nf_conntrack_tuple {
+    struct nf_conntrack_man src;
+    struct {
+        union {
+            __be16 all;
+        } u;
+    } dst;
+};
+
+struct nf_conntrack_tuple_hash {
+    struct nf_conntrack_tuple tuple;
+};
+
 struct nf_conn {
+    struct nf_conntrack_tuple_hash tuplehash[2];
     unsigned long status;
 };
 

@@ -197,11 +197,11 @@ static __always_inline void mapping_add_writer(__u32 domain,
         domain_join(domain, FLOOR_DOMAIN);
     }
 
-    /* Any store may be a change to the file. */
+    /* Any store may change the file, whose mount may become xsync later. */
     if (READ_ONCE(note->flags) & (NOTE_OPAQUE | NOTE_LENT)) {
         domain_follow(domain, ALL_SOURCES, WAY_MAPPING, 0);
     } else if (!(file->flags & THING_VOLATILE)) {
-        domain_follow(domain, change_sources(file->device), WAY_MAPPING, 0);
+        domain_follow(domain, ROLLBACK_SOURCES | SOURCE(MOUNT), WAY_MAPPING, 0);
     }
     if (READ_ONCE(note->flags) & NOTE_LENT) {
         domain_join(domain, FLOOR_DOMAIN);

@@ -1,6 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
-/* The hooks for fork, exec, exit and signals, and tasks older than the tracker.
- */
+/* The hooks for fork, exec, exit and signals, and the adoption of tasks. */
 #ifndef SPECVM_TRACKER_PROCESSES_H
 #define SPECVM_TRACKER_PROCESSES_H
 

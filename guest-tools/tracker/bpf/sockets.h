@@ -245,12 +245,39 @@ static __always_inline bool is_nic(struct net_device *device)
     return device->dev.parent && !device->rtnl_link_ops;
 }
 
-static __always_inline bool has_true_ports(struct sk_buff *packet)
+static __always_inline bool is_loopback(struct net_device *device)
 {
-    struct nf_conn *tracked = (void *)(packet->_nfct & ~NFCT_INFOMASK);
+    return device->flags & IFF_LOOPBACK;
+}
 
-    return packet->dev->flags & IFF_LOOPBACK &&
-           !(tracked && FETCH(tracked, status) & IPS_NAT_MASK);
+/* Whatever has this @port may be about to hear anything from @peer_port. */
+__noinline int distrust_end(__u16 port, __u16 peer_port)
+{
+    object_raise_to_latest(tcp_key(port, peer_port));
+    object_raise_to_latest(key_of(SPACE_TCP_LISTEN, port));
+    return object_raise_to_latest(key_of(WAY_UDP, port));
+}
+
+#define DISTRUST(connection, direction)                                     \
+    distrust_end(                                                           \
+        bpf_ntohs(FETCH(connection, tuplehash[direction].tuple.src.u.all)), \
+        bpf_ntohs(FETCH(connection, tuplehash[direction].tuple.dst.u.all)))
+
+/*
+ * Under NAT, the two ends know each other by different ports.  A packet has
+ * lost its conntrack entry by the time that it reaches a socket's hook.
+ */
+SEC("tp_btf/netif_rx")
+int BPF_PROG(on_local_packet, struct sk_buff *packet)
+{
+    struct nf_conn *connection = (void *)(packet->_nfct & ~NFCT_INFOMASK);
+
+    if (connection && is_loopback(packet->dev) &&
+        FETCH(connection, status) & IPS_NAT_MASK) {
+        DISTRUST(connection, 0);
+        DISTRUST(connection, 1);
+    }
+    return 0;
 }
 
 static __always_inline void receive_segment(struct sock *sk,
@@ -266,7 +293,7 @@ static __always_inline void receive_segment(struct sock *sk,
     listener = key_of(SPACE_TCP_LISTEN, port);
 
     /* A reset can tell of a listener that has gone. */
-    if (!has_true_ports(packet) || header.flags & TCP_RST) {
+    if (!is_loopback(packet->dev) || header.flags & TCP_RST) {
         object_raise_to_latest(connection);
         if (sk->__sk_common.skc_state == BPF_TCP_LISTEN) {
             object_raise_to_latest(listener);
@@ -292,7 +319,7 @@ int BPF_PROG(on_packet, struct sock *sk, struct sk_buff *packet)
         }
     } else if (sk->sk_protocol == IPPROTO_UDP) {
         /* A local broadcast or multicast arrives as if from the NIC. */
-        if (is_nic(packet->dev) || has_true_ports(packet)) {
+        if (is_nic(packet->dev) || is_loopback(packet->dev)) {
             object_forward(key_of(SPACE_UDP_SENT, port), key_of(WAY_UDP, port));
         } else {
             object_raise_to_latest(key_of(WAY_UDP, port));

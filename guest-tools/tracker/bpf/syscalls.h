@@ -101,7 +101,7 @@ __noinline int close_begin(struct task_state *task, __u32 fd)
     }
     describe_file(file, &thing);
     if (thing.way == WAY_OTHER_FILE) {
-        task_use(task, &thing, USE_TAKE); /* FUSE, for one, may flush now */
+        task_note(task, &thing, ROLE_TAKE); /* FUSE, for one, may flush now */
     } else if (domain_read(task->domain, &needs)) {
         thing_close(&thing, &needs);
     }

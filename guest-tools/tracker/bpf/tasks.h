@@ -132,8 +132,7 @@ __noinline int thing_take(__u32 domain, const struct thing *thing)
     return 0;
 }
 
-/* Takes from what the call has used so far, which may shape what it does next.
- */
+/* Takes from what the call has used so far, which may shape the rest. */
 __noinline int task_catch_up(struct task_state *task)
 {
     if (!task) {
@@ -177,8 +176,7 @@ __noinline int task_use(struct task_state *task, const struct thing *thing,
         if (carries_marks(thing)) {
             object_raise(thing->key, &needs);
         } else if (use & USE_ALTER && thing->way != WAY_DEVICE) {
-            /* What goes into a device comes out of one, which is not trusted.
-             */
+            /* What goes into a device comes out of one, untrusted. */
             domain_learn(FLOOR_DOMAIN, &needs, thing->way, thing->detail);
         }
     }
@@ -216,6 +214,12 @@ __noinline int task_change(struct task_state *task, const struct thing *file)
         }
     } else if (!(file->flags & THING_VOLATILE)) {
         file_flag(file->key, NOTE_OPAQUE);
+    }
+
+    /* Mappings and borrowed pages show the bytes before the call has ended. */
+    if (file->flags & THING_MAPPED || object_has(file->key, COUNT_NOTED)) {
+        domain_learn_latest(task->domain, change_sources(file->device),
+                            WAY_CHANGE, file->detail);
     }
     return change_publish(task->domain, file);
 }

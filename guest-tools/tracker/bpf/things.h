@@ -195,14 +195,17 @@ static __always_inline void describe_anonymous(struct file *file,
 
     if (NAME_STARTS(name, "[eventpoll]")) {
         thing_set(thing, WAY_EPOLL, object);
-    } else if (NAME_STARTS(name, "[timerfd]") ||
-               (NAME_STARTS(name, "[eventfd]") &&
-                !READ_ONCE(records.has_async_io))) {
+    } else if (NAME_STARTS(name, "[timerfd]")) {
         thing_set(thing, WAY_EVENT, object);
+    } else if (NAME_STARTS(name, "[eventfd]")) {
+        thing_set(thing,
+                  READ_ONCE(records.has_async_io) ? WAY_DEVICE : WAY_EVENT,
+                  object);
     } else if (NAME_STARTS(name, "[signalfd]")) {
         thing_set(thing, WAY_NONE, 0); /* the signal has brought its marks */
     } else {
-        thing_set(thing, WAY_DEVICE, 0);
+        /* An answer to seccomp, fanotify or a user fault lets another go on. */
+        thing_set(thing, WAY_OTHER_FILE, 0);
     }
 }
 
