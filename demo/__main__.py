@@ -7,13 +7,14 @@ import tempfile
 from pathlib import Path
 
 import specvm
-from demo import failover, rollback, xsync
+from demo import failover, hints, rollback, xsync
 from demo.stage import CheckFailed, Stage
 from lab.host import LabError
 
 ACTS = {
     "rollback": rollback.play,
     "xsync": xsync.play,
+    "hints": hints.play,
     "failover": failover.play,
 }
 
