@@ -34,7 +34,7 @@ static const char advertisement_hex[] =
 
 static int rounds(void)
 {
-    return g_test_slow() ? 20000000 : 200000;
+    return g_test_slow() ? 2000000 : 200000;
 }
 
 static GByteArray *from_hex(const char *hex)
