@@ -17,6 +17,7 @@ from lab.devices import Args, Disk, create_image
 from lab.host import wait_for
 from lab.libvirt_guest import AGENT_CHANNEL
 from lab.libvirt_host import IMAGES, SOCKETS
+from lab.machine import Machine
 
 FIRST = picture(WIDTH, HEIGHT, 1)
 
@@ -180,3 +181,18 @@ def test_libvirt_domain_keeps_its_viewer_and_its_screenshot_through_a_rollback(l
         viewer.wait_picture(picture(WIDTH, HEIGHT, 2))
         assert screenshot() != before
         assert f"shade {FORBIDDEN}" not in viewer.news()
+
+
+@pytest.mark.parametrize("card", ["VGA", "bochs-display", "virtio-vga"])
+@pytest.mark.parametrize("reset", [False, True])
+def test_card_that_has_nothing_to_draw_after_a_rollback_shows_no_old_picture(launch, card, reset):
+    vm = launch(Machine(devices=[Args(["-S", "-device", card])]), booted=False)
+    before = screendump(vm)
+    with vm.speculate() as attempt:
+        vm.qmp("cont")
+        wait_for(lambda: screendump(vm) and held_items(vm, "display"), "the firmware to draw")
+        vm.qmp("stop")
+        if reset:
+            vm.qmp("system_reset")
+        attempt.fail()
+    assert screendump(vm) == before

@@ -43,7 +43,9 @@ struct SpecScreen {
     QemuConsole *con;
     DisplaySurface *shown;
     bool shown_is_blank;
-    bool blank; /* the device's surface */
+    bool blank;    /* the device's surface */
+    bool stale;    /* that surface is from before the last rollback */
+    bool restored; /* the rollback in progress has replaced it */
     bool drawing;
     GSList *retired; /* surfaces that the device may be drawing on still */
 
@@ -164,10 +166,10 @@ static bool screen_draw(SpecScreen *screen)
         pixman_region32_clear(&screen->damage);
     }
     /* A page flip or a rollback damages all, and often changes little. */
-    if (!screen->held_bytes) {
+    if (!screen->held_bytes && !screen->stale) {
         frame_trim_damage(&screen->damage, con->surface, screen->shown);
         if (!pixman_region32_not_empty(&screen->damage)) {
-            screen->shown_is_blank = screen->blank;
+            screen->shown_is_blank |= screen->blank;
         }
     }
     return pixman_region32_not_empty(&screen->damage) || screen->cursor.shape ||
@@ -259,9 +261,17 @@ static void screen_catch_up(void *opaque)
 
 static void screen_rolled_back(SpecChannel *channel, bool drop_input)
 {
+    SpecScreen *screen = screen_of(channel);
+
     /* A VGA would keep glyphs that it drew from a font that is gone. */
-    graphic_hw_invalidate(screen_of(channel)->con);
-    screen_damage_all(screen_of(channel));
+    graphic_hw_invalidate(screen->con);
+
+    /* A card without a valid mode draws nothing, so wait until it does. */
+    screen->stale = !screen->restored;
+    screen->restored = false;
+    if (screen->stale) {
+        pixman_region32_clear(&screen->damage);
+    }
 }
 
 static const SpecChannelOps screen_ops = {
@@ -279,6 +289,8 @@ void speculation_screen_replace(SpecScreen *screen, DisplaySurface *old)
         qemu_free_displaysurface(old);
     }
     screen->blank = surface_is_placeholder(screen->con->surface);
+    screen->stale = false;
+    screen->restored = speculation_is_restoring() && !screen->drawing;
     screen_damage_all(screen);
 }
 
@@ -301,8 +313,8 @@ void speculation_screen_damage(SpecScreen *screen, int x, int y, int w, int h)
     if (w <= 0 || h <= 0) {
         return;
     }
-    if (screen->blank) {
-        screen->blank = false;
+    if (screen->blank || screen->stale) {
+        screen->blank = screen->stale = false;
         screen_damage_all(screen);
     }
     pixman_region32_union_rect(damage, damage, x, y, w, h);
