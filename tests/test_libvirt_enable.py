@@ -297,7 +297,14 @@ def test_a_clone_gets_a_journal_of_its_own(libvirt, define):
     edit(second, "</domain>", command_line.replace(">", f" {namespace}>", 1) + "</domain>")
 
     assert "another domain's" in libvirt.attempt("specvm", "check", "second").stdout
+    # It has run on that journal all the same, and crashed.
+    edit(second, ",allow=charua-specvm-agent", "")
+    edit(second, "/usr/bin/qemu-system-x86_64", EMULATOR)
+    second.virsh("start", "--paused")
+    libvirt.kill_qemu("second")
+    assert "undrained" in libvirt.specvm("journal", "inspect", theirs)
     enable(second)
+    assert "clean" in libvirt.specvm("journal", "inspect", theirs)
     assert settings(second).journal != theirs
     specvm.disable("second", uri=libvirt.uri)
     assert libvirt.path(theirs).exists()
@@ -335,6 +342,8 @@ def test_errors_are_one_line_and_leave_nothing_half_made(libvirt, define):
         (["enable", "web1", "--emulator", "/run/closed/qemu"], "'/run/closed' keeps"),
         (["enable", "web1", "--journal", "relative"], "absolute"),
         (["enable", "web1", "--journal", "/nowhere/journal"], "/nowhere"),
+        (["enable", "web1", "--journal", "/run/closed"], "not specvm's"),
+        (["enable", "web1", "--journal", guest.image], "not specvm's"),
         (["enable", "web1", "--journal-size", "1K"], "out of range"),
         (["enable", "web1", "--allow", "net7"], "serial0"),
     ]:

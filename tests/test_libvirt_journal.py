@@ -77,6 +77,7 @@ def test_disable_drains_a_running_domain_for_good(libvirt, define):
     assert not list(libvirt.path(IMAGES).glob("*specvm*"))
 
 
+@pytest.mark.long
 def test_an_image_that_can_have_no_marker_is_recovered_by_its_path(libvirt, define):
     guest = define()
     enable(guest, xsync=True)

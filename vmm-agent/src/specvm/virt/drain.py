@@ -8,8 +8,8 @@ import libvirt
 
 from specvm.errors import DomainError
 from specvm.virt import files, journal_files
-from specvm.virt.connection import explained
-from specvm.virt.document import Element, clone, parse, remove, serialize
+from specvm.virt.connection import explained, find_domain
+from specvm.virt.document import Element, clone, definition, parse, remove, serialize
 from specvm.virt.monitor import LibvirtMonitor
 from specvm.virt.settings import read_settings, set_option, write_settings
 
@@ -71,10 +71,19 @@ def is_marked(connection: libvirt.virConnect, root: Element) -> bool:
 def _was_used(connection: libvirt.virConnect, root: Element) -> bool:
     """Not every disk has a marker, so only QEMU can tell that such a journal is drained."""
     journal = journal_files.journal_path(connection, root)
-    if not journal or journal_files.is_inherited(root):
+    if not journal or _is_anothers(connection, root):
         return False
     status = journal_files.stat_beside(connection, journal)
     return status is not None and status.size > 0
+
+
+def _is_anothers(connection: libvirt.virConnect, root: Element) -> bool:
+    """A clone may have run on its original's journal, unless the original has that in use."""
+    uuid = journal_files.inherited_from(root)
+    original = find_domain(connection, uuid) if uuid else None
+    if original is None:
+        return False
+    return runs_speculatively(original) or is_marked(connection, definition(original))
 
 
 def _with_disks_alone(root: Element) -> Element:

@@ -8,6 +8,7 @@ journal gets a folder of its own beside them, and the markers are made here, emp
 import os
 import posixpath
 import re
+import stat
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -20,8 +21,9 @@ from specvm.virt.document import Element, parse, writable_disks
 from specvm.virt.settings import read_settings
 
 _SYSTEM_IMAGES = "/var/lib/libvirt/images"
-# Named after the domain's AppArmor profile, so that one rule gives each QEMU its own alone.
+# The UUID tells a clone that the journal is not its own.
 _DEFAULT_JOURNAL = re.compile(r".*/libvirt-([0-9a-f-]{36})\.specvm/journal", re.DOTALL)
+_JOURNAL_MAGIC = b"SPECVMJ\n"
 # sVirt gives a QEMU new categories at each start; a file without any suits them all.
 _SELINUX_LABEL = "system_u:object_r:svirt_image_t:s0"
 
@@ -64,9 +66,14 @@ def own_folder(journal: str) -> str | None:
 
 def is_inherited(root: Element) -> bool:
     """Whether the journal is that of another domain, as after virt-clone."""
+    return inherited_from(root) is not None
+
+
+def inherited_from(root: Element) -> str | None:
+    """The UUID of that domain."""
     settings = read_settings(root)
     made_for = _DEFAULT_JOURNAL.fullmatch(settings.journal or "") if settings else None
-    return made_for is not None and made_for[1] != root.findtext("uuid")
+    return made_for[1] if made_for and made_for[1] != root.findtext("uuid") else None
 
 
 def stat_beside(
@@ -99,7 +106,7 @@ def prepare(connection: libvirt.virConnect, root: Element) -> list[str]:
             if is_new:
                 created.append(path)
             else:
-                _hand_over(connection, path, owner)
+                _hand_over(connection, path, owner, path == folder, path == journal)
         if label := selinux_label(parse(connection.getCapabilities()), root):
             _set_label(connection, paths, label)
     except BaseException:
@@ -155,20 +162,37 @@ def selinux_label(capabilities: Element, root: Element) -> str | None:
     return f"{_SELINUX_LABEL.removesuffix('s0')}{level[0]}" if level else None
 
 
-def _hand_over(connection: libvirt.virConnect, path: str, owner: files.Owner) -> None:
+def _hand_over(
+    connection: libvirt.virConnect, path: str, owner: files.Owner, is_folder: bool, is_journal: bool
+) -> None:
     """The storage API sets the owner of new files only."""
     status = files.stat_file(connection, path)
     if status is None or owner.user is None or status.owner.user == owner.user:
         return
     with suppress(OSError):
-        # QEMU's user may have left a link here, to a file that is not for it to have.
-        if files.is_local(connection) and (Path(path).is_dir() or os.lstat(path).st_nlink == 1):
+        if files.is_local(connection):
+            _require_ours(Path(path), is_folder, is_journal)
             os.chown(path, owner.user, owner.group or 0, follow_symlinks=False)
             return
     raise DomainError(
-        f"'{path}' does not belong to QEMU's user. On the host, as root, give it to "
-        f"{owner.user}:{owner.group} with chown."
+        f"'{path}' does not belong to QEMU's user. If it is meant for that, give it to "
+        f"{owner.user}:{owner.group} with chown on the host; or else choose another path."
     )
+
+
+def _require_ours(path: Path, is_folder: bool, is_journal: bool) -> None:
+    """A slip of the operator's, or a link that QEMU's user has left, must give nothing away."""
+    found = path.lstat()
+    if is_folder:
+        is_ours = stat.S_ISDIR(found.st_mode)
+    else:
+        is_ours = stat.S_ISREG(found.st_mode) and found.st_nlink == 1
+    if is_ours and is_journal:
+        with path.open("rb") as file:
+            is_ours = file.read(len(_JOURNAL_MAGIC)) in (b"", _JOURNAL_MAGIC)
+    if not is_ours:
+        fix = "Name a new file with --journal" if is_journal else "Move it away"
+        raise DomainError(f"'{path}' exists, and is not specvm's. {fix}.")
 
 
 def _set_label(connection: libvirt.virConnect, paths: list[str], label: str) -> None:
