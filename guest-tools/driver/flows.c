@@ -48,7 +48,14 @@ static struct {
 static void specvm_hint_begin_replace(struct specvm_bucket_state *bucket,
 				      struct specvm_hint *hint)
 {
-	specvm_marks_raise(&bucket->spilled, &hint->marks);
+	struct specvm_marks marks = hint->marks;
+	int source;
+
+	/* It would never commit, and a flow without a hint means the same. */
+	for (source = 0; source < SPECVM_SOURCES; source++)
+		if (marks.of[source] == SPECVM_MARK_ALL)
+			marks.of[source] = READ_ONCE(flows.state->page.latest.of[source]);
+	specvm_marks_raise(&bucket->spilled, &marks);
 	WRITE_ONCE(hint->sequence, hint->sequence + 1);
 	/* The device reads the sequence before and after the rest. */
 	virt_wmb();
@@ -160,15 +167,11 @@ static bool specvm_packet_marks(const struct sk_buff *skb, struct specvm_marks *
 {
 	const struct sock *sk = specvm_sender(skb);
 	const struct specvm_marks *own = sk ? specvm_socket_marks(sk) : NULL;
-	int source;
 
 	if (!own)
 		return false;
 	specvm_marks_raise(marks, own);
 	specvm_marks_raise(marks, &flows.state->floor);
-	for (source = 0; source < SPECVM_SOURCES; source++)
-		if (marks->of[source] == SPECVM_MARK_ALL)
-			return false;
 	return true;
 }
 

@@ -39,8 +39,7 @@ struct specvm_tracker_state {
  * The socket map is a BPF_MAP_TYPE_SK_STORAGE whose value begins with a struct
  * specvm_marks.  The tracker raises those before the socket listens, connects
  * or gets data, and never lowers them.  The driver reads them for each outgoing
- * TCP packet.  A socket without a value, or with SPECVM_MARK_ALL for any
- * source, depends on all that the VM does.
+ * TCP packet.  A socket without a value depends on all that the VM does.
  *
  * The driver keeps the maps and the links alive while it publishes hints, so
  * hints cannot outlast the hooks that make them true.
