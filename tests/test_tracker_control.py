@@ -154,13 +154,21 @@ def test_the_vm_waits_as_one_while_the_tracker_is_stopped_or_full(tracked):
     assert_kernel_is_healthy(tracked.vm)
 
 
-@pytest.mark.long
 def test_processes_come_and_go_without_filling_the_tracker(tracked):
-    """More of them than it has domains."""
-    before = tracked.command("status")["tasks"]
-    loop = "i=0; while [ $((i += 1)) -le 8500 ]; do (:); done"
-    tracked.vm.agent.run(f"({loop}) & ({loop}); wait", timeout=800)
-    wait_for(lambda: tracked.command("status")["tasks"] <= before + 2, "their records to go")
+    def records():
+        status = tracked.command("status")
+        return max(status["tasks"], status["address-spaces"])
+
+    before = records()
+    tracked.vm.agent.run("for i in $(seq 30); do (:); /bin/true; done")
+    stage = Stage(tracked)
+    fd = stage.file()
+    for _ in range(20):
+        stage.parent.fork().do(map_page(fd))
+    assert records() > before + 10
+    stage.one("unlink", f"{stage.folder}/file")
+    tracked.start_afresh()
+    wait_for(lambda: records() <= before + 2, "their records to go")
     assert tracked.command("status")["tracker"] == "on"
     check_bystander(tracked, tracked.fork(), tracked.fork(), is_held=False)
 

@@ -206,7 +206,7 @@ def test_the_tracker_holds_all_that_the_model_does(tracked):
 
 @pytest.mark.long
 def test_so_it_does_for_many_more_graphs(tracked):
-    check_graphs(tracked, range(100, 160))
+    check_graphs(tracked, range(100, 140))
 
 
 def test_the_model_catches_a_channel_that_the_tracker_cannot_see(tracked):

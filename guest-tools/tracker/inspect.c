@@ -163,6 +163,16 @@ unsigned view_task_count(const struct view *view)
     return count;
 }
 
+unsigned view_domain_count(const struct view *view)
+{
+    unsigned count = 0;
+
+    for (int id = FIRST_FREE_DOMAIN; id < DOMAIN_COUNT; id++) {
+        count += view->records->domains[id].users != 0;
+    }
+    return count;
+}
+
 struct dependency view_dependency(const struct view *view, __u32 id)
 {
     struct dependency sum = {};

@@ -23,6 +23,7 @@ void view_open(struct view *view);
 __u32 view_domain_of(const struct view *view, pid_t pid);
 
 unsigned view_task_count(const struct view *view);
+unsigned view_domain_count(const struct view *view);
 
 /* What @domain depends on, committed or not. */
 struct dependency view_dependency(const struct view *view, __u32 domain);

@@ -61,8 +61,9 @@ static void print_status_json(const struct view *view)
     putchar('{');
     print_state_json(view);
     if (view->records) {
-        printf(", \"tasks\": %u, \"skipped-hooks\": %llu",
-               view_task_count(view), view->skipped_runs);
+        printf(
+            ", \"tasks\": %u, \"address-spaces\": %u, \"skipped-hooks\": %llu",
+            view_task_count(view), view_domain_count(view), view->skipped_runs);
     }
     printf(", \"marks\": {");
     for (int source = 0; source < SPECVM_SOURCES; source++) {
