@@ -4,6 +4,7 @@
 import random
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 from mounted import (
@@ -25,6 +26,12 @@ from lab.service import Service
 from lab.vm import boot
 
 AHEAD = 300
+DEATHS = {
+    "error": "echo test >/sys/fs/ext4/vdb/trigger_fs_error",
+    # EXT4_IOC_SHUTDOWN, without a flush of the journal
+    "shutdown": """chroot /mnt /usr/bin/perl -e 'open F, "/tmp/ext4"; """
+    """ioctl F, 0x8004587d, $how = pack "L", 2 or die'""",
+}
 # Step n appends, overwrites in place, creates, renames, and unlinks what step n - 2 made.
 STEP = (
     "step() { echo $1 >>log; printf %08d $1 1<>counter; echo $1 >new; mv new made-$1; "
@@ -160,6 +167,19 @@ def test_lost_writes_hold_output_and_a_reset_drops_it(storage, launch):
     vm.wait_booted()
     assert guest.mounts()["count"] == 0
     assert_nothing_more(Service(vm, "/dev/port2", "port"))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("series", "death"), [("6.1", "error"), ("6.1", "shutdown"), ("6.12", "error")]
+)
+def test_a_file_system_that_has_given_up_does_not_count_as_synced(storage, launch, series, death):
+    vm = launch(replace(shared_machine(storage), kernel_series=series))
+    guest = Mounted(vm, storage)
+    guest.run("mount -o errors=remount-ro /tmp/ext4")
+    vm.agent.start("sh", f"mkdir /mnt/tmp/ext4/new; {DEATHS[death]}; echo made >/dev/port2")
+    assert vm.wait_event("SPECULATION_MOUNTS_STALLED").data == {"agent": "failed"}
+    assert_held(vm, "port", vm.channel("port"))
 
 
 def test_power_off_without_an_agent_syncs_and_ends(storage):

@@ -20,6 +20,7 @@
 #include <linux/uaccess.h>
 #include <linux/version.h>
 #include <linux/wait_bit.h>
+#include <linux/xattr.h>
 
 #include "driver.h"
 #include "mounts.h"
@@ -30,6 +31,7 @@ struct xsync_mount {
 	struct super_block *sb;
 	errseq_t errors_since;
 	unsigned int slot;
+	bool had_error; /* set without a lock */
 };
 
 /* Protects all below but the last three.  Nests inside s_umount. */
@@ -81,6 +83,19 @@ static void mounts_announce(void)
 	specvm_publish_mounts(&list);
 }
 
+/* ext4 that has given up may still answer a sync with success. */
+static bool mount_is_dead(struct xsync_mount *mount)
+{
+	struct dentry *root = mount->sb->s_root;
+
+	/* Nothing outside ext4 shows whether an error aborted its journal. */
+	if (READ_ONCE(mount->had_error))
+		return true;
+	/* After a forced shutdown, ext4 and XFS fail even this. */
+	return root && __vfs_getxattr(root, d_inode(root), "trusted.specvm",
+				      NULL, 0) == -EIO;
+}
+
 /* Ends a sync, whose result so far is @error. */
 static void mount_flush(struct xsync_mount *mount, int error)
 {
@@ -91,6 +106,8 @@ static void mount_flush(struct xsync_mount *mount, int error)
 		error = blkdev_issue_flush(sb->s_bdev);
 	if (!error)
 		error = errseq_check(&sb->s_wb_err, mount->errors_since);
+	if (!error && mount_is_dead(mount))
+		error = -EIO;
 	if (error && !failed) {
 		pr_crit("xsync mount %s has lost writes (error %d); output is held until the next boot\n",
 			sb->s_id, error);
@@ -161,8 +178,20 @@ static void mount_free(struct fsnotify_mark *mark)
 		wake_up_var(&live_marks);
 }
 
-/* The marks ask for no events, so the group needs no handler for them. */
+static int mount_note_error(struct fsnotify_group *unused, u32 mask,
+			    const void *data, int data_type, struct inode *dir,
+			    const struct qstr *name, u32 cookie,
+			    struct fsnotify_iter_info *marks)
+{
+	struct fsnotify_mark *mark = fsnotify_iter_sb_mark(marks);
+	struct xsync_mount *mount = container_of(mark, typeof(*mount), mark);
+
+	WRITE_ONCE(mount->had_error, true);
+	return 0;
+}
+
 static const struct fsnotify_ops mount_mark_ops = {
+	.handle_event = mount_note_error,
 	.freeing_mark = mount_shuts_down,
 	.free_mark = mount_free,
 };
@@ -212,6 +241,7 @@ static int mounts_add(struct super_block *sb)
 	mount->errors_since = errseq_sample(&sb->s_wb_err);
 	atomic_inc(&live_marks);
 	fsnotify_init_mark(&mount->mark, group);
+	mount->mark.mask = FS_ERROR;
 	error = mount_watch(&mount->mark, sb);
 	if (!error) {
 		__module_get(THIS_MODULE);
