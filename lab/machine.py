@@ -82,6 +82,8 @@ class Machine:
             str(self.initrd or initramfs(modules, files, self.kernel_series)),
         ]
         kernel_args = f"{KERNEL_ARGS} {self.kernel_args}"
+        if "audit=1" in self.kernel_args:  # which does not undo an audit=0 before it
+            kernel_args = kernel_args.replace("audit=0 ", "")
         if accelerator == "tcg" and self.cpus > 1:
             kernel_args += " maxcpus=1"
             for cpu in range(1, self.cpus):

@@ -38,9 +38,23 @@ _MOUNT = """
 """
 
 
+# AppArmor names files from the top of the mount tree, whatever a process's root.
+_MOUNT_FOR_APPARMOR = """
+    set -e
+    mount -t securityfs security /mnt/sys/kernel/security
+    mount -t tmpfs -o mode=755 run /mnt/run
+    mkdir -p /dev/pts /dev/shm
+    mount -t devpts pts /mnt/dev/pts
+    ln -s /proc/self/fd /dev/fd
+    cd /mnt
+    mount -o move . /
+"""
+
+
 class NestedHost:
-    def __init__(self, vm: LabVM) -> None:
+    def __init__(self, vm: LabVM, root: str) -> None:
         self.vm = vm
+        self._root = root
 
     def run(self, *command: str, accelerator: str = DIRTY_BITMAP, timeout: float = 600) -> str:
         """Run a command in the checkout, where the lab's machines use `accelerator`.
@@ -55,8 +69,8 @@ class NestedHost:
             "SPECVM_QEMU": qemu_binary().absolute(),
         }
         settings = [f"{name}={value}" for name, value in environment.items()]
-        inside = ["chroot", "/mnt", "/usr/bin/env", f"--chdir={REPOSITORY}", *settings, *command]
-        return self.vm.agent.run(shlex.join(inside), timeout)
+        inside = ["/usr/bin/env", f"--chdir={REPOSITORY}", *settings, *command]
+        return self.vm.agent.run(shlex.join(["chroot", self._root, *inside]), timeout)
 
     def pytest(self, *arguments: str, accelerator: str = DIRTY_BITMAP, timeout: float = 600) -> str:
         command = [sys.executable, "-m", "pytest", "-p", "no:xdist", *arguments]
@@ -64,7 +78,7 @@ class NestedHost:
 
 
 @contextmanager
-def nested_host(memory_mib: int = 2048) -> Iterator[NestedHost]:
+def nested_host(memory_mib: int = 2048, *, apparmor: bool = False) -> Iterator[NestedHost]:
     machine = Machine(
         accelerator="tcg",
         cpu="qemu64,+svm,+npt,+rdrand",
@@ -73,10 +87,14 @@ def nested_host(memory_mib: int = 2048) -> Iterator[NestedHost]:
         devices=[Args(["-virtfs", _SHARE], modules=["9pnet_virtio", "9p", "overlay"])],
         modules=["kvm_amd", "tun"],
         speculation=None,
+        kernel_args="lsm=capability,apparmor audit=1 audit_backlog_limit=8192" if apparmor else "",
     )
     with boot(machine) as vm:
         vm.agent.run(_MOUNT)
-        yield NestedHost(vm)
+        if apparmor:
+            vm.agent.run(_MOUNT_FOR_APPARMOR)
+        # ".." leads into what has been mounted on top of "/".
+        yield NestedHost(vm, "/.." if apparmor else "/mnt")
 
 
 def main() -> None:

@@ -56,6 +56,8 @@ def rules(root: Element) -> list[str]:
     found = [
         f'"{_literal(emulator)}" rmix,',
         f'"{_literal(emulator.parent / "qemu-bundle")}/{{,**}}" r,',
+        # The host's policy for TLS, which replication uses.
+        "/etc/gnutls/config r,",
         # The state of replication lies beside the journal, and is replaced by renaming.
         *(f'"{_literal(each)}{{,.replica,.replica.??????}}" rwk,' for each in journals),
         *(f'"{_literal(image)}.specvm-marker" rw,' for image in images),
