@@ -158,6 +158,15 @@ def test_yes_after_the_end_of_the_speculation_is_an_error(guest):
         assert process.returncode == 1
 
 
+def test_later_speculation_that_could_rewind_the_command_prevents_the_commit(guest):
+    with under_way(guest) as process:
+        guest.vm.begin()
+        guest.vm.agent.run("touch /tmp/go")
+        assert process.wait(PATIENCE) == 1
+        assert "Both were rolled back" in process.stderr.read()
+    assert (open_ids(guest.vm), guest.has("/tmp/made"), guest.runs()) == ([], False, 1)
+
+
 def test_commit_by_someone_else_is_not_called_a_rollback(guest):
     with under_way(guest, "--dry-run") as process:
         guest.vm.commit(*open_ids(guest.vm))

@@ -95,7 +95,16 @@ def _roll_back(attempt: Speculation, vm: VM, rollbacks: int) -> str:
     return "rolled back"
 
 
-def _commit(attempt: Speculation, vm: VM) -> str:
+def _commit(attempt: Speculation, vm: VM, rollbacks: int) -> str:
+    now = vm.status()
+    ids = [each.id for each in now.open]
+    # The failure of a later one takes the guest back into the middle of the command.
+    if attempt.id in ids and (ids[-1] != attempt.id or now.rollback.count != rollbacks):
+        attempt.fail()
+        raise Error(
+            f"{vm.name}: someone began another speculation meanwhile, which could repeat part of "
+            "the command. Both were rolled back. Try again once you have the VM to yourself."
+        )
     try:
         attempt.commit()
     except CommandError:
@@ -200,7 +209,9 @@ def try_command(
             ending = f"the command exited with {status}"
             keep = _operator_agrees(vm, attempt, ending, stop) if ask else not (status or dry_run)
             keep &= not stop.is_set()
-            outcome = _commit(attempt, vm) if keep else _roll_back(attempt, vm, rollbacks)
+            outcome = (
+                _commit(attempt, vm, rollbacks) if keep else _roll_back(attempt, vm, rollbacks)
+            )
 
             _report(vm, attempt, done, keep, f"{ending}; {outcome}")
             if not keep:
