@@ -37,6 +37,11 @@ bool flow_gate_is_empty(const FlowGate *flows)
     return !g_hash_table_size(flows->queues);
 }
 
+size_t flow_gate_memory(const FlowGate *flows)
+{
+    return g_hash_table_size(flows->queues) * (sizeof(FlowQueue) + 48);
+}
+
 void *flow_gate_owner(const FlowGate *flows, const FlowKey *key)
 {
     FlowQueue *queue = g_hash_table_lookup(flows->queues, key);

@@ -37,6 +37,9 @@ void flow_gate_destroy(FlowGate *flows);
 
 bool flow_gate_is_empty(const FlowGate *flows);
 
+/* What the queues cost besides their items, about. */
+size_t flow_gate_memory(const FlowGate *flows);
+
 /* NULL if the flow has no queue. */
 void *flow_gate_owner(const FlowGate *flows, const FlowKey *key);
 

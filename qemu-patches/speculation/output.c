@@ -120,7 +120,7 @@ bool spec_output_is_full(void)
 static void output_check_limit(void)
 {
     uint64_t limit = spec_config->held_limit;
-    uint64_t memory = gate_memory(&output_gate);
+    uint64_t memory = gate_memory(&output_gate) + flow_gate_memory(&flows);
 
     /* The gap keeps a slow receiver from stopping the VM for every packet. */
     full = memory >= (full ? limit - limit / 4 : limit);
@@ -358,6 +358,11 @@ bool spec_output_hold_flow(SpecChannel *channel, const FlowKey *key,
 bool spec_output_holds_flows(void)
 {
     return !flow_gate_is_empty(&flows);
+}
+
+bool spec_output_holds_flow(const FlowKey *key)
+{
+    return flow_gate_owner(&flows, key);
 }
 
 void spec_output_discard_flow(const FlowKey *key)

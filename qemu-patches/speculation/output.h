@@ -101,6 +101,7 @@ void spec_output_hold_bytes(SpecChannel *channel, const void *buf, size_t len);
 bool spec_output_hold_flow(SpecChannel *channel, const FlowKey *key,
                            SpecItem *item, Marks marks);
 bool spec_output_holds_flows(void);
+bool spec_output_holds_flow(const FlowKey *key);
 void spec_output_discard_flow(const FlowKey *key);
 
 bool spec_output_is_full(void);

@@ -43,6 +43,7 @@ struct HintDevice {
 
     /* These go on through a rollback. */
     uint64_t incarnation;
+    bool was_loaded;  /* and has not run since */
     bool has_resumed; /* and the guest has yet to hear of it */
 };
 
@@ -276,9 +277,15 @@ static void device_reset_hold(Object *obj, ResetType type)
 
 static void device_vm_state_changed(void *opaque, bool running, RunState state)
 {
+    HintDevice *d = opaque;
+
     if (running) {
+        if (d->was_loaded) {
+            d->was_loaded = false;
+            flows_loaded();
+        }
         spec_hints_publish();
-        device_update_irq(opaque);
+        device_update_irq(d);
     }
 }
 
@@ -330,6 +337,7 @@ static int device_post_load(void *opaque, int version_id)
     }
     if (!speculation_is_restoring()) {
         shared_rebase(d->saved_latest);
+        d->was_loaded = true;
         d->incarnation = MAX(d->incarnation, d->saved_incarnation) + 1;
         d->has_resumed = true;
     }

@@ -27,6 +27,7 @@ static QEMUTimer *tick; /* NULL without the device */
 static DECLARE_BITMAP(explicit_ports, PORTS);
 static DECLARE_BITMAP(replica_ports, PORTS);
 static GHashTable *shown_addresses; /* a set of segment_sender()'s keys */
+static uint64_t mount_floor;
 static uint64_t early_packets, early_bytes, waited_packets;
 
 static int64_t flows_now_ms(void)
@@ -89,6 +90,12 @@ void flows_set_early_release(bool on)
     early_release = on;
 }
 
+/* A snapshot brings back unsynced writes whose marks have since committed. */
+void flows_loaded(void)
+{
+    mount_floor = spec_output_marks().of[MARK_MOUNT];
+}
+
 void flows_roll_back(uint64_t id)
 {
     early_flows_roll_back(&early, id);
@@ -137,6 +144,10 @@ static bool flows_decide(const FlowKey *key, const Segment *segment, Marks vm,
         request.hinted =
             hint_table_marks(shared_table(), segment, vm, request.committed);
     }
+    if (mount_floor > request.committed.of[MARK_MOUNT]) {
+        request.hinted.of[MARK_MOUNT] = MAX(
+            request.hinted.of[MARK_MOUNT], MIN(mount_floor, vm.of[MARK_MOUNT]));
+    }
     return early_flows_outgoing(&early, &request, marks);
 }
 
@@ -172,7 +183,8 @@ static void flows_hold_neighbour_reply(SpecChannel *channel, uint64_t nic,
             marks.of[MARK_REPLICA] = vm.of[MARK_REPLICA];
         }
         /* A rollback finds what it must discard by this mark. */
-        if (!marks_cover(spec_output_committed(), marks)) {
+        if (!marks_cover(spec_output_committed(), marks) ||
+            spec_output_holds_flow(&key)) {
             marks = vm;
         }
     }

@@ -14,6 +14,9 @@ void flows_init(void);
 /* The operator's switch.  While it is off, all takes the VM's marks. */
 void flows_set_early_release(bool on);
 
+/* The guest runs again after a load that was no rollback. */
+void flows_loaded(void);
+
 void flows_roll_back(uint64_t id);
 
 /* Fills in all but the state. */
