@@ -7,7 +7,7 @@ MESON = build/venv/bin/meson
 PYTHON = build/venv/bin/python3
 WORKERS = -n 2 --dist worksteal
 
-.PHONY: all demo test test-quick test-long test-core lint bench install uninstall deb guest-deb wheel clean setup lab
+.PHONY: all demo test test-quick test-long test-core lint bench install uninstall deb guest-deb module-deb wheel clean setup lab
 .NOTPARALLEL:
 
 all: setup
@@ -49,7 +49,11 @@ deb: all
 
 guest-deb:
 	@scripts/install-packages.sh guest
-	@scripts/build-guest-deb.sh
+	@scripts/build-dkms-deb.sh guest-tools
+
+module-deb:
+	@scripts/install-packages.sh guest
+	@scripts/build-dkms-deb.sh kvm-module
 
 wheel: setup
 	@$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir build/dist ./vmm-agent

@@ -46,12 +46,12 @@ until ls -l /proc/$!/fd | grep -q /dev/specvm; do sleep 0.05; done
 
 @functools.cache
 def package() -> Path:
-    script = REPOSITORY / "scripts/build-guest-deb.sh"
+    script = REPOSITORY / "scripts/build-dkms-deb.sh"
     sources = sorted(path for path in (REPOSITORY / "guest-tools").rglob("*") if path.is_file())
     names = [str(path.relative_to(REPOSITORY)) for path in sources]
 
     def build(folder: Path) -> None:
-        run(script, folder)
+        run(script, "guest-tools", folder)
         run("dpkg-deb", "--extract", next(folder.glob("*.deb")), folder / "files")
 
     return next(cached("guest-deb", [script, *names, *sources], build).glob("*.deb"))

@@ -1,17 +1,18 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0-or-later
-# build-guest-deb.sh [FOLDER]: builds the guest's package into FOLDER, by default build/deb.
+# build-dkms-deb.sh guest-tools|kvm-module [FOLDER]: builds that package, by default into build/deb.
 source "$(dirname "$0")/common.sh"
 
-out=${1:-$build/deb}
+part=${1:?usage: build-dkms-deb.sh guest-tools|kvm-module [FOLDER]}
+out=${2:-$build/deb}
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 # dpkg-buildpackage writes into the source, and beside it.
-cp -r "$root/guest-tools" "$work/source"
+cp -r "$root/$part" "$work/source"
 (cd "$work/source" && PATH=/usr/bin:/usr/sbin:$PATH DEB_BUILD_OPTIONS="noautodbgsym ${DEB_BUILD_OPTIONS:-}" \
     quietly "$work/log" dpkg-buildpackage --build=binary --no-sign --no-pre-clean) ||
-    die "the guest's package does not build. 'make guest-deb' installs what it needs."
+    die "the package of $part does not build. 'make guest-deb' installs what it needs."
 
 mkdir -p "$out"
 for package in "$work"/*.deb; do

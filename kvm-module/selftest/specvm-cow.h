@@ -1,0 +1,1 @@
+../specvm-cow.h
