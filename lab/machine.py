@@ -67,6 +67,8 @@ class Machine:
         wiring.args += ["-smp", str(self.cpus), "-m", f"{self.memory_mib}M"]
         if self.speculation is not None:
             properties = {"allow": ["agent"], **self.speculation}
+            if backend := os.environ.get("SPECVM_RAM_BACKEND"):
+                properties.setdefault("ram-backend", backend)
             wiring.add("-object", {"qom-type": "speculation", "id": "spec", **properties})
         if self.firmware == "uefi":
             _plug_uefi(wiring)

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Tests that need KVM. test_kvm.py runs them in the nested host, once for each dirty log."""
+"""Tests that need KVM. test_kvm.py runs them for each dirty log and RAM backend."""
 
+import os
 import re
 import time
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ from lab.vm import LabVM, start
 
 # For each vCPU more than its dirty ring holds, so that it fills between two checkpoints.
 MANY_PAGES = 3000
+CPU = "qemu64,+rdrand,+tsc-deadline,+x2apic"
 
 
 @dataclass
@@ -30,19 +32,20 @@ class Guest:
     image: Path
 
 
-def kvm_machine(folder):
+def kvm_machine(folder, cpus=2):
     disk = Disk("disk", create_image(folder / "disk.img", 4))
     return Machine(
-        cpus=2,
+        cpus=cpus,
+        cpu=CPU,
         devices=[disk, Nic("tcp", forward=[7000])],
         speculation={"journal-size": 16 << 20},
     )
 
 
 @contextmanager
-def kvm_guest():
-    with TemporaryDirectory() as folder, start(kvm_machine(Path(folder))) as vm:
-        vm.wait_booted(timeout=400)
+def kvm_guest(cpus=2):
+    with TemporaryDirectory() as folder, start(kvm_machine(Path(folder), cpus)) as vm:
+        vm.wait_booted()
         vm.agent.call("hold", 32)
         yield Guest(vm, Service(vm, 7000), Path(folder, "disk.img"))
 
@@ -70,8 +73,41 @@ def read_image(guest):
     return guest.image.read_bytes()[:512].rstrip(b"\0").decode()
 
 
-def test_qemu_uses_kvm_with_the_dirty_log_that_was_asked_for(guest):
+def wakeups(vm):
+    return [int(count) for count in vm.agent.call("sleepers").split()]
+
+
+def assert_every_cpu_wakes_by_itself(vm):
+    """The agent's own work could set a lost timer again, so it is asked only afterwards."""
+    before = wakeups(vm)
+    time.sleep(2)
+    assert all(now >= then + 3 for then, now in zip(before, wakeups(vm), strict=True))
+
+
+def stolen_ticks(vm):
+    return int(vm.agent.run("head -1 /proc/stat").split()[8])
+
+
+def page_faults(vm):
+    vcpus = vm.qmp("query-stats", {"target": "vcpu"})
+    return sum(
+        each["value"] for vcpu in vcpus for each in vcpu["stats"] if each["name"] == "pf_taken"
+    )
+
+
+@contextmanager
+def spinning(vm, pages=1):
+    """A vCPU counts in a vector register and in memory meanwhile, and compares the two."""
+    request = vm.agent.start("on-cpu", 1, "spin", pages)
+    vm.agent.call("spin-on")
+    yield
+    vm.agent.call("spin-stop")
+    assert vm.agent.result(request) == "agree"
+
+
+def test_qemu_uses_kvm_with_the_dirty_log_and_backend_that_were_asked_for(guest):
     assert guest.vm.qmp("query-kvm")["enabled"]
+    assert guest.vm.status().memory.backend == os.environ["SPECVM_RAM_BACKEND"]
     maps = Path(f"/proc/{guest.vm.process.pid}/maps").read_text()
     # A vCPU's file has its run structure at offset 0, and its dirty ring at page 64.
     offsets = [int(at, 16) for at in re.findall(r"rw-s (\w+) .*kvm-vcpu", maps)]
@@ -148,6 +184,38 @@ def test_clock_moves_on_and_timers_fire_after_a_failure(guest):
         vm.agent.call("on-cpu", cpu, "sleep", 50)
 
 
+def test_timers_registers_and_steal_time_are_right_after_rollbacks(guest):
+    vm = guest.vm
+    assert "tsc_deadline_timer" in vm.agent.run("cat /proc/cpuinfo")
+    wakeups(vm)
+    stolen, resets = stolen_ticks(vm), vm.status().resets
+    started = time.monotonic()
+    with spinning(vm):
+        for _ in range(10):
+            with vm.speculate() as attempt:
+                vm.agent.call("spin-on")
+                attempt.fail()
+    assert_every_cpu_wakes_by_itself(vm)
+    assert 0 <= stolen_ticks(vm) - stolen <= 2 * 100 * (time.monotonic() - started)
+    assert vm.status().resets == resets
+
+
+def test_hot_pages_fault_again_only_where_the_log_cannot_spare_them(guest):
+    vm, pages, rounds = guest.vm, 256, 12
+    # Inside a speculation only checkpoints read the log, however slow the host is.
+    with spinning(vm, pages), vm.speculate():
+        for round in range(-3, rounds):
+            if round == 0:
+                before = page_faults(vm)
+            with vm.speculate():
+                vm.agent.call("spin-on")
+        faults = page_faults(vm) - before
+    if default_accelerator() == "kvm" and vm.status().memory.backend == "portable":
+        assert faults < pages * rounds / 2
+    else:
+        assert faults >= pages * rounds
+
+
 def test_many_rollbacks_under_disk_load_leave_a_healthy_guest(guest):
     vm = guest.vm
     vm.agent.call("disk-load", "/dev/vda", 64)
@@ -169,6 +237,11 @@ def test_standby_takes_over_from_a_killed_primary(launch, guest, tmp_path):
     standby = launch(incoming(kvm_machine(tmp_path)), booted=False)
     standby.standby(uri)
     primary.replicate(uri, link_timeout=600)
+    wakeups(primary)
+    spin = primary.agent.start("on-cpu", 1, "spin")
+    with primary.speculate() as attempt:
+        dirty_on_both_cpus(primary, 100)
+        attempt.fail()
     memory = dirty_on_both_cpus(primary, 2 * MANY_PAGES)
     write_disk(primary, "replicated")
     counted = int(guest.service.outside.ask("add"))
@@ -183,7 +256,10 @@ def test_standby_takes_over_from_a_killed_primary(launch, guest, tmp_path):
     assert standby.agent.call("digest") == memory
     assert read_disk(standby) == "replicated"
     assert standby.connect(7000).ask("add") == str(counted + 1)
-    standby.agent.call("sleep", 100)
+    standby.agent.call("spin-on")
+    standby.agent.call("spin-stop")
+    assert standby.agent.result(spin) == "agree"
+    assert_every_cpu_wakes_by_itself(standby)
     assert 0 < float(standby.agent.call("clocks").split()[0]) - before < 300
     assert dirty_on_both_cpus(standby, MANY_PAGES) != memory
     assert_kernel_is_healthy(standby)

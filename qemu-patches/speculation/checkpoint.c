@@ -33,7 +33,7 @@ Checkpoint *checkpoint_take(uint64_t id, size_t *pages, Error **errp)
     if (!devices) {
         return NULL;
     }
-    copied = spec_ram_checkpoint(id, errp);
+    copied = spec_ram()->checkpoint(id, errp);
     if (copied < 0) {
         spec_devices_free(devices);
         return NULL;
@@ -66,7 +66,7 @@ bool checkpoint_restore(Checkpoint *checkpoint, SpeculationInput input,
 
     reset = spec_devices_prepare_load(checkpoint->devices);
     spec_disk_abort(checkpoint->id);
-    *pages = spec_ram_restore(checkpoint->id);
+    *pages = spec_ram()->restore(checkpoint->id);
     spec_devices_load(checkpoint->devices);
     spec_channels_roll_back(checkpoint->id, input);
 
@@ -89,7 +89,7 @@ void checkpoint_restart_devices(void)
 
 void checkpoint_release(Checkpoint *checkpoint)
 {
-    spec_ram_release(checkpoint->id);
+    spec_ram()->release(checkpoint->id);
     checkpoint_free(checkpoint);
 }
 

@@ -3,7 +3,7 @@
 #ifndef SPECULATION_CONFIG_H
 #define SPECULATION_CONFIG_H
 
-#include "qapi/qapi-builtin-types.h"
+#include "qapi/qapi-types-speculation-options.h"
 
 /* SpeculationProperties in the schema documents the members. */
 typedef struct SpecConfig {
@@ -17,6 +17,7 @@ typedef struct SpecConfig {
     uint16List *early_replica;
     uint64_t held_limit;
     uint64_t layer_limit; /* 0: the size of guest RAM */
+    SpeculationRamBackend ram_backend;
 } SpecConfig;
 
 /*

@@ -222,6 +222,7 @@ bool spec_devices_prepare_load(SpecDevices *saved)
     bool reset;
 
     quirks_before_rollback();
+    spec_x86_forget_transient_state();
 
     /* After an I/O error, devices have requests that a load would add to. */
     current = spec_devices_save(NULL);

@@ -4,8 +4,10 @@
 #include "cpu.h"
 #include "exec/exec-all.h"
 #include "exec/ram_addr.h"
+#include "system/kvm.h"
 #include "core/page-pool.h"
 #include "dirty-log.h"
+#include "hot-pages.h"
 
 #define WORDS_PER_DIRTY_BLOCK (DIRTY_MEMORY_BLOCK_SIZE / BITS_PER_LONG)
 
@@ -74,17 +76,13 @@ static size_t dirty_log_skip_clean(const unsigned long *log, size_t i,
     return i;
 }
 
-static void page_set_add_word(PageSet *set, size_t word, unsigned long bits)
-{
-    if (set->bits) {
-        set->count += ctpopl(bits & ~set->bits[word]);
-        set->bits[word] |= bits;
-    }
-}
-
 void spec_dirty_log_collect(RAMBlock *block, PageSet *one, PageSet *other)
 {
     size_t pages = block->used_length >> TARGET_PAGE_BITS;
+    size_t first_word = BIT_WORD(block->offset >> TARGET_PAGE_BITS);
+    /* The ring protects a page as its entry is read, and TCG's fault is cheap.
+     */
+    bool spare_hot = kvm_enabled() && !kvm_dirty_ring_enabled();
     size_t count;
     unsigned long *log;
     bool any = false;
@@ -102,6 +100,9 @@ void spec_dirty_log_collect(RAMBlock *block, PageSet *one, PageSet *other)
             }
             page_set_add_word(one, index + i, bits);
             page_set_add_word(other, index + i, bits);
+            if (spare_hot) {
+                spec_hot_pages_note(first_word + index + i, bits);
+            }
             any = true;
         }
     }

@@ -4,11 +4,21 @@
 #define SPECULATION_DIRTY_LOG_H
 
 #include "exec/cpu-common.h"
+#include "qemu/host-utils.h"
 
 typedef struct PageSet {
     unsigned long *bits; /* one for each page of a block; NULL if not in use */
     size_t count;
 } PageSet;
+
+static inline void page_set_add_word(PageSet *set, size_t word,
+                                     unsigned long bits)
+{
+    if (set->bits) {
+        set->count += ctpopl(bits & ~set->bits[word]);
+        set->bits[word] |= bits;
+    }
+}
 
 /* The log is on while any start has not had its stop. */
 bool spec_dirty_log_start(Error **errp);
@@ -22,7 +32,7 @@ void spec_dirty_log_sync(void);
 
 /*
  * Moves the block's part of the log into both sets.  The vCPUs must be paused:
- * TCG can lose a write that races with this.
+ * TCG can lose a write that races with this.  Within a round of hot-pages.h.
  */
 void spec_dirty_log_collect(RAMBlock *block, PageSet *one, PageSet *other);
 

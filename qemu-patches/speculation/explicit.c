@@ -8,11 +8,13 @@
  * the one outside.
  */
 #include "qemu/osdep.h"
+#include "hw/boards.h"
 #include "migration/misc.h"
 #include "qapi/error.h"
 #include "qapi/qapi-events-speculation.h"
 #include "qemu/timer.h"
 #include "system/runstate.h"
+#include "core/page-pool.h"
 #include "checkpoint.h"
 #include "config.h"
 #include "disk.h"
@@ -20,9 +22,10 @@
 #include "hooks.h"
 #include "output.h"
 #include "pause.h"
-#include "ram-upkeep.h"
+#include "ram.h"
 #include "replica/replica.h"
 #include "source.h"
+#include "wait.h"
 
 #define MAX_DEPTH 1024
 
@@ -92,13 +95,25 @@ static void explicit_remove(Speculation *speculation)
     g_free(speculation);
 }
 
+static void explicit_notify_ram(void)
+{
+    uint64_t limit = spec_config->layer_limit ?: current_machine->ram_size;
+
+    spec_wait_set(SPECULATION_WAIT_REASON_LAYER_LIMIT,
+                  depth &&
+                      spec_ram()->pinned_pages() * POOL_PAGE_SIZE >= limit);
+    if (spec_ram()->notify) {
+        spec_ram()->notify();
+    }
+}
+
 static void explicit_advance(void)
 {
     uint64_t committed = depth ? QTAILQ_FIRST(&stack)->id - 1 : last_id;
 
     spec_disk_commit(committed);
     spec_source_committed(MARK_EXPLICIT, committed);
-    spec_upkeep_notify();
+    explicit_notify_ram();
     spec_replica_notify();
 }
 
@@ -171,7 +186,7 @@ uint64_t spec_explicit_begin(int64_t deadline_ms, Error **errp)
         checkpoint = checkpoint_take(last_id + 1, &pages, errp);
     }
     if (!checkpoint) {
-        spec_upkeep_notify();
+        explicit_notify_ram();
         spec_pause_end();
         return 0;
     }
@@ -183,7 +198,7 @@ uint64_t spec_explicit_begin(int64_t deadline_ms, Error **errp)
     speculation->deadline_ms = speculation->began_ms + deadline_ms;
     QTAILQ_INSERT_TAIL(&stack, speculation, next);
     depth++;
-    spec_upkeep_notify();
+    explicit_notify_ram();
     timing_add(&pause_timing, spec_pause_end(), pages);
 
     timer_init_ms(&speculation->deadline, QEMU_CLOCK_REALTIME,
@@ -242,6 +257,7 @@ void spec_explicit_query(SpeculationInfo *info)
     info->pause = g_memdup2(&pause_timing, sizeof(pause_timing));
     info->rollback = g_memdup2(&rollback_timing, sizeof(rollback_timing));
     info->resets = resets;
+    info->stopped_ns = spec_pause_total_ns();
 }
 
 void spec_explicit_init(void)

@@ -32,6 +32,13 @@ bool speculation_replaces_vhost(const char *netdev, const char *vhostfd);
 /* QEMU exits.  The VM has stopped; disks and backends are still open. */
 void speculation_shutdown(void);
 
+/*
+ * KVM is about to write-protect the pages of a slot that are set in
+ * @to_protect.  Clears some.  @start is a ram_addr_t.  Needs no BQL.
+ */
+void speculation_spare_hot_pages(uint64_t start, uint64_t size,
+                                 unsigned long *to_protect);
+
 /* Whether the vCPUs must stay paused although the VM is running. */
 bool speculation_vcpus_wait(void);
 

@@ -19,6 +19,7 @@ system_ss.add(files(
   'gate-events.c',
   'gate-input.c',
   'gate-net.c',
+  'hot-pages.c',
   'mounts.c',
   'object.c',
   'output.c',
@@ -28,8 +29,9 @@ system_ss.add(files(
   'quirks.c',
   'ram-blocks.c',
   'ram-map.c',
+  'ram-module.c',
+  'ram-portable.c',
   'ram-upkeep.c',
-  'ram.c',
   'state-arrays.c',
   'wait.c',
 ))

@@ -10,6 +10,7 @@
 #include "hw/qdev-core.h"
 #include "qapi/error.h"
 #include "qapi/qapi-builtin-visit.h"
+#include "qapi/qapi-visit-speculation-options.h"
 #include "qemu/units.h"
 #include "qom/object_interfaces.h"
 #include "system/system.h"
@@ -21,7 +22,7 @@
 #include "hints.h"
 #include "hooks.h"
 #include "output.h"
-#include "ram-upkeep.h"
+#include "ram.h"
 #include "replica/replica.h"
 #include "viewer/viewer.h"
 #include "wait.h"
@@ -54,7 +55,7 @@ bool speculation_prepare_migration(Error **errp)
         !spec_disk_prepare_migration(errp)) {
         return false;
     }
-    spec_upkeep_share_now();
+    spec_ram()->settle();
     return true;
 }
 
@@ -118,7 +119,6 @@ static void spec_object_complete(UserCreatable *uc, Error **errp)
     spec_input_init();
     spec_indicators_init();
     spec_devices_init();
-    spec_upkeep_init();
     spec_explicit_init();
     spec_replica_init();
     /* Notifiers run newest first, and ours needs the journal. */
@@ -167,6 +167,7 @@ DEFINE_ACCESSORS(size)
 DEFINE_ACCESSORS(str)
 DEFINE_ACCESSORS(strList)
 DEFINE_ACCESSORS(uint16List)
+DEFINE_ACCESSORS(SpeculationRamBackend)
 
 #define ADD_PROPERTY(name, type, member, description)                      \
     do {                                                                   \
@@ -197,6 +198,8 @@ static void spec_object_class_init(ObjectClass *oc, void *data)
                  "Held output at which the VM waits");
     ADD_PROPERTY("layer-limit", size, layer_limit,
                  "RAM copied for nested speculations at which the VM waits");
+    ADD_PROPERTY("ram-backend", SpeculationRamBackend, ram_backend,
+                 "What keeps the old contents of RAM: portable or module");
     ADD_PROPERTY("x-eager-commit", bool, eager_commit,
                  "Sync the journal after every guest flush");
 }

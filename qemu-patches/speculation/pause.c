@@ -16,7 +16,7 @@
 #include "pause.h"
 
 static bool active;
-static int64_t began_ns;
+static int64_t began_ns, total_ns;
 static GSList *drained_nodes; /* each with a reference */
 
 bool speculation_is_paused(void)
@@ -119,6 +119,12 @@ int64_t spec_pause_end(void)
     spec_hints_publish();
     /* Before the wake-up, after which a vCPU may take this thread's core. */
     length_ns = get_clock() - began_ns;
+    total_ns += length_ns;
     resume_all_vcpus();
     return length_ns;
+}
+
+int64_t spec_pause_total_ns(void)
+{
+    return total_ns;
 }

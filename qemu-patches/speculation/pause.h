@@ -22,4 +22,7 @@ void spec_pause_undrain(void);
 /* Undrains if need be.  Returns the length of the pause in nanoseconds. */
 int64_t spec_pause_end(void);
 
+/* The length of all pauses so far. */
+int64_t spec_pause_total_ns(void);
+
 #endif

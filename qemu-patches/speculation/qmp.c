@@ -10,7 +10,6 @@
 #include "explicit.h"
 #include "output.h"
 #include "qmp.h"
-#include "ram-upkeep.h"
 #include "ram.h"
 #include "replica/replica.h"
 #include "wait.h"
@@ -47,7 +46,7 @@ static void qmp_begin_step(void *opaque)
 
     if (spec_qmp_check_object(request->errp) &&
         spec_explicit_can_begin(request->errp)) {
-        if (spec_upkeep_precopy(&request->precopy)) {
+        if (spec_ram()->prepare(&request->precopy)) {
             aio_bh_schedule_oneshot(iohandler_get_aio_context(), qmp_begin_step,
                                     request);
             return;
@@ -114,7 +113,9 @@ SpeculationInfo *qmp_query_speculation(Error **errp)
     spec_explicit_query(info);
     spec_output_query(info);
     info->waiting = spec_wait_reasons();
-    info->memory = spec_ram_query();
+    info->memory = g_new0(SpeculationMemoryInfo, 1);
+    info->memory->backend = spec_config->ram_backend;
+    spec_ram()->query(info->memory);
     info->journal = spec_disk_query();
     info->replication = spec_replica_query();
     return info;

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
-/* The VM's RAM blocks, and who wants to know of writes to them. */
+/* The VM's RAM blocks, and the backend that keeps them. */
 #include "qemu/osdep.h"
 #include "exec/memory.h"
 #include "exec/ramblock.h"
@@ -8,7 +8,30 @@
 #include "hooks.h"
 #include "ram-blocks.h"
 
+#define PRECOPY_ROUNDS 4
+
 struct SpecRamList spec_rams;
+
+static bool uses_module(void)
+{
+    return spec_config->ram_backend == SPECULATION_RAM_BACKEND_MODULE;
+}
+
+const SpecRamBackend *spec_ram(void)
+{
+    return uses_module() ? &spec_ram_module : &spec_ram_portable;
+}
+
+bool spec_precopy_next_round(SpecPrecopy *precopy, size_t dirty)
+{
+    if (dirty <= SPEC_PAUSE_PAGES || precopy->rounds == PRECOPY_ROUNDS ||
+        (precopy->rounds && dirty > precopy->last_dirty / 2)) {
+        return false;
+    }
+    precopy->rounds++;
+    precopy->last_dirty = dirty;
+    return true;
+}
 
 static SpecRam *ram_find(RAMBlock *block)
 {
@@ -37,13 +60,13 @@ bool speculation_ram_add(RAMBlock *block, Error **errp)
                    name);
         return false;
     }
-    if (spec_config->rollback &&
+    if ((spec_config->rollback || uses_module()) &&
         (block->fd >= 0 || block->flags & (RAM_PREALLOC | RAM_GUEST_MEMFD))) {
         error_setg(errp,
                    "speculation: RAM '%s' is backed by a file or huge pages, "
                    "and cannot be rolled back. Use memory-backend-ram, or "
-                   "rollback=off",
-                   name);
+                   "rollback=off%s",
+                   name, uses_module() ? " and ram-backend=portable" : "");
         return false;
     }
 
@@ -51,8 +74,7 @@ bool speculation_ram_add(RAMBlock *block, Error **errp)
     ram->block = block;
     ram->host = block->host;
     ram->pages = block->max_length / POOL_PAGE_SIZE;
-    if (spec_config->rollback &&
-        !ram_map_init(&ram->map, block->host, block->max_length, errp)) {
+    if (!spec_ram()->add(ram, errp)) {
         g_free(ram);
         return false;
     }
@@ -66,12 +88,7 @@ void speculation_ram_remove(RAMBlock *block)
 
     if (ram) {
         QLIST_REMOVE(ram, next);
-        if (ram->layers) {
-            spec_ram_free_layers(ram);
-        }
-        if (ram->map.live) {
-            ram_map_destroy(&ram->map);
-        }
+        spec_ram()->remove(ram);
         g_free(ram);
     }
 }
@@ -86,11 +103,9 @@ bool speculation_ram_discard(RAMBlock *block, uint64_t start, size_t length,
     }
     if (ram->unsent.bits) {
         *ret = 0; /* the standby would not hear of it */
-    } else if (ram->layers) {
-        *ret = spec_ram_discard_layered(ram, start / POOL_PAGE_SIZE,
-                                        length / POOL_PAGE_SIZE);
     } else if (ram->map.live) {
-        *ret = ram_map_zero(&ram->map, start, length);
+        *ret = spec_ram()->discard(ram, start / POOL_PAGE_SIZE,
+                                   length / POOL_PAGE_SIZE);
     } else {
         return false;
     }
@@ -105,14 +120,4 @@ bool spec_ram_is_in_use(const SpecRam *ram)
 void spec_ram_adopt(RAMBlock *block)
 {
     ram_find(block)->adopted = true;
-}
-
-void spec_rams_collect(void)
-{
-    SpecRam *ram;
-
-    spec_dirty_log_sync();
-    QLIST_FOREACH(ram, &spec_rams, next) {
-        spec_dirty_log_collect(ram->block, &ram->dirty, &ram->unsent);
-    }
 }

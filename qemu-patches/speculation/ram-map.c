@@ -11,7 +11,6 @@
 #include "qapi/error.h"
 #include "qemu/error-report.h"
 #include "qemu/madvise.h"
-#include "qemu/memfd.h"
 #include "qemu/thread.h"
 #include "ram-map.h"
 
@@ -106,13 +105,9 @@ static void map_unmap_later(void *start, size_t size)
                        QEMU_THREAD_DETACHED);
 }
 
-bool ram_map_init(RamMap *map, void *live, size_t size, Error **errp)
+bool ram_map_init(RamMap *map, int fd, void *live, size_t size, Error **errp)
 {
-    *map = (RamMap){ .live = live, .size = size };
-    map->fd = qemu_memfd_create("speculation-ram", size, false, 0, 0, errp);
-    if (map->fd < 0) {
-        return false;
-    }
+    *map = (RamMap){ .live = live, .size = size, .fd = fd };
     if (!map_at(map, live, MAP_SHARED)) {
         error_setg_errno(errp, errno, "speculation: cannot map guest RAM");
         close(map->fd);

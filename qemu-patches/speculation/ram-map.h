@@ -5,6 +5,7 @@
  * The block lives in a memfd, the base.  While the guest's mapping is shared,
  * its writes go to the base.  While it is private, the host kernel copies a
  * page at its first write, and the base keeps the old contents.
+ * A region of the host module takes the memfd's place, and stays shared.
  */
 #ifndef SPECULATION_RAM_MAP_H
 #define SPECULATION_RAM_MAP_H
@@ -16,8 +17,8 @@ typedef struct RamMap {
     int fd;
 } RamMap;
 
-/* Replaces the untouched memory at @live with a new memfd, mapped shared. */
-bool ram_map_init(RamMap *map, void *live, size_t size, Error **errp);
+/* Replaces the untouched memory at @live with @fd, which it takes over. */
+bool ram_map_init(RamMap *map, int fd, void *live, size_t size, Error **errp);
 
 /* Leaves the guest's mapping to its owner. */
 void ram_map_destroy(RamMap *map);

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /*
- * The work on RAM that is done outside checkpoints.
+ * The portable backend's work outside checkpoints.
  *
  * Left alone, every page that the guest writes would cost twice: once in the
  * base and once as a private copy.  So written pages are captured, folded into
@@ -12,12 +12,10 @@
 #include "qemu/timer.h"
 #include "qemu/units.h"
 #include "core/page-pool.h"
-#include "config.h"
 #include "explicit.h"
 #include "pause.h"
+#include "ram-portable.h"
 #include "ram-upkeep.h"
-#include "ram.h"
-#include "wait.h"
 
 #define SLICE_PAGES 1024
 /* A page is cold after one to two periods; they shorten under pressure. */
@@ -26,9 +24,6 @@
 /* Between pauses that drop cold pages. */
 #define DROP_INTERVAL_MS 4
 #define SHARE_AFTER_IDLE_MS 10000
-/* A pause may copy this many pages; more are copied ahead of it. */
-#define PAUSE_PAGES 4096
-#define PRECOPY_ROUNDS 4
 
 static QEMUTimer upkeep_timer;
 static int64_t last_open_ms;
@@ -100,7 +95,7 @@ static void upkeep_new_period(void)
     if (spec_explicit_is_open()) {
         return;
     }
-    if (upkeep_collect() <= PAUSE_PAGES &&
+    if (upkeep_collect() <= SPEC_PAUSE_PAGES &&
         now_ms() - last_open_ms >= SHARE_AFTER_IDLE_MS) {
         upkeep_share();
     }
@@ -130,10 +125,9 @@ static void upkeep_step(void *opaque)
 
 void spec_upkeep_notify(void)
 {
-    uint64_t limit = spec_config->layer_limit ?: current_machine->ram_size;
-
-    spec_wait_set(SPECULATION_WAIT_REASON_LAYER_LIMIT,
-                  spec_ram_pinned_pages() * POOL_PAGE_SIZE >= limit);
+    if (!upkeep_timer.cb) {
+        timer_init_ms(&upkeep_timer, QEMU_CLOCK_REALTIME, upkeep_step, NULL);
+    }
     last_open_ms = now_ms();
     if (!timer_pending(&upkeep_timer)) {
         period_began_ms = now_ms();
@@ -144,19 +138,14 @@ void spec_upkeep_notify(void)
 
 bool spec_upkeep_precopy(SpecPrecopy *precopy)
 {
-    size_t dirty;
-
     if (precopy->rounds && spec_ram_capture(SLICE_PAGES)) {
         spec_ram_fold(SLICE_PAGES);
         return true;
     }
-    dirty = spec_ram_count_dirty();
-    if (dirty <= PAUSE_PAGES || precopy->rounds == PRECOPY_ROUNDS ||
-        (precopy->rounds && dirty > precopy->last_dirty / 2)) {
+    if (!spec_precopy_next_round(precopy, spec_ram_count_dirty())) {
         return false;
     }
-    precopy->rounds++;
-    precopy->last_dirty = upkeep_collect();
+    upkeep_collect();
     return true;
 }
 
@@ -169,9 +158,4 @@ void spec_upkeep_share_now(void)
         }
         upkeep_share();
     }
-}
-
-void spec_upkeep_init(void)
-{
-    timer_init_ms(&upkeep_timer, QEMU_CLOCK_REALTIME, upkeep_step, NULL);
 }

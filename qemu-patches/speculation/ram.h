@@ -1,64 +1,92 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /*
- * The RAM half of checkpoints, for all RAM blocks.  Main loop only.
- *
- * While RAM is copy-on-write, each page of the guest's mapping either equals
- * its newest captured contents, or is dirty: in the dirty log, or collected
- * from it and not yet captured.
+ * The RAM half of checkpoints and epochs, behind one of two backends.
+ * Counts are in pages.  Main loop only, unless noted.
  */
 #ifndef SPECULATION_RAM_H
 #define SPECULATION_RAM_H
 
 #include "qapi/qapi-types-speculation.h"
 
-/* Counts are in pages. */
+/* A pause may deal with this many pages; more are done ahead of it. */
+#define SPEC_PAUSE_PAGES 4096
 
-bool spec_ram_is_copy_on_write(void);
+typedef struct SpecRam SpecRam;
 
-/* These need a drained pause. */
+/* Progress of the work ahead of one checkpoint.  It starts as all zero. */
+typedef struct SpecPrecopy {
+    int rounds;
+    size_t last_dirty;
+    size_t cursor;
+} SpecPrecopy;
 
-/* Returns how many pages it copied, or -1 and then changes nothing. */
-ssize_t spec_ram_checkpoint(uint64_t id, Error **errp);
+typedef struct SpecRamBackend {
+    /* Takes over the untouched memory of a new block. */
+    bool (*add)(SpecRam *ram, Error **errp);
+    void (*remove)(SpecRam *ram);
 
-/* Goes back to checkpoint @id, and releases it and all later ones. */
-size_t spec_ram_restore(uint64_t id);
+    /* Zeroes and frees pages, unless a checkpoint needs them.  0 or -errno. */
+    int (*discard)(SpecRam *ram, size_t page, size_t count);
 
-/* Frees up to @limit private pages that have not been written for a while. */
-size_t spec_ram_drop_cold(size_t limit);
+    /*
+     * Does a slice of what keeps the next checkpoint's pause short, while the
+     * guest runs.  Returns false when the checkpoint should be taken.
+     */
+    bool (*prepare)(SpecPrecopy *precopy);
 
-/* Ends copy-on-write and the dirty log.  There must be no checkpoint. */
-void spec_ram_share(void);
+    /*
+     * In a drained pause.  Returns how many pages it had to deal with, or -1
+     * and then changes nothing.
+     */
+    ssize_t (*checkpoint)(uint64_t id, Error **errp);
 
-/* This needs paused vCPUs. */
+    /* In a drained pause.  Releases checkpoint @id and all later ones. */
+    size_t (*restore)(uint64_t id);
 
-/* Empties the dirty log.  Returns how many pages await capture. */
-size_t spec_ram_collect(void);
+    void (*release)(uint64_t id);
 
-/* These work while the guest runs. */
+    /* Optional.  The set of checkpoints may have changed. */
+    void (*notify)(void);
 
-void spec_ram_release(uint64_t id);
+    /* The copies that only nested checkpoints make necessary. */
+    size_t (*pinned_pages)(void);
 
-/* About how many pages a checkpoint would copy now. */
-size_t spec_ram_count_dirty(void);
+    /* A migration or first sync will read all RAM.  There is no checkpoint. */
+    void (*settle)(void);
 
-/* Each does up to @limit pages, and returns how many it did. */
-size_t spec_ram_capture(size_t limit);
-size_t spec_ram_fold(size_t limit);
+    /* Between these two, writes make pages unsent.  Both are optional. */
+    bool (*watch)(Error **errp);
+    void (*unwatch)(void);
 
-/* Gets some buffers ready for later checkpoints; false once it has enough. */
-bool spec_ram_prepare_buffers(void);
+    /* With the vCPUs paused: adds what has been written to the unsent pages. */
+    void (*collect)(void);
 
-/* Whether spec_ram_drop_cold() could find anything. */
-bool spec_ram_may_have_cold(void);
+    /* About how many pages that would add. */
+    size_t (*count_uncollected)(void);
 
-/* Pages that are not written between two calls of this become cold. */
-void spec_ram_age(void);
+    /*
+     * A page at checkpoint @id, which is the oldest or a view.  The result may
+     * or may not be @buffer.  @changed tells whether it was written since.
+     */
+    const void *(*read)(SpecRam *ram, uint64_t id, size_t page, void *buffer,
+                        bool *changed);
 
-size_t spec_ram_private_pages(void);
+    /*
+     * Optional.  In a drained pause with no speculation open: makes a view of
+     * the blocks in use, or returns 0.  Any thread can read and drop it.
+     */
+    uint64_t (*hold_view)(void);
+    void (*drop_view)(SpecRam *ram, uint64_t view);
 
-/* Copies in layers that nested checkpoints keep from being folded. */
-size_t spec_ram_pinned_pages(void);
+    void (*query)(SpeculationMemoryInfo *info);
+} SpecRamBackend;
 
-SpeculationMemoryInfo *spec_ram_query(void);
+extern const SpecRamBackend spec_ram_portable;
+extern const SpecRamBackend spec_ram_module;
+
+const SpecRamBackend *spec_ram(void);
+
+/* For backends: begins another round if it is worth it for @dirty pages. */
+bool spec_precopy_next_round(SpecPrecopy *precopy, size_t dirty);
 
 #endif

@@ -1,47 +1,139 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
-/* What a rollback or takeover needs of x86 vCPUs under KVM. */
+/* What a rollback or takeover needs of x86 vCPUs, mostly under KVM. */
 #include "qemu/osdep.h"
 #include "cpu.h"
+#include "hw/intc/ioapic.h"
 #include "qemu/error-report.h"
 #include "qemu/timer.h"
+#include "system/cpus.h"
 #include "system/kvm.h"
 #include "x86.h"
 
-#ifdef CONFIG_KVM
-
-/*
- * The guest's page tables have gone back, but KVM keeps its TLB if the
- * control registers look the same.  So change one: the loaded state
- * overwrites it.
- */
-static void x86_flush_tlb(CPUState *cpu, run_on_cpu_data data)
+void spec_x86_forget_transient_state(void)
 {
-    struct kvm_sregs sregs;
-    int ret = kvm_vcpu_ioctl(cpu, KVM_GET_SREGS, &sregs);
+    CPUState *cpu;
 
-    if (!ret) {
-        sregs.cr0 ^= CR0_AM_MASK;
-        ret = kvm_vcpu_ioctl(cpu, KVM_SET_SREGS, &sregs);
+    cpu_synchronize_all_states();
+    CPU_FOREACH(cpu) {
+        CPUX86State *env = cpu_env(cpu);
+
+        env->tsc_deadline = 0;
+        env->fpop = env->fpip = env->fpdp = 0;
+        env->pkru = 0;
+        memset(env->opmask_regs, 0, sizeof(env->opmask_regs));
+        memset(env->xmm_regs, 0, sizeof(env->xmm_regs));
     }
-    if (ret) {
-        error_report("speculation: cannot flush a vCPU's TLB: %s",
-                     strerror(-ret));
+}
+
+#ifdef CONFIG_KVM
+#include "standard-headers/asm-x86/kvm_para.h"
+
+/* The guest must not run on with something of its discarded future. */
+static void x86_require(int ret, const char *action)
+{
+    if (ret < 0) {
+        error_report("speculation: cannot %s: %s", action, strerror(-ret));
         abort();
     }
 }
 
+/*
+ * The guest's page tables have gone back, but KVM keeps its TLB if the
+ * control registers look the same.  So change one.
+ */
+static void x86_flush_tlb(CPUState *cpu)
+{
+    struct kvm_sregs sregs;
+
+    x86_require(kvm_vcpu_ioctl(cpu, KVM_GET_SREGS, &sregs), "read a vCPU");
+    sregs.cr0 ^= CR0_AM_MASK;
+    x86_require(kvm_vcpu_ioctl(cpu, KVM_SET_SREGS, &sregs), "flush a TLB");
+}
+
+/*
+ * A task may be waiting for a page whose arrival was announced after the
+ * checkpoint.  Enabling asynchronous faults wakes all such tasks, but only if
+ * KVM has no other announcement queued.  Disabling them empties that queue.
+ */
+static void x86_cancel_async_faults(CPUState *cpu)
+{
+    g_autofree struct kvm_msrs *msrs =
+        g_malloc0(sizeof(*msrs) + sizeof(*msrs->entries));
+
+    if (cpu_env(cpu)->features[FEAT_KVM] & CPUID_KVM_ASYNCPF) {
+        msrs->nmsrs = 1;
+        msrs->entries[0].index = MSR_KVM_ASYNC_PF_EN;
+        x86_require(kvm_vcpu_ioctl(cpu, KVM_SET_MSRS, msrs),
+                    "cancel asynchronous page faults");
+    }
+}
+
+/* The loaded state overwrites what these two change. */
+static void x86_forget_future(CPUState *cpu, run_on_cpu_data data)
+{
+    x86_flush_tlb(cpu);
+    x86_cancel_async_faults(cpu);
+}
+
+static bool parameter_is_off(const char *path)
+{
+    g_autofree char *value = NULL;
+
+    return g_file_get_contents(path, &value, NULL, NULL) &&
+           (*value == 'N' || *value == '0');
+}
+
+static bool x86_host_shadows_all(void)
+{
+    static int shadows = -1;
+
+    if (shadows < 0) {
+        shadows = parameter_is_off("/sys/module/kvm_intel/parameters/ept") ||
+                  parameter_is_off("/sys/module/kvm_amd/parameters/npt");
+    }
+    return shadows;
+}
+
+/*
+ * KVM shadows the page tables of a guest's own VMs, and without EPT or NPT all
+ * of them.  It has not seen those go back, but drops every shadow when a slot
+ * is deleted.  No RAM is ever at the I/O APIC's address.
+ */
+static void x86_drop_shadow_tables(void)
+{
+    static uint8_t page[TARGET_PAGE_SIZE] QEMU_ALIGNED(TARGET_PAGE_SIZE);
+    struct kvm_userspace_memory_region slot = {
+        .slot = kvm_get_max_memslots() - 1,
+        .guest_phys_addr = IO_APIC_DEFAULT_ADDRESS,
+        .memory_size = sizeof(page),
+        .userspace_addr = (uintptr_t)page,
+    };
+
+    x86_require(kvm_vm_ioctl(kvm_state, KVM_SET_USER_MEMORY_REGION, &slot),
+                "add a memory slot");
+    slot.memory_size = 0;
+    x86_require(kvm_vm_ioctl(kvm_state, KVM_SET_USER_MEMORY_REGION, &slot),
+                "drop shadow page tables");
+}
+
 void spec_x86_loaded(int64_t elapsed_ns)
 {
+    bool shadowed;
     CPUState *cpu;
 
     if (!kvm_enabled()) {
         return;
     }
+    shadowed = x86_host_shadows_all();
     CPU_FOREACH(cpu) {
         CPUX86State *env = cpu_env(cpu);
 
+        shadowed |= env->cr[4] & CR4_VMXE_MASK || env->efer & MSR_EFER_SVME;
         env->tsc += muldiv64(elapsed_ns, env->tsc_khz, SCALE_MS);
-        async_run_on_cpu(cpu, x86_flush_tlb, RUN_ON_CPU_NULL);
+        async_run_on_cpu(cpu, x86_forget_future, RUN_ON_CPU_NULL);
+    }
+    if (shadowed) {
+        x86_drop_shadow_tables();
     }
 }
 

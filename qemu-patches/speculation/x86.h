@@ -1,8 +1,13 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
-/* What a rollback or takeover needs of x86 vCPUs under KVM.  No effect under
- * TCG. */
+/* What a rollback or takeover needs of x86 vCPUs, mostly under KVM. */
 #ifndef SPECULATION_X86_H
 #define SPECULATION_X86_H
+
+/*
+ * A load follows.  Clears the registers that come and go as the guest runs and
+ * are saved only while nonzero, since they would call for a machine reset.
+ */
+void spec_x86_forget_transient_state(void);
 
 /*
  * The vCPUs' state has been loaded but not yet handed to KVM, and the guest

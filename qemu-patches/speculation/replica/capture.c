@@ -5,31 +5,30 @@
 #include "speculation/output.h"
 #include "capture.h"
 #include "machine-state.h"
-#include "ram-stream.h"
 #include "replica.h"
 
-static Epoch *capture_new(GArray *pages)
+static Epoch *capture_new(StreamPages *pages)
 {
     Epoch *epoch = g_new0(Epoch, 1);
 
     epoch->pages = pages;
     epoch->writes = spec_disk_stream_take();
-    epoch->ram_bytes = (uint64_t)pages->len * POOL_PAGE_SIZE;
+    epoch->ram_bytes = ram_stream_count(pages) * POOL_PAGE_SIZE;
     epoch->bytes = epoch->ram_bytes + disk_writes_data_bytes(epoch->writes);
     return epoch;
 }
 
-static void capture_hash_ram(Epoch *epoch, bool oldest)
+static void capture_hash_ram(Epoch *epoch, uint64_t id)
 {
     g_autoptr(GPtrArray) rams = ram_stream_list();
 
     epoch->end.flags |= EPOCH_RAM_HASH;
-    epoch->end.ram_hash = ram_stream_hash(rams, oldest);
+    epoch->end.ram_hash = ram_stream_hash(rams, id);
 }
 
 Epoch *capture_part(size_t max_pages)
 {
-    return capture_new(ram_stream_take(max_pages));
+    return capture_new(ram_stream_take_part(max_pages));
 }
 
 Epoch *capture_present(bool with_hashes, Error **errp)
@@ -41,15 +40,14 @@ Epoch *capture_present(bool with_hashes, Error **errp)
     if (!devices) {
         return NULL;
     }
-    spec_rams_collect();
-    epoch = capture_new(ram_stream_take(SIZE_MAX));
+    epoch = capture_new(ram_stream_take_present());
     epoch->end.flags = EPOCH_WHOLE;
     epoch->mark = spec_replica_close_mark();
     epoch->state = machine_state_encode(devices, spec_events_guest_end());
     spec_devices_free(devices);
 
     if (with_hashes) {
-        capture_hash_ram(epoch, false);
+        capture_hash_ram(epoch, 0);
         epoch->end.flags |= EPOCH_DISK_HASH;
         if (!spec_disk_stream_hash(&epoch->end.disk_hash, errp)) {
             g_clear_pointer(&epoch, capture_free);
@@ -60,14 +58,14 @@ Epoch *capture_present(bool with_hashes, Error **errp)
 
 Epoch *capture_checkpoint(const Checkpoint *oldest, bool with_hashes)
 {
-    Epoch *epoch = capture_new(ram_stream_take_oldest());
+    Epoch *epoch = capture_new(ram_stream_take_oldest(oldest->id));
 
     epoch->end.flags = EPOCH_WHOLE;
     epoch->mark = oldest->replica_mark;
     /* No speculation begins once the guest has ended. */
     epoch->state = machine_state_encode(oldest->devices, SHUTDOWN_CAUSE_NONE);
     if (with_hashes) {
-        capture_hash_ram(epoch, true);
+        capture_hash_ram(epoch, oldest->id);
     }
     return epoch;
 }
@@ -82,16 +80,11 @@ void capture_free(Epoch *epoch)
     g_free(epoch);
 }
 
-void capture_encode(const Epoch *epoch, EpochEncoder *encoder,
-                    uint16_t state_block)
+void capture_encode(Epoch *epoch, EpochEncoder *encoder, uint16_t state_block)
 {
     bool whole = epoch->end.flags & EPOCH_WHOLE;
 
-    for (guint i = 0; i < epoch->pages->len; i++) {
-        StreamPage *page = &g_array_index(epoch->pages, StreamPage, i);
-
-        epoch_put_page(encoder, page->block, page->page, page->contents, whole);
-    }
+    ram_stream_encode(epoch->pages, encoder, whole);
     for (guint i = 0; i < epoch->writes->len; i++) {
         epoch_put_write(encoder, epoch->writes->pdata[i]);
     }

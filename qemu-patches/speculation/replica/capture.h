@@ -4,12 +4,12 @@
 #define SPECULATION_REPLICA_CAPTURE_H
 
 #include "speculation/checkpoint.h"
-#include "speculation/core/epoch.h"
+#include "ram-stream.h"
 
 typedef struct Epoch {
-    EpochEnd end;      /* the caller sets the number */
-    uint64_t mark;     /* of a whole epoch: the output that it covers */
-    GArray *pages;     /* of StreamPage */
+    EpochEnd end;  /* the caller sets the number */
+    uint64_t mark; /* of a whole epoch: the output that it covers */
+    StreamPages *pages;
     GPtrArray *writes; /* of DiskWrite */
     GByteArray *state; /* NULL unless whole */
     uint64_t ram_bytes;
@@ -30,7 +30,6 @@ Epoch *capture_checkpoint(const Checkpoint *oldest, bool with_hashes);
 void capture_free(Epoch *epoch);
 
 /* All but the end record.  The state goes to the block after the RAM blocks. */
-void capture_encode(const Epoch *epoch, EpochEncoder *encoder,
-                    uint16_t state_block);
+void capture_encode(Epoch *epoch, EpochEncoder *encoder, uint16_t state_block);
 
 #endif

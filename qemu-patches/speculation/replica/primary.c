@@ -24,7 +24,7 @@
 #include "speculation/hooks.h"
 #include "speculation/output.h"
 #include "speculation/pause.h"
-#include "speculation/ram-upkeep.h"
+#include "speculation/ram.h"
 #include "speculation/source.h"
 #include "speculation/wait.h"
 #include "capture.h"
@@ -474,7 +474,7 @@ static void primary_sync_part(void)
         primary_cut();
     } else {
         spec_pause_begin();
-        spec_rams_collect();
+        spec_ram()->collect();
         spec_pause_end();
         primary.sync_passes++;
     }
@@ -495,7 +495,7 @@ static bool primary_start_streams(Error **errp)
 {
     bool started;
 
-    spec_upkeep_share_now();
+    spec_ram()->settle();
     spec_pause_begin();
     spec_pause_drain();
     started = spec_disk_stream_start(errp);

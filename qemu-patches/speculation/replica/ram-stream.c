@@ -10,6 +10,17 @@
 /* Spare buffers worth keeping for the next epoch: 32 MiB. */
 #define POOL_SPARE_PAGES 8192
 
+typedef struct StreamPage {
+    uint16_t block;
+    uint64_t page;
+    void *copy; /* NULL with a view */
+} StreamPage;
+
+struct StreamPages {
+    GArray *list;  /* of StreamPage */
+    uint64_t view; /* 0 if there is none, or no longer */
+};
+
 static GPtrArray *streamed; /* of SpecRam */
 static PagePool pool;
 /* Until all have been taken once, an unsent page is zero on the standby. */
@@ -35,7 +46,7 @@ GPtrArray *ram_stream_list(void)
     return rams;
 }
 
-/* To read a hole of a memfd would fill it. */
+/* To read a hole would fill it. */
 static void ram_skip_holes(SpecRam *ram)
 {
     off_t hole = 0, data;
@@ -55,10 +66,10 @@ static void ram_skip_holes(SpecRam *ram)
 
 bool ram_stream_start(Error **errp)
 {
-    if (!spec_dirty_log_start(errp)) {
+    if (spec_ram()->watch && !spec_ram()->watch(errp)) {
         return false;
     }
-    spec_rams_collect();
+    spec_ram()->collect();
     streamed = ram_stream_list();
     first_pass = true;
     for (guint i = 0; i < streamed->len; i++) {
@@ -93,7 +104,9 @@ void ram_stream_stop(void)
     }
     g_clear_pointer(&streamed, g_ptr_array_unref);
     page_pool_trim(&pool, 0);
-    spec_dirty_log_stop();
+    if (spec_ram()->unwatch) {
+        spec_ram()->unwatch();
+    }
 }
 
 size_t ram_stream_unsent(void)
@@ -108,22 +121,27 @@ size_t ram_stream_unsent(void)
 
 size_t ram_stream_backlog(void)
 {
-    size_t pages = ram_stream_unsent();
+    return ram_stream_unsent() + spec_ram()->count_uncollected();
+}
 
-    spec_dirty_log_sync();
-    for (guint i = 0; i < streamed->len; i++) {
-        pages += spec_dirty_log_count(((SpecRam *)streamed->pdata[i])->block);
-    }
+static StreamPages *pages_new(size_t expected, uint64_t view)
+{
+    StreamPages *pages = g_new(StreamPages, 1);
+
+    pages->list = g_array_sized_new(false, false, sizeof(StreamPage), expected);
+    pages->view = view;
     return pages;
 }
 
-static void ram_copy_page(GArray *pages, guint block, size_t page,
-                          const void *contents)
+static void pages_add(StreamPages *pages, guint block, size_t page,
+                      const void *contents)
 {
-    StreamPage copy = { block, page, page_pool_get(&pool) };
+    StreamPage entry = { block, page };
 
-    memcpy(copy.contents, contents, POOL_PAGE_SIZE);
-    g_array_append_val(pages, copy);
+    if (!pages->view) {
+        entry.copy = memcpy(page_pool_get(&pool), contents, POOL_PAGE_SIZE);
+    }
+    g_array_append_val(pages->list, entry);
 }
 
 static void ram_mark_sent(SpecRam *ram, size_t page)
@@ -132,10 +150,9 @@ static void ram_mark_sent(SpecRam *ram, size_t page)
     ram->unsent.count--;
 }
 
-GArray *ram_stream_take(size_t limit)
+static StreamPages *ram_stream_take(size_t limit, uint64_t view)
 {
-    GArray *pages = g_array_sized_new(false, false, sizeof(StreamPage),
-                                      MIN(limit, ram_stream_unsent()));
+    StreamPages *pages = pages_new(MIN(limit, ram_stream_unsent()), view);
 
     for (guint i = 0; i < streamed->len; i++) {
         SpecRam *ram = streamed->pdata[i];
@@ -147,7 +164,7 @@ GArray *ram_stream_take(size_t limit)
             contents = spec_ram_live_page(ram, page);
             ram_mark_sent(ram, page);
             if (!first_pass || !buffer_is_zero(contents, POOL_PAGE_SIZE)) {
-                ram_copy_page(pages, i, page, contents);
+                pages_add(pages, i, page, contents);
             }
         }
     }
@@ -155,9 +172,25 @@ GArray *ram_stream_take(size_t limit)
     return pages;
 }
 
-GArray *ram_stream_take_oldest(void)
+StreamPages *ram_stream_take_part(size_t limit)
 {
-    GArray *pages = g_array_new(false, false, sizeof(StreamPage));
+    return ram_stream_take(limit, 0);
+}
+
+StreamPages *ram_stream_take_present(void)
+{
+    const SpecRamBackend *backend = spec_ram();
+
+    backend->collect();
+    return ram_stream_take(SIZE_MAX,
+                           backend->hold_view ? backend->hold_view() : 0);
+}
+
+StreamPages *ram_stream_take_oldest(uint64_t id)
+{
+    StreamPages *pages = pages_new(ram_stream_unsent(), 0);
+    uint8_t buffer[POOL_PAGE_SIZE];
+    bool changed;
 
     for (guint i = 0; i < streamed->len; i++) {
         SpecRam *ram = streamed->pdata[i];
@@ -165,11 +198,10 @@ GArray *ram_stream_take_oldest(void)
         for (size_t page = find_first_bit(ram->unsent.bits, ram->pages);
              page < ram->pages;
              page = find_next_bit(ram->unsent.bits, ram->pages, page + 1)) {
-            ram_copy_page(pages, i, page,
-                          layers_read_oldest(ram->layers, page));
+            pages_add(pages, i, page,
+                      spec_ram()->read(ram, id, page, buffer, &changed));
             /* If it has been written since, it is due once more. */
-            if (!test_bit(page, ram->dirty.bits) &&
-                !layers_page_is_pinned(ram->layers, page)) {
+            if (!changed) {
                 ram_mark_sent(ram, page);
             }
         }
@@ -177,26 +209,65 @@ GArray *ram_stream_take_oldest(void)
     return pages;
 }
 
-void ram_stream_give_back(GArray *pages)
+size_t ram_stream_count(const StreamPages *pages)
 {
-    for (guint i = pages->len; i > 0; i--) {
-        page_pool_put(&pool, g_array_index(pages, StreamPage, i - 1).contents);
+    return pages->list->len;
+}
+
+static void pages_release_view(StreamPages *pages)
+{
+    for (guint i = 0; pages->view && i < streamed->len; i++) {
+        spec_ram()->drop_view(streamed->pdata[i], pages->view);
     }
-    g_array_free(pages, true);
+    pages->view = 0;
+}
+
+void ram_stream_encode(StreamPages *pages, EpochEncoder *encoder, bool whole)
+{
+    uint8_t buffer[POOL_PAGE_SIZE] QEMU_ALIGNED(64);
+    bool changed;
+
+    for (guint i = 0; i < pages->list->len; i++) {
+        StreamPage *entry = &g_array_index(pages->list, StreamPage, i);
+        const void *contents =
+            entry->copy
+                ?: spec_ram()->read(streamed->pdata[entry->block], pages->view,
+                                    entry->page, buffer, &changed);
+
+        epoch_put_page(encoder, entry->block, entry->page, contents, whole);
+    }
+    /* Not at the acknowledgement: until now, each first write costs a copy. */
+    pages_release_view(pages);
+}
+
+void ram_stream_give_back(StreamPages *pages)
+{
+    for (guint i = pages->list->len; i > 0; i--) {
+        void *copy = g_array_index(pages->list, StreamPage, i - 1).copy;
+
+        if (copy) {
+            page_pool_put(&pool, copy);
+        }
+    }
+    pages_release_view(pages);
+    g_array_free(pages->list, true);
+    g_free(pages);
     page_pool_trim(&pool, POOL_SPARE_PAGES);
 }
 
-uint64_t ram_stream_hash(const GPtrArray *rams, bool oldest)
+uint64_t ram_stream_hash(const GPtrArray *rams, uint64_t id)
 {
+    uint8_t buffer[POOL_PAGE_SIZE];
     uint64_t hash = 0;
+    bool changed;
 
     for (guint i = 0; i < rams->len; i++) {
         SpecRam *ram = rams->pdata[i];
 
         for (size_t page = 0; page < ram->pages; page++) {
-            const void *contents = oldest
-                                       ? layers_read_oldest(ram->layers, page)
-                                       : spec_ram_live_page(ram, page);
+            const void *contents =
+                id ? spec_ram()->read(ram, id, page, buffer, &changed)
+                   : spec_ram_live_page(ram, page);
 
             hash = hash * 31 + XXH3_64bits(contents, POOL_PAGE_SIZE);
         }

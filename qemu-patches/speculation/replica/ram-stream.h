@@ -3,19 +3,17 @@
 #ifndef SPECULATION_REPLICA_RAM_STREAM_H
 #define SPECULATION_REPLICA_RAM_STREAM_H
 
+#include "speculation/core/epoch.h"
 #include "speculation/ram-blocks.h"
 
 /* The guest's blocks, as SpecRam.  A block's index is its number on the wire.
  */
 GPtrArray *ram_stream_list(void);
 
-typedef struct StreamPage {
-    uint16_t block;
-    uint64_t page;
-    void *contents;
-} StreamPage;
+/* Pages on their way to the standby: copies, or places in a view. */
+typedef struct StreamPages StreamPages;
 
-/* In a drained pause, without copy-on-write.  Makes all RAM unsent. */
+/* In a drained pause, after the backend's settle.  Makes all RAM unsent. */
 bool ram_stream_start(Error **errp);
 
 /* Follows the start, once the guest runs again: it takes a while. */
@@ -24,23 +22,29 @@ void ram_stream_skip_holes(void);
 /* All that was taken has been given back. */
 void ram_stream_stop(void);
 
-/* Unsent as of the last spec_rams_collect(). */
+/* Unsent as of the backend's last collect. */
 size_t ram_stream_unsent(void);
 
-/* Unsent, or in the dirty log. */
+/* Unsent, or written since. */
 size_t ram_stream_backlog(void);
 
-/*
- * Each returns copies of unsent pages, as an array of StreamPage.  The first
- * copies up to @limit from the guest's mapping; the second all, as they were at
- * the oldest checkpoint.
- */
-GArray *ram_stream_take(size_t limit);
-GArray *ram_stream_take_oldest(void);
+/* Copies up to @limit unsent pages while the guest runs. */
+StreamPages *ram_stream_take_part(size_t limit);
 
-void ram_stream_give_back(GArray *pages);
+/* All that the standby lacks, as it is now.  In a drained pause. */
+StreamPages *ram_stream_take_present(void);
 
-/* Of the guest's mapping, or of the oldest checkpoint.  Needs no lock. */
-uint64_t ram_stream_hash(const GPtrArray *rams, bool oldest);
+/* All that it lacks, as it was at the oldest checkpoint, @id. */
+StreamPages *ram_stream_take_oldest(uint64_t id);
+
+size_t ram_stream_count(const StreamPages *pages);
+
+/* Once, in any thread. */
+void ram_stream_encode(StreamPages *pages, EpochEncoder *encoder, bool whole);
+
+void ram_stream_give_back(StreamPages *pages);
+
+/* At the oldest checkpoint, @id.  With 0, of the guest's mapping, unlocked. */
+uint64_t ram_stream_hash(const GPtrArray *rams, uint64_t id);
 
 #endif

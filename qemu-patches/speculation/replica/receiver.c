@@ -84,7 +84,7 @@ static bool receiver_verify(Error **errp)
     if (!now.synced || !(end->flags & EPOCH_RAM_HASH)) {
         return true;
     }
-    if (ram_stream_hash(receiver.rams, false) != end->ram_hash) {
+    if (ram_stream_hash(receiver.rams, 0) != end->ram_hash) {
         differing = "RAM";
     } else if (end->flags & EPOCH_DISK_HASH &&
                !receiver_disks_match(end->disk_hash)) {

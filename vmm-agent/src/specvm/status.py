@@ -57,6 +57,7 @@ class Memory:
     copy_on_write: bool
     private_bytes: int
     layer_bytes: int
+    backend: str
 
 
 @dataclass(frozen=True)
@@ -161,6 +162,7 @@ class Status:
     pause: Timing
     rollback: Timing
     resets: int
+    stopped: float
     memory: Memory
     journal: Journal | None
     replication: Replication
@@ -186,7 +188,13 @@ def parse_status(info: Mapping[str, Any]) -> Status:
         pause=_parse_timing(info["pause"]),
         rollback=_parse_timing(info["rollback"]),
         resets=info["resets"],
-        memory=Memory(memory["copy-on-write"], memory["private-bytes"], memory["layer-bytes"]),
+        memory=Memory(
+            memory["copy-on-write"],
+            memory["private-bytes"],
+            memory["layer-bytes"],
+            memory.get("backend", "portable"),
+        ),
+        stopped=info.get("stopped-ns", 0) / 1e9,
         hints=_parse_hints(info["hints"]) if "hints" in info else None,
         mounts=Mounts(mounts["count"], mounts["agent"], mounts["syncs"]) if mounts else None,
         journal=_parse_journal(journal) if journal else None,

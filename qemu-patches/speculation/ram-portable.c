@@ -1,9 +1,16 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
-/* The RAM half of checkpoints. */
+/*
+ * The RAM backend that needs nothing of the host: QEMU's dirty log says which
+ * pages a checkpoint must copy, and a private mapping keeps the old contents.
+ */
 #include "qemu/osdep.h"
 #include "qemu/bitmap.h"
+#include "qemu/memfd.h"
+#include "config.h"
+#include "hot-pages.h"
 #include "ram-blocks.h"
-#include "ram.h"
+#include "ram-portable.h"
+#include "ram-upkeep.h"
 
 /* Spare buffers worth keeping for the next checkpoint: 16 MiB. */
 #define POOL_SPARE_PAGES 4096
@@ -71,7 +78,7 @@ static bool ram_start_layers(SpecRam *ram, Error **errp)
     return true;
 }
 
-void spec_ram_free_layers(SpecRam *ram)
+static void ram_free_layers(SpecRam *ram)
 {
     g_clear_pointer(&ram->layers, layers_free);
     g_clear_pointer(&ram->dirty.bits, g_free);
@@ -80,17 +87,39 @@ void spec_ram_free_layers(SpecRam *ram)
     g_free(ram->warm);
 }
 
-int spec_ram_discard_layered(SpecRam *ram, size_t page, size_t count)
+static bool ram_add(SpecRam *ram, Error **errp)
+{
+    size_t size = ram->pages * POOL_PAGE_SIZE;
+    int fd;
+
+    if (!spec_config->rollback) {
+        return true;
+    }
+    fd = qemu_memfd_create("speculation-ram", size, false, 0, 0, errp);
+    return fd >= 0 && ram_map_init(&ram->map, fd, ram->host, size, errp);
+}
+
+static void ram_remove(SpecRam *ram)
+{
+    if (ram->layers) {
+        ram_free_layers(ram);
+    }
+    if (ram->map.live) {
+        ram_map_destroy(&ram->map);
+    }
+}
+
+static int ram_discard(SpecRam *ram, size_t page, size_t count)
 {
     int ret;
 
     /* A checkpoint needs the pages, and a balloon works without freeing. */
-    if (layers_depth(ram->layers)) {
+    if (ram->layers && layers_depth(ram->layers)) {
         return 0;
     }
     ret =
         ram_map_zero(&ram->map, page * POOL_PAGE_SIZE, count * POOL_PAGE_SIZE);
-    if (!ret) {
+    if (!ret && ram->layers) {
         for (size_t i = page; i < page + count; i++) {
             layers_forget(ram->layers, i);
             ram->dirty.count -= test_and_clear_bit(i, ram->dirty.bits);
@@ -105,12 +134,37 @@ bool spec_ram_is_copy_on_write(void)
     return copy_on_write;
 }
 
+/* QEMU has one dirty log, so it is emptied for layers and standby at once. */
+static void ram_collect_all(void)
+{
+    SpecRam *ram;
+
+    spec_dirty_log_sync();
+    spec_hot_pages_begin_round();
+    QLIST_FOREACH(ram, &spec_rams, next) {
+        spec_dirty_log_collect(ram->block, &ram->dirty, &ram->unsent);
+    }
+    spec_hot_pages_end_round();
+}
+
+static size_t ram_count_uncollected(void)
+{
+    size_t pages = 0;
+    SpecRam *ram;
+
+    spec_dirty_log_sync();
+    QLIST_FOREACH(ram, &spec_rams, next) {
+        pages += ram->unsent.bits ? spec_dirty_log_count(ram->block) : 0;
+    }
+    return pages;
+}
+
 size_t spec_ram_collect(void)
 {
     size_t pages = 0;
     SpecRam *ram;
 
-    spec_rams_collect();
+    ram_collect_all();
     FOREACH_LAYERED_RAM(ram) {
         pages += ram->dirty.count;
     }
@@ -166,7 +220,7 @@ static bool ram_start_all_layers(Error **errp)
     return true;
 }
 
-ssize_t spec_ram_checkpoint(uint64_t id, Error **errp)
+static ssize_t ram_checkpoint(uint64_t id, Error **errp)
 {
     size_t captured;
     SpecRam *ram;
@@ -190,7 +244,7 @@ ssize_t spec_ram_checkpoint(uint64_t id, Error **errp)
     return captured;
 }
 
-void spec_ram_release(uint64_t id)
+static void ram_release(uint64_t id)
 {
     SpecRam *ram;
 
@@ -226,7 +280,7 @@ static size_t ram_restore_some(SpecRam *ram, size_t page, size_t end,
     return page + 1;
 }
 
-static size_t ram_restore(SpecRam *ram, uint64_t id)
+static size_t ram_restore_block(SpecRam *ram, uint64_t id)
 {
     size_t restored;
 
@@ -248,14 +302,14 @@ static size_t ram_restore(SpecRam *ram, uint64_t id)
     return restored;
 }
 
-size_t spec_ram_restore(uint64_t id)
+static size_t ram_restore(uint64_t id)
 {
     size_t restored = 0;
     SpecRam *ram;
 
     spec_ram_collect();
     FOREACH_LAYERED_RAM(ram) {
-        restored += ram_restore(ram, id);
+        restored += ram_restore_block(ram, id);
     }
     return restored;
 }
@@ -358,7 +412,7 @@ void spec_ram_share(void)
     } while (spec_ram_capture(POOL_SPARE_PAGES));
 
     FOREACH_LAYERED_RAM(ram) {
-        spec_ram_free_layers(ram);
+        ram_free_layers(ram);
         ram_map_make_shared(&ram->map);
     }
     page_pool_trim(&pool, 0);
@@ -377,7 +431,7 @@ size_t spec_ram_private_pages(void)
     return pages;
 }
 
-size_t spec_ram_pinned_pages(void)
+static size_t ram_pinned_pages(void)
 {
     size_t pages = 0;
     SpecRam *ram;
@@ -388,12 +442,36 @@ size_t spec_ram_pinned_pages(void)
     return pages;
 }
 
-SpeculationMemoryInfo *spec_ram_query(void)
+static const void *ram_read_oldest(SpecRam *ram, uint64_t id, size_t page,
+                                   void *buffer, bool *changed)
 {
-    SpeculationMemoryInfo *info = g_new(SpeculationMemoryInfo, 1);
+    *changed = test_bit(page, ram->dirty.bits) ||
+               layers_page_is_pinned(ram->layers, page);
+    return layers_read_oldest(ram->layers, page);
+}
 
+static void ram_query(SpeculationMemoryInfo *info)
+{
     info->copy_on_write = copy_on_write;
     info->private_bytes = spec_ram_private_pages() * POOL_PAGE_SIZE;
     info->layer_bytes = pool.pages_in_use * POOL_PAGE_SIZE;
-    return info;
 }
+
+const SpecRamBackend spec_ram_portable = {
+    .add = ram_add,
+    .remove = ram_remove,
+    .discard = ram_discard,
+    .prepare = spec_upkeep_precopy,
+    .checkpoint = ram_checkpoint,
+    .restore = ram_restore,
+    .release = ram_release,
+    .notify = spec_upkeep_notify,
+    .pinned_pages = ram_pinned_pages,
+    .settle = spec_upkeep_share_now,
+    .watch = spec_dirty_log_start,
+    .unwatch = spec_dirty_log_stop,
+    .collect = ram_collect_all,
+    .count_uncollected = ram_count_uncollected,
+    .read = ram_read_oldest,
+    .query = ram_query,
+};

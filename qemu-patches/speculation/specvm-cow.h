@@ -1,0 +1,1 @@
+../../kvm-module/specvm-cow.h
