@@ -67,6 +67,11 @@ def _ports(context: click.Context, option: click.Option, given: tuple[str, ...])
 @click.option(
     "--layer-limit", type=SIZE, metavar="SIZE", help="Of nested checkpoints.  [default: RAM's size]"
 )
+@click.option(
+    "--ram-backend",
+    type=click.Choice(domains.RAM_BACKENDS, case_sensitive=False),
+    help="'module' needs specvm-cow on the host.  [default: portable]",
+)
 @click.option("--emulator", metavar="PATH", help="specvm-qemu on the host.  [default: as here]")
 @_dry_run
 def enable(domain: str, dry_run: bool, **options: Any) -> None:

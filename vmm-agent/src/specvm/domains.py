@@ -8,6 +8,8 @@ from pathlib import Path
 
 from specvm.errors import DomainError
 
+RAM_BACKENDS = ("portable", "module")
+
 _SMALLEST_LIMIT = 64 << 10
 _SMALLEST_JOURNAL = 1 << 20
 _LARGEST_SIZE = 16 << 40
@@ -50,8 +52,11 @@ class Options:
     held_limit: int | None
     layer_limit: int | None
     emulator: str | None
+    ram_backend: str | None = None
 
     def __post_init__(self) -> None:
+        if self.ram_backend not in (None, *RAM_BACKENDS):
+            raise DomainError(f"{self.ram_backend!r} is no RAM backend. Give portable or module.")
         for name, path in (("journal", self.journal), ("emulator", self.emulator)):
             if path is not None and not (path.startswith("/") and path.isprintable()):
                 raise DomainError(f"the {name} {path!r} is no absolute path on the host. Give one.")
@@ -84,6 +89,7 @@ def enable(
     held_limit: int | None = None,
     layer_limit: int | None = None,
     emulator: str | None = None,
+    ram_backend: str | None = None,
     dry_run: bool = False,
 ) -> Change:
     """Make a domain speculative from its next start, or change its options.
@@ -105,6 +111,7 @@ def enable(
         held_limit=held_limit,
         layer_limit=layer_limit,
         emulator=emulator,
+        ram_backend=ram_backend,
     )
     with connection.open_domain(_require_name(domain), uri) as found:
         return implementation.enable(found, options, dry_run)

@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from specvm.errors import Error
+from specvm.virt.device_acl import DEVICE
 from specvm.virt.document import Element, attribute, parse, writable_disks
 from specvm.virt.settings import read_settings
 
@@ -64,6 +65,8 @@ def rules(root: Element) -> list[str]:
         # A folder is opened to flush it.
         *(f'"{_literal(each.parent).rstrip("/")}/" r,' for each in (*journals, *images)),
     ]
+    if settings.uses_module:
+        found.append(f'"{DEVICE}" rw,')
     return list(dict.fromkeys(found))
 
 

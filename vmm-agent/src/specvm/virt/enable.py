@@ -10,7 +10,7 @@ import libvirt
 from specvm.domains import Change, Options
 from specvm.errors import DomainError
 from specvm.locations import find_qemu
-from specvm.virt import drain, edit, journal_files, undo
+from specvm.virt import device_acl, drain, edit, journal_files, undo
 from specvm.virt.access import closed_to_qemu
 from specvm.virt.connection import explained
 from specvm.virt.document import Element, attribute, child, clone, definition, parse, serialize
@@ -22,8 +22,13 @@ def enable(domain: libvirt.virDomain, options: Options, dry_run: bool) -> Change
     before = _require_definition(domain)
     after, done = _speculative(domain, before, options)
     diff = edit.difference(before, after)
+    uses_module = (read_settings(after) or Settings()).uses_module
+    if uses_module:
+        device_acl.allow_device(domain.connect(), domain.name(), dry_run=True)
     if not dry_run:
         _apply(domain, before, after, bool(diff))
+    if uses_module:
+        done += device_acl.allow_device(domain.connect(), domain.name(), dry_run)
     needs_restart = bool(diff and domain.hasManagedSaveImage())
     if domain.isActive():
         needs_restart = bool(diff) or read_settings(parse(domain.XMLDesc())) != read_settings(after)
@@ -59,7 +64,7 @@ def _speculative(
     """The new XML, and in words what differs."""
     root, old = clone(before), read_settings(before)
     settings = _chosen_settings(old or Settings(), options)
-    found = problems(root, settings.rollback)
+    found = problems(root, settings.rollback or settings.uses_module)
     if refused := [each for each in found if each.mend is None]:
         listed = " ".join(f"{each.device} {each.reason}. {each.fix}." for each in refused)
         raise DomainError(f"{domain.name()}: {listed}")
@@ -96,10 +101,11 @@ def _chosen_settings(old: Settings, options: Options) -> Settings:
     def ports(chosen: Iterable[int] | None, kept: tuple[str, ...]) -> tuple[str, ...]:
         return kept if chosen is None else tuple(map(str, sorted(set(chosen))))
 
-    sizes = {
+    others = {
         "journal-size": options.journal_size,
         "held-limit": options.held_limit,
         "layer-limit": options.layer_limit,
+        "ram-backend": options.ram_backend,
     }
     return Settings(
         journal=posixpath.normpath(options.journal) if options.journal else old.journal,
@@ -108,7 +114,7 @@ def _chosen_settings(old: Settings, options: Options) -> Settings:
         allow=old.allow,
         early_replica=ports(options.early_replica, old.early_replica),
         early_explicit=ports(options.early_explicit, old.early_explicit),
-        others={**old.others, **{key: str(size) for key, size in sizes.items() if size}},
+        others={**old.others, **{key: str(value) for key, value in others.items() if value}},
     )
 
 

@@ -28,6 +28,10 @@ class Settings:
     early_explicit: tuple[str, ...] = ()
     others: Mapping[str, str] = field(default_factory=lambda: {"id": "spec"})
 
+    @property
+    def uses_module(self) -> bool:
+        return self.others.get("ram-backend") == "module"
+
 
 def parse_option(text: str, type_key: str) -> Pairs:
     """The value of -object or -device, in either of QEMU's notations."""
