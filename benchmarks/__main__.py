@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import benchmarks
+from benchmarks import page
 from benchmarks.result import Result
 from lab.host import REPOSITORY, run
 from lab.kernel import kernel
@@ -52,7 +53,10 @@ def main() -> None:
     parser.add_argument("name", nargs="?", choices=sorted(known))
     parser.add_argument("--quick", action="store_true", help="a small trial, to NAME-quick.json")
     parser.add_argument("--output", type=Path, help="write the result to this file instead")
+    parser.add_argument("--publish", action="store_true", help="also update docs/benchmarks.md")
     arguments = parser.parse_args()
+    if arguments.quick and arguments.publish:
+        parser.error("only a full run can be published: leave out --quick")
     if not arguments.name:
         parser.error(f"name a benchmark: {', '.join(sorted(known))}")
     stem = f"{arguments.name}-quick" if arguments.quick else arguments.name
@@ -66,13 +70,15 @@ def main() -> None:
     report = {
         "benchmark": arguments.name,
         "quick": arguments.quick,
-        "accelerator": default_accelerator(),
+        "accelerator": result.accelerator or default_accelerator(),
         "machine": machine,
         "seconds": round(time.monotonic() - started),
         "ratios": ratios,
         "details": result.details,
     }
     output.write_text(json.dumps(report, indent=2) + "\n")
+    if arguments.publish:
+        page.publish(arguments.name, output.read_text())
 
     print(f"\n{stem} under {report['accelerator']} on {machine['cpu']}; higher is better")
     for name, value in ratios.items():

@@ -14,6 +14,7 @@ class Result:
 
     ratios: Mapping[str, float]
     details: Mapping[str, object]
+    accelerator: str | None = None  # if not the lab's default
 
 
 def summarize_ms(seconds: Sequence[float]) -> dict[str, float]:

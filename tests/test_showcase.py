@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from benchmarks import page
 from demo import __main__ as demo
 from lab.host import REPOSITORY, run
 
@@ -42,3 +43,7 @@ def test_checkpoint_benchmark_writes_its_ratios(tmp_path):
         # What is measured must include the pages and the memory that the guest uses.
         assert point["pages_restored"] >= point["dirty_pages"]
         assert min(point["host_memory_mib"].values()) > point["held_mib"]
+
+
+def test_benchmarks_page_shows_the_published_results():
+    assert page.PAGE.read_text() == page.render()
