@@ -17,6 +17,7 @@ OWN_DEVICES = """
     mount -t tmpfs -o mode=755 dev /run/dev
     cd /dev
     cp -a --parents null full zero random urandom ptmx fd stdin stdout stderr net/tun /run/dev
+    mknod --mode=600 /run/dev/kvm c 1 3
     for folder in pts shm; do mkdir /run/dev/$folder; mount --bind $folder /run/dev/$folder; done
     mount --rbind /run/dev /dev
 """
@@ -64,7 +65,7 @@ def test_enable_gets_the_device_into_the_domains_sandbox():
 
         host.run("mknod", "--mode=666", DEVICE, "c", "1", "3")
         assert "Restart libvirtd" in host.specvm(*command)
-        assert "No such file" in complaint(guest.virsh, "start")
+        assert f"{DEVICE}: No such file" in complaint(guest.virsh, "start")
         host.stop_libvirtd()
         host.start_libvirtd()
         assert "Inappropriate ioctl" in complaint(guest.virsh, "start")
