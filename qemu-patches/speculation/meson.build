@@ -20,6 +20,8 @@ system_ss.add(files(
   'gate-input.c',
   'gate-net.c',
   'hot-pages.c',
+  'input-log.c',
+  'items.c',
   'mounts.c',
   'object.c',
   'output.c',

@@ -1,11 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
-/*
- * The VM's one gate, with its sources and channels.
- *
- * Recorded input is kept in a second Gate, since it lives by the same rules:
- * it is released (forgotten) when its speculation commits, and discarded
- * (handed back for replay) when that fails.
- */
+/* The VM's one gate, with its sources and channels. */
 #include "qemu/osdep.h"
 #include "qapi/error.h"
 #include "qemu/main-loop.h"
@@ -14,15 +8,13 @@
 #include "qemu/units.h"
 #include "config.h"
 #include "hints.h"
+#include "input-log.h"
+#include "items.h"
 #include "mounts.h"
 #include "output.h"
 #include "source.h"
 #include "wait.h"
 
-/* What an item costs besides its bytes, so that tiny ones meet the limit. */
-#define ITEM_OVERHEAD (sizeof(SpecItem) + 16)
-/* A UART writes byte by byte; such writes share an item. */
-#define STREAM_ITEM_CAPACITY 256
 /* How long an exit waits for a receiver that takes nothing. */
 #define SHUTDOWN_PATIENCE_MS 1000
 /* How far past the limit a guest gets that must run to empty the gate. */
@@ -35,7 +27,6 @@ QEMU_BUILD_BUG_ON((int)MARK_EXPLICIT != SPECULATION_SOURCE_EXPLICIT ||
 
 static Gate output_gate;
 static FlowGate flows; /* further channels of output_gate */
-static Gate input_log;
 static const SpecSource *sources[MARK_SOURCES];
 static Stat64 committed[MARK_SOURCES]; /* any thread; the gates follow */
 static QEMUBH *release_bh;
@@ -43,7 +34,6 @@ static QTAILQ_HEAD(, SpecChannel) channels = QTAILQ_HEAD_INITIALIZER(channels);
 static GHashTable *allowed_names_seen;
 static bool full;
 static bool shut_down;
-static bool replaying_input; /* what a rollback in progress does with it */
 
 void spec_source_register(MarkSource id, const SpecSource *source)
 {
@@ -102,16 +92,6 @@ Marks spec_channel_marks(const SpecChannel *channel)
     return marks;
 }
 
-static Marks input_marks(void)
-{
-    return (Marks){ .of[MARK_EXPLICIT] = spec_source_current(MARK_EXPLICIT) };
-}
-
-static uint64_t gate_memory(const Gate *gate)
-{
-    return gate->bytes + gate->items * ITEM_OVERHEAD;
-}
-
 bool spec_output_is_full(void)
 {
     return full;
@@ -120,7 +100,8 @@ bool spec_output_is_full(void)
 static void output_check_limit(void)
 {
     uint64_t limit = spec_config->held_limit;
-    uint64_t memory = gate_memory(&output_gate) + flow_gate_memory(&flows);
+    uint64_t memory =
+        spec_items_memory(&output_gate) + flow_gate_memory(&flows);
 
     /* The gap keeps a slow receiver from stopping the VM for every packet. */
     full = memory >= (full ? limit - limit / 4 : limit);
@@ -129,57 +110,13 @@ static void output_check_limit(void)
                            memory >= limit + PUSH_BACK_SLACK));
 }
 
-static SpecItem *item_alloc(size_t bytes, size_t capacity)
-{
-    SpecItem *item = g_malloc(sizeof(*item) + capacity);
-
-    *item = (SpecItem){ .gate.bytes = bytes, .capacity = capacity };
-    return item;
-}
-
-SpecItem *spec_item_new(size_t bytes)
-{
-    return item_alloc(bytes, bytes);
-}
-
-static SpecItem *item_of(GateItem *gate_item)
-{
-    return container_of(gate_item, SpecItem, gate);
-}
-
-static void item_free(SpecChannel *channel, GateItem *gate_item)
-{
-    if (channel->ops->clear) {
-        channel->ops->clear(item_of(gate_item));
-    }
-    g_free(item_of(gate_item));
-}
-
-/* Returns NULL if the bytes have found room in the newest item. */
-static SpecItem *stream_append(Gate *gate, GateChannel *channel, Marks marks,
-                               const void *buf, size_t len)
-{
-    GateItem *newest = gate_newest(channel);
-    SpecItem *item;
-
-    if (newest && marks_equal(newest->depends_on, marks) &&
-        item_of(newest)->capacity - newest->bytes >= len) {
-        memcpy(item_of(newest)->data + newest->bytes, buf, len);
-        gate_grow(gate, channel, newest, len);
-        return NULL;
-    }
-    item = item_alloc(len, MAX(len, STREAM_ITEM_CAPACITY));
-    memcpy(item->data, buf, len);
-    return item;
-}
-
 static bool channel_release(SpecChannel *channel, GateItem *item)
 {
     if (!spec_mounts_is_lost(item->depends_on.of[MARK_MOUNT]) &&
-        !channel->ops->send(channel, item_of(item))) {
+        !channel->ops->send(channel, spec_item_of(item))) {
         return false;
     }
-    item_free(channel, item);
+    spec_item_free(channel, item);
     return true;
 }
 
@@ -190,7 +127,7 @@ static bool output_release(GateChannel *output, GateItem *item)
 
 static void output_discard(GateChannel *output, GateItem *item)
 {
-    item_free(container_of(output, SpecChannel, output), item);
+    spec_item_free(container_of(output, SpecChannel, output), item);
 }
 
 static const GateChannelOps output_ops = {
@@ -212,34 +149,12 @@ static void flow_discard(GateChannel *queue, GateItem *item)
     SpecChannel *channel = container_of(queue, FlowQueue, channel)->owner;
 
     channel->flow_items--;
-    item_free(channel, item);
+    spec_item_free(channel, item);
 }
 
 static const GateChannelOps flow_ops = {
     .release = flow_release,
     .discard = flow_discard,
-};
-
-static bool input_release(GateChannel *input, GateItem *item)
-{
-    item_free(container_of(input, SpecChannel, input), item);
-    return true;
-}
-
-static void input_discard(GateChannel *input, GateItem *item)
-{
-    SpecChannel *channel = container_of(input, SpecChannel, input);
-
-    if (replaying_input) {
-        channel->ops->replay(channel, item_of(item));
-    } else {
-        item_free(channel, item);
-    }
-}
-
-static const GateChannelOps input_ops = {
-    .release = input_release,
-    .discard = input_discard,
 };
 
 static bool name_is_allowed(const char *name)
@@ -265,7 +180,7 @@ void spec_channel_add(SpecChannel *channel, const SpecChannelOps *ops,
         channel->allow |= name_is_allowed(alias);
     }
     gate_channel_init(&channel->output, &output_ops);
-    gate_channel_init(&channel->input, &input_ops);
+    spec_input_log_add(channel);
     QTAILQ_INSERT_TAIL(&channels, channel, next);
 }
 
@@ -274,7 +189,7 @@ void spec_channel_remove(SpecChannel *channel)
     QTAILQ_REMOVE(&channels, channel, next);
     gate_channel_remove(&output_gate, &channel->output);
     flow_gate_discard_owner(&flows, channel);
-    gate_channel_remove(&input_log, &channel->input);
+    spec_input_log_remove(channel);
     g_free(channel->name);
     spec_output_retry();
 }
@@ -334,7 +249,7 @@ void spec_output_hold_bytes(SpecChannel *channel, const void *buf, size_t len)
 {
     Marks marks = spec_channel_marks(channel);
     SpecItem *item =
-        stream_append(&output_gate, &channel->output, marks, buf, len);
+        spec_items_append(&output_gate, &channel->output, marks, buf, len);
 
     if (item) {
         output_hold(channel, item, marks);
@@ -388,7 +303,7 @@ void spec_output_release(void)
     }
     spec_mounts_advance(marks);
     marks.of[MARK_MOUNT] = stat64_get(&committed[MARK_MOUNT]);
-    gate_advance(&input_log, marks);
+    spec_input_log_advance(marks);
     gate_advance(&output_gate, marks);
     flow_gate_sweep(&flows);
     spec_hints_publish();
@@ -404,33 +319,6 @@ void spec_output_release(void)
 static void output_release_bh(void *opaque)
 {
     spec_output_release();
-}
-
-bool spec_input_is_recorded(SpecChannel *channel)
-{
-    return !channel->allow && spec_source_current(MARK_EXPLICIT);
-}
-
-bool spec_input_is_full(SpecChannel *channel)
-{
-    return spec_input_is_recorded(channel) &&
-           gate_memory(&input_log) >= spec_config->held_limit;
-}
-
-void spec_input_record(SpecChannel *channel, SpecItem *item)
-{
-    item->gate.depends_on = input_marks();
-    gate_hold(&input_log, &channel->input, &item->gate);
-}
-
-void spec_input_record_bytes(SpecChannel *channel, const void *buf, size_t len)
-{
-    SpecItem *item =
-        stream_append(&input_log, &channel->input, input_marks(), buf, len);
-
-    if (item) {
-        spec_input_record(channel, item);
-    }
 }
 
 void spec_channels_settle(void)
@@ -452,10 +340,7 @@ void spec_channels_roll_back(uint64_t id, SpeculationInput input)
     spec_mounts_roll_back(id);
     gate_discard(&output_gate, MARK_EXPLICIT, id);
     output_check_limit();
-
-    replaying_input = input == SPECULATION_INPUT_REPLAY;
-    gate_discard(&input_log, MARK_EXPLICIT, id);
-    replaying_input = false;
+    spec_input_log_roll_back(id, input == SPECULATION_INPUT_REPLAY);
 
     QTAILQ_FOREACH(channel, &channels, next) {
         if (channel->ops->rolled_back) {
@@ -485,8 +370,9 @@ static void held_add(GateChannel *queue, void *opaque)
     if (marks_cover(output_gate.committed, oldest->depends_on)) {
         held->backlog += queue->bytes;
     }
-    if (!held->oldest || item_of(oldest)->since_ms < held->oldest->since_ms) {
-        held->oldest = item_of(oldest);
+    if (!held->oldest ||
+        spec_item_of(oldest)->since_ms < held->oldest->since_ms) {
+        held->oldest = spec_item_of(oldest);
     }
 }
 
@@ -565,7 +451,7 @@ void spec_output_query(SpeculationInfo *info)
     SpecChannel *channel;
 
     info->held_bytes = output_gate.bytes;
-    info->input_bytes = input_log.bytes;
+    info->input_bytes = spec_input_log_bytes();
     info->hints = spec_hints_query();
     info->mounts = spec_mounts_query();
     QTAILQ_FOREACH(channel, &channels, next) {
