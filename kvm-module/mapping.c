@@ -7,7 +7,6 @@
  */
 
 #include <linux/pagemap.h>
-#include <linux/version.h>
 
 #include "region.h"
 
@@ -109,7 +108,7 @@ int cow_mmap(struct cow_region *region, struct vm_area_struct *vma)
 	    vma_pages(vma) > pages - vma->vm_pgoff)
 		return -EINVAL;
 
-#if KERNEL_VERSION(6, 3, 0) <= LINUX_VERSION_CODE
+#ifdef HAVE_VM_FLAGS_SET
 	vm_flags_set(vma, flags);
 #else
 	vma->vm_flags |= flags;
@@ -125,13 +124,10 @@ int cow_mmap(struct cow_region *region, struct vm_area_struct *vma)
  */
 static bool page_is_pinned(struct page *page)
 {
-	struct folio *folio = page_folio(page);
+	/* No accessor of the map count is in every kernel, and ours are small pages. */
+	int mapped = atomic_read(&page->_mapcount) + 1;
 
-#if KERNEL_VERSION(6, 2, 0) <= LINUX_VERSION_CODE
-	return folio_ref_count(folio) > 1 + folio_mapcount(folio);
-#else
-	return folio_ref_count(folio) > 1 + page_mapcount(page);
-#endif
+	return page_ref_count(page) > 1 + mapped;
 }
 
 /* Protects the writable pages from @first, which is one, and says where it stopped. */

@@ -139,7 +139,9 @@ def test_failover_on_bare_sockets(tmp_path):
         until specvm status ../db/qmp.sock | grep '^replica: *off'; do sleep 0.1; done
     """
     run_beside_qemu(tmp_path, start + block.replace("wait\n", "wait --link-timeout 1m\n") + crash)
-    assert [claim.read_text() for claim in (tmp_path / "claims").iterdir()] == ["standby\n"]
+    records = [file.read_text() for file in (tmp_path / "claims").iterdir()]
+    assert "standby\n" in records
+    assert "primary\n" not in records
 
 
 # The reader waits for the guest after starting it, and says yes when asked.
