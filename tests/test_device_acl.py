@@ -18,6 +18,7 @@ OWN_DEVICES = """
     cd /dev
     cp -a --parents null full zero random urandom ptmx fd stdin stdout stderr net/tun /run/dev
     mknod --mode=600 /run/dev/kvm c 1 3
+    mount --bind /run/dev/kvm /run/dev/kvm
     for folder in pts shm; do mkdir /run/dev/$folder; mount --bind $folder /run/dev/$folder; done
     mount --rbind /run/dev /dev
 """
