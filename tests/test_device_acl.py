@@ -11,15 +11,17 @@ from lab.network import network
 from lab.vm import StartError
 from specvm.virt.device_acl import DEVICE, with_device
 
-# The lab's hosts share this machine's /dev.
+# The lab's hosts see this machine's /dev, in a mount namespace of their own. The old mounts
+# must go, because libvirt would try to move them too.
 OWN_DEVICES = """
     mkdir /run/dev
     mount -t tmpfs -o mode=755 dev /run/dev
     cd /dev
     cp -a --parents null full zero random urandom ptmx fd stdin stdout stderr net/tun /run/dev
     mknod --mode=600 /run/dev/kvm c 1 3
-    mount --bind /run/dev/kvm /run/dev/kvm
     for folder in pts shm; do mkdir /run/dev/$folder; mount --bind $folder /run/dev/$folder; done
+    cd /
+    while mountpoint -q /dev; do umount --lazy /dev; done
     mount --rbind /run/dev /dev
 """
 
