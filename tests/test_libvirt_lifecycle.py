@@ -230,6 +230,12 @@ def test_backup_and_resize(domain):
     sectors = int(domain.agent.run("cat /sys/block/vda/size")) + 2048
     domain.virsh("blockresize", "vda", f"{sectors * 512}B")
     wait_for(lambda: int(domain.agent.run("cat /sys/block/vda/size")) == sectors, "the new size")
+    with domain.connect() as vm:
+        # The journal comes back into use a moment after a block command.
+        before = vm.status().journal.guest_flushes
+        wait_for(
+            lambda: write_disk(domain) and vm.status().journal.guest_flushes > before, "the journal"
+        )
     assert_mode_works(domain)
 
 

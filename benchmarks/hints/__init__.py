@@ -49,10 +49,15 @@ class Plan:
     side_rounds: int  # of data=journal and the compile job
 
 
-FULL = Plan(16, 7, 6000, 5, 6, 2)
+FULL = Plan(16, 7, 6000, 8, 6, 2)
 QUICK = Plan(1, 2, 1000, 1, 1, 1)
 # A few seconds on a synchronous mount.
 SYNC_TRANSACTIONS = 60
+
+
+def _by_turn(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    """The median of each turn's ratio, from which a drift of the machine's speed drops out."""
+    return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
 
 
 class Comparison:
@@ -69,9 +74,10 @@ class Comparison:
         peers = self._choose("hints", "untracked")
         with ExitStack() as stack:
             measure = functools.partial(Pgbench(stack, PGBENCH_CLIENTS), seconds=1)
-            in_turns(peers, 2, 0, measure)
-            rates = self._rates("pgbench", in_turns(peers, 2 * self.plan.short_rounds, 0, measure))
-        self.ratios["tracker_throughput"] = rates["hints"] / rates["untracked"]
+            in_turns(peers, self.plan.short_rounds, 0, measure)
+            runs = in_turns(peers, 3 * self.plan.short_rounds, 0, measure)
+        self._record_rates("pgbench", runs)
+        self.ratios["tracker_throughput"] = _by_turn(runs["hints"], runs["untracked"])
 
     def bystander(self) -> None:
         peers = self._choose("hints", "untracked", "unsafe")
@@ -147,14 +153,14 @@ class Comparison:
             for mount in reversed(MOUNTS) if turn % 2 else MOUNTS:
                 runs[mount].append(measure(mount, job))
         runs["sync"] = [measure("stock", sync_job, ",sync")]
-        rates = self._rates(name, runs)
-        for other in ("async", "sync", "stock"):
-            self.ratios[f"{name}_vs_{other}"] = rates["xsync"] / rates[other]
-        self.ratios[f"{name}_untracked_vs_stock"] = rates["xsync_untracked"] / rates["stock"]
+        self._record_rates(name, runs)
+        for other in ("async", "stock"):
+            self.ratios[f"{name}_vs_{other}"] = _by_turn(runs["xsync"], runs[other])
+        self.ratios[f"{name}_vs_sync"] = statistics.median(runs["xsync"]) / runs["sync"][0]
+        self.ratios[f"{name}_untracked_vs_stock"] = _by_turn(runs["xsync_untracked"], runs["stock"])
 
-    def _rates(self, name: str, runs: Mapping[str, Sequence[float]]) -> dict[str, float]:
+    def _record_rates(self, name: str, runs: Mapping[str, Sequence[float]]) -> None:
         self._record(f"{name}_per_second", {p: [round(r, 2) for r in rs] for p, rs in runs.items()})
-        return {peer: statistics.median(each) for peer, each in runs.items()}
 
     def _record(self, name: str, figures: object) -> None:
         progress(f"{name}: {figures}")
