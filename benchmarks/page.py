@@ -41,6 +41,23 @@ _TARGETS: Mapping[str, Sequence[tuple[str, float | None, str]]] = {
         ("dirty_pages_over_wire_bytes", 5, "dirty pages over bytes sent, under pgbench"),
         ("guest_memory_over_standby", 0.87, "the guest's memory over the standby's process"),
     ],
+    "hints": [
+        ("bystander_speedup", 10, "a page over keep-alive, without hints over with them"),
+        ("bystander_vs_unsafe", 0.83, "the same on `cache=unsafe` over with hints"),
+        ("bystander_new_connection_speedup", None, "a page over a new connection"),
+        ("tracker_throughput", 0.95, "pgbench with the tracker over without"),
+        ("xsync_mount_vs_async", 0.93, "PostMark, against an ordinary mount in the same guest"),
+        ("xsync_mount_vs_sync", 50, "against `-o sync` in stock QEMU"),
+        ("xsync_mount_vs_stock", None, "against an ordinary mount in stock QEMU"),
+        ("xsync_mount_untracked_vs_stock", None, "the same without the tracker"),
+        ("xsync_mount_data_journal_vs_async", None, "PostMark with `data=journal` on both mounts"),
+        ("xsync_mount_compile_vs_async", None, "a compile job whose output goes to a client"),
+    ],
+    "display": [
+        ("typing_replicated_vs_stock", None, "a key's echo, replicated"),
+        ("typing_xsync_vs_stock", None, "the echo of a key that is first saved, with xsync"),
+        ("pause_large_vs_small_screen", None, "the pause at 64x64 over that at 2560x1440"),
+    ],
     "module": [("pause_portable_vs_module", 2, "the pause with 25,000 dirty pages")],
 }
 
@@ -98,6 +115,13 @@ def _takeovers(report: _Report) -> _Rows:
         yield start, f"{_times(report['details'][f'{name}_to_reply'])} ms"
 
 
+def _bystanders(report: _Report) -> _Rows:
+    yield "Connection", "Without hints", "With hints", "`cache=unsafe`"
+    for connection, name in (("kept alive", "bystander"), ("new", "bystander_new_connection")):
+        peers = report["details"][name]
+        yield connection, *(_times(peers[peer]) for peer in ("untracked", "hints", "unsafe"))
+
+
 def _backends(report: _Report) -> _Rows:
     times = ("pause", "begin", "rewrite", "rollback")
     yield "Dirty pages", *times
@@ -109,7 +133,7 @@ def _backends(report: _Report) -> _Rows:
 
 _TABLES: Mapping[str, Callable[[_Report], _Rows]] = {
     table.__name__.lstrip("_"): table
-    for table in (_targets, _points, _applications, _replies, _takeovers, _backends)
+    for table in (_targets, _points, _applications, _replies, _takeovers, _bystanders, _backends)
 }
 
 
