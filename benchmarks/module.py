@@ -12,10 +12,10 @@ import os
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from statistics import median
 
-from benchmarks.result import Result, progress
+from benchmarks.result import Result, progress, seconds_for
 from lab.host import LabError
 from lab.machine import Machine, default_accelerator
 from lab.nested import nested_host
@@ -38,12 +38,6 @@ def _held_mib(plan: Mapping[int, int]) -> int:
     return max(plan) // 256 + 1
 
 
-def _seconds(action: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    action()
-    return time.perf_counter() - started
-
-
 def _round(vm: LabVM, pages: int) -> _Figures:
     def dirty() -> None:
         vm.agent.call("dirty", pages, 0, timeout=_PATIENCE)
@@ -55,7 +49,7 @@ def _round(vm: LabVM, pages: int) -> _Figures:
         attempt = vm.begin(deadline=_PATIENCE)
         begin = time.perf_counter() - started
         begun = vm.status()
-        rewrite = _seconds(dirty)
+        rewrite = seconds_for(dirty)
         attempt.fail()
         return {
             "pause": begun.stopped - before.stopped,

@@ -4,7 +4,8 @@
 import math
 import statistics
 import sys
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 
@@ -15,6 +16,24 @@ class Result:
     ratios: Mapping[str, float]
     details: Mapping[str, object]
     accelerator: str | None = None  # if not the lab's default
+
+
+class Figures:
+    """What the parts of a benchmark have measured so far."""
+
+    def __init__(self) -> None:
+        self.ratios: dict[str, float] = {}
+        self.details: dict[str, object] = {}
+
+    def _record(self, name: str, figures: object) -> None:
+        progress(f"{name}: {figures}")
+        self.details[name] = figures
+
+
+def seconds_for(action: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
 
 
 def summarize_ms(seconds: Sequence[float]) -> dict[str, float]:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.hints import jobs
-from benchmarks.result import Result, progress, summarize_ms
+from benchmarks.result import Figures, Result, progress, summarize_ms
 from benchmarks.xsync.applications import Pgbench
 from benchmarks.xsync.peers import Peer, in_turns
 from lab import guest_tools
@@ -60,13 +60,12 @@ def _by_turn(ours: Sequence[float], theirs: Sequence[float]) -> float:
     return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
 
 
-class Comparison:
+class Comparison(Figures):
     """Runs the parts of the benchmark, and collects their figures."""
 
     def __init__(self, plan: Plan, peers: Mapping[str, Peer]) -> None:
+        super().__init__()
         self.plan = plan
-        self.ratios: dict[str, float] = {}
-        self.details: dict[str, object] = {}
         self._peers = peers
 
     def tracker(self) -> None:
@@ -161,10 +160,6 @@ class Comparison:
 
     def _record_rates(self, name: str, runs: Mapping[str, Sequence[float]]) -> None:
         self._record(f"{name}_per_second", {p: [round(r, 2) for r in rs] for p, rs in runs.items()})
-
-    def _record(self, name: str, figures: object) -> None:
-        progress(f"{name}: {figures}")
-        self.details[name] = figures
 
     def _choose(self, *names: str) -> list[Peer]:
         return [self._peers[name] for name in names]

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
+from benchmarks.result import seconds_for
 from benchmarks.xsync.applications import run_postmark
-from benchmarks.xsync.peers import Peer, seconds_for
+from benchmarks.xsync.peers import Peer
 from lab.bystander import page_latencies
 from lab.guest_tools import SHELL_PORT
 from lab.host import REPOSITORY, LabError

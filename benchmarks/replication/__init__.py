@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks.replication import colo, requests, workloads
 from benchmarks.replication.modes import FIXED, OURS, UNPROTECTED, Mode, in_turns, running_in
 from benchmarks.replication.requests import DIFFERING, IDENTICAL, PORT
-from benchmarks.result import Result, progress, summarize_ms
+from benchmarks.result import Figures, Result, summarize_ms
 from lab.cluster import Cluster, cluster
 from lab.lines import Lines
 from lab.machine import Machine
@@ -39,13 +39,12 @@ FULL = Plan(rounds=3, requests=50, takeovers=5, compiled_files=4, pgbench_second
 QUICK = Plan(rounds=1, requests=20, takeovers=1, compiled_files=1, pgbench_seconds=3)
 
 
-class Comparison:
+class Comparison(Figures):
     """Runs the parts of the benchmark, and collects their figures."""
 
     def __init__(self, plan: Plan) -> None:
+        super().__init__()
         self.plan = plan
-        self.ratios: dict[str, float] = {}
-        self.details: dict[str, object] = {}
         self._medians: dict[tuple[Mode, str], float] = {}
 
     def latency(self, pair: Cluster, client: Lines) -> None:
@@ -134,10 +133,6 @@ class Comparison:
         mib = {name: size >> 20 for name, size in sizes.items()}
         self._record("memory_mib", {"guest_ram_size": pair.machine.memory_mib, **mib})
         self.ratios["guest_memory_over_standby"] = guest / standby
-
-    def _record(self, name: str, figures: object) -> None:
-        progress(f"{name}: {figures}")
-        self.details[name] = figures
 
 
 def _totals(pair: Cluster) -> dict[str, float]:

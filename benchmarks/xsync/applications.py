@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from benchmarks.xsync.peers import Peer, seconds_for
+from benchmarks.result import seconds_for
+from benchmarks.xsync.peers import Peer
 from lab.clients import clean_environment, pgbench_command, psql
 from lab.host import LabError, wait_for
 from lab.lines import Lines

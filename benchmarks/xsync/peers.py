@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """The VMs that are compared: one binary and one machine, with four ways to treat a flush."""
 
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
@@ -93,9 +92,3 @@ def in_turns(
             with peer.running(latency):
                 results[peer.name].append(measure(peer))
     return results
-
-
-def seconds_for(action: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    action()
-    return time.perf_counter() - started

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from benchmarks.xsync.peers import RAW_DISK_MIB, Peer, seconds_for
+from benchmarks.result import seconds_for
+from benchmarks.xsync.peers import RAW_DISK_MIB, Peer
 from lab.disk_script import SECTORS_PER_MIB, Change, Flush, Request
 
 _BLOCK = 8  # sectors
