@@ -35,6 +35,7 @@ static const struct {
 	{ "races", "ROUNDS", 1, test_races },
 	{ "dma", "SLOW_DISK", 1, test_dma },
 	{ "errors", "", 0, test_errors },
+	{ "shortage", "CGROUP", 1, test_shortage },
 	{ "hold", "PAGES CHECKPOINTS", 2, hold },
 };
 

@@ -51,5 +51,6 @@ void test_model(char **arguments);
 void test_races(char **arguments);
 void test_dma(char **arguments);
 void test_errors(char **arguments);
+void test_shortage(char **arguments);
 
 #endif
