@@ -1,12 +1,13 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0-or-later
-# build-qemu.sh [--sanitize]: patches, configures and builds QEMU.
+# build-qemu.sh [--sanitize | --stock]: patches, configures and builds QEMU.
 #
 #   build/qemu/src      QEMU's source with the series applied and our files linked in
 #   build/qemu/obj      QEMU's build folder
 #   build/qemu/install  the binary and its firmware; can be copied anywhere
 #
 # --sanitize uses build/qemu-sanitized instead, with ASan and UBSan.
+# --stock uses build/qemu-stock, with the same options and nothing of ours.
 source "$(dirname "$0")/common.sh"
 
 features=(tcg kvm slirp linux-aio linux-io-uring zstd pixman png vnc spice spice-protocol tpm
@@ -23,10 +24,14 @@ case ${1:-} in
     name=qemu-sanitized
     options+=(--enable-asan --enable-ubsan)
     ;;
-*) die "usage: build-qemu.sh [--sanitize]" ;;
+--stock) name=qemu-stock ;;
+*) die "usage: build-qemu.sh [--sanitize | --stock]" ;;
 esac
 top=$build/$name
 ours=$root/qemu-patches/speculation
+patches=("$series"/*.patch)
+schemas=("$ours"/qapi/*.json)
+[[ $name != qemu-stock ]] || patches=() schemas=()
 
 # With paths relative to $top, all checkouts share one set of compiled objects.
 export CCACHE_DIR=$cache/ccache CCACHE_BASEDIR=$top CCACHE_NOHASHDIR=1
@@ -47,22 +52,22 @@ update_source() {
     source=$("$root/scripts/qemu-source.sh")
     key=$({
         find "$source/" -name .git -prune -o -type f -printf '%p %s %T@\n'
-        cat /dev/null "$series"/*.patch
-        echo "$ours"/qapi/*.json
+        cat /dev/null "${patches[@]}"
+        echo "${schemas[@]}"
     } | digest)
     ! is_current "$top/src.stamp" "$key" || return 0
 
-    say "applying the series to QEMU $(<"$source/VERSION")"
+    say "applying ${#patches[@]} patches to QEMU $(<"$source/VERSION")"
     rm -rf "$fresh" "$top/src.stamp"
     copy_source "$source" "$fresh"
     allow_missing_blobs "$fresh"
-    for file in "$series"/*.patch; do
+    for file in "${patches[@]}"; do
         quietly "$top/patch.log" patch --directory="$fresh" --strip=1 --force --fuzz=0 \
             --no-backup-if-mismatch --input="$file" ||
-            die "${file#"$root"/} does not apply to $source. See 'Editing the series' in docs/building.md."
+            die "${file#"$root"/} does not apply to $source. See docs/series.md."
     done
-    ln --symbolic --relative "$ours" "$fresh/"
-    for file in "$ours"/qapi/*.json; do
+    ((${#patches[@]} == 0)) || ln --symbolic --relative "$ours" "$fresh/"
+    for file in "${schemas[@]}"; do
         ln --symbolic --relative "$file" "$fresh/qapi/"
     done
     rsync --recursive --links --perms --checksum --delete --exclude=__pycache__ "$fresh/" "$top/src/"

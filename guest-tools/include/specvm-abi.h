@@ -19,6 +19,7 @@
 
 #define SPECVM_FEATURE_FLOWS	0x1
 #define SPECVM_FEATURE_MOUNTS	0x2
+#define SPECVM_FEATURE_CALLS	0x4
 
 /* The registers in BAR 0.  Each access is 64 bits wide. */
 #define SPECVM_REG_VERSION	0x00	/* R */
@@ -31,6 +32,8 @@
 #define SPECVM_REG_IRQ_STATUS	0x38	/* R: SPECVM_IRQ_*; reading clears it */
 #define SPECVM_REG_MOUNTS	0x40	/* the window of specvm-mounts.h */
 #define SPECVM_REG_MOUNTS_SIZE	0x40
+#define SPECVM_REG_CALL		0x80	/* W: the address of a struct specvm_call */
+#define SPECVM_REG_CANCEL	0x88	/* W: the same, or 0 for all calls */
 #define SPECVM_BAR_SIZE		0x1000
 
 /* Commit the latest marks now, and raise SPECVM_IRQ_COMMITTED on the way. */
@@ -39,6 +42,7 @@
 #define SPECVM_IRQ_COMMITTED	0x1
 #define SPECVM_IRQ_RESUMED	0x2	/* the incarnation has changed */
 #define SPECVM_IRQ_MOUNT_SYNC	0x4
+#define SPECVM_IRQ_ANSWERED	0x8	/* a call that had to wait */
 
 enum specvm_source {
 	SPECVM_SOURCE_EXPLICIT,

@@ -87,4 +87,6 @@ struct specvm_status {
 #define SPECVM_IOC_MOUNTS_FIRST	0x40
 #define SPECVM_IOC_MOUNTS_LAST	0x4f
 
+/* specvm-calls.h has 0x50. */
+
 #endif

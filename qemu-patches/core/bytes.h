@@ -59,4 +59,12 @@ static inline uint64_t bytes_get(ByteReader *reader, size_t size)
     return taken ? bytes_peek(taken, size) : 0;
 }
 
+/* As network protocols have it. */
+static inline uint16_t bytes_get_be16(ByteReader *reader)
+{
+    uint16_t swapped = bytes_get(reader, 2);
+
+    return GUINT16_SWAP_LE_BE(swapped);
+}
+
 #endif

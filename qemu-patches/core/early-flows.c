@@ -29,6 +29,11 @@ typedef struct EarlyFlow {
     uint64_t known_at; /* a standby has it from this replica mark; 0: never */
     uint64_t ahead_of; /* it is doomed if this explicit mark fails */
 
+    /* Once a rule has allowed it */
+    bool allowed;
+    bool peer_has_closed;
+    uint64_t opened_in; /* the explicit mark of the guest's SYN; 0: unknown */
+
     /* While doomed */
     bool guest_is_reset;
     unsigned probes;
@@ -113,9 +118,9 @@ static bool begins_another(const EarlyFlow *flow, const Segment *segment)
              is_own_handshake(flow, segment->ack));
 }
 
-static void flow_note(EarlyFlow *flow, const EarlyRequest *request)
+static void flow_note(EarlyFlows *early, EarlyFlow *flow,
+                      const Segment *segment, int64_t now_ms)
 {
-    const Segment *segment = request->segment;
     uint32_t next = segment->seq + segment->length;
 
     if (segment->flags & SEGMENT_SYN) {
@@ -125,7 +130,12 @@ static void flow_note(EarlyFlow *flow, const EarlyRequest *request)
     }
     flow->last = *segment;
     flow->last.seq = next;
-    flow->used_ms = request->now_ms;
+    flow->used_ms = now_ms;
+    if (segment->flags & (SEGMENT_FIN | SEGMENT_RST)) {
+        /* An epoch without it has all that the connection ever said. */
+        flow_set_state(early, flow, FLOW_CLOSED);
+        flow->known_at = 0;
+    }
 }
 
 /* Returns false if the segment must be dropped. */
@@ -148,14 +158,10 @@ static bool flow_follow(EarlyFlows *early, EarlyFlow *flow,
     }
     if (another && flow->state != FLOW_OPEN) {
         flow_set_state(early, flow, FLOW_OPEN);
+        flow->peer_has_closed = false;
     }
     if (flow->state == FLOW_OPEN) {
-        flow_note(flow, request);
-        if (segment->flags & (SEGMENT_FIN | SEGMENT_RST)) {
-            /* An epoch without it has all that the connection ever said. */
-            flow_set_state(early, flow, FLOW_CLOSED);
-            flow->known_at = 0;
-        }
+        flow_note(early, flow, segment, request->now_ms);
     }
     return true;
 }
@@ -219,6 +225,72 @@ bool early_flows_outgoing(EarlyFlows *early, const EarlyRequest *request,
     return true;
 }
 
+/* As the guest's last segment would have been, had it answered nothing yet. */
+static EarlyFlow *flow_add_for_input(EarlyFlows *early, const FlowKey *key,
+                                     const Segment *input)
+{
+    Segment last = *input;
+
+    last.seq = input->ack;
+    last.ack = input->seq + !!(input->flags & SEGMENT_SYN);
+    return flow_add(early, key, &last);
+}
+
+bool early_flows_allow(EarlyFlows *early, const EarlyAllowance *allowance)
+{
+    EarlyFlow *flow = g_hash_table_lookup(early->flows, &allowance->key);
+    const Segment *segment = allowance->segment;
+    bool opens = segment->flags & SEGMENT_SYN && !allowance->is_input;
+    uint64_t opened_in = opens ? allowance->mark : flow ? flow->opened_in : 0;
+
+    if (opened_in < allowance->opened_since) {
+        return false;
+    }
+    if (!flow) {
+        flow = (allowance->is_input ? flow_add_for_input : flow_add)(
+            early, &allowance->key, segment);
+    }
+    if (!flow || flow->state == FLOW_DOOMED) {
+        return false;
+    }
+    if (allowance->is_input) {
+        flow->peer_has_closed |= !!(segment->flags & SEGMENT_FIN);
+    } else if (flow->state == FLOW_OPEN) {
+        flow_note(early, flow, segment, allowance->now_ms);
+    }
+    if (segment->flags & SEGMENT_RST) {
+        flow->peer_has_closed = true;
+        /* What answers the guest's SYN so is all that will ever come. */
+        if (flow->last.flags & SEGMENT_SYN && !flow->known_at) {
+            flow_set_state(early, flow, FLOW_CLOSED);
+        }
+    }
+    flow->allowed = true;
+    flow->opened_in = opened_in;
+    flow->used_ms = allowance->now_ms;
+    flow->ahead_of = MAX(flow->ahead_of, allowance->mark);
+    return true;
+}
+
+bool early_flows_is_doomed(const EarlyFlows *early, const FlowKey *key)
+{
+    EarlyFlow *flow = g_hash_table_lookup(early->flows, key);
+
+    return flow && flow->state == FLOW_DOOMED;
+}
+
+static gboolean flow_is_untold(gpointer key, gpointer value, gpointer unused)
+{
+    EarlyFlow *flow = value;
+
+    return flow->state == FLOW_DOOMED && !flow->probes;
+}
+
+bool early_flows_owe_resets(const EarlyFlows *early)
+{
+    return g_hash_table_find(early->flows, flow_is_untold, NULL);
+}
+
 void early_flows_incoming(EarlyFlows *early, uint64_t nic,
                           const Segment *segment)
 {
@@ -244,6 +316,9 @@ void early_flows_roll_back(EarlyFlows *early, uint64_t id)
 
         if (flow->ahead_of >= id) {
             flow_doom(early, flow);
+            /* The guest has gone back to before it had the socket. */
+            flow->guest_is_reset = flow->opened_in >= id;
+            flow->opened_in = 0;
         } else if (flow->state == FLOW_CLOSED) {
             flow_set_state(early, flow, FLOW_OPEN);
         }
@@ -295,10 +370,22 @@ static int64_t flow_reset(EarlyFlows *early, EarlyFlow *flow, int64_t now_ms)
     return flow->probe_ms;
 }
 
+/* It has come and gone within one speculation, so there is nothing to reset. */
+static bool flow_has_left_no_trace(const EarlyFlow *flow)
+{
+    return flow->state == FLOW_CLOSED && flow->peer_has_closed &&
+           flow->opened_in >= flow->ahead_of;
+}
+
 static bool flow_is_over(const EarlyFlow *flow, Marks committed, int64_t now_ms)
 {
-    if (flow->ahead_of > committed.of[MARK_EXPLICIT]) {
+    if (flow->ahead_of > committed.of[MARK_EXPLICIT] &&
+        !flow_has_left_no_trace(flow)) {
         return false;
+    }
+    /* Its rule has ended, and a busy one would never become idle. */
+    if (flow->allowed && flow->state == FLOW_OPEN && !flow->known_at) {
+        return true;
     }
     if (flow->state == FLOW_DOOMED) {
         return flow->guest_is_reset && flow->probes > PROBES;

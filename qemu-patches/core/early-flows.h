@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /*
- * Connections that may run ahead of an explicit speculation or a standby.
+ * Connections that may run ahead of an explicit speculation or a standby, by a
+ * hint or by a rule.
  *
  * When the VM goes back, the peer of such a connection has bytes that the guest
  * never sent, and the guest would send others in their place.  So the
@@ -21,7 +22,7 @@
 #include "flow-gate.h"
 #include "segment.h"
 
-/* Further connections wait as if they had no hint. */
+/* Further connections wait as if they had no hint or rule. */
 #define EARLY_FLOWS_MAX 16384
 /* A standby forgets a connection that has been silent for so long. */
 #define EARLY_FLOWS_IDLE_MS 10000
@@ -57,6 +58,16 @@ typedef struct EarlyRequest {
     int64_t now_ms;
 } EarlyRequest;
 
+/* A segment, either way, of a connection that a rule allows. */
+typedef struct EarlyAllowance {
+    FlowKey key;
+    const Segment *segment; /* input is turned */
+    bool is_input;
+    uint64_t mark;         /* explicit; that of the segment */
+    uint64_t opened_since; /* the guest's SYN must have had this mark or more */
+    int64_t now_ms;
+} EarlyAllowance;
+
 void early_flows_init(EarlyFlows *early, const EarlyFlowsOps *ops);
 void early_flows_destroy(EarlyFlows *early);
 
@@ -66,6 +77,14 @@ bool early_flows_is_empty(const EarlyFlows *early);
 /* Sets what the segment waits for, or returns false if it must be dropped. */
 bool early_flows_outgoing(EarlyFlows *early, const EarlyRequest *request,
                           Marks *marks);
+
+/* Returns whether it may run ahead.  If so, a rollback dooms the connection. */
+bool early_flows_allow(EarlyFlows *early, const EarlyAllowance *allowance);
+
+bool early_flows_is_doomed(const EarlyFlows *early, const FlowKey *key);
+
+/* Whether there is a doomed connection of which neither end has been told. */
+bool early_flows_owe_resets(const EarlyFlows *early);
 
 /* The guest has received @segment. */
 void early_flows_incoming(EarlyFlows *early, uint64_t nic,

@@ -49,6 +49,13 @@ void *flow_gate_owner(const FlowGate *flows, const FlowKey *key)
     return queue ? queue->owner : NULL;
 }
 
+GateItem *flow_gate_newest(const FlowGate *flows, const FlowKey *key)
+{
+    FlowQueue *queue = g_hash_table_lookup(flows->queues, key);
+
+    return queue ? gate_newest(&queue->channel) : NULL;
+}
+
 static void flow_gate_remove(FlowGate *flows, FlowQueue *queue)
 {
     gate_channel_remove(flows->gate, &queue->channel);

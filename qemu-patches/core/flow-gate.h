@@ -43,6 +43,9 @@ size_t flow_gate_memory(const FlowGate *flows);
 /* NULL if the flow has no queue. */
 void *flow_gate_owner(const FlowGate *flows, const FlowKey *key);
 
+/* NULL if the flow has nothing held. */
+GateItem *flow_gate_newest(const FlowGate *flows, const FlowKey *key);
+
 /* As gate_hold().  Returns whether @item has left at once. */
 bool flow_gate_hold(FlowGate *flows, const FlowKey *key, void *owner,
                     GateItem *item);

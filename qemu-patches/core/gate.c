@@ -87,8 +87,15 @@ void gate_retry(Gate *gate, GateChannel *channel)
 
 void gate_hold(Gate *gate, GateChannel *channel, GateItem *item)
 {
-    bool first = !channel->items.length;
+    GateItem *before = gate_newest(channel);
 
+    /* gate_discard() would not get past an item without this mark. */
+    if (before && !item->depends_on.of[MARK_EXPLICIT] &&
+        before->depends_on.of[MARK_EXPLICIT] >
+            gate->committed.of[MARK_EXPLICIT]) {
+        item->depends_on.of[MARK_EXPLICIT] =
+            before->depends_on.of[MARK_EXPLICIT];
+    }
     item->link = (GList){ .data = item };
     g_queue_push_tail_link(&channel->items, &item->link);
     gate_count(gate, channel, item);
@@ -96,7 +103,7 @@ void gate_hold(Gate *gate, GateChannel *channel, GateItem *item)
         g_queue_push_tail_link(&gate->active, &channel->active_link);
         channel->active = true;
     }
-    if (first) {
+    if (!before) {
         gate_retry(gate, channel);
     }
 }

@@ -57,7 +57,10 @@ void gate_channel_remove(Gate *gate, GateChannel *channel);
 /* Whether output that depends on @marks may go around the gate now. */
 bool gate_is_open(const Gate *gate, const GateChannel *channel, Marks marks);
 
-/* Takes ownership of @item, and releases it at once if it need not wait. */
+/*
+ * Takes ownership of @item, and releases it at once if it need not wait.  One
+ * without an explicit mark shares the fate of the item before it.
+ */
 void gate_hold(Gate *gate, GateChannel *channel, GateItem *item);
 
 /* NULL if the channel is empty. */

@@ -6,9 +6,13 @@ void journal_stream_start(Journal *j)
 {
     g_autoptr(GMutexLocker) locked = g_mutex_locker_new(&j->lock);
 
-    g_assert(!j->stream && !j->open->len);
+    g_assert(!j->stream);
     j->stream = disk_queue_new(j->header.disks->len);
     j->stream_first = j->next;
+    /* What these have written so far is for the first copy, if they commit. */
+    for (unsigned i = 0; i < j->open->len; i++) {
+        g_array_index(j->open, Speculation, i).streamed = 0;
+    }
 }
 
 void journal_stream_stop(Journal *j)

@@ -454,6 +454,17 @@ bool journal_image_flush_end(Journal *j, uint32_t disk, int result,
     return repeatable;
 }
 
+void journal_image_spoilt(Journal *j, uint32_t disk, int result)
+{
+    g_mutex_lock(&j->lock);
+    if (!j->lost.error) {
+        j->lost = (JournalFault){ -result, disk, JOURNAL_OP_FLUSH, true };
+        j->failures++;
+    }
+    g_mutex_unlock(&j->lock);
+    j->options.changed();
+}
+
 /* Workers */
 
 void journal_end_turn(Journal *j, Worker *worker, const JournalFault *fault)

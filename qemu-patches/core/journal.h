@@ -160,12 +160,15 @@ void journal_image_flush_begin(Journal *journal, uint32_t disk);
 bool journal_image_flush_end(Journal *journal, uint32_t disk, int result,
                              bool reported);
 
+/* A request has failed with @result, and no flush will ever succeed again. */
+void journal_image_spoilt(Journal *journal, uint32_t disk, int result);
+
 /*
  * The stream for a standby; see disk-queue.h.  While it is on, every write is
  * journalled, and a discard zeroes.
  */
 
-/* No request may be under way, and no speculation open. */
+/* No request may be under way. */
 void journal_stream_start(Journal *journal);
 void journal_stream_stop(Journal *journal);
 

@@ -4,6 +4,8 @@
 
 #include <string.h>
 
+#include "page-copy.h"
+
 #define PENDING 0
 
 typedef struct Layer {
@@ -18,7 +20,8 @@ struct PageCopy {
     GList link; /* in layer->copies */
     Layer *layer;
     size_t page;
-    void *contents;
+    const void *contents;
+    void *buffer; /* the same, from the pool; NULL if they are borrowed */
     /* The same page in other layers. */
     PageCopy *older;
     PageCopy *newer;
@@ -63,6 +66,23 @@ static Layer *layers_find(const Layers *layers, uint64_t checkpoint)
     return NULL;
 }
 
+static void layers_set_contents(Layers *layers, PageCopy *copy,
+                                const void *borrowed)
+{
+    if (copy->buffer) {
+        page_pool_put(layers->pool, g_steal_pointer(&copy->buffer));
+    }
+    copy->contents = borrowed;
+}
+
+static void *layers_own_buffer(Layers *layers, PageCopy *copy)
+{
+    if (!copy->buffer) {
+        copy->contents = copy->buffer = page_pool_get(layers->pool);
+    }
+    return copy->buffer;
+}
+
 static void layers_drop_copy(Layers *layers, PageCopy *copy)
 {
     if (copy->older) {
@@ -74,7 +94,7 @@ static void layers_drop_copy(Layers *layers, PageCopy *copy)
         layers->newest[copy->page] = copy->older;
     }
     g_queue_unlink(&copy->layer->copies, &copy->link);
-    page_pool_put(layers->pool, copy->contents);
+    layers_set_contents(layers, copy, NULL);
     layers->copies--;
     g_free(copy);
 }
@@ -114,7 +134,7 @@ void layers_free(Layers *layers)
     g_free(layers);
 }
 
-void layers_capture(Layers *layers, size_t page, const void *contents)
+static PageCopy *layers_pending_copy(Layers *layers, size_t page)
 {
     Layer *pending = layers_pending(layers);
     PageCopy *copy = layers->newest[page];
@@ -127,7 +147,6 @@ void layers_capture(Layers *layers, size_t page, const void *contents)
             .link.data = copy,
             .layer = pending,
             .page = page,
-            .contents = page_pool_get(layers->pool),
             .older = older,
         };
         if (older) {
@@ -137,7 +156,53 @@ void layers_capture(Layers *layers, size_t page, const void *contents)
         layers->newest[page] = copy;
         layers->copies++;
     }
-    memcpy(copy->contents, contents, POOL_PAGE_SIZE);
+    return copy;
+}
+
+/* The buffer of @page in the pending layer, for the caller to fill. */
+static void *layers_pending_buffer(Layers *layers, size_t page)
+{
+    return layers_own_buffer(layers, layers_pending_copy(layers, page));
+}
+
+void layers_capture(Layers *layers, size_t page, const void *contents)
+{
+    memcpy(layers_pending_buffer(layers, page), contents, POOL_PAGE_SIZE);
+}
+
+void layers_capture_pages(Layers *layers, const size_t *pages, size_t count,
+                          const void *memory)
+{
+    PageCopier copier = {};
+
+    for (size_t i = 0; i < count; i++) {
+        __builtin_prefetch(&layers->newest[pages[i]]);
+    }
+    for (size_t i = 0; i < count; i++) {
+        page_copier_add(&copier, layers_pending_buffer(layers, pages[i]),
+                        (const uint8_t *)memory + pages[i] * POOL_PAGE_SIZE);
+    }
+    page_copier_flush(&copier);
+}
+
+void layers_borrow(Layers *layers, size_t page, const void *contents)
+{
+    layers_set_contents(layers, layers_pending_copy(layers, page), contents);
+}
+
+void layers_give_back(Layers *layers, size_t page, const void *contents)
+{
+    PageCopy *copy = layers->newest[page];
+
+    while (copy && copy->contents != contents) {
+        copy = copy->older;
+    }
+    if (copy && copy->layer == layers_oldest(layers)) {
+        memcpy(layers->base + page * POOL_PAGE_SIZE, contents, POOL_PAGE_SIZE);
+        layers_drop_copy(layers, copy);
+    } else if (copy) {
+        memcpy(layers_own_buffer(layers, copy), contents, POOL_PAGE_SIZE);
+    }
 }
 
 void layers_seal(Layers *layers, uint64_t checkpoint)
@@ -247,14 +312,19 @@ void layers_forget(Layers *layers, size_t page)
 size_t layers_fold(Layers *layers, size_t limit)
 {
     Layer *oldest = layers_oldest(layers);
-    size_t folded = 0;
-    PageCopy *copy;
+    size_t folded = MIN(limit, oldest->copies.length);
+    GList *link = oldest->copies.head;
+    PageCopier copier = {};
 
-    while (folded < limit && (copy = g_queue_peek_head(&oldest->copies))) {
-        memcpy(layers->base + copy->page * POOL_PAGE_SIZE, copy->contents,
-               POOL_PAGE_SIZE);
-        layers_drop_copy(layers, copy);
-        folded++;
+    for (size_t i = 0; i < folded; i++, link = link->next) {
+        PageCopy *copy = link->data;
+
+        page_copier_add(&copier, layers->base + copy->page * POOL_PAGE_SIZE,
+                        copy->contents);
+    }
+    page_copier_flush(&copier);
+    for (size_t i = 0; i < folded; i++) {
+        layers_drop_copy(layers, g_queue_peek_head(&oldest->copies));
     }
     return folded;
 }

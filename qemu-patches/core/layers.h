@@ -26,6 +26,19 @@ void layers_free(Layers *layers);
 /* Copies the present contents of @page into the pending layer. */
 void layers_capture(Layers *layers, size_t page, const void *contents);
 
+/* The same for several pages of @memory, and much faster than one by one. */
+void layers_capture_pages(Layers *layers, const size_t *pages, size_t count,
+                          const void *memory);
+
+/*
+ * Captures without a copy: @contents stay where they are, and unchanged, until
+ * layers_give_back().
+ */
+void layers_borrow(Layers *layers, size_t page, const void *contents);
+
+/* Stops using @contents: folds or copies them if they are still needed. */
+void layers_give_back(Layers *layers, size_t page, const void *contents);
+
 /* Makes the pending layer that of @checkpoint, which is not 0. */
 void layers_seal(Layers *layers, uint64_t checkpoint);
 

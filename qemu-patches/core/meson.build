@@ -2,7 +2,9 @@
 # Read by both QEMU's Meson project and the top-level one.
 
 speculation_core_files = files(
+  'address.c',
   'disk-queue.c',
+  'dns.c',
   'early-flows.c',
   'epoch-encode.c',
   'epoch-receive.c',
@@ -10,6 +12,7 @@ speculation_core_files = files(
   'flow-gate.c',
   'gate.c',
   'hint-table.c',
+  'hosts.c',
   'journal-apply.c',
   'journal-file.c',
   'journal-format.c',
@@ -23,8 +26,10 @@ speculation_core_files = files(
   'journal.c',
   'layers.c',
   'mount-marks.c',
+  'page-copy.c',
   'page-delta.c',
   'page-pool.c',
+  'rules.c',
   'segment.c',
   'stream.c',
 )

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
-/* TCP segments in Ethernet frames, over IPv4 and IPv6. */
+/* TCP segments and other packets in Ethernet frames, over IPv4 and IPv6. */
 #include "segment.h"
 
 #include "bytes.h"
@@ -7,9 +7,11 @@
 #define MAC_BYTES 6
 #define VLAN_TAG_BYTES 4
 #define MIN_FRAME_BYTES 60
+#define MAX_PADDED_BYTES (MIN_FRAME_BYTES + 2 * VLAN_TAG_BYTES)
 #define IPV4_BYTES 20
 #define IPV6_BYTES 40
 #define TCP_BYTES 20
+#define UDP_BYTES 8
 
 #define TYPE_IPV4 0x0800
 #define TYPE_ARP 0x0806
@@ -17,15 +19,27 @@
 #define TYPE_VLAN 0x8100
 #define TYPE_OUTER_VLAN 0x88a8
 #define PROTOCOL_TCP 6
+#define PROTOCOL_UDP 17
 #define PROTOCOL_ICMPV6 58
 #define IPV4_DONT_FRAGMENT 0x4000
 #define IPV4_FRAGMENT_BITS 0x3fff
 #define HOP_LIMIT 64
 
 #define ARP_BYTES 28
-#define ADVERTISEMENT_BYTES 24
+#define ARP_REQUEST 1
+#define ARP_REPLY 2
+#define DISCOVERY_BYTES 24
+#define DISCOVERY_OPTION_BYTES 8 /* the sender's MAC address */
+#define DISCOVERY_HOP_LIMIT 255
+#define SOLICITATION_TYPE 135
 #define ADVERTISEMENT_TYPE 136
 #define ADVERTISEMENT_SOLICITED 0x40
+
+typedef enum Neighbour {
+    NEIGHBOUR_NONE,
+    NEIGHBOUR_REQUEST,
+    NEIGHBOUR_REPLY,
+} Neighbour;
 
 static uint16_t get16(const uint8_t *at)
 {
@@ -72,34 +86,37 @@ static void trim(ByteReader *reader, size_t length)
     }
 }
 
-static bool parse_ipv4(struct specvm_flow *flow, ByteReader *reader)
+/* Returns the protocol, or 0. */
+static uint8_t parse_ipv4(Packet *packet, ByteReader *reader)
 {
+    struct specvm_flow *flow = &packet->segment.flow;
     const uint8_t *ip = reader->at;
 
     if (reader->left < IPV4_BYTES || ip[0] >> 4 != 4 ||
-        (ip[0] & 0xf) * 4 < IPV4_BYTES || ip[9] != PROTOCOL_TCP ||
-        get16(ip + 6) & IPV4_FRAGMENT_BITS) {
-        return false;
+        (ip[0] & 0xf) * 4 < IPV4_BYTES || get16(ip + 6) & IPV4_FRAGMENT_BITS) {
+        return 0;
     }
     flow->ip_version = 4;
     memcpy(flow->local, ip + 12, 4);
     memcpy(flow->remote, ip + 16, 4);
+    packet->has_extras = (ip[0] & 0xf) * 4 > IPV4_BYTES;
     trim(reader, get16(ip + 2));
-    return bytes_take(reader, (ip[0] & 0xf) * 4);
+    return bytes_take(reader, (ip[0] & 0xf) * 4) ? ip[9] : 0;
 }
 
-static bool parse_ipv6(struct specvm_flow *flow, ByteReader *reader)
+static uint8_t parse_ipv6(Packet *packet, ByteReader *reader)
 {
+    struct specvm_flow *flow = &packet->segment.flow;
     const uint8_t *ip = bytes_take(reader, IPV6_BYTES);
 
-    if (!ip || ip[0] >> 4 != 6 || ip[6] != PROTOCOL_TCP) {
-        return false;
+    if (!ip || ip[0] >> 4 != 6) {
+        return 0;
     }
     flow->ip_version = 6;
     memcpy(flow->local, ip + 8, 16);
     memcpy(flow->remote, ip + 24, 16);
     trim(reader, get16(ip + 4));
-    return true;
+    return ip[6];
 }
 
 static bool parse_tcp(Segment *segment, ByteReader *reader)
@@ -120,44 +137,112 @@ static bool parse_tcp(Segment *segment, ByteReader *reader)
     return true;
 }
 
-bool segment_parse(Segment *segment, const uint8_t *frame, size_t size)
+static bool parse_udp(Segment *segment, ByteReader *reader)
 {
-    ByteReader reader = { .at = frame, .left = size };
-    uint16_t type;
+    const uint8_t *udp = bytes_take(reader, UDP_BYTES);
 
-    memset(segment, 0, sizeof(*segment));
-    type = parse_link(segment, &reader);
-    return ((type == TYPE_IPV4 && parse_ipv4(&segment->flow, &reader)) ||
-            (type == TYPE_IPV6 && parse_ipv6(&segment->flow, &reader))) &&
-           parse_tcp(segment, &reader);
+    if (udp) {
+        memcpy(&segment->flow.local_port, udp, 2);
+        memcpy(&segment->flow.remote_port, udp + 2, 2);
+    }
+    return udp;
 }
 
-static bool parse_arp_reply(struct specvm_flow *flow, ByteReader *reader)
+static bool is_zero(const uint8_t *bytes, size_t size)
 {
-    /* Ethernet, IPv4, the sizes of their addresses, and "reply" */
-    static const uint8_t head[] = { 0, 1, 8, 0, MAC_BYTES, 4, 0, 2 };
-    const uint8_t *arp = bytes_take(reader, ARP_BYTES);
+    return !bytes[0] && !memcmp(bytes, bytes + 1, size - 1);
+}
 
-    if (!arp || memcmp(arp, head, sizeof(head))) {
-        return false;
+static Neighbour parse_arp(struct specvm_flow *flow, ByteReader reader)
+{
+    /* Ethernet, IPv4, the sizes of their addresses, and half the operation */
+    static const uint8_t head[] = { 0, 1, 8, 0, MAC_BYTES, 4, 0 };
+    const uint8_t *arp = reader.at, *sender, *target;
+
+    if (reader.left < ARP_BYTES ||
+        reader.left > MIN_FRAME_BYTES - SEGMENT_MIN_LINK_BYTES ||
+        memcmp(arp, head, sizeof(head))) {
+        return NEIGHBOUR_NONE;
+    }
+    sender = arp + sizeof(head) + 1 + MAC_BYTES;
+    target = sender + 4 + MAC_BYTES;
+    if (is_zero(sender, 4) || !memcmp(sender, target, 4)) {
+        return NEIGHBOUR_NONE;
     }
     flow->ip_version = 4;
-    memcpy(flow->local, arp + sizeof(head) + MAC_BYTES, 4);
-    return true;
+    memcpy(flow->local, sender, 4);
+    return arp[sizeof(head)] == ARP_REQUEST ? NEIGHBOUR_REQUEST
+           : arp[sizeof(head)] == ARP_REPLY ? NEIGHBOUR_REPLY
+                                            : NEIGHBOUR_NONE;
 }
 
-static bool parse_advertisement(struct specvm_flow *flow, ByteReader *reader)
+static Neighbour parse_discovery(struct specvm_flow *flow, ByteReader reader)
 {
-    const uint8_t *ip = bytes_take(reader, IPV6_BYTES);
-    const uint8_t *icmp = bytes_take(reader, ADVERTISEMENT_BYTES);
+    const uint8_t *ip = bytes_take(&reader, IPV6_BYTES);
+    const uint8_t *icmp = bytes_take(&reader, DISCOVERY_BYTES);
 
-    if (!icmp || ip[6] != PROTOCOL_ICMPV6 || icmp[0] != ADVERTISEMENT_TYPE ||
-        !(icmp[4] & ADVERTISEMENT_SOLICITED)) {
-        return false;
+    /* No router forwards one with this hop limit unchanged. */
+    if (!icmp || reader.left > DISCOVERY_OPTION_BYTES ||
+        ip[6] != PROTOCOL_ICMPV6 || ip[7] != DISCOVERY_HOP_LIMIT) {
+        return NEIGHBOUR_NONE;
     }
-    flow->ip_version = 6;
-    memcpy(flow->local, icmp + 8, 16);
-    return true;
+    if (icmp[0] == ADVERTISEMENT_TYPE && icmp[4] & ADVERTISEMENT_SOLICITED) {
+        flow->ip_version = 6;
+        memcpy(flow->local, icmp + 8, 16);
+        return NEIGHBOUR_REPLY;
+    }
+    return icmp[0] == SOLICITATION_TYPE && !is_zero(ip + 8, 16)
+               ? NEIGHBOUR_REQUEST
+               : NEIGHBOUR_NONE;
+}
+
+/* For a reply, fills in the address that it is about. */
+static Neighbour parse_neighbour(struct specvm_flow *flow, uint16_t type,
+                                 ByteReader reader)
+{
+    return type == TYPE_ARP    ? parse_arp(flow, reader)
+           : type == TYPE_IPV6 ? parse_discovery(flow, reader)
+                               : NEIGHBOUR_NONE;
+}
+
+void packet_parse(Packet *packet, const uint8_t *frame, size_t size)
+{
+    ByteReader reader = { .at = frame, .left = size };
+    Segment *segment = &packet->segment;
+    Neighbour neighbour;
+    uint8_t protocol;
+    uint16_t type;
+
+    memset(packet, 0, sizeof(*packet));
+    type = parse_link(segment, &reader);
+    neighbour = parse_neighbour(&segment->flow, type, reader);
+    if (neighbour) {
+        packet->kind = PACKET_NEIGHBOUR;
+        packet->is_reply = neighbour == NEIGHBOUR_REPLY;
+        return;
+    }
+    protocol = type == TYPE_IPV4   ? parse_ipv4(packet, &reader)
+               : type == TYPE_IPV6 ? parse_ipv6(packet, &reader)
+                                   : 0;
+    if (protocol == PROTOCOL_TCP && parse_tcp(segment, &reader)) {
+        packet->kind = PACKET_TCP;
+    } else if (protocol == PROTOCOL_UDP && parse_udp(segment, &reader)) {
+        packet->kind = PACKET_UDP;
+    }
+    packet->data = reader.at;
+    packet->data_bytes = reader.left;
+    if (packet->kind && size > MAX_PADDED_BYTES) {
+        packet->has_extras |= reader.at + reader.left < frame + size;
+    }
+}
+
+bool segment_parse(Segment *segment, const uint8_t *frame, size_t size)
+{
+    Packet packet;
+
+    packet_parse(&packet, frame, size);
+    memcpy(segment, &packet.segment, sizeof(*segment));
+    return packet.kind == PACKET_TCP;
 }
 
 bool segment_parse_neighbour_reply(Segment *segment, const uint8_t *frame,
@@ -168,8 +253,20 @@ bool segment_parse_neighbour_reply(Segment *segment, const uint8_t *frame,
 
     memset(segment, 0, sizeof(*segment));
     type = parse_link(segment, &reader);
-    return (type == TYPE_ARP && parse_arp_reply(&segment->flow, &reader)) ||
-           (type == TYPE_IPV6 && parse_advertisement(&segment->flow, &reader));
+    return parse_neighbour(&segment->flow, type, reader) == NEIGHBOUR_REPLY;
+}
+
+bool segment_repeats(const Segment *segment, const Segment *earlier)
+{
+    uint32_t end = segment->seq + segment->length;
+    uint32_t earlier_end = earlier->seq + earlier->length;
+
+    if ((segment->flags | earlier->flags) & SEGMENT_RST ||
+        segment->ack != earlier->ack) {
+        return false;
+    }
+    return segment->flags & SEGMENT_SYN ? end == earlier_end
+                                        : (int32_t)(end - earlier_end) <= 0;
 }
 
 struct specvm_flow segment_sender(const Segment *segment)

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
-/* TCP segments in Ethernet frames, over IPv4 and IPv6. */
+/* TCP segments and other packets in Ethernet frames, over IPv4 and IPv6. */
 #ifndef SPECULATION_CORE_SEGMENT_H
 #define SPECULATION_CORE_SEGMENT_H
 
@@ -29,11 +29,33 @@ typedef struct Segment {
     uint8_t link[SEGMENT_MAX_LINK_BYTES];
 } Segment;
 
+typedef enum PacketKind {
+    PACKET_OTHER,
+    PACKET_TCP,
+    PACKET_UDP,
+    /* Asks for a MAC address or answers: not a probe or an announcement. */
+    PACKET_NEIGHBOUR,
+} PacketKind;
+
+typedef struct Packet {
+    PacketKind kind;
+    bool is_reply; /* of a neighbour; the flow then has its address */
+
+    /* Only for TCP and UDP, which has just the link header and the flow */
+    Segment segment;
+    bool has_extras;     /* IP options, or more than padding after its end */
+    const uint8_t *data; /* in the frame */
+    size_t data_bytes;
+} Packet;
+
 /*
- * @frame is untrusted.  Returns false for all but whole TCP headers right after
- * an IP header: also for fragments and IPv6 extension headers.  Checksums are
- * not looked at, since the NIC may have yet to fill them in.
+ * @frame is untrusted.  TCP and UDP need their whole header right after an IP
+ * header, so fragments and IPv6 extension headers are PACKET_OTHER.  Checksums
+ * are not looked at, since the NIC may have yet to fill them in.
  */
+void packet_parse(Packet *packet, const uint8_t *frame, size_t size);
+
+/* The same for TCP alone. */
 bool segment_parse(Segment *segment, const uint8_t *frame, size_t size);
 
 /*
@@ -42,6 +64,9 @@ bool segment_parse(Segment *segment, const uint8_t *frame, size_t size);
  */
 bool segment_parse_neighbour_reply(Segment *segment, const uint8_t *frame,
                                    size_t size);
+
+/* Whether @segment says nothing that its flow has not said up to @earlier. */
+bool segment_repeats(const Segment *segment, const Segment *earlier);
 
 /* The sender's IP address, MAC address and VLAN, as a flow without ports. */
 struct specvm_flow segment_sender(const Segment *segment);

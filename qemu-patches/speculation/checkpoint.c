@@ -45,6 +45,7 @@ Checkpoint *checkpoint_take(uint64_t id, size_t *pages, Error **errp)
         .id = id,
         .devices = devices,
         .replica_mark = spec_replica_close_mark(),
+        .guest_end = spec_events_guest_end(),
     };
     *pages = copied;
     return checkpoint;
@@ -75,6 +76,16 @@ bool checkpoint_restore(Checkpoint *checkpoint, SpeculationInput input,
     }
     restoring = false;
     return reset;
+}
+
+bool checkpoint_renew(Checkpoint *checkpoint, uint64_t id, Error **errp)
+{
+    if (spec_ram()->checkpoint(id, errp) < 0) {
+        return false;
+    }
+    spec_disk_begin(id);
+    checkpoint->id = id;
+    return true;
 }
 
 void checkpoint_restart_devices(void)

@@ -6,13 +6,15 @@
 #ifndef SPECULATION_CHECKPOINT_H
 #define SPECULATION_CHECKPOINT_H
 
+#include "qapi/qapi-types-run-state.h"
 #include "qapi/qapi-types-speculation.h"
 #include "devices.h"
 
 typedef struct Checkpoint {
     uint64_t id;
     SpecDevices *devices;
-    uint64_t replica_mark; /* of the last output before it */
+    uint64_t replica_mark;   /* of the last output before it */
+    ShutdownCause guest_end; /* only an epoch can begin after one */
 } Checkpoint;
 
 /*
@@ -30,6 +32,12 @@ Checkpoint *checkpoint_take(uint64_t id, size_t *pages, Error **errp);
  */
 bool checkpoint_restore(Checkpoint *checkpoint, SpeculationInput input,
                         size_t *pages);
+
+/*
+ * May follow checkpoint_restore(): makes @checkpoint one to go back to again,
+ * under a new id.
+ */
+bool checkpoint_renew(Checkpoint *checkpoint, uint64_t id, Error **errp);
 
 /* Follows checkpoint_restore(), once the marks that output takes are right. */
 void checkpoint_restart_devices(void);

@@ -45,6 +45,9 @@ static inline Section *devices_section(SpecDevices *devices, guint index)
     return &g_array_index(devices->sections, Section, index);
 }
 
+/* The subsection that a save in progress has entered last, or NULL. */
+const Subsection *devices_last_subsection(void);
+
 /* Loads the sections that are marked, in order. */
 bool devices_load_sections(SpecDevices *saved, Error **errp);
 

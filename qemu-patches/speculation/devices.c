@@ -56,6 +56,14 @@ void speculation_note_subsection(const VMStateDescription *vmsd, void *opaque)
     g_array_append_val(noted_subsections, subsection);
 }
 
+const Subsection *devices_last_subsection(void)
+{
+    guint count = noted_subsections->len;
+
+    return count ? &g_array_index(noted_subsections, Subsection, count - 1)
+                 : NULL;
+}
+
 static void devices_save_section(const char *name, uint32_t instance,
                                  const VMStateDescription *vmsd, void *opaque,
                                  void *data)
@@ -227,7 +235,7 @@ bool spec_devices_prepare_load(SpecDevices *saved)
     /* After an I/O error, devices have requests that a load would add to. */
     current = spec_devices_save(NULL);
     reset = devices_had_io_error() || !current || runstate_needs_reset() ||
-            !devices_mark_changed(saved, current);
+            spec_x86_has_run_vms() || !devices_mark_changed(saved, current);
     spec_devices_free(current);
 
     if (reset) {

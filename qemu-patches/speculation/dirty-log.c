@@ -42,29 +42,11 @@ void spec_dirty_log_sync(void)
     memory_global_dirty_log_sync(false);
 }
 
-/*
- * The words of @client's log from word @index of the block on, and in @count
- * how many follow in one piece.  Blocks begin on a word.  Needs the RCU lock.
- */
-static unsigned long *dirty_log_words(RAMBlock *block, unsigned client,
-                                      size_t index, size_t *count)
-{
-    DirtyMemoryBlocks *log = qatomic_rcu_read(&ram_list.dirty_memory[client]);
-    size_t words = BITS_TO_LONGS(block->used_length >> TARGET_PAGE_BITS);
-    size_t word = BIT_WORD(block->offset >> TARGET_PAGE_BITS) + index;
-    size_t within = word % WORDS_PER_DIRTY_BLOCK;
-
-    if (index >= words) {
-        return NULL;
-    }
-    *count = MIN(words - index, WORDS_PER_DIRTY_BLOCK - within);
-    return log->blocks[word / WORDS_PER_DIRTY_BLOCK] + within;
-}
-
 /* Most of the log is zero, and a cache line of it is one test. */
-static size_t dirty_log_skip_clean(const unsigned long *log, size_t i,
-                                   size_t count)
+static size_t dirty_log_count_clean(const unsigned long *log, size_t count)
 {
+    size_t i = 0;
+
     while (i + 8 <= count &&
            !(log[i] | log[i + 1] | log[i + 2] | log[i + 3] | log[i + 4] |
              log[i + 5] | log[i + 6] | log[i + 7])) {
@@ -76,6 +58,32 @@ static size_t dirty_log_skip_clean(const unsigned long *log, size_t i,
     return i;
 }
 
+/*
+ * Moves @index on to the block's next word of the log that is not zero, and
+ * returns that word or NULL.  Blocks begin on a word.  Needs the RCU lock.
+ */
+static unsigned long *dirty_log_next(RAMBlock *block, size_t *index)
+{
+    DirtyMemoryBlocks *log =
+        qatomic_rcu_read(&ram_list.dirty_memory[DIRTY_MEMORY_MIGRATION]);
+    size_t words = BITS_TO_LONGS(block->used_length >> TARGET_PAGE_BITS);
+
+    while (*index < words) {
+        size_t word = BIT_WORD(block->offset >> TARGET_PAGE_BITS) + *index;
+        size_t within = word % WORDS_PER_DIRTY_BLOCK;
+        size_t count = MIN(words - *index, WORDS_PER_DIRTY_BLOCK - within);
+        unsigned long *piece =
+            log->blocks[word / WORDS_PER_DIRTY_BLOCK] + within;
+        size_t clean = dirty_log_count_clean(piece, count);
+
+        *index += clean;
+        if (clean < count) {
+            return piece + clean;
+        }
+    }
+    return NULL;
+}
+
 void spec_dirty_log_collect(RAMBlock *block, PageSet *one, PageSet *other)
 {
     size_t pages = block->used_length >> TARGET_PAGE_BITS;
@@ -83,28 +91,22 @@ void spec_dirty_log_collect(RAMBlock *block, PageSet *one, PageSet *other)
     /* The ring protects a page as its entry is read, and TCG's fault is cheap.
      */
     bool spare_hot = kvm_enabled() && !kvm_dirty_ring_enabled();
-    size_t count;
-    unsigned long *log;
+    unsigned long *word;
     bool any = false;
 
     RCU_READ_LOCK_GUARD();
-    for (size_t index = 0;
-         (log = dirty_log_words(block, DIRTY_MEMORY_MIGRATION, index, &count));
-         index += count) {
-        for (size_t i = 0; (i = dirty_log_skip_clean(log, i, count)) < count;
-             i++) {
-            unsigned long bits = qatomic_xchg(&log[i], 0);
+    for (size_t index = 0; (word = dirty_log_next(block, &index)); index++) {
+        unsigned long bits = qatomic_xchg(word, 0);
 
-            if (index + i == BIT_WORD(pages)) {
-                bits &= BITMAP_LAST_WORD_MASK(pages);
-            }
-            page_set_add_word(one, index + i, bits);
-            page_set_add_word(other, index + i, bits);
-            if (spare_hot) {
-                spec_hot_pages_note(first_word + index + i, bits);
-            }
-            any = true;
+        if (index == BIT_WORD(pages)) {
+            bits &= BITMAP_LAST_WORD_MASK(pages);
         }
+        page_set_add_word(one, index, bits);
+        page_set_add_word(other, index, bits);
+        if (spare_hot) {
+            spec_hot_pages_note(first_word + index, bits);
+        }
+        any = true;
     }
 
     /* Without this, neither accelerator would log the next write. */
@@ -117,17 +119,12 @@ void spec_dirty_log_collect(RAMBlock *block, PageSet *one, PageSet *other)
 
 size_t spec_dirty_log_count(RAMBlock *block)
 {
-    size_t pages = 0, count;
-    unsigned long *log;
+    size_t pages = 0;
+    unsigned long *word;
 
     RCU_READ_LOCK_GUARD();
-    for (size_t index = 0;
-         (log = dirty_log_words(block, DIRTY_MEMORY_MIGRATION, index, &count));
-         index += count) {
-        for (size_t i = 0; (i = dirty_log_skip_clean(log, i, count)) < count;
-             i++) {
-            pages += ctpopl(log[i]);
-        }
+    for (size_t index = 0; (word = dirty_log_next(block, &index)); index++) {
+        pages += ctpopl(*word);
     }
     return pages;
 }

@@ -34,4 +34,7 @@ bool spec_disk_allow_hmp(Monitor *mon, const char *command);
  */
 void raw_forget_flush_error(BlockDriverState *bs);
 
+/* There too.  Whether flushes of @bs fail because an earlier one has. */
+bool raw_has_flush_error(BlockDriverState *bs);
+
 #endif

@@ -22,7 +22,8 @@ char *spec_disk_stream_name(uint32_t disk);
 
 /*
  * The primary's side.  Starts to queue every write of the guest, in a drained
- * pause with no speculation open.  spec_disk_abort() takes writes out again.
+ * pause.  spec_disk_abort() takes writes out again.  The first copy waits for
+ * the end of the open speculations that have written.
  */
 bool spec_disk_stream_start(Error **errp);
 void spec_disk_stream_stop(void);

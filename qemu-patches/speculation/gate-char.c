@@ -96,6 +96,11 @@ static bool char_send(SpecChannel *channel, SpecItem *item)
     return true;
 }
 
+bool spec_char_is_blocked(const SpecCharChannel *chr)
+{
+    return chr->channel.blocked;
+}
+
 bool speculation_char_hold(CharBackend *be, const uint8_t *buf, int len)
 {
     if (len <= 0 || spec_output_is_open(&be->gate->channel)) {

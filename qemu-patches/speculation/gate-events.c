@@ -22,6 +22,7 @@
 #include "hooks.h"
 #include "output.h"
 #include "replica/replica.h"
+#include "verify/verify.h"
 #include "wait.h"
 
 /* About what a QMP event takes as a QDict. */
@@ -187,8 +188,9 @@ bool speculation_hold_watchdog(WatchdogAction action)
 
 bool speculation_hold_eject(DeviceState *dev)
 {
-    /* A standby cannot lose the device too, so it stays. */
-    if (g_slist_find(held_ejects, dev) || !spec_replica_check_off("", NULL)) {
+    /* Neither a standby nor later epochs can lose the device, so it stays. */
+    if (g_slist_find(held_ejects, dev) || !spec_replica_check_off("", NULL) ||
+        spec_verify_is_on()) {
         return true;
     }
     if (!event_must_wait()) {
@@ -212,7 +214,8 @@ static void event_eject_bh(void *opaque)
         DeviceState *dev = due_ejects->data;
 
         due_ejects = g_slist_delete_link(due_ejects, due_ejects);
-        if (dev->realized) {
+        /* Replication may have begun since the guest asked. */
+        if (dev->realized && spec_replica_check_off("", NULL)) {
             hotplug_handler_unplug(qdev_get_hotplug_handler(dev), dev,
                                    &error_warn);
             object_unparent(OBJECT(dev));
@@ -292,6 +295,15 @@ ShutdownCause spec_events_guest_end(void)
     return guest_powered_off && runstate_check(RUN_STATE_SHUTDOWN)
                ? SHUTDOWN_CAUSE_GUEST_SHUTDOWN
                : SHUTDOWN_CAUSE_NONE;
+}
+
+void spec_events_end_guest(ShutdownCause cause)
+{
+    if (cause == SHUTDOWN_CAUSE_GUEST_PANIC) {
+        qemu_system_guest_panicked(NULL);
+    } else {
+        qemu_system_shutdown_request(cause);
+    }
 }
 
 bool spec_events_can_begin(Error **errp)

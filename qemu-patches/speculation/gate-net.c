@@ -15,10 +15,10 @@
 #include "qemu/iov.h"
 #include "standard-headers/linux/virtio_net.h"
 #include "config.h"
-#include "hints.h"
 #include "hooks.h"
 #include "mounts.h"
 #include "output.h"
+#include "policy/packets.h"
 
 /* QEMU's own bound on packets for a busy backend from a NIC that can't wait. */
 #define BACKLOG_PACKETS 10000
@@ -113,7 +113,7 @@ static bool net_send(SpecChannel *channel, SpecItem *item)
 
 static bool net_must_wait(SpecNetChannel *net)
 {
-    return net->backend_busy || spec_output_is_full();
+    return net->backend_busy || net->channel.blocked || spec_output_is_full();
 }
 
 /* For a NIC that cannot wait. */
@@ -125,11 +125,10 @@ static bool net_must_drop(SpecNetChannel *net)
            (spec_output_is_full() && spec_mounts_need_guest());
 }
 
-static void net_hold(SpecNetChannel *net, SpecItem *item)
+static bool net_may_bypass(SpecChannel *channel, SpecItem *item, uint64_t mark)
 {
-    if (!spec_hints_hold(&net->channel, net->nic, item, item->private)) {
-        spec_output_hold(&net->channel, item);
-    }
+    return spec_packets_may_bypass(channel, net_channel(channel)->nic, item,
+                                   mark);
 }
 
 ssize_t speculation_net_send(NetClientState *nc, unsigned flags,
@@ -142,12 +141,14 @@ ssize_t speculation_net_send(NetClientState *nc, unsigned flags,
     size_t size = iov_size(iov, iovcnt);
 
     if (!net->backend_busy && header_len == nc->peer->vnet_hdr_len &&
-        !spec_hints_watch_packets() && spec_output_is_open(&net->channel)) {
+        !spec_packets_are_watched(&net->channel) &&
+        spec_output_is_open(&net->channel)) {
         net_forward(net, iov, iovcnt);
     } else if (!sent_cb && net_must_drop(net)) {
         return size;
     } else {
-        net_hold(net, net_item_new(iov, iovcnt, header_len));
+        spec_packets_hold(&net->channel, net->nic,
+                          net_item_new(iov, iovcnt, header_len));
     }
 
     if (sent_cb && net_must_wait(net) && !net->completing &&
@@ -217,11 +218,10 @@ void speculation_net_received(NetClientState *nc, const struct iovec *iov,
 {
     SpecChannel *channel = &nc->gate->channel;
 
-    if (!nc->peer) {
-        return;
-    }
-    spec_hints_received(nc->gate->nic, iov, iovcnt, nc->peer->vnet_hdr_len);
-    if (spec_input_is_recorded(channel)) {
+    if (nc->peer &&
+        spec_packets_received(channel, nc->gate->nic, iov, iovcnt,
+                              nc->peer->vnet_hdr_len) &&
+        spec_input_is_recorded(channel)) {
         spec_input_record(channel,
                           net_item_new(iov, iovcnt, nc->peer->vnet_hdr_len));
     }
@@ -232,7 +232,7 @@ static void net_replay(SpecChannel *channel, SpecItem *item)
     SpecNetChannel *net = net_channel(channel);
     NetClientState *nc = net->nc;
 
-    if (nc->peer) {
+    if (nc->peer && !spec_packets_is_doomed(net->nic, item)) {
         struct iovec iov[3];
         g_autofree uint8_t *packet = NULL;
         size_t size;
@@ -312,6 +312,7 @@ void spec_net_give_peer(uint64_t nic, const void *frame, size_t size)
 
 static const SpecChannelOps net_ops = {
     .send = net_send,
+    .may_bypass = net_may_bypass,
     .replay = net_replay,
     .rolled_back = net_rolled_back,
     .settle = net_settle,

@@ -7,7 +7,7 @@
 #define SPECULATION_HINTS_H
 
 #include "qapi/qapi-types-speculation.h"
-#include "core/marks.h"
+#include "core/early-flows.h"
 #include "output.h"
 
 /* Fails if the object opts services in, and there is no device. */
@@ -22,21 +22,28 @@ void spec_hints_flushed(uint64_t mark);
 /* @causes are SPECVM_IRQ_* bits. */
 void spec_hints_interrupt(uint64_t causes);
 
-/* Speculation @id has failed, and its output is about to be discarded. */
-void spec_hints_roll_back(uint64_t id);
+/* A speculation has failed, and its output is about to be discarded. */
+void spec_hints_roll_back(void);
 
-/* Whether no packet may go around spec_hints_hold(), even at an open gate. */
-bool spec_hints_watch_packets(void);
+bool spec_hints_have_device(void);
+
+/* Whether the guest gives hints, or they need to see even packets that pass. */
+bool spec_hints_have_table(void);
+bool spec_hints_learn_addresses(void);
+
+/* Fills in what the segment's hint says, and what its service may do. */
+void spec_hints_advise(EarlyRequest *request);
+
+/* That segment, of @size bytes with its headers, has come to the gate. */
+void spec_hints_note_segment(const EarlyRequest *request, size_t size,
+                             bool has_left);
 
 /*
- * Takes a packet of @nic, whose frame begins at @offset in @item, unless it has
- * no flow.  Returns whether it has.
+ * Takes @item, a packet with the marks @vm, if it is an answer of ARP or
+ * neighbour discovery and hints care.  Returns whether it has.
  */
-bool spec_hints_hold(SpecChannel *channel, uint64_t nic, SpecItem *item,
-                     size_t offset);
-
-void spec_hints_received(uint64_t nic, const struct iovec *iov, int iovcnt,
-                         size_t offset);
+bool spec_hints_hold_neighbour_reply(SpecChannel *channel, uint64_t nic,
+                                     SpecItem *item, Marks vm);
 
 /* NULL without the device. */
 SpeculationHintsInfo *spec_hints_query(void);

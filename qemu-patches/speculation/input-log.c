@@ -10,6 +10,7 @@
 #include "config.h"
 #include "input-log.h"
 #include "items.h"
+#include "policy/policy.h"
 #include "source.h"
 
 static Gate input_log;
@@ -44,7 +45,8 @@ static const GateChannelOps input_ops = {
 
 bool spec_input_is_recorded(SpecChannel *channel)
 {
-    return !channel->allow && spec_source_current(MARK_EXPLICIT);
+    return !spec_policy_exempts(channel) && !channel->forgets_input &&
+           spec_source_current(MARK_EXPLICIT);
 }
 
 bool spec_input_is_full(SpecChannel *channel)

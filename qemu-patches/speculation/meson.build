@@ -12,7 +12,10 @@ system_ss.add(speculation_core_files, speculation_core_deps)
 
 system_ss.add(files(
   'admit.c',
+  'channels.c',
   'checkpoint.c',
+  'connections.c',
+  'controller-link.c',
   'devices.c',
   'explicit.c',
   'gate-char.c',
@@ -24,6 +27,7 @@ system_ss.add(files(
   'items.c',
   'mounts.c',
   'object.c',
+  'output-query.c',
   'output.c',
   'pause.c',
   'push-back.c',
@@ -34,6 +38,7 @@ system_ss.add(files(
   'ram-module.c',
   'ram-portable.c',
   'ram-upkeep.c',
+  'sources.c',
   'state-arrays.c',
   'wait.c',
 ))
@@ -44,5 +49,8 @@ specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: files(
 
 subdir('disk')
 subdir('hints')
+subdir('policy')
+subdir('predict')
 subdir('replica')
+subdir('verify')
 subdir('viewer')

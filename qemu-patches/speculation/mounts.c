@@ -118,8 +118,10 @@ static void mounts_hurry(uint64_t mark)
 /* Also a sync that no output waits for must reach the disk, and now. */
 static void mounts_reported(void)
 {
-    spec_output_hurry(
-        (Marks){ .of[MARK_DISK] = spec_output_marks().of[MARK_DISK] });
+    Marks now = spec_output_marks();
+
+    spec_output_hurry((Marks){ .of[MARK_EXPLICIT] = now.of[MARK_EXPLICIT],
+                               .of[MARK_DISK] = now.of[MARK_DISK] });
     timer_del(watch);
     stall_announced = false;
     mounts_pursue();
@@ -229,7 +231,7 @@ bool spec_mounts_is_lost(uint64_t mark)
 bool spec_mounts_need_guest(void)
 {
     /* In an explicit speculation, no sync would release anything. */
-    return marks.open && !spec_explicit_is_open();
+    return marks.open && !spec_explicit_is_undecided();
 }
 
 SpeculationMountsInfo *spec_mounts_query(void)

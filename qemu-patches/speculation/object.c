@@ -16,14 +16,18 @@
 #include "system/system.h"
 #include "admit.h"
 #include "config.h"
+#include "connections.h"
 #include "devices.h"
 #include "disk.h"
 #include "explicit.h"
 #include "hints.h"
 #include "hooks.h"
 #include "output.h"
+#include "policy/policy.h"
+#include "predict/predict.h"
 #include "ram.h"
 #include "replica/replica.h"
+#include "verify/verify.h"
 #include "viewer/viewer.h"
 #include "wait.h"
 
@@ -51,7 +55,9 @@ bool speculation_prepare_migration(Error **errp)
     if (!spec_config) {
         return true;
     }
+    spec_predict_withdraw();
     if (!speculation_check_fixed("migrate, save or load the VM", errp) ||
+        !spec_connections_can_migrate(errp) ||
         !spec_disk_prepare_migration(errp)) {
         return false;
     }
@@ -113,13 +119,16 @@ static void spec_object_complete(UserCreatable *uc, Error **errp)
     object_ref(uc);
 
     spec_wait_init();
+    spec_policy_init();
     spec_output_init();
+    spec_connections_init();
     spec_events_init();
     spec_char_init();
     spec_input_init();
     spec_indicators_init();
     spec_devices_init();
     spec_explicit_init();
+    spec_verify_init();
     spec_replica_init();
     /* Notifiers run newest first, and ours needs the journal. */
     qemu_add_machine_init_done_notifier(&machine_done);

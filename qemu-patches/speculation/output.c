@@ -1,9 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
-/* The VM's one gate, with its sources and channels. */
+/* The VM's one gate. */
 #include "qemu/osdep.h"
-#include "qapi/error.h"
 #include "qemu/main-loop.h"
-#include "qemu/stats64.h"
 #include "qemu/timer.h"
 #include "qemu/units.h"
 #include "config.h"
@@ -11,8 +9,10 @@
 #include "input-log.h"
 #include "items.h"
 #include "mounts.h"
-#include "output.h"
+#include "output-internal.h"
+#include "policy/policy.h"
 #include "source.h"
+#include "verify/epochs.h"
 #include "wait.h"
 
 /* How long an exit waits for a receiver that takes nothing. */
@@ -20,76 +20,36 @@
 /* How far past the limit a guest gets that must run to empty the gate. */
 #define PUSH_BACK_SLACK (64 * MiB)
 
-QEMU_BUILD_BUG_ON((int)MARK_EXPLICIT != SPECULATION_SOURCE_EXPLICIT ||
-                  (int)MARK_DISK != SPECULATION_SOURCE_DISK ||
-                  (int)MARK_REPLICA != SPECULATION_SOURCE_REPLICA ||
-                  (int)MARK_MOUNT != SPECULATION_SOURCE_MOUNT);
-
 static Gate output_gate;
 static FlowGate flows; /* further channels of output_gate */
-static const SpecSource *sources[MARK_SOURCES];
-static Stat64 committed[MARK_SOURCES]; /* any thread; the gates follow */
 static QEMUBH *release_bh;
-static QTAILQ_HEAD(, SpecChannel) channels = QTAILQ_HEAD_INITIALIZER(channels);
-static GHashTable *allowed_names_seen;
 static bool full;
 static bool shut_down;
-
-void spec_source_register(MarkSource id, const SpecSource *source)
-{
-    sources[id] = source;
-}
-
-void spec_source_committed(MarkSource id, uint64_t mark)
-{
-    stat64_max(&committed[id], mark);
-    qemu_bh_schedule(release_bh);
-}
-
-uint64_t spec_source_current(MarkSource id)
-{
-    return sources[id] ? sources[id]->current() : 0;
-}
-
-Marks spec_output_marks(void)
-{
-    Marks marks;
-
-    for (int id = 0; id < MARK_SOURCES; id++) {
-        marks.of[id] = spec_source_current(id);
-    }
-    return marks;
-}
 
 Marks spec_output_committed(void)
 {
     return output_gate.committed;
 }
 
-static bool channel_bypasses(const SpecChannel *channel)
-{
-    return channel->allow && spec_source_current(MARK_EXPLICIT);
-}
-
-static void sources_note_output(void)
-{
-    for (int id = 0; id < MARK_SOURCES; id++) {
-        if (sources[id] && sources[id]->note_output) {
-            sources[id]->note_output();
-        }
-    }
-}
-
 Marks spec_channel_marks(const SpecChannel *channel)
 {
-    Marks marks = channel_bypasses(channel) ? (Marks){} : spec_output_marks();
+    Marks marks = spec_output_take_marks(spec_channel_bypasses(channel));
 
-    sources_note_output();
     /* A held power event stops the vCPUs, and so the agent that would sync. */
     if (channel->kind == SPECULATION_CHANNEL_KIND_EVENT) {
         marks.of[MARK_MOUNT] = 0;
     }
     return marks;
+}
+
+bool spec_output_is_empty(void)
+{
+    return !output_gate.items;
+}
+
+size_t output_held_bytes(void)
+{
+    return output_gate.bytes;
 }
 
 bool spec_output_is_full(void)
@@ -157,56 +117,25 @@ static const GateChannelOps flow_ops = {
     .discard = flow_discard,
 };
 
-static bool name_is_allowed(const char *name)
+void output_add_channel(SpecChannel *channel)
 {
-    for (strList *allow = spec_config->allow; allow; allow = allow->next) {
-        if (!g_strcmp0(allow->value, name)) {
-            g_hash_table_add(allowed_names_seen, allow->value);
-            return true;
-        }
-    }
-    return false;
-}
-
-void spec_channel_add(SpecChannel *channel, const SpecChannelOps *ops,
-                      SpeculationChannelKind kind, const char *name,
-                      const char *alias)
-{
-    channel->ops = ops;
-    channel->kind = kind;
-    channel->name = g_strdup(name);
-    if (kind != SPECULATION_CHANNEL_KIND_EVENT) {
-        channel->allow = name_is_allowed(name);
-        channel->allow |= name_is_allowed(alias);
-    }
     gate_channel_init(&channel->output, &output_ops);
-    spec_input_log_add(channel);
-    QTAILQ_INSERT_TAIL(&channels, channel, next);
 }
 
-void spec_channel_remove(SpecChannel *channel)
+void output_remove_channel(SpecChannel *channel)
 {
-    QTAILQ_REMOVE(&channels, channel, next);
     gate_channel_remove(&output_gate, &channel->output);
     flow_gate_discard_owner(&flows, channel);
-    spec_input_log_remove(channel);
-    g_free(channel->name);
-    spec_output_retry();
 }
 
-bool spec_channels_check_allowed(Error **errp)
+void output_foreach_queue(SpecChannel *channel,
+                          void (*visit)(GateChannel *queue, void *opaque),
+                          void *opaque)
 {
-    for (strList *allow = spec_config->allow; allow; allow = allow->next) {
-        if (!g_hash_table_contains(allowed_names_seen, allow->value)) {
-            error_setg(errp,
-                       "speculation: allow=%s names no channel of the guest. "
-                       "Give the id of a chardev or netdev that a device uses, "
-                       "'display' or 'sound'",
-                       allow->value);
-            return false;
-        }
+    visit(&channel->output, opaque);
+    if (channel->flow_items) {
+        flow_gate_foreach(&flows, channel, visit, opaque);
     }
-    return true;
 }
 
 bool spec_output_is_open(SpecChannel *channel)
@@ -217,13 +146,15 @@ bool spec_output_is_open(SpecChannel *channel)
                         spec_channel_marks(channel));
 }
 
-void spec_output_hurry(Marks marks)
+/* A packet's private member is the length of its virtio-net header. */
+static void item_show_verifiers(SpecChannel *channel, SpecItem *item,
+                                Marks marks)
 {
-    for (int id = 0; id < MARK_SOURCES; id++) {
-        if (marks.of[id] > output_gate.committed.of[id] && sources[id]->hurry) {
-            sources[id]->hurry(marks.of[id]);
-        }
-    }
+    size_t skip =
+        channel->kind == SPECULATION_CHANNEL_KIND_NET ? item->private : 0;
+
+    spec_epochs_note_output(channel, marks, item->data + skip,
+                            item->gate.bytes - skip);
 }
 
 static void item_await(SpecItem *item, Marks marks)
@@ -239,10 +170,16 @@ static void output_hold(SpecChannel *channel, SpecItem *item, Marks marks)
     gate_hold(&output_gate, &channel->output, &item->gate);
 }
 
+void spec_output_hold_marked(SpecChannel *channel, SpecItem *item, Marks marks)
+{
+    item_show_verifiers(channel, item, marks);
+    output_hold(channel, item, marks);
+    output_check_limit();
+}
+
 void spec_output_hold(SpecChannel *channel, SpecItem *item)
 {
-    output_hold(channel, item, spec_channel_marks(channel));
-    output_check_limit();
+    spec_output_hold_marked(channel, item, spec_channel_marks(channel));
 }
 
 void spec_output_hold_bytes(SpecChannel *channel, const void *buf, size_t len)
@@ -251,6 +188,7 @@ void spec_output_hold_bytes(SpecChannel *channel, const void *buf, size_t len)
     SpecItem *item =
         spec_items_append(&output_gate, &channel->output, marks, buf, len);
 
+    spec_epochs_note_output(channel, marks, buf, len);
     if (item) {
         output_hold(channel, item, marks);
     }
@@ -263,6 +201,7 @@ bool spec_output_hold_flow(SpecChannel *channel, const FlowKey *key,
     SpecChannel *owner = flow_gate_owner(&flows, key) ?: channel;
     bool has_left;
 
+    item_show_verifiers(channel, item, marks);
     item_await(item, marks);
     owner->flow_items++;
     has_left = flow_gate_hold(&flows, key, owner, &item->gate);
@@ -275,9 +214,11 @@ bool spec_output_holds_flows(void)
     return !flow_gate_is_empty(&flows);
 }
 
-bool spec_output_holds_flow(const FlowKey *key)
+SpecItem *spec_output_newest_of_flow(const FlowKey *key)
 {
-    return flow_gate_owner(&flows, key);
+    GateItem *newest = flow_gate_newest(&flows, key);
+
+    return newest ? spec_item_of(newest) : NULL;
 }
 
 void spec_output_discard_flow(const FlowKey *key)
@@ -290,6 +231,52 @@ void spec_output_retry(void)
     qemu_bh_schedule(release_bh);
 }
 
+static bool item_may_bypass(SpecChannel *channel, GateItem *item, uint64_t mark)
+{
+    return channel->ops->may_bypass
+               ? channel->ops->may_bypass(channel, spec_item_of(item), mark)
+               : spec_policy_decide(channel, NULL, mark) <= VERDICT_ALLOW;
+}
+
+/* Frees the items that all the speculations which they depend on now allow. */
+static void queue_review(GateChannel *queue, void *channel)
+{
+    uint64_t now = spec_source_current(MARK_EXPLICIT);
+
+    for (GList *link = queue->items.head; link; link = link->next) {
+        GateItem *item = link->data;
+        Marks *marks = &item->depends_on;
+
+        if (spec_policy_newest(marks->of[MARK_EXPLICIT])) {
+            if (!item_may_bypass(channel, item, marks->of[MARK_EXPLICIT])) {
+                return;
+            }
+            *marks = (Marks){};
+        } else if (marks->of[MARK_MOUNT] >
+                   output_gate.committed.of[MARK_MOUNT]) {
+            /*
+             * It is older than the speculations, but no sync counts before they
+             * end, and it would hold up what they allow behind it.
+             */
+            if (!item_may_bypass(channel, item, now)) {
+                return;
+            }
+            marks->of[MARK_MOUNT] = 0;
+        }
+    }
+}
+
+static void output_review(void)
+{
+    SpecChannel *channel;
+
+    QTAILQ_FOREACH(channel, &spec_channels, next) {
+        if (spec_policy_can_allow(channel)) {
+            output_foreach_queue(channel, queue_review, channel);
+        }
+    }
+}
+
 void spec_output_release(void)
 {
     SpecChannel *channel;
@@ -298,18 +285,19 @@ void spec_output_release(void)
     if (shut_down) {
         return;
     }
-    for (int id = 0; id < MARK_SOURCES; id++) {
-        marks.of[id] = stat64_get(&committed[id]);
+    if (spec_policy_take_change()) {
+        output_review();
     }
+    marks = sources_committed();
     spec_mounts_advance(marks);
-    marks.of[MARK_MOUNT] = stat64_get(&committed[MARK_MOUNT]);
+    marks.of[MARK_MOUNT] = sources_committed().of[MARK_MOUNT];
     spec_input_log_advance(marks);
     gate_advance(&output_gate, marks);
     flow_gate_sweep(&flows);
     spec_hints_publish();
     output_check_limit();
 
-    QTAILQ_FOREACH(channel, &channels, next) {
+    QTAILQ_FOREACH(channel, &spec_channels, next) {
         if (channel->ops->resume) {
             channel->ops->resume(channel);
         }
@@ -321,79 +309,10 @@ static void output_release_bh(void *opaque)
     spec_output_release();
 }
 
-void spec_channels_settle(void)
+void output_discard_since(uint64_t id)
 {
-    SpecChannel *channel;
-
-    QTAILQ_FOREACH(channel, &channels, next) {
-        if (channel->ops->settle) {
-            channel->ops->settle(channel);
-        }
-    }
-}
-
-void spec_channels_roll_back(uint64_t id, SpeculationInput input)
-{
-    SpecChannel *channel;
-
-    spec_hints_roll_back(id);
-    spec_mounts_roll_back(id);
     gate_discard(&output_gate, MARK_EXPLICIT, id);
     output_check_limit();
-    spec_input_log_roll_back(id, input == SPECULATION_INPUT_REPLAY);
-
-    QTAILQ_FOREACH(channel, &channels, next) {
-        if (channel->ops->rolled_back) {
-            channel->ops->rolled_back(
-                channel, input == SPECULATION_INPUT_DROP && !channel->allow);
-        }
-    }
-}
-
-typedef struct Held {
-    size_t items;
-    size_t bytes;
-    size_t backlog; /* in queues whose oldest waits only for its receiver */
-    SpecItem *oldest;
-} Held;
-
-static void held_add(GateChannel *queue, void *opaque)
-{
-    GateItem *oldest = gate_oldest(queue);
-    Held *held = opaque;
-
-    if (!oldest) {
-        return;
-    }
-    held->items += queue->items.length;
-    held->bytes += queue->bytes;
-    if (marks_cover(output_gate.committed, oldest->depends_on)) {
-        held->backlog += queue->bytes;
-    }
-    if (!held->oldest ||
-        spec_item_of(oldest)->since_ms < held->oldest->since_ms) {
-        held->oldest = spec_item_of(oldest);
-    }
-}
-
-static Held channel_held(SpecChannel *channel)
-{
-    Held held = {};
-
-    held_add(&channel->output, &held);
-    flow_gate_foreach(&flows, channel, held_add, &held);
-    return held;
-}
-
-static size_t output_backlog(void)
-{
-    SpecChannel *channel;
-    size_t bytes = 0;
-
-    QTAILQ_FOREACH(channel, &channels, next) {
-        bytes += channel_held(channel).backlog;
-    }
-    return bytes;
 }
 
 void spec_output_shutdown(void)
@@ -419,61 +338,10 @@ bool spec_output_is_shut_down(void)
     return shut_down;
 }
 
-static SpeculationChannelInfo *channel_query(SpecChannel *channel)
-{
-    SpeculationChannelInfo *info = g_new0(SpeculationChannelInfo, 1);
-    Held held = channel_held(channel);
-    SpecItem *oldest = held.oldest;
-
-    info->name = g_strdup(channel->name);
-    info->kind = channel->kind;
-    info->allow = channel->allow;
-    info->held_items = held.items;
-    info->held_bytes = held.bytes;
-    if (oldest) {
-        SpeculationSourceList **tail = &info->waits_for;
-
-        info->held_ms =
-            qemu_clock_get_ms(QEMU_CLOCK_REALTIME) - oldest->since_ms;
-        for (int id = 0; id < MARK_SOURCES; id++) {
-            if (oldest->gate.depends_on.of[id] > output_gate.committed.of[id]) {
-                QAPI_LIST_APPEND(tail, (SpeculationSource)id);
-            }
-        }
-    }
-    return info;
-}
-
-void spec_output_query(SpeculationInfo *info)
-{
-    SpeculationChannelInfoList **channel_tail = &info->channels;
-    SpeculationMarkInfoList **mark_tail = &info->marks;
-    SpecChannel *channel;
-
-    info->held_bytes = output_gate.bytes;
-    info->input_bytes = spec_input_log_bytes();
-    info->hints = spec_hints_query();
-    info->mounts = spec_mounts_query();
-    QTAILQ_FOREACH(channel, &channels, next) {
-        if (channel->ops->send) {
-            QAPI_LIST_APPEND(channel_tail, channel_query(channel));
-        }
-    }
-    for (int id = 0; id < MARK_SOURCES; id++) {
-        SpeculationMarkInfo *mark = g_new(SpeculationMarkInfo, 1);
-
-        mark->source = (SpeculationSource)id;
-        mark->current = spec_source_current(id);
-        mark->committed = output_gate.committed.of[id];
-        QAPI_LIST_APPEND(mark_tail, mark);
-    }
-}
-
 void spec_output_init(void)
 {
     /* Unlike the main context, this one never runs inside a drain. */
     release_bh =
         aio_bh_new(iohandler_get_aio_context(), output_release_bh, NULL);
     flow_gate_init(&flows, &output_gate, &flow_ops);
-    allowed_names_seen = g_hash_table_new(g_str_hash, g_str_equal);
 }

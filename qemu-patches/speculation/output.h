@@ -10,6 +10,7 @@
 #include "qapi/qapi-types-speculation.h"
 #include "qemu/queue.h"
 #include "core/flow-gate.h"
+#include "core/rules.h"
 
 /* A piece of output or input.  Free it with g_free(). */
 typedef struct SpecItem {
@@ -30,6 +31,12 @@ typedef struct SpecChannelOps {
      * carries input.
      */
     bool (*send)(SpecChannel *channel, SpecItem *item);
+
+    /*
+     * For a channel whose items have verdicts of their own: whether the open
+     * speculations up to @mark let this one out.  If so, it counts as gone.
+     */
+    bool (*may_bypass)(SpecChannel *channel, SpecItem *item, uint64_t mark);
 
     /* Frees what item->data points to. */
     void (*clear)(SpecItem *item);
@@ -54,20 +61,40 @@ struct SpecChannel {
     const SpecChannelOps *ops;
     SpeculationChannelKind kind;
     char *name;
-    bool allow;
+    char *alias; /* may be NULL */
+    bool allow;  /* the object's property names it */
+
+    /* What the open speculations' rules mean for it now */
+    Verdict verdict;
+    bool blocked;       /* its device is to wait */
+    bool by_packet;     /* a NIC whose packets have verdicts of their own */
+    bool forgets_input; /* as with @allow */
+
     GateChannel output;
     size_t flow_items; /* held beside @output, in the queues of flows */
     GateChannel input;
     QTAILQ_ENTRY(SpecChannel) next;
 };
 
+typedef QTAILQ_HEAD(, SpecChannel) SpecChannelList;
+extern SpecChannelList spec_channels;
+
+/* Whether what it produces now leaves without marks. */
+static inline bool spec_channel_bypasses(const SpecChannel *channel)
+{
+    return channel->verdict <= VERDICT_ALLOW;
+}
+
 void spec_output_init(void);
 
-/* The object's allow property may call the channel by @name or @alias. */
+/* Rules and the allow property may call the channel by @name or @alias. */
 void spec_channel_add(SpecChannel *channel, const SpecChannelOps *ops,
                       SpeculationChannelKind kind, const char *name,
                       const char *alias);
 void spec_channel_remove(SpecChannel *channel);
+
+/* Never for the channels of events, to which no rule applies. */
+bool spec_channel_is_called(const SpecChannel *channel, const char *name);
 
 /* Fails if the allow property has named something that is no channel. */
 bool spec_channels_check_allowed(Error **errp);
@@ -79,7 +106,8 @@ SpecItem *spec_item_new(size_t bytes);
 Marks spec_output_marks(void);
 Marks spec_output_committed(void);
 
-/* For output that the channel has produced: its marks without a hint. */
+/* For output that the VM has produced: its marks without a hint. */
+Marks spec_output_take_marks(bool bypasses);
 Marks spec_channel_marks(const SpecChannel *channel);
 
 /* Asks the sources to commit @marks without batching any longer. */
@@ -91,6 +119,9 @@ bool spec_output_is_open(SpecChannel *channel);
 /* Takes @item, which depends on all that the VM depends on now. */
 void spec_output_hold(SpecChannel *channel, SpecItem *item);
 
+/* The same with other marks.  Order holds all the same. */
+void spec_output_hold_marked(SpecChannel *channel, SpecItem *item, Marks marks);
+
 /* The same for a stream, in which the boundaries of items mean nothing. */
 void spec_output_hold_bytes(SpecChannel *channel, const void *buf, size_t len);
 
@@ -101,9 +132,10 @@ void spec_output_hold_bytes(SpecChannel *channel, const void *buf, size_t len);
 bool spec_output_hold_flow(SpecChannel *channel, const FlowKey *key,
                            SpecItem *item, Marks marks);
 bool spec_output_holds_flows(void);
-bool spec_output_holds_flow(const FlowKey *key);
+SpecItem *spec_output_newest_of_flow(const FlowKey *key); /* or NULL */
 void spec_output_discard_flow(const FlowKey *key);
 
+bool spec_output_is_empty(void);
 bool spec_output_is_full(void);
 
 /* Has the main loop offer busy receivers their output again. */
@@ -141,6 +173,9 @@ void spec_output_query(SpeculationInfo *info);
 void spec_net_give_guest(uint64_t nic, const void *frame, size_t size);
 void spec_net_give_peer(uint64_t nic, const void *frame, size_t size);
 
+struct SpecCharChannel;
+bool spec_char_is_blocked(const struct SpecCharChannel *chr);
+
 /* The kinds of channel that need setting up. */
 void spec_char_init(void);
 void spec_events_init(void);
@@ -148,6 +183,9 @@ void spec_input_init(void);
 
 /* Why the guest has ended, if that is still held or QEMU has stayed. */
 ShutdownCause spec_events_guest_end(void);
+
+/* For a guest that has been loaded in such a state. */
+void spec_events_end_guest(ShutdownCause cause);
 
 /* Fails while the guest waits for something to be done to its machine. */
 bool spec_events_can_begin(Error **errp);

@@ -1,20 +1,26 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
-/* Makes character devices wait at a full gate. */
+/* Makes character devices wait for the gate. */
 #include "qemu/osdep.h"
 #include "mounts.h"
 #include "output.h"
 #include "push-back.h"
 
-bool speculation_pushes_back(void)
+typedef struct RoomWatch {
+    GSource source;
+    CharBackend *be;
+} RoomWatch;
+
+bool speculation_pushes_back(CharBackend *be)
 {
-    return spec_mounts_need_guest() && spec_output_is_full();
+    return be->gate && (spec_char_is_blocked(be->gate) ||
+                        (spec_mounts_need_guest() && spec_output_is_full()));
 }
 
 /* Whatever makes room runs in the main loop or wakes it. */
 static gboolean room_prepare(GSource *source, gint *timeout)
 {
     *timeout = -1;
-    return !speculation_pushes_back();
+    return !speculation_pushes_back(((RoomWatch *)source)->be);
 }
 
 static gboolean room_dispatch(GSource *source, GSourceFunc callback,
@@ -23,14 +29,15 @@ static gboolean room_dispatch(GSource *source, GSourceFunc callback,
     return ((FEWatchFunc)callback)(NULL, G_IO_OUT, opaque);
 }
 
-guint speculation_watch_room(FEWatchFunc func, void *opaque)
+guint speculation_watch_room(CharBackend *be, FEWatchFunc func, void *opaque)
 {
     static GSourceFuncs funcs = {
         .prepare = room_prepare,
         .dispatch = room_dispatch,
     };
-    g_autoptr(GSource) source = g_source_new(&funcs, sizeof(*source));
+    g_autoptr(GSource) source = g_source_new(&funcs, sizeof(RoomWatch));
 
+    ((RoomWatch *)source)->be = be;
     g_source_set_callback(source, (GSourceFunc)func, opaque, NULL);
     return g_source_attach(source, NULL);
 }

@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /*
- * For character devices that can make the guest wait.  While the guest has an
- * xsync mount, a full gate cannot stop the vCPUs, as it needs their work to
- * empty.  Call with the BQL.
+ * For character devices that can make the guest wait.  They do so where a rule
+ * blocks them; and at a full gate while the guest has an xsync mount, as the
+ * gate then needs the vCPUs to empty.  Call with the BQL.
  */
 #ifndef SPECULATION_PUSH_BACK_H
 #define SPECULATION_PUSH_BACK_H
@@ -10,9 +10,9 @@
 #include "chardev/char-fe.h"
 
 /* Whether the device should keep its output, as for a busy backend. */
-bool speculation_pushes_back(void);
+bool speculation_pushes_back(CharBackend *be);
 
 /* As qemu_chr_fe_add_watch(): calls @func when it no longer should. */
-guint speculation_watch_room(FEWatchFunc func, void *opaque);
+guint speculation_watch_room(CharBackend *be, FEWatchFunc func, void *opaque);
 
 #endif

@@ -9,9 +9,12 @@
 #include "disk.h"
 #include "explicit.h"
 #include "output.h"
+#include "policy/policy.h"
+#include "predict/predict.h"
 #include "qmp.h"
 #include "ram.h"
 #include "replica/replica.h"
+#include "verify/verify.h"
 #include "wait.h"
 
 #define DEFAULT_DEADLINE_MS (10 * 60 * 1000)
@@ -20,6 +23,7 @@
 typedef struct BeginRequest {
     Coroutine *co;
     int64_t deadline_ms;
+    GArray *rules;
     SpecPrecopy precopy;
     uint64_t id;
     Error **errp;
@@ -51,14 +55,22 @@ static void qmp_begin_step(void *opaque)
                                     request);
             return;
         }
+        spec_predict_withdraw();
         request->id = spec_explicit_begin(request->deadline_ms, request->errp);
+    }
+    /* The guest runs again, but its output needs the lock that we hold. */
+    if (request->id && request->rules) {
+        spec_policy_set(request->id, request->rules);
+    } else {
+        spec_policy_free(request->rules);
     }
     aio_co_wake(request->co);
 }
 
 /* A coroutine, so that devices work on while a large dirty set is copied. */
 SpeculationId *coroutine_fn
-qmp_speculation_begin(bool has_deadline_ms, int64_t deadline_ms, Error **errp)
+qmp_speculation_begin(bool has_deadline_ms, int64_t deadline_ms, bool has_rules,
+                      SpeculationRuleList *rules, Error **errp)
 {
     BeginRequest request = {
         .co = qemu_coroutine_self(),
@@ -71,6 +83,10 @@ qmp_speculation_begin(bool has_deadline_ms, int64_t deadline_ms, Error **errp)
         error_setg(errp,
                    "Parameter 'deadline-ms' must be from 1 to %d (a week)",
                    MAX_DEADLINE_MS);
+        return NULL;
+    }
+    if (rules && !(spec_qmp_check_object(errp) &&
+                   (request.rules = spec_policy_parse(rules, errp)))) {
         return NULL;
     }
     aio_bh_schedule_oneshot(iohandler_get_aio_context(), qmp_begin_step,
@@ -86,7 +102,8 @@ qmp_speculation_begin(bool has_deadline_ms, int64_t deadline_ms, Error **errp)
 
 void qmp_speculation_commit(uint64_t id, Error **errp)
 {
-    if (spec_qmp_check_object(errp)) {
+    if (spec_qmp_check_object(errp) &&
+        spec_explicit_check_operators(id, errp)) {
         spec_explicit_commit(id, errp);
     }
 }
@@ -117,6 +134,8 @@ SpeculationInfo *qmp_query_speculation(Error **errp)
     info->memory->backend = spec_config->ram_backend;
     spec_ram()->query(info->memory);
     info->journal = spec_disk_query();
+    info->predictions = spec_predict_query();
     info->replication = spec_replica_query();
+    info->verification = spec_verify_query();
     return info;
 }

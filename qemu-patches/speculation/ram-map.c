@@ -7,6 +7,7 @@
  * always moved out of the way before another takes its place.
  */
 #include "qemu/osdep.h"
+#include <sys/syscall.h>
 #include "hw/boards.h"
 #include "qapi/error.h"
 #include "qemu/error-report.h"
@@ -162,6 +163,35 @@ void ram_map_drop_private(RamMap *map, size_t offset, size_t length)
 {
     if (madvise(map->live + offset, length, MADV_DONTNEED)) {
         memcpy(map->live + offset, map->base + offset, length);
+    }
+}
+
+/* Linux takes this advice in bulk from 6.13 on. */
+static bool map_drop_at_once(RamMap *map, const RamRange *ranges, size_t count)
+{
+    static int self = -1;
+    g_autofree struct iovec *iov = g_new(struct iovec, count);
+    ssize_t bytes = 0;
+
+    if (self < 0) {
+        self = syscall(SYS_pidfd_open, getpid(), 0);
+    }
+    for (size_t i = 0; i < count; i++) {
+        iov[i].iov_base = map->live + ranges[i].offset;
+        iov[i].iov_len = ranges[i].length;
+        bytes += ranges[i].length;
+    }
+    return syscall(SYS_process_madvise, self, iov, count, MADV_DONTNEED, 0) ==
+           bytes;
+}
+
+void ram_map_drop_ranges(RamMap *map, const RamRange *ranges, size_t count)
+{
+    if (count > 1 && map_drop_at_once(map, ranges, count)) {
+        return;
+    }
+    for (size_t i = 0; i < count; i++) {
+        ram_map_drop_private(map, ranges[i].offset, ranges[i].length);
     }
 }
 

@@ -17,6 +17,10 @@ typedef struct RamMap {
     int fd;
 } RamMap;
 
+typedef struct RamRange {
+    size_t offset, length;
+} RamRange;
+
 /* Replaces the untouched memory at @live with @fd, which it takes over. */
 bool ram_map_init(RamMap *map, int fd, void *live, size_t size, Error **errp);
 
@@ -32,6 +36,9 @@ void ram_map_make_shared(RamMap *map);
 
 /* Frees the private copies in a range, which then reads as the base does. */
 void ram_map_drop_private(RamMap *map, size_t offset, size_t length);
+
+/* The same for many ranges, with one flush of the TLB where Linux can. */
+void ram_map_drop_ranges(RamMap *map, const RamRange *ranges, size_t count);
 
 /* Frees a range in the base and the guest's mapping.  0 or -errno. */
 int ram_map_zero(RamMap *map, size_t offset, size_t length);

@@ -12,6 +12,7 @@
 #include "qemu/error-report.h"
 #include "ram-blocks.h"
 #include "specvm-cow.h"
+#include "verify/epochs.h"
 
 /* Views and speculations share the module's ids. */
 #define FIRST_VIEW_ID (1ull << 63)
@@ -233,6 +234,11 @@ static ssize_t module_checkpoint_all(uint64_t id, Error **errp)
     return protected;
 }
 
+static const unsigned long *module_changed_bits(SpecRam *ram)
+{
+    return spec_ram_is_in_use(ram) ? ram->changed : NULL;
+}
+
 static ssize_t module_checkpoint(uint64_t id, Error **errp)
 {
     ssize_t protected = module_checkpoint_all(id, errp);
@@ -243,6 +249,7 @@ static ssize_t module_checkpoint(uint64_t id, Error **errp)
         {
             module_take_changed(ram);
         }
+        spec_epochs_take_pages(module_changed_bits, NULL);
     }
     return protected;
 }

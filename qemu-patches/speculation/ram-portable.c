@@ -6,11 +6,14 @@
 #include "qemu/osdep.h"
 #include "qemu/bitmap.h"
 #include "qemu/memfd.h"
+#include "qemu/rcu.h"
+#include "core/page-copy.h"
 #include "config.h"
 #include "hot-pages.h"
 #include "ram-blocks.h"
 #include "ram-portable.h"
 #include "ram-upkeep.h"
+#include "verify/epochs.h"
 
 /* Spare buffers worth keeping for the next checkpoint: 16 MiB. */
 #define POOL_SPARE_PAGES 4096
@@ -154,7 +157,11 @@ static size_t ram_count_uncollected(void)
 
     spec_dirty_log_sync();
     QLIST_FOREACH(ram, &spec_rams, next) {
-        pages += ram->unsent.bits ? spec_dirty_log_count(ram->block) : 0;
+        if (ram->unsent.bits || ram->layers) {
+            pages += spec_dirty_log_count(ram->block);
+        }
+        /* Upkeep may have collected a part of the open epoch. */
+        pages += spec_epochs_open_id() ? ram->dirty.count : 0;
     }
     return pages;
 }
@@ -185,19 +192,41 @@ size_t spec_ram_count_dirty(void)
     return pages;
 }
 
+/* Takes up to @limit dirty pages from word *@next on, and says how many. */
+static size_t ram_take_dirty(SpecRam *ram, size_t *next, size_t *pages,
+                             size_t limit)
+{
+    size_t count = MIN(limit, ram->dirty.count);
+
+    for (size_t i = 0; i < count; i++) {
+        unsigned long *word = &ram->dirty.bits[*next];
+
+        while (!*word) {
+            word++;
+        }
+        *next = word - ram->dirty.bits;
+        pages[i] = *next * BITS_PER_LONG + ctzl(*word);
+        *word &= *word - 1;
+        ram_mark_written(ram, pages[i]);
+    }
+    ram->dirty.count -= count;
+    return count;
+}
+
 size_t spec_ram_capture(size_t limit)
 {
+    size_t pages[PAGE_COPY_BATCH];
     size_t captured = 0;
     SpecRam *ram;
 
     FOREACH_LAYERED_RAM(ram) {
-        for (size_t page = 0; ram->dirty.count && captured < limit; page++) {
-            page = ram_next_dirty(ram, page);
-            clear_bit(page, ram->dirty.bits);
-            ram->dirty.count--;
-            ram_mark_written(ram, page);
-            layers_capture(ram->layers, page, spec_ram_live_page(ram, page));
-            captured++;
+        size_t next = 0, count;
+
+        while ((count =
+                    ram_take_dirty(ram, &next, pages,
+                                   MIN(limit - captured, ARRAY_SIZE(pages))))) {
+            layers_capture_pages(ram->layers, pages, count, ram->host);
+            captured += count;
         }
     }
     return captured;
@@ -220,6 +249,24 @@ static bool ram_start_all_layers(Error **errp)
     return true;
 }
 
+static const unsigned long *ram_dirty_bits(SpecRam *ram)
+{
+    return ram->dirty.bits;
+}
+
+static void ram_borrow(SpecRam *ram, size_t page, const void *copy)
+{
+    clear_bit(page, ram->dirty.bits);
+    ram->dirty.count--;
+    ram_mark_written(ram, page);
+    layers_borrow(ram->layers, page, copy);
+}
+
+static void ram_take_back(SpecRam *ram, size_t page, const void *copy)
+{
+    layers_give_back(ram->layers, page, copy);
+}
+
 static ssize_t ram_checkpoint(uint64_t id, Error **errp)
 {
     size_t captured;
@@ -232,11 +279,12 @@ static ssize_t ram_checkpoint(uint64_t id, Error **errp)
         copy_on_write = true;
     }
     /* What the log says of a block without layers is in its base already. */
-    spec_ram_collect();
+    captured = spec_ram_collect();
     if (!ram_start_all_layers(errp)) {
         return -1;
     }
-    captured = spec_ram_capture(SIZE_MAX);
+    spec_epochs_take_pages(ram_dirty_bits, ram_borrow);
+    spec_ram_capture(SIZE_MAX);
 
     FOREACH_LAYERED_RAM(ram) {
         layers_seal(ram->layers, id);
@@ -261,8 +309,8 @@ static void ram_mark_dirty(size_t page, void *opaque)
 }
 
 /* Restores pages from @page up to @end at most, and returns where it got to. */
-static size_t ram_restore_some(SpecRam *ram, size_t page, size_t end,
-                               bool may_unmap)
+static size_t ram_restore_some(SpecRam *ram, PageCopier *copier, size_t page,
+                               size_t end, bool may_unmap)
 {
     size_t run_end = page;
 
@@ -274,14 +322,15 @@ static size_t ram_restore_some(SpecRam *ram, size_t page, size_t end,
         ram_drop_private(ram, page, run_end - page);
         return run_end;
     }
-    memcpy(spec_ram_live_page(ram, page), layers_read(ram->layers, page),
-           POOL_PAGE_SIZE);
+    page_copier_add(copier, spec_ram_live_page(ram, page),
+                    layers_read(ram->layers, page));
     ram_mark_written(ram, page);
     return page + 1;
 }
 
 static size_t ram_restore_block(SpecRam *ram, uint64_t id)
 {
+    PageCopier copier = {};
     size_t restored;
 
     layers_rewind(ram->layers, id, ram_mark_dirty, ram);
@@ -292,13 +341,14 @@ static size_t ram_restore_block(SpecRam *ram, uint64_t id)
 
         end = find_next_zero_bit(ram->dirty.bits, ram->pages, start);
         for (size_t page = start; page < end;) {
-            page = ram_restore_some(ram, page, end,
+            page = ram_restore_some(ram, &copier, page, end,
                                     restored >= LARGE_ROLLBACK_PAGES);
         }
         spec_dirty_log_invalidate(ram->block, start, end - start);
         bitmap_clear(ram->dirty.bits, start, end - start);
         ram->dirty.count -= end - start;
     }
+    page_copier_flush(&copier);
     return restored;
 }
 
@@ -308,6 +358,8 @@ static size_t ram_restore(uint64_t id)
     SpecRam *ram;
 
     spec_ram_collect();
+    /* Taken again for each run of pages, which is cheap only if nested. */
+    RCU_READ_LOCK_GUARD();
     FOREACH_LAYERED_RAM(ram) {
         restored += ram_restore_block(ram, id);
     }
@@ -344,23 +396,26 @@ void spec_ram_age(void)
     }
 }
 
-static bool ram_page_is_cold(SpecRam *ram, size_t page)
-{
-    return test_bit(page, ram->private.bits) && !test_bit(page, ram->hot) &&
-           !test_bit(page, ram->warm) && !test_bit(page, ram->dirty.bits) &&
-           layers_page_is_base(ram->layers, page);
-}
-
+/* Returns the number of pages if there is none from @page on. */
 static size_t ram_next_cold(SpecRam *ram, size_t page)
 {
-    while (page < ram->pages && !ram_page_is_cold(ram, page)) {
-        size_t word = BIT_WORD(page);
-        bool any = ram->private.bits[word] & ~ram->hot[word] &
-                   ~ram->warm[word] & ~ram->dirty.bits[word];
+    for (size_t word = BIT_WORD(page); word < BITS_TO_LONGS(ram->pages);
+         word++) {
+        unsigned long idle = ram->private.bits[word];
 
-        page = any ? page + 1 : (word + 1) * BITS_PER_LONG;
+        if (!idle) {
+            continue;
+        }
+        idle &= ~(ram->hot[word] | ram->warm[word] | ram->dirty.bits[word]);
+        for (; idle; idle &= idle - 1) {
+            size_t found = word * BITS_PER_LONG + ctzl(idle);
+
+            if (found >= page && layers_page_is_base(ram->layers, found)) {
+                return found;
+            }
+        }
     }
-    return page;
+    return ram->pages;
 }
 
 bool spec_ram_may_have_cold(void)
@@ -375,6 +430,24 @@ bool spec_ram_may_have_cold(void)
     return false;
 }
 
+static size_t ram_drop_cold_of(SpecRam *ram, size_t limit)
+{
+    g_autofree RamRange *ranges = g_new(RamRange, limit);
+    size_t count = 0, dropped = 0, end = SIZE_MAX, page = 0;
+
+    while (dropped < limit && (page = ram_next_cold(ram, page)) < ram->pages) {
+        if (page != end) {
+            ranges[count++] = (RamRange){ .offset = page * POOL_PAGE_SIZE };
+        }
+        ranges[count - 1].length += POOL_PAGE_SIZE;
+        ram_mark_not_private(ram, page, 1);
+        end = ++page;
+        dropped++;
+    }
+    ram_map_drop_ranges(&ram->map, ranges, count);
+    return dropped;
+}
+
 size_t spec_ram_drop_cold(size_t limit)
 {
     size_t dropped = 0;
@@ -382,20 +455,7 @@ size_t spec_ram_drop_cold(size_t limit)
 
     spec_ram_collect();
     FOREACH_LAYERED_RAM(ram) {
-        size_t page = 0;
-
-        while (dropped < limit &&
-               (page = ram_next_cold(ram, page)) < ram->pages) {
-            size_t count = 1;
-
-            while (page + count < ram->pages && dropped + count < limit &&
-                   ram_page_is_cold(ram, page + count)) {
-                count++;
-            }
-            ram_drop_private(ram, page, count);
-            dropped += count;
-            page += count;
-        }
+        dropped += ram_drop_cold_of(ram, limit - dropped);
     }
     return dropped;
 }
@@ -465,6 +525,7 @@ const SpecRamBackend spec_ram_portable = {
     .checkpoint = ram_checkpoint,
     .restore = ram_restore,
     .release = ram_release,
+    .take_back = ram_take_back,
     .notify = spec_upkeep_notify,
     .pinned_pages = ram_pinned_pages,
     .settle = spec_upkeep_share_now,

@@ -4,8 +4,8 @@
  *
  * Left alone, every page that the guest writes would cost twice: once in the
  * base and once as a private copy.  So written pages are captured, folded into
- * the base and, once cold, dropped.  Each step is a slice of a millisecond or
- * two, with the main loop running in between.
+ * the base and, once cold, dropped.  Each step is a slice of a millisecond at
+ * most, with the main loop running in between.
  */
 #include "qemu/osdep.h"
 #include "hw/boards.h"
@@ -16,13 +16,16 @@
 #include "pause.h"
 #include "ram-portable.h"
 #include "ram-upkeep.h"
+#include "verify/epochs.h"
 
 #define SLICE_PAGES 1024
 /* A page is cold after one to two periods; they shorten under pressure. */
 #define PERIOD_MS 250
 #define PRESSED_PERIOD_MS 25
 /* Between pauses that drop cold pages. */
-#define DROP_INTERVAL_MS 4
+#define DROP_INTERVAL_MS 2
+/* Between a checkpoint or commit and the first slice. */
+#define GRACE_MS 4
 #define SHARE_AFTER_IDLE_MS 10000
 
 static QEMUTimer upkeep_timer;
@@ -74,9 +77,9 @@ static bool upkeep_drop_slice(void)
     }
     spec_pause_begin();
     spec_pause_drain();
-    dropped = spec_ram_drop_cold(2 * SLICE_PAGES);
+    dropped = spec_ram_drop_cold(SLICE_PAGES);
     spec_pause_end();
-    return dropped == 2 * SLICE_PAGES;
+    return dropped == SLICE_PAGES;
 }
 
 static void upkeep_share(void)
@@ -132,12 +135,16 @@ void spec_upkeep_notify(void)
     if (!timer_pending(&upkeep_timer)) {
         period_began_ms = now_ms();
     }
-    timer_mod_anticipate(&upkeep_timer, MAX(upkeep_next_period_ms(),
-                                            now_ms() + DROP_INTERVAL_MS));
+    timer_mod_anticipate(&upkeep_timer,
+                         MAX(upkeep_next_period_ms(), now_ms() + GRACE_MS));
 }
 
 bool spec_upkeep_precopy(SpecPrecopy *precopy)
 {
+    /* Verifiers would not see what is copied ahead, and epochs are small. */
+    if (spec_epochs_open_id()) {
+        return false;
+    }
     if (precopy->rounds && spec_ram_capture(SLICE_PAGES)) {
         spec_ram_fold(SLICE_PAGES);
         return true;

@@ -45,6 +45,9 @@ typedef struct SpecRamBackend {
 
     void (*release)(uint64_t id);
 
+    /* Optional.  Ends the use of a copy that spec_epochs_take_pages() lent. */
+    void (*take_back)(SpecRam *ram, size_t page, const void *copy);
+
     /* Optional.  The set of checkpoints may have changed. */
     void (*notify)(void);
 

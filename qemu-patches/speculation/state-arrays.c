@@ -8,8 +8,10 @@
  * last element that is not zero.  Both are in host byte order.
  */
 #include "qemu/osdep.h"
+#include "hw/virtio/virtio.h"
 #include "migration/qemu-file.h"
 #include "migration/vmstate.h"
+#include "devices-internal.h"
 #include "hooks.h"
 
 #define MIN_ELEMENTS 16
@@ -115,6 +117,18 @@ static int array_count_used(const Layout *layout, const uint8_t *elements,
     return used;
 }
 
+/* Merely reading the slots of the queues that a device lacks takes long. */
+static int array_count_present(const VMStateField *field, int count)
+{
+    const Subsection *inside = devices_last_subsection();
+
+    if (inside && inside->vmsd->fields == field &&
+        g_str_equal(inside->vmsd->name, "virtio/virtqueues")) {
+        return virtio_get_num_queues(inside->opaque);
+    }
+    return count;
+}
+
 bool speculation_put_array(QEMUFile *f, const VMStateField *field,
                            void *elements, int count, int size)
 {
@@ -133,7 +147,8 @@ bool speculation_put_array(QEMUFile *f, const VMStateField *field,
         return false;
     }
 
-    used = array_count_used(&layout, elements, count, size);
+    used = array_count_used(&layout, elements,
+                            array_count_present(field, count), size);
     qemu_put_be32(f, used);
     for (int i = 0; i < used; i++) {
         for (int s = 0; s < layout.count; s++) {

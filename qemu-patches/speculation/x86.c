@@ -94,6 +94,58 @@ static bool x86_host_shadows_all(void)
     return shadows;
 }
 
+/* Where a statistics file has the value of that name, or 0. */
+static off_t stats_find(int fd, const char *name)
+{
+    struct kvm_stats_header header;
+    g_autofree struct kvm_stats_desc *desc = NULL;
+    size_t size;
+
+    if (pread(fd, &header, sizeof(header), 0) != sizeof(header)) {
+        return 0;
+    }
+    size = sizeof(*desc) + header.name_size;
+    desc = g_malloc(size);
+    for (size_t i = 0; i < header.num_desc; i++) {
+        if (pread(fd, desc, size, header.desc_offset + i * size) == size &&
+            g_str_equal(desc->name, name)) {
+            return header.data_offset + desc->offset;
+        }
+    }
+    return 0;
+}
+
+/* Linux turns VMX or SVM on at boot, so those bits are only the last resort. */
+static bool x86_cpu_has_run_vms(CPUState *cpu)
+{
+    static off_t offset = -1;
+    CPUX86State *env = cpu_env(cpu);
+    uint64_t runs;
+
+    if (env->hflags & HF_GUEST_MASK) {
+        return true;
+    }
+    if (offset < 0) {
+        offset = stats_find(cpu->kvm_vcpu_stats_fd, "nested_run");
+    }
+    if (offset && pread(cpu->kvm_vcpu_stats_fd, &runs, sizeof(runs), offset) ==
+                      sizeof(runs)) {
+        return runs;
+    }
+    return env->cr[4] & CR4_VMXE_MASK || env->efer & MSR_EFER_SVME;
+}
+
+bool spec_x86_has_run_vms(void)
+{
+    static bool has_run;
+    CPUState *cpu;
+
+    CPU_FOREACH(cpu) {
+        has_run = has_run || (kvm_enabled() && x86_cpu_has_run_vms(cpu));
+    }
+    return has_run;
+}
+
 /*
  * KVM shadows the page tables of a guest's own VMs, and without EPT or NPT all
  * of them.  It has not seen those go back, but drops every shadow when a slot
@@ -118,21 +170,18 @@ static void x86_drop_shadow_tables(void)
 
 void spec_x86_loaded(int64_t elapsed_ns)
 {
-    bool shadowed;
     CPUState *cpu;
 
     if (!kvm_enabled()) {
         return;
     }
-    shadowed = x86_host_shadows_all();
     CPU_FOREACH(cpu) {
         CPUX86State *env = cpu_env(cpu);
 
-        shadowed |= env->cr[4] & CR4_VMXE_MASK || env->efer & MSR_EFER_SVME;
         env->tsc += muldiv64(elapsed_ns, env->tsc_khz, SCALE_MS);
         async_run_on_cpu(cpu, x86_forget_future, RUN_ON_CPU_NULL);
     }
-    if (shadowed) {
+    if (x86_host_shadows_all() || spec_x86_has_run_vms()) {
         x86_drop_shadow_tables();
     }
 }
@@ -166,6 +215,11 @@ void spec_x86_tell_stopped(void)
 }
 
 #else
+
+bool spec_x86_has_run_vms(void)
+{
+    return false;
+}
 
 void spec_x86_loaded(int64_t elapsed_ns)
 {

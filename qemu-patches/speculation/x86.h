@@ -10,6 +10,13 @@
 void spec_x86_forget_transient_state(void);
 
 /*
+ * Whether the guest has run VMs of its own under KVM.  Then only a reset makes
+ * a vCPU fit for a load: KVM checks new registers against the old VMX mode, and
+ * overwrites them as it leaves that.  The registers must be synchronized.
+ */
+bool spec_x86_has_run_vms(void);
+
+/*
  * The vCPUs' state has been loaded but not yet handed to KVM, and the guest
  * has run for @elapsed_ns since it was saved.
  */

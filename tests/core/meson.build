@@ -24,6 +24,7 @@ foreach name : [
   'journal-reader',
   'layers',
   'mount-marks',
+  'rules',
   'stream',
 ]
   test(

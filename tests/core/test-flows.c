@@ -341,6 +341,90 @@ static void test_limit(void)
     g_assert_cmpuint(bytes->len, <=, EARLY_FLOWS_MAX_SAVED_BYTES);
 }
 
+static bool allow(int flow, uint8_t flags, bool is_input, uint64_t opened_since)
+{
+    Segment segment = segment_of(flow, flags, 100, 200);
+    EarlyAllowance allowance = { key_of(flow),         &segment,     is_input,
+                                 vm.of[MARK_EXPLICIT], opened_since, now_ms };
+
+    return early_flows_allow(&early, &allowance);
+}
+
+static bool is_doomed(int flow)
+{
+    FlowKey key = key_of(flow);
+
+    return early_flows_is_doomed(&early, &key);
+}
+
+static void test_allowed_output_or_input_dooms(void)
+{
+    start_anew();
+    vm = EXPLICIT(1);
+    g_assert_true(allow(1, 0, false, 0));
+    vm = EXPLICIT(2);
+    g_assert_true(allow(2, SEGMENT_FIN, false, 0));
+    g_assert_true(allow(3, 0, true, 0));
+    early_flows_roll_back(&early, 2);
+    g_assert_true(!is_doomed(1) && is_doomed(2) && is_doomed(3));
+    g_assert_false(allow(2, 0, false, 0));
+
+    g_assert_true(early_flows_owe_resets(&early));
+    pass_seconds(1);
+    g_assert_false(early_flows_owe_resets(&early));
+    /* The guest is back before that input, and expects it. */
+    g_assert_true(was_reset(true, 100));
+
+    committed = EXPLICIT(2);
+    pass_seconds(1);
+    g_assert_cmpuint(g_hash_table_size(early.flows), ==, early.doomed);
+}
+
+static void test_what_a_standby_has_is_not_allowed(void)
+{
+    start_anew();
+    vm = EXPLICIT(1);
+    g_assert_false(allow(1, 0, false, 1));
+    g_assert_false(allow(1, SEGMENT_SYN, true, 1));
+    g_assert_true(allow(1, SEGMENT_SYN, false, 1));
+    g_assert_true(allow(1, 0, false, 1));
+    vm = EXPLICIT(2);
+    g_assert_false(allow(1, 0, false, 2));
+}
+
+static void test_only_open_connections_count_towards_the_limit(void)
+{
+    start_anew();
+    vm = EXPLICIT(1);
+    for (int flow = 1; flow <= EARLY_FLOWS_MAX; flow++) {
+        /* The first is older than the speculation, and the second half open. */
+        g_assert_true(allow(flow, flow == 1 ? 0 : SEGMENT_SYN, false, 0));
+        g_assert_true(allow(flow, SEGMENT_FIN, false, 0));
+        g_assert_true(allow(flow, flow == 2 ? 0 : SEGMENT_FIN, true, 0));
+    }
+    g_assert_false(allow(EARLY_FLOWS_MAX + 1, SEGMENT_SYN, false, 0));
+    pass_seconds(2);
+    g_assert_true(allow(EARLY_FLOWS_MAX + 1, SEGMENT_SYN, false, 0));
+    early_flows_roll_back(&early, 1);
+    g_assert_true(is_doomed(1) && is_doomed(2));
+    g_assert_cmpuint(early.doomed, ==, 3);
+}
+
+/* Or a rollback would leave the earlier item, and a later commit release it. */
+static void test_allowed_item_behind_a_held_one_goes_with_it(void)
+{
+    static const GateChannelOps ops = { release, discard };
+
+    gate = (Gate){};
+    busy = false;
+    flow_gate_init(&flows, &gate, &ops);
+    g_assert_false(hold(0, EXPLICIT(1)));
+    g_assert_false(hold(0, (Marks){}));
+    gate_discard(&gate, MARK_EXPLICIT, 1);
+    g_assert_cmpuint(gate.items, ==, 0);
+    flow_gate_destroy(&flows);
+}
+
 static void test_fuzz_takeover(void)
 {
     g_autoptr(GRand) rand = g_rand_new_with_seed(4);
@@ -379,6 +463,13 @@ int main(int argc, char **argv)
     g_test_add_func("/flows/reused", test_a_reused_port_is_another_connection);
     g_test_add_func("/flows/standby", test_the_standby_knows_first);
     g_test_add_func("/flows/limit", test_limit);
+    g_test_add_func("/flows/allowed", test_allowed_output_or_input_dooms);
+    g_test_add_func("/flows/allowed-standby",
+                    test_what_a_standby_has_is_not_allowed);
+    g_test_add_func("/flows/allowed-limit",
+                    test_only_open_connections_count_towards_the_limit);
+    g_test_add_func("/flows/allowed-behind-held",
+                    test_allowed_item_behind_a_held_one_goes_with_it);
     g_test_add_func("/flows/fuzz-takeover", test_fuzz_takeover);
     return g_test_run();
 }

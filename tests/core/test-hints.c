@@ -5,6 +5,8 @@
 #include <glib.h>
 #include <string.h>
 
+#include "hex.h"
+
 #define BUCKETS 8
 #define DISK(mark) ((Marks){ .of[MARK_DISK] = (mark) })
 
@@ -35,21 +37,6 @@ static const char advertisement_hex[] =
 static int rounds(void)
 {
     return g_test_slow() ? 2000000 : 200000;
-}
-
-static GByteArray *from_hex(const char *hex)
-{
-    GByteArray *bytes = g_byte_array_new();
-
-    while (*hex) {
-        uint8_t byte;
-
-        hex += *hex == ' ';
-        byte = g_ascii_xdigit_value(hex[0]) << 4 | g_ascii_xdigit_value(hex[1]);
-        g_byte_array_append(bytes, &byte, 1);
-        hex += 2;
-    }
-    return bytes;
 }
 
 /* From a buffer of just that size, so that ASan sees any read past it. */

@@ -400,7 +400,7 @@ static void standby_copy(History *h)
 
 static void run_standby(History *h)
 {
-    if (!h->streaming && !h->depth) {
+    if (!h->streaming) {
         memset(h->standby, 0x55, sizeof(h->standby));
         journal_stream_start(h->journal);
         h->streaming = true;

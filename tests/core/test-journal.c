@@ -199,6 +199,48 @@ static int fail_syncs_of(void *failing, SimFile *file, bool sync)
     return sync && file == failing ? -EIO : 0;
 }
 
+static void test_records_are_counted_too(void)
+{
+    g_autoptr(SimStorage) s = sim_storage_new(DISK_BYTES);
+    Journal *journal = sim_storage_start(s, MIB, true, NULL);
+    JournalRequest zero = { JOURNAL_ZERO, 0, 0, BLOCK, NULL, 0 };
+
+    journal_begin(journal, 1);
+    for (int n = 0; n < 16384; n++) {
+        g_assert_false(journal_status(journal).full);
+        sim_storage_write(s, zero, false);
+    }
+    g_assert_true(journal_status(journal).full);
+}
+
+static void test_writes_that_cannot_wait_are_refused_in_the_end(void)
+{
+    g_autoptr(SimStorage) s = sim_storage_new(DISK_BYTES);
+    g_autofree uint8_t *data = g_malloc0(DISK_BYTES);
+    JournalRequest write = { JOURNAL_WRITE, 0, 0, DISK_BYTES, data, 0 };
+    int kept = 0;
+
+    journal_begin(sim_storage_start(s, 64 * MIB, true, NULL), 1);
+    while (sim_storage_write(s, write, false) == JOURNAL_ROUTE_APPEND) {
+        g_assert_cmpint(++kept, <=, 1024 * MIB / DISK_BYTES);
+    }
+    g_assert_cmpint(kept, >, 1000 * MIB / DISK_BYTES);
+}
+
+static void test_names_must_fit_the_header(void)
+{
+    g_autofree char *name = g_strnfill(63 * KIB, 'x');
+    JournalDisk disk = { .name = name, .format = "raw", .location = "disk" };
+    g_autoptr(GArray) disks = g_array_new(false, false, sizeof(JournalDisk));
+
+    for (int count = 1; count <= 3; count++) {
+        JournalHeader header = { .disks = g_array_append_val(disks, disk) };
+        g_autoptr(GByteArray) bytes = journal_header_encode(&header);
+
+        g_assert_cmpint(bytes != NULL, ==, count < 3);
+    }
+}
+
 static void test_a_failed_sync_is_not_trusted(void)
 {
     g_autoptr(SimStorage) s = sim_storage_new(DISK_BYTES);
@@ -381,5 +423,12 @@ int main(int argc, char **argv)
                          test_workers_keep_up_on_threads);
     g_test_add_func("/journal/threads/rhythm",
                     test_a_steady_guest_is_synced_before_it_answers);
+    g_test_add_func("/journal/records", test_records_are_counted_too);
+    g_test_add_func("/journal/names", test_names_must_fit_the_header);
+    /* It takes 1 GiB of memory. */
+    if (g_test_slow()) {
+        g_test_add_func("/journal/hard-limit",
+                        test_writes_that_cannot_wait_are_refused_in_the_end);
+    }
     return g_test_run();
 }

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "core/layers.h"
+#include "core/page-copy.h"
 
 enum {
     PAGES = 48,
@@ -24,7 +25,13 @@ typedef struct World {
     uint64_t ids[MAX_DEPTH];
     int depth;
     uint64_t last_id;
+    GQueue loans;
 } World;
+
+typedef struct Loan {
+    size_t page;
+    uint32_t contents[POOL_PAGE_SIZE / sizeof(uint32_t)];
+} Loan;
 
 static void fill(void *page, uint32_t value)
 {
@@ -53,6 +60,7 @@ static World *world_new(void)
 static void world_free(World *world)
 {
     layers_free(world->layers);
+    g_queue_clear_full(&world->loans, g_free);
     g_assert_cmpuint(world->pool.pages_in_use, ==, 0);
     page_pool_trim(&world->pool, 0);
     g_free(world->base);
@@ -76,11 +84,37 @@ static void capture(World *world, size_t page)
     }
 }
 
+static void lend(World *world, size_t page)
+{
+    Loan *loan = g_new(Loan, 1);
+
+    loan->page = page;
+    fill(loan->contents, world->live.of[page]);
+    layers_borrow(world->layers, page, loan->contents);
+    world->dirty[page] = false;
+    g_queue_push_tail(&world->loans, loan);
+}
+
+static void take_back(World *world, guint which)
+{
+    g_autofree Loan *loan = g_queue_pop_nth(&world->loans, which);
+
+    layers_give_back(world->layers, loan->page, loan->contents);
+}
+
 static void begin(World *world)
 {
+    static uint32_t memory[PAGES][POOL_PAGE_SIZE / sizeof(uint32_t)];
+    size_t pages[PAGES], count = 0;
+
     for (size_t page = 0; page < PAGES; page++) {
-        capture(world, page);
+        if (world->dirty[page]) {
+            fill(memory[page], world->live.of[page]);
+            world->dirty[page] = false;
+            pages[count++] = page;
+        }
     }
+    layers_capture_pages(world->layers, pages, count, memory);
     world->saved[world->depth] = world->live;
     world->ids[world->depth++] = ++world->last_id;
     layers_seal(world->layers, world->last_id);
@@ -136,6 +170,10 @@ static void step(World *world, GRand *rand)
         world->dirty[page] = false;
     } else if (choice < 14) {
         capture(world, page);
+    } else if (choice < 18) {
+        lend(world, page);
+    } else if (choice < 22 && world->loans.length) {
+        take_back(world, page % world->loans.length);
     } else {
         write_page(world, page, g_rand_int(rand));
     }
@@ -228,11 +266,32 @@ static void test_pool_reuses_pages_and_gives_them_back(void)
     page_pool_trim(&pool, 0);
 }
 
+static void test_copies_across_batches(void)
+{
+    const size_t pages = 2 * PAGE_COPY_BATCH + 3;
+    const size_t words = pages * POOL_PAGE_SIZE / sizeof(uint32_t);
+    g_autofree uint32_t *from = g_new(uint32_t, words);
+    g_autofree uint32_t *to = g_new0(uint32_t, words);
+    PageCopier copier = {};
+
+    for (size_t i = 0; i < words; i++) {
+        from[i] = i + 1;
+    }
+    for (size_t page = pages; page-- > 0;) {
+        page_copier_add(&copier, (char *)to + page * POOL_PAGE_SIZE,
+                        (char *)from + page * POOL_PAGE_SIZE);
+    }
+    page_copier_flush(&copier);
+    g_assert_cmpmem(to, words * sizeof(*to), from, words * sizeof(*from));
+}
+
 int main(int argc, char **argv)
 {
     g_test_init(&argc, &argv, NULL);
     g_test_add_func("/layers/model", test_random_histories_match_the_model);
     g_test_add_func("/layers/deep", test_only_the_oldest_layer_folds);
     g_test_add_func("/layers/pool", test_pool_reuses_pages_and_gives_them_back);
+    g_test_add_func("/layers/copies-across-batches",
+                    test_copies_across_batches);
     return g_test_run();
 }

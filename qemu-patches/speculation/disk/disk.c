@@ -22,21 +22,20 @@
 #include "qemu/timer.h"
 #include "qemu/units.h"
 #include "speculation/config.h"
-#include "speculation/core/journal-marker.h"
 #include "speculation/disk-hooks.h"
 #include "speculation/disk-stream.h"
 #include "speculation/disk.h"
 #include "speculation/disk/commands.h"
 #include "speculation/disk/disks.h"
-#include "speculation/disk/flush.h"
 #include "speculation/disk/image.h"
-#include "speculation/disk/park.h"
+#include "speculation/disk/location.h"
+#include "speculation/disk/marks.h"
 #include "speculation/disk/recovery.h"
 #include "speculation/disk/report.h"
 #include "speculation/disk/session.h"
 #include "speculation/hooks.h"
 #include "speculation/qmp.h"
-#include "speculation/source.h"
+#include "speculation/verify/verify.h"
 #include "system/block-backend.h"
 #include "system/runstate.h"
 #include "system/system.h"
@@ -45,8 +44,6 @@
 #define POLL_MS 100
 #define RETRY_MS 500
 
-static char *journal_path;  /* absolute; stays once it is chosen */
-static GArray *open_ids;    /* uint64_t: the open speculations, oldest first */
 static bool recovered;      /* at start-up */
 static bool started;        /* from the end of start-up until shutdown */
 static bool disk_unplugged; /* and still in the session */
@@ -95,67 +92,11 @@ GPtrArray *disks_list(void)
     return backends;
 }
 
-/* Like the paths of images, so that one can be told relative to the other. */
-static char *disk_resolve(const char *path)
+static bool disk_recover(Error **errp)
 {
-    g_autofree char *folder = g_path_get_dirname(path);
-    g_autofree char *name = g_path_get_basename(path);
-    g_autofree char *real_folder = realpath(folder, NULL);
+    const char *path = location_choose();
 
-    return realpath(path, NULL)
-               ?: g_build_filename(real_folder ?: folder, name, NULL);
-}
-
-/* Beside the first writable image, unless a crash has left one elsewhere. */
-static char *disk_default_journal(void)
-{
-    g_autoptr(GPtrArray) images = image_list_roots();
-    g_autofree char *first = NULL;
-
-    for (unsigned i = 0; i < images->len; i++) {
-        Image *image = images->pdata[i];
-        g_autofree char *marker = journal_marker_path(image->path);
-        g_autofree char *path =
-            g_strconcat(image->path, ".specvm-journal", NULL);
-
-        if (image->kind != JOURNAL_DISK_FILE) {
-            continue;
-        }
-        if (g_file_test(marker, G_FILE_TEST_EXISTS) &&
-            g_file_test(path, G_FILE_TEST_EXISTS)) {
-            return g_steal_pointer(&path);
-        }
-        if (!first) {
-            first = g_steal_pointer(&path);
-        }
-    }
-    return g_steal_pointer(&first);
-}
-
-static void disk_choose_journal(void)
-{
-    if (!journal_path) {
-        journal_path = spec_config->journal ? disk_resolve(spec_config->journal)
-                                            : disk_default_journal();
-    }
-}
-
-/* Only temporary disks can do without a place for the journal. */
-static bool disk_check_journal(GPtrArray *backends, Error **errp)
-{
-    disk_choose_journal();
-    for (unsigned i = 0; !journal_path && i < backends->len; i++) {
-        g_autoptr(Image) image = image_new(blk_bs(backends->pdata[i]));
-
-        if (image->kind != JOURNAL_DISK_TEMPORARY) {
-            error_setg(errp,
-                       "disk '%s' is no local file to put a journal beside. "
-                       "Add journal=PATH to the speculation object",
-                       image->path);
-            return false;
-        }
-    }
-    return true;
+    return !path || recovery_run(path, errp);
 }
 
 /* Every image on the command line is open before the first device is. */
@@ -170,8 +111,7 @@ static bool disk_recover_at_start(Error **errp)
         error_setg(errp, "journal-size must be from 1M to 16T");
         return false;
     }
-    disk_choose_journal();
-    return !journal_path || recovery_run(journal_path, errp);
+    return disk_recover(errp);
 }
 
 /* What keeps the journal suspended, or NULL. */
@@ -215,7 +155,7 @@ static bool disk_open_session(GPtrArray *backends, Error **errp)
             return false;
         }
     }
-    return session_open(journal_path, backends, errp);
+    return session_open(location_path(), backends, errp);
 }
 
 /*
@@ -235,7 +175,7 @@ static bool disk_resume(bool standby, const char **obstacle, Error **errp)
         report_storage_error(NULL);
         return true;
     }
-    if (!disk_check_journal(backends, errp)) {
+    if (!location_check_disks(backends, errp)) {
         return false;
     }
     *obstacle = disk_obstacle(backends, standby);
@@ -258,7 +198,7 @@ static void disk_resume_or_wait(void)
     }
     report = g_new(SpeculationStorageError, 1);
     *report = (SpeculationStorageError){
-        .file = g_strdup(journal_path ?: "journal"),
+        .file = g_strdup(location_path() ?: "journal"),
         .operation = SPECULATION_STORAGE_OPERATION_OPEN,
         .reason = g_strdup(error_get_pretty(error)),
         .recoverable = true,
@@ -274,8 +214,8 @@ static void disk_release_unplugged(void)
     Journal *journal = session_journal();
 
     if (journal &&
-        (open_ids->len || held || journal_status(journal).fault.error ||
-         !session_close(NULL))) {
+        (disk_marks_oldest_open() || held ||
+         journal_status(journal).fault.error || !session_close(NULL))) {
         disk_resume_in(POLL_MS);
         return;
     }
@@ -299,22 +239,6 @@ static void disk_vm_state_changed(void *opaque, bool running, RunState state)
     }
 }
 
-/* A VM that arrived and then found no place for its journal could only wait. */
-static bool disk_check_journal_place(Error **errp)
-{
-    g_autofree char *folder = g_path_get_dirname(journal_path);
-
-    if (access(journal_path, R_OK | W_OK) &&
-        (errno != ENOENT || access(folder, W_OK))) {
-        error_setg(errp,
-                   "journal '%s' cannot be written: %s. Create its folder for "
-                   "QEMU's user, or run 'specvm enable' on this host",
-                   journal_path, strerror(errno));
-        return false;
-    }
-    return true;
-}
-
 static void disk_machine_done(Notifier *notifier, void *unused)
 {
     const char *obstacle;
@@ -322,8 +246,9 @@ static void disk_machine_done(Notifier *notifier, void *unused)
     disk_recover_at_start(&error_fatal);
     started = true;
     disk_resume(false, &obstacle, &error_fatal);
-    if (obstacle && journal_path) {
-        disk_check_journal_place(&error_fatal);
+    /* A VM that arrived and then had no place for it could only wait. */
+    if (obstacle && location_path()) {
+        location_check_access(&error_fatal);
     }
 }
 
@@ -334,11 +259,18 @@ bool spec_disk_suspend(const char *operation, Error **errp)
     if (!spec_config) {
         return true;
     }
-    if (open_ids->len) {
+    if (spec_verify_is_on()) {
+        error_setg(errp,
+                   "%s is not possible while the VM is verified. End that "
+                   "first",
+                   operation);
+        return false;
+    }
+    if (disk_marks_oldest_open()) {
         error_setg(errp,
                    "%s is not possible during a speculation. Commit or fail "
                    "speculation %" PRIu64 " first",
-                   operation, g_array_index(open_ids, uint64_t, 0));
+                   operation, disk_marks_oldest_open());
         return false;
     }
     if (held) {
@@ -362,9 +294,7 @@ static bool disk_hotplug(Error **errp)
     if (!spec_disk_suspend("adding a disk", errp)) {
         return false;
     }
-    disk_choose_journal();
-    return (!journal_path || recovery_run(journal_path, errp)) &&
-           disk_resume(false, &obstacle, errp);
+    return disk_recover(errp) && disk_resume(false, &obstacle, errp);
 }
 
 bool spec_disk_attached(BlockBackend *blk, Error **errp)
@@ -418,39 +348,12 @@ static const VMStateDescription vmstate_disabled = {
     .fields = (const VMStateField[]){ VMSTATE_END_OF_LIST() },
 };
 
-/* The disk source */
-
-static void disk_note_output(void)
-{
-    static uint64_t last;
-    uint64_t mark = flush_current_mark();
-
-    if (mark != last && session_journal()) {
-        journal_note_output(session_journal());
-    }
-    last = mark;
-}
-
-static void disk_hurry(uint64_t mark)
-{
-    if (session_journal()) {
-        journal_hurry(session_journal(), mark);
-    }
-}
-
 void spec_disk_init(void)
 {
-    static const SpecSource source = {
-        .current = flush_current_mark,
-        .note_output = disk_note_output,
-        .hurry = disk_hurry,
-    };
     static Notifier machine_done = { .notify = disk_machine_done };
 
-    open_ids = g_array_new(FALSE, FALSE, sizeof(uint64_t));
     resume_timer = timer_new_ms(QEMU_CLOCK_REALTIME, disk_timer, NULL);
-    park_set_haste(HASTE_XSYNC, spec_config->xsync);
-    spec_source_register(MARK_DISK, &source);
+    disk_marks_init();
     commands_init();
     vmstate_register(NULL, 0, &vmstate_disabled, NULL);
     qemu_add_machine_init_done_notifier(&machine_done);
@@ -503,50 +406,6 @@ bool spec_disk_can_begin(Error **errp)
     return disk_require_session(false, "rolled back", errp);
 }
 
-void spec_disk_set_checkpointing(bool checkpointing)
-{
-    park_set_haste(HASTE_CHECKPOINT, checkpointing);
-}
-
-void spec_disk_begin(uint64_t id)
-{
-    g_array_append_val(open_ids, id);
-    park_set_haste(HASTE_SPECULATION, true);
-    if (session_journal()) {
-        journal_begin(session_journal(), id);
-    }
-}
-
-/* How many open speculations have an id below @id. */
-static unsigned disk_open_below(uint64_t id)
-{
-    unsigned count = 0;
-
-    while (count < open_ids->len &&
-           g_array_index(open_ids, uint64_t, count) < id) {
-        count++;
-    }
-    return count;
-}
-
-void spec_disk_commit(uint64_t id)
-{
-    g_array_remove_range(open_ids, 0, disk_open_below(id + 1));
-    if (session_journal()) {
-        journal_commit(session_journal(), id);
-    }
-    park_set_haste(HASTE_SPECULATION, open_ids->len);
-}
-
-void spec_disk_abort(uint64_t id)
-{
-    g_array_set_size(open_ids, disk_open_below(id));
-    if (session_journal()) {
-        journal_abort(session_journal(), id);
-    }
-    park_set_haste(HASTE_SPECULATION, open_ids->len);
-}
-
 bool spec_disk_prepare_migration(Error **errp)
 {
     return spec_disk_suspend("saving, loading or migrating the VM", errp);
@@ -571,6 +430,6 @@ SpeculationJournalInfo *spec_disk_query(void)
     g_autoptr(GPtrArray) backends = disks_list();
 
     return session_journal() || backends->len
-               ? session_query(journal_path ?: "")
+               ? session_query(location_path() ?: "")
                : NULL;
 }

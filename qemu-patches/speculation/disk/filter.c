@@ -19,6 +19,7 @@
 #include "speculation/disk/filter.h"
 #include "speculation/disk/flush.h"
 #include "speculation/disk/park.h"
+#include "speculation/verify/epochs.h"
 #include "system/block-backend.h"
 
 /* Bounds the memory of a read, and how long it holds the journal's lock. */
@@ -164,6 +165,7 @@ filter_co_write(BlockDriverState *bs, JournalAction action, int64_t offset,
             write.data = g_malloc(write.length);
             qemu_iovec_to_buf(qiov, qiov_offset, write.data, write.length);
         }
+        spec_epochs_note_write(&write);
         journal_append(journal, &write);
         offset += write.length;
         qiov_offset += write.length;

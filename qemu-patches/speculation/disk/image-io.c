@@ -31,6 +31,17 @@ static BlockDriverState *GRAPH_RDLOCK image_io_plain_file(BlockDriverState *bs)
     return bs;
 }
 
+/* Whether a flush has failed below a format, as all later ones then will. */
+static bool GRAPH_RDLOCK image_io_is_spoilt(BlockDriverState *bs)
+{
+    BlockDriverState *plain = image_io_plain_file(bs);
+
+    while (bdrv_primary_bs(bs)) {
+        bs = bdrv_primary_bs(bs);
+    }
+    return bs != plain && raw_has_flush_error(bs);
+}
+
 int coroutine_fn image_io_co_flush(ImageIO *io, uint32_t disk,
                                    bool (*report)(void *, int), void *opaque)
 {
@@ -160,6 +171,11 @@ static void coroutine_fn image_io_co_entry(void *opaque)
     AioContext *home = image_io_co_enter(run->io, request->disk);
 
     request->result = image_io_co_request(run->io, request);
+    /* A write too: a format may flush its metadata at any time. */
+    if (request->result < 0 && run->io->journal &&
+        image_io_is_spoilt(run->io->targets[request->disk].child->bs)) {
+        journal_image_spoilt(run->io->journal, request->disk, request->result);
+    }
     image_io_co_leave(run->io, request->disk, home);
 
     if (!--run->left) {

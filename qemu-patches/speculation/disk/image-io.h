@@ -6,6 +6,7 @@
 #ifndef SPECULATION_DISK_IMAGE_IO_H
 #define SPECULATION_DISK_IMAGE_IO_H
 
+#include "block/block-common.h"
 #include "block/graph-lock.h"
 #include "qemu/coroutine.h"
 #include "speculation/core/journal.h"

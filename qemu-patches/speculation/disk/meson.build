@@ -8,6 +8,8 @@ system_ss.add(files(
   'image-io.c',
   'image.c',
   'inspect.c',
+  'location.c',
+  'marks.c',
   'park.c',
   'receive.c',
   'recovery.c',

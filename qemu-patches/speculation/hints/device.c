@@ -8,6 +8,7 @@
 #include "qemu/osdep.h"
 #include "hw/pci/msi.h"
 #include "hw/pci/pci_device.h"
+#include "hw/qdev-properties.h"
 #include "migration/vmstate.h"
 #include "qapi/error.h"
 #include "qemu/log.h"
@@ -16,19 +17,24 @@
 #include "speculation/hints.h"
 #include "speculation/hooks.h"
 #include "speculation/mounts.h"
+#include "speculation/predict/predict.h"
 #include "flows.h"
 #include "shared.h"
 
 #define TYPE_SPECVM_PCI "specvm-pci"
 OBJECT_DECLARE_SIMPLE_TYPE(HintDevice, SPECVM_PCI)
 
-#define FEATURES (SPECVM_FEATURE_FLOWS | SPECVM_FEATURE_MOUNTS)
-#define IRQS (SPECVM_IRQ_COMMITTED | SPECVM_IRQ_RESUMED | SPECVM_IRQ_MOUNT_SYNC)
+#define FEATURES \
+    (SPECVM_FEATURE_FLOWS | SPECVM_FEATURE_MOUNTS | SPECVM_FEATURE_CALLS)
+#define IRQS                                                             \
+    (SPECVM_IRQ_COMMITTED | SPECVM_IRQ_RESUMED | SPECVM_IRQ_MOUNT_SYNC | \
+     SPECVM_IRQ_ANSWERED)
 
 struct HintDevice {
     PCIDevice parent;
     MemoryRegion bar;
     bool early_release;
+    bool predictions;
 
     /* Saved */
     uint64_t page;
@@ -115,12 +121,16 @@ void spec_hints_publish(void)
     }
 }
 
-void spec_hints_roll_back(uint64_t id)
+bool spec_hints_have_device(void)
+{
+    return device;
+}
+
+void spec_hints_roll_back(void)
 {
     if (device) {
         device->incarnation++;
         device->has_resumed = true;
-        flows_roll_back(id);
     }
 }
 
@@ -229,6 +239,12 @@ static void device_write(void *opaque, hwaddr address, uint64_t value,
         d->irq_enable = value & IRQS;
         device_update_irq(d);
         break;
+    case SPECVM_REG_CALL:
+        spec_predict_call(value);
+        break;
+    case SPECVM_REG_CANCEL:
+        spec_predict_cancel(value);
+        break;
     default:
         if (window_contains(address)) {
             spec_mounts_write(address - SPECVM_REG_MOUNTS, value);
@@ -248,6 +264,7 @@ static void device_unmap(HintDevice *d)
 {
     d->page = d->table = 0;
     device_map(d);
+    spec_predict_cancel(0);
 }
 
 static void device_write_config(PCIDevice *pci, uint32_t address,
@@ -280,6 +297,7 @@ static void device_vm_state_changed(void *opaque, bool running, RunState state)
     HintDevice *d = opaque;
 
     if (running) {
+        spec_predict_resume(d->was_loaded);
         if (d->was_loaded) {
             d->was_loaded = false;
             flows_loaded();
@@ -302,6 +320,11 @@ static void device_realize(PCIDevice *pci, Error **errp)
         error_setg(errp, "A VM has only one such device. Remove one");
         return;
     }
+    if (d->predictions && !spec_config->rollback) {
+        error_setg(errp, "A wrong prediction needs a rollback. Leave out "
+                         "predictions=on, or the object's rollback=off");
+        return;
+    }
     memory_region_init_io(&d->bar, OBJECT(d), &device_ops, d, TYPE_SPECVM_PCI,
                           SPECVM_BAR_SIZE);
     pci_register_bar(pci, 0, PCI_BASE_ADDRESS_SPACE_MEMORY, &d->bar);
@@ -313,6 +336,7 @@ static void device_realize(PCIDevice *pci, Error **errp)
     flows_init();
     flows_set_early_release(d->early_release);
     spec_mounts_attach();
+    spec_predict_attach(pci, d->predictions);
     qemu_add_vm_change_state_handler(device_vm_state_changed, d);
     device = d;
 }
@@ -388,6 +412,10 @@ static void device_instance_init(Object *obj)
     SPECVM_PCI(obj)->early_release = true;
 }
 
+static const Property device_properties[] = {
+    DEFINE_PROP_BOOL("predictions", HintDevice, predictions, false),
+};
+
 static void device_class_init(ObjectClass *oc, void *data)
 {
     DeviceClass *dc = DEVICE_CLASS(oc);
@@ -400,7 +428,7 @@ static void device_class_init(ObjectClass *oc, void *data)
     pc->class_id = PCI_CLASS_SYSTEM_OTHER;
     RESETTABLE_CLASS(oc)->phases.hold = device_reset_hold;
 
-    dc->desc = "Dependency hints and xsync mounts for a VM that speculates";
+    dc->desc = "Hints, xsync mounts and predictions for a VM that speculates";
     dc->vmsd = &device_vmstate;
     /* Output that waits for the guest's mounts would wait for ever. */
     dc->hotpluggable = false;
@@ -411,6 +439,10 @@ static void device_class_init(ObjectClass *oc, void *data)
                                    device_set_early_release);
     object_class_property_set_description(
         oc, "early-release", "Use the guest's hints (default: on)");
+    device_class_set_props(dc, device_properties);
+    object_class_property_set_description(
+        oc, "predictions",
+        "Let the guest ask resolvers, and so roll the VM back");
 }
 
 static const TypeInfo device_types[] = { {

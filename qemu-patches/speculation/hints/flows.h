@@ -17,8 +17,6 @@ void flows_set_early_release(bool on);
 /* The guest runs again after a load that was no rollback. */
 void flows_loaded(void);
 
-void flows_roll_back(uint64_t id);
-
 /* Fills in all but the state. */
 void flows_query(SpeculationHintsInfo *info);
 

@@ -26,9 +26,10 @@ static void capture_hash_ram(Epoch *epoch, uint64_t id)
     epoch->end.ram_hash = ram_stream_hash(rams, id);
 }
 
-Epoch *capture_part(size_t max_pages)
+Epoch *capture_part(const Checkpoint *oldest, size_t max_pages)
 {
-    return capture_new(ram_stream_take_part(max_pages));
+    return capture_new(
+        ram_stream_take_part(oldest ? oldest->id : 0, max_pages));
 }
 
 Epoch *capture_present(bool with_hashes, Error **errp)
@@ -62,8 +63,7 @@ Epoch *capture_checkpoint(const Checkpoint *oldest, bool with_hashes)
 
     epoch->end.flags = EPOCH_WHOLE;
     epoch->mark = oldest->replica_mark;
-    /* No speculation begins once the guest has ended. */
-    epoch->state = machine_state_encode(oldest->devices, SHUTDOWN_CAUSE_NONE);
+    epoch->state = machine_state_encode(oldest->devices, oldest->guest_end);
     if (with_hashes) {
         capture_hash_ram(epoch, oldest->id);
     }

@@ -18,8 +18,11 @@ typedef struct Epoch {
 
 /* All but capture_encode() are for the main loop. */
 
-/* A part of the first sync: up to @max_pages, and the queued disk writes. */
-Epoch *capture_part(size_t max_pages);
+/*
+ * A part of the first sync: up to @max_pages, and the queued disk writes.
+ * @oldest is NULL with no speculation open.
+ */
+Epoch *capture_part(const Checkpoint *oldest, size_t max_pages);
 
 /* The VM as it is.  In a drained pause with no speculation open. */
 Epoch *capture_present(bool with_hashes, Error **errp);

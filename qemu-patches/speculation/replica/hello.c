@@ -120,6 +120,13 @@ static bool property_is_the_guests(const Property *property)
            g_strv_contains(texts, property->name);
 }
 
+/* A release from before the property describes the same VM without it. */
+static bool property_is_new_and_off(const Property *property, const char *value)
+{
+    return g_str_equal(property->name, "predictions") &&
+           g_str_equal(value, "false");
+}
+
 /* Now, because the guest changes some of them later. */
 static void hello_device_realized(DeviceListener *listener, DeviceState *dev)
 {
@@ -137,7 +144,9 @@ static void hello_device_realized(DeviceListener *listener, DeviceState *dev)
                               ? property_as_text(OBJECT(dev), property->name)
                               : NULL;
 
-            if (value) {
+            if (value && property_is_new_and_off(property, value)) {
+                g_free(value);
+            } else if (value) {
                 g_ptr_array_add(values, g_strdup(property->name));
                 g_ptr_array_add(values, value);
             }

@@ -14,7 +14,9 @@
 #include "speculation/core/bytes.h"
 #include "speculation/core/page-pool.h"
 #include "speculation/devices-internal.h"
+#include "speculation/output.h"
 #include "speculation/quirks.h"
+#include "speculation/verify/verify.h"
 #include "speculation/x86.h"
 #include "machine-state.h"
 
@@ -23,6 +25,9 @@
  * the others, which would spoil their deltas.
  */
 #define SLOT_BYTES 512
+
+/* Follows the sections of a verified VM.  Older primaries put nothing there. */
+#define VERIFIED_TAG UINT64_C(0x6465696669726576) /* "verified" */
 
 typedef struct Clocks {
     int64_t guest_ns;
@@ -79,6 +84,7 @@ GByteArray *machine_state_encode(SpecDevices *saved, ShutdownCause guest_end)
         g_byte_array_append(state, saved->bytes + section->start,
                             section->end - section->start);
     }
+    bytes_append(state, spec_verify_is_on() ? VERIFIED_TAG : 0, 8);
     state_pad(state, POOL_PAGE_SIZE);
     return state;
 }
@@ -156,14 +162,33 @@ static bool state_load_devices(ByteReader *reader, const uint8_t *state,
     return loaded;
 }
 
+/* Both at one moment: this thread may lose its core between two readings. */
+static void host_read_clocks(int64_t *ns, int64_t *ticks)
+{
+    int64_t least_gap_ns = INT64_MAX;
+
+    for (int attempt = 0; attempt < 8; attempt++) {
+        int64_t before_ns = get_clock();
+        int64_t counter = cpu_get_host_ticks();
+        int64_t gap_ns = get_clock() - before_ns;
+
+        if (!attempt || gap_ns < least_gap_ns) {
+            least_gap_ns = gap_ns;
+            *ns = before_ns;
+            *ticks = counter;
+        }
+    }
+}
+
 /* The host's counter of cycles, which TCG's TSC follows, has no known rate. */
 static int64_t host_ticks_in(int64_t ns)
 {
-    int64_t start_ns = get_clock(), start_ticks = cpu_get_host_ticks();
+    int64_t start_ns, start_ticks, end_ns, end_ticks;
 
+    host_read_clocks(&start_ns, &start_ticks);
     g_usleep(1000);
-    return (double)(cpu_get_host_ticks() - start_ticks) /
-           (get_clock() - start_ns) * ns;
+    host_read_clocks(&end_ns, &end_ticks);
+    return (double)(end_ticks - start_ticks) / (end_ns - start_ns) * ns;
 }
 
 /* While the clocks are stopped, their offsets are their values. */
@@ -200,12 +225,17 @@ bool machine_state_run(const uint8_t *state, int64_t elapsed_ns, Error **errp)
     cpu_synchronize_all_post_init();
     quirks_after_load();
 
-    vm_start();
+    if (bytes_get(&reader, 8) == VERIFIED_TAG) {
+        spec_verify_inherit();
+    }
+    if (spec_verify_prepare_run(&error_warn)) {
+        vm_start();
+    } else {
+        runstate_set(RUN_STATE_PAUSED);
+    }
     spec_x86_advance_clock(elapsed_ns);
-    if (guest_end == SHUTDOWN_CAUSE_GUEST_PANIC) {
-        qemu_system_guest_panicked(NULL);
-    } else if (guest_end) {
-        qemu_system_shutdown_request(guest_end);
+    if (guest_end) {
+        spec_events_end_guest(guest_end);
     } else if (pending_reset) {
         qemu_system_reset_request(pending_reset);
     }

@@ -2,6 +2,8 @@
 
 system_ss.add(files(
   'capture.c',
+  'epochs.c',
+  'first-sync.c',
   'hello.c',
   'link.c',
   'machine-state.c',
@@ -11,6 +13,7 @@ system_ss.add(files(
   'receiver.c',
   'replica.c',
   'resume.c',
+  'sender.c',
   'standby.c',
   'tls-key.c',
   'transport.c',

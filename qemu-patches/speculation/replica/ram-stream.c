@@ -5,6 +5,7 @@
 #include "exec/ramblock.h"
 #include "qemu/bitmap.h"
 #include "qemu/cutils.h"
+#include "speculation/explicit.h"
 #include "ram-stream.h"
 
 /* Spare buffers worth keeping for the next epoch: 32 MiB. */
@@ -23,8 +24,14 @@ struct StreamPages {
 
 static GPtrArray *streamed; /* of SpecRam */
 static PagePool pool;
-/* Until all have been taken once, an unsent page is zero on the standby. */
-static bool first_pass;
+
+/* How far the first sync has come.  A page behind it waits for the next pass.
+ */
+static struct {
+    guint block;
+    size_t page;
+    bool is_first; /* so all pages ahead are zero on the standby */
+} pass;
 
 static int compare_names(const void *a, const void *b)
 {
@@ -64,14 +71,22 @@ static void ram_skip_holes(SpecRam *ram)
     }
 }
 
+void ram_stream_collect(void)
+{
+    if (!spec_explicit_is_open()) {
+        spec_ram()->collect();
+    }
+}
+
 bool ram_stream_start(Error **errp)
 {
     if (spec_ram()->watch && !spec_ram()->watch(errp)) {
         return false;
     }
-    spec_ram()->collect();
+    ram_stream_collect();
     streamed = ram_stream_list();
-    first_pass = true;
+    ram_stream_begin_pass();
+    pass.is_first = true;
     for (guint i = 0; i < streamed->len; i++) {
         SpecRam *ram = streamed->pdata[i];
 
@@ -89,6 +104,13 @@ void ram_stream_skip_holes(void)
 
         if (ram->map.live) {
             ram_skip_holes(ram);
+            /* What is a hole in the base may have been written above it. */
+            if (ram->layers) {
+                bitmap_or(ram->unsent.bits, ram->unsent.bits, ram->private.bits,
+                          ram->pages);
+                bitmap_or(ram->unsent.bits, ram->unsent.bits, ram->dirty.bits,
+                          ram->pages);
+            }
             ram->unsent.count = bitmap_count_one(ram->unsent.bits, ram->pages);
         }
     }
@@ -150,40 +172,70 @@ static void ram_mark_sent(SpecRam *ram, size_t page)
     ram->unsent.count--;
 }
 
-static StreamPages *ram_stream_take(size_t limit, uint64_t view)
+void ram_stream_begin_pass(void)
 {
-    StreamPages *pages = pages_new(MIN(limit, ram_stream_unsent()), view);
-
-    for (guint i = 0; i < streamed->len; i++) {
-        SpecRam *ram = streamed->pdata[i];
-
-        for (size_t page = 0; ram->unsent.count && limit; page++, limit--) {
-            const void *contents;
-
-            page = find_next_bit(ram->unsent.bits, ram->pages, page);
-            contents = spec_ram_live_page(ram, page);
-            ram_mark_sent(ram, page);
-            if (!first_pass || !buffer_is_zero(contents, POOL_PAGE_SIZE)) {
-                pages_add(pages, i, page, contents);
-            }
-        }
-    }
-    first_pass = first_pass && ram_stream_unsent();
-    return pages;
+    memset(&pass, 0, sizeof(pass));
 }
 
-StreamPages *ram_stream_take_part(size_t limit)
+bool ram_stream_pass_is_over(void)
 {
-    return ram_stream_take(limit, 0);
+    return pass.block == streamed->len;
+}
+
+static void pass_take_page(StreamPages *pages, SpecRam *ram, uint64_t id)
+{
+    uint8_t buffer[POOL_PAGE_SIZE];
+    bool changed = false;
+    const void *contents =
+        id ? spec_ram()->read(ram, id, pass.page, buffer, &changed)
+           : spec_ram_live_page(ram, pass.page);
+
+    if (!changed) {
+        ram_mark_sent(ram, pass.page);
+        if (!pass.is_first || !buffer_is_zero(contents, POOL_PAGE_SIZE)) {
+            pages_add(pages, pass.block, pass.page, contents);
+        }
+    }
+}
+
+StreamPages *ram_stream_take_part(uint64_t id, size_t limit)
+{
+    StreamPages *pages = pages_new(limit, 0);
+
+    while (limit && !ram_stream_pass_is_over()) {
+        SpecRam *ram = streamed->pdata[pass.block];
+
+        pass.page = find_next_bit(ram->unsent.bits, ram->pages, pass.page);
+        if (pass.page < ram->pages) {
+            pass_take_page(pages, ram, id);
+            pass.page++;
+            limit--;
+        } else {
+            pass.block++;
+            pass.page = 0;
+        }
+    }
+    return pages;
 }
 
 StreamPages *ram_stream_take_present(void)
 {
     const SpecRamBackend *backend = spec_ram();
+    StreamPages *pages;
 
     backend->collect();
-    return ram_stream_take(SIZE_MAX,
-                           backend->hold_view ? backend->hold_view() : 0);
+    pages = pages_new(ram_stream_unsent(),
+                      backend->hold_view ? backend->hold_view() : 0);
+    for (guint i = 0; i < streamed->len; i++) {
+        SpecRam *ram = streamed->pdata[i];
+
+        for (size_t page = 0; ram->unsent.count; page++) {
+            page = find_next_bit(ram->unsent.bits, ram->pages, page);
+            ram_mark_sent(ram, page);
+            pages_add(pages, i, page, spec_ram_live_page(ram, page));
+        }
+    }
+    return pages;
 }
 
 StreamPages *ram_stream_take_oldest(uint64_t id)

@@ -13,7 +13,7 @@ GPtrArray *ram_stream_list(void);
 /* Pages on their way to the standby: copies, or places in a view. */
 typedef struct StreamPages StreamPages;
 
-/* In a drained pause, after the backend's settle.  Makes all RAM unsent. */
+/* In a drained pause.  Makes all RAM unsent, and begins a pass over it. */
 bool ram_stream_start(Error **errp);
 
 /* Follows the start, once the guest runs again: it takes a while. */
@@ -22,14 +22,26 @@ void ram_stream_skip_holes(void);
 /* All that was taken has been given back. */
 void ram_stream_stop(void);
 
+/*
+ * In a pause: makes what has been written unsent.  While a speculation is open,
+ * none of that could be sent, and this is left to the checkpoints.
+ */
+void ram_stream_collect(void);
+
 /* Unsent as of the backend's last collect. */
 size_t ram_stream_unsent(void);
 
 /* Unsent, or written since. */
 size_t ram_stream_backlog(void);
 
-/* Copies up to @limit unsent pages while the guest runs. */
-StreamPages *ram_stream_take_part(size_t limit);
+/*
+ * Goes on with the pass for up to @limit unsent pages, while the guest runs.
+ * Leaves those that have changed since the oldest checkpoint, @id, unless 0.
+ */
+StreamPages *ram_stream_take_part(uint64_t id, size_t limit);
+
+bool ram_stream_pass_is_over(void);
+void ram_stream_begin_pass(void);
 
 /* All that the standby lacks, as it is now.  In a drained pause. */
 StreamPages *ram_stream_take_present(void);

@@ -167,12 +167,8 @@ bool spec_replica_check_off(const char *action, Error **errp)
 
 bool spec_replica_can_begin(Error **errp)
 {
-    if (state_is(SPECULATION_REPLICATION_STATE_SYNCING)) {
-        error_setg(errp, "Cannot begin a speculation during the first sync. "
-                         "Wait until the VM is protected");
-        return false;
-    }
-    return state_is(SPECULATION_REPLICATION_STATE_PROTECTED) ||
+    return state_is(SPECULATION_REPLICATION_STATE_SYNCING) ||
+           state_is(SPECULATION_REPLICATION_STATE_PROTECTED) ||
            spec_replica_check_off("begin a speculation", errp);
 }
 

@@ -6,6 +6,7 @@
 #include "system/runstate.h"
 #include "speculation/explicit.h"
 #include "speculation/hooks.h"
+#include "speculation/verify/verify.h"
 #include "resume.h"
 #include "status.h"
 
@@ -76,6 +77,10 @@ bool speculation_hold_cont(Error **errp)
         error_setg(errp, "This VM is a standby, and runs only after a "
                          "takeover. Use 'specvm switchover' or 'specvm "
                          "takeover'");
+        return true;
+    }
+    if (!runstate_check(RUN_STATE_INMIGRATE) &&
+        !spec_verify_prepare_run(errp)) {
         return true;
     }
     if (replica_status.state != SPECULATION_REPLICATION_STATE_UNCONFIRMED ||

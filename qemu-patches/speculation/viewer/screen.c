@@ -125,7 +125,7 @@ static void screen_clear(SpecItem *item)
 
 static bool screen_is_speculative(SpecScreen *screen)
 {
-    return spec_explicit_is_open() && !screen->channel.allow;
+    return spec_explicit_is_open() && !spec_channel_bypasses(&screen->channel);
 }
 
 static bool screen_has_room(SpecScreen *screen)
@@ -377,7 +377,8 @@ static bool screen_will_show(SpecScreen *screen, uint64_t number)
     GateItem *oldest = gate_oldest(&screen->channel.output);
 
     return oldest && frame_of(oldest)->number <= number &&
-           !(spec_explicit_is_open() && oldest->depends_on.of[MARK_EXPLICIT]);
+           !(spec_explicit_is_undecided() &&
+             oldest->depends_on.of[MARK_EXPLICIT]);
 }
 
 DisplaySurface *coroutine_fn speculation_screen_co_dump(QemuConsole *con)

@@ -1,0 +1,16 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* The VM's connections that run ahead: core/early-flows.h.  With the BQL. */
+#ifndef SPECULATION_CONNECTIONS_H
+#define SPECULATION_CONNECTIONS_H
+
+#include "core/early-flows.h"
+
+void spec_connections_init(void);
+
+EarlyFlows *spec_connections(void);
+int64_t spec_connections_now_ms(void);
+
+/* Fails if the guest would go on elsewhere with a doomed connection. */
+bool spec_connections_can_migrate(Error **errp);
+
+#endif

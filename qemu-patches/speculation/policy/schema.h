@@ -1,0 +1,17 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* Rules as QMP has them. */
+#ifndef SPECULATION_POLICY_SCHEMA_H
+#define SPECULATION_POLICY_SCHEMA_H
+
+#include "qapi/qapi-types-speculation-policy.h"
+#include "speculation/core/rules.h"
+
+/* Returns an array for policy_set() or policy_free_rules(), or NULL. */
+GArray *rules_from_schema(Policy *policy, const SpeculationRuleList *list,
+                          Error **errp);
+
+SpeculationRuleList *rules_to_schema(const GArray *rules);
+
+SpeculationAction verdict_to_schema(Verdict verdict);
+
+#endif

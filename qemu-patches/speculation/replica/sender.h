@@ -1,0 +1,53 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* What a primary does with one link.  Main loop only. */
+#ifndef SPECULATION_REPLICA_SENDER_H
+#define SPECULATION_REPLICA_SENDER_H
+
+#include "capture.h"
+#include "hello.h"
+#include "link.h"
+
+/* What the standby has said.  It outlasts the link. */
+typedef struct SenderReport {
+    bool accepted;
+    bool refused;
+    bool goodbye_confirmed;
+    bool deposed;
+    uint64_t mark; /* of the last whole epoch that was reaped; 0 if none */
+} SenderReport;
+
+/* Forgets the last session. */
+void sender_reset(void);
+
+/* Takes @channel and greets.  Schedules @on_change at whatever it hears. */
+void sender_open(QIOChannel *channel, int fd, const Hello *hello,
+                 QEMUBH *on_change);
+
+/* NULL unless it is open. */
+Link *sender_link(void);
+
+SenderReport sender_report(void);
+
+/* Rises as long as the standby takes in what is sent.  It is open. */
+uint64_t sender_progress(void);
+
+bool sender_has_room(void);
+
+/* Takes @epoch, and numbers it.  The standby has accepted. */
+void sender_submit(Epoch *epoch);
+
+/* Frees what the standby has acknowledged, and releases its output. */
+void sender_reap(void);
+
+uint64_t sender_bytes_in_flight(void);
+
+/* Lets a goodbye overtake the epochs that have not been sent. */
+void sender_abandon_epochs(void);
+
+/* With @will_ask, the standby may still take over. */
+void sender_say_goodbye(bool will_ask);
+
+/* As link_close().  Reaps, and drops the epochs that are left. */
+Error *sender_close(StreamFrameType last_word);
+
+#endif

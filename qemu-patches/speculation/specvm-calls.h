@@ -1,0 +1,1 @@
+../../guest-tools/include/specvm-calls.h
