@@ -30,4 +30,5 @@ endforeach
 
 subdir('agent')
 subdir('tracker')
+subdir('lib')
 subdir('cli')

@@ -4,11 +4,13 @@
 #include <ctype.h>
 #include <err.h>
 #include <getopt.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "list.h"
+#include "predict.h"
 #include "tracker.h"
 
 #define EXIT_USAGE 2
@@ -18,6 +20,7 @@ enum {
     OPTION_JSON = 1 << 8,
     OPTION_VERBOSE = 1 << 9,
     OPTION_MAX_TASKS = 1 << 10,
+    OPTION_EXACT = 1 << 11,
 };
 
 struct request {
@@ -81,6 +84,31 @@ static int run_mounts(const struct request *request)
     return list_mounts();
 }
 
+static int run_ask(const struct request *request)
+{
+    return predict_ask(request->operands[0], request->operands[1],
+                       request->options & OPTION_EXACT,
+                       request->options & OPTION_VERBOSE);
+}
+
+static int run_barrier(const struct request *request)
+{
+    return predict_barrier();
+}
+
+static int run_open(const struct request *request)
+{
+    return predict_list(request->options & OPTION_JSON);
+}
+
+static int run_abort(const struct request *request)
+{
+    const char *id = request->operands[0];
+
+    return predict_abort(
+        strcmp(id, "newest") ? parse_count(id, "ID", LONG_MAX - 1) : 0);
+}
+
 static const struct verb verbs[] = {
     { "why", "why PID [--json]", "tell what a process's output waits for",
       OPTION_JSON, 1, run_why },
@@ -90,6 +118,15 @@ static const struct verb verbs[] = {
       OPTION_MAX_TASKS | OPTION_VERBOSE, 0, run_start },
     { "stop", "stop", "stop it; the VM then waits as one", 0, 0, run_stop },
     { "mounts", "mounts", "list the xsync mounts", 0, 0, run_mounts },
+    { "ask", "ask [--exact] [--verbose] RESOLVER QUESTION",
+      "print an answer, maybe a predicted one", OPTION_EXACT | OPTION_VERBOSE,
+      2, run_ask },
+    { "barrier", "barrier", "wait until all so far has committed", 0, 0,
+      run_barrier },
+    { "open", "open [--json]", "list the open speculations", OPTION_JSON, 0,
+      run_open },
+    { "abort", "abort ID|newest", "roll back to a prediction", 0, 1,
+      run_abort },
     {},
 };
 
@@ -97,7 +134,7 @@ static int print_help(void)
 {
     puts("usage: specvm-guest VERB\n");
     for (const struct verb *verb = verbs; verb->name; verb++) {
-        printf("  %-34s %s\n", verb->synopsis, verb->summary);
+        printf("  %s\n      %s\n", verb->synopsis, verb->summary);
     }
     return EXIT_SUCCESS;
 }
@@ -105,6 +142,7 @@ static int print_help(void)
 static int dispatch(int argc, char **argv)
 {
     static const struct option known[] = {
+        { "exact", no_argument, NULL, OPTION_EXACT },
         { "help", no_argument, NULL, 'h' },
         { "json", no_argument, NULL, OPTION_JSON },
         { "max-tasks", required_argument, NULL, OPTION_MAX_TASKS },

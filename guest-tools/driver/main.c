@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-or-later
-/* Driver for QEMU's specvm-pci: the device, its interrupt and /dev/specvm. */
+/* Driver for QEMU's specvm-pci: the device, its interrupt and its nodes. */
 #include <linux/capability.h>
 #include <linux/dma-mapping.h>
 #include <linux/fs.h>
@@ -10,11 +10,12 @@
 #include <linux/uaccess.h>
 #include <linux/wait.h>
 
+#include "calls.h"
 #include "driver.h"
 #include "mounts.h"
 
 #define SPECVM_IRQS	(SPECVM_IRQ_COMMITTED | SPECVM_IRQ_RESUMED | \
-			 SPECVM_IRQ_MOUNT_SYNC)
+			 SPECVM_IRQ_MOUNT_SYNC | SPECVM_IRQ_ANSWERED)
 
 /* The mounts' own lock comes before it. */
 DEFINE_MUTEX(specvm_lock);
@@ -41,6 +42,7 @@ static irqreturn_t specvm_interrupt(int irq, void *data)
 		specvm_wake_waiters();
 	if (causes & SPECVM_IRQ_MOUNT_SYNC)
 		specvm_mounts_interrupt();
+	specvm_calls_interrupt(causes);
 	return IRQ_RETVAL(causes);
 }
 
@@ -172,16 +174,49 @@ static struct miscdevice specvm_misc = {
 	.fops = &specvm_fops,
 };
 
+static long specvm_predict_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
+{
+	switch (cmd) {
+	case SPECVM_IOC_CALL:
+		return specvm_call((void __user *)arg);
+	case SPECVM_IOC_BARRIER:
+		return specvm_barrier();
+	default:
+		return -ENOTTY;
+	}
+}
+
+static const struct file_operations specvm_predict_fops = {
+	.owner = THIS_MODULE,
+	.unlocked_ioctl = specvm_predict_ioctl,
+	.compat_ioctl = compat_ptr_ioctl,
+};
+
+/* Whoever may open it can roll the VM back.  udev gives it to a group. */
+static struct miscdevice specvm_predict_misc = {
+	.name = "specvm-predict",
+	.fops = &specvm_predict_fops,
+};
+
+static int specvm_register(struct miscdevice *misc, struct pci_dev *pdev)
+{
+	misc->minor = MISC_DYNAMIC_MINOR;
+	misc->parent = &pdev->dev;
+	return misc_register(misc);
+}
+
 static void specvm_enable(struct specvm_device *dev)
 {
 	specvm_set_page(dev, dev->page, dev->page_dma);
 	specvm_flows_announce(dev);
 	writeq(SPECVM_IRQS, dev->regs + SPECVM_REG_IRQ_ENABLE);
+	specvm_calls_resume(dev);
 }
 
 /* The device touches no memory afterwards. */
 static void specvm_disable(struct specvm_device *dev)
 {
+	specvm_calls_suspend(dev);
 	writeq(0, dev->regs + SPECVM_REG_IRQ_ENABLE);
 	writeq(0, dev->regs + SPECVM_REG_TABLE);
 	writeq(0, dev->regs + SPECVM_REG_PAGE);
@@ -237,6 +272,7 @@ static void specvm_unbind(struct specvm_device *dev)
 	specvm = NULL;
 	mutex_unlock(&specvm_lock);
 	specvm_wake_waiters();
+	specvm_calls_detach();
 }
 
 static int specvm_probe(struct pci_dev *pdev, const struct pci_device_id *id)
@@ -261,16 +297,24 @@ static int specvm_probe(struct pci_dev *pdev, const struct pci_device_id *id)
 		return ret;
 
 	specvm_mounts_attach(dev->regs + SPECVM_REG_MOUNTS);
-	specvm_misc.minor = MISC_DYNAMIC_MINOR;
-	specvm_misc.parent = &pdev->dev;
-	ret = misc_register(&specvm_misc);
+	ret = specvm_register(&specvm_misc, pdev);
 	if (ret)
-		specvm_unbind(dev);
+		goto unbind;
+	ret = specvm_register(&specvm_predict_misc, pdev);
+	if (ret)
+		goto deregister;
+	return 0;
+
+deregister:
+	misc_deregister(&specvm_misc);
+unbind:
+	specvm_unbind(dev);
 	return ret;
 }
 
 static void specvm_remove(struct pci_dev *pdev)
 {
+	misc_deregister(&specvm_predict_misc);
 	misc_deregister(&specvm_misc);
 	specvm_unbind(pci_get_drvdata(pdev));
 }
@@ -339,5 +383,5 @@ static void __exit specvm_exit(void)
 }
 module_exit(specvm_exit);
 
-MODULE_DESCRIPTION("Dependency hints for specvm's output gate");
+MODULE_DESCRIPTION("Dependency hints and predictions for guests of specvm");
 MODULE_LICENSE("GPL");
