@@ -104,6 +104,8 @@ def _install_python(tree: Tree) -> None:
     version = metadata.version("specvm")
     record = f"Metadata-Version: 2.1\nName: specvm\nVersion: {version}\n"
     tree.write(f"{folder}/specvm-{version}.dist-info/METADATA", record.encode())
+    entry_points = metadata.distribution("specvm").read_text("entry_points.txt") or ""
+    tree.write(f"{folder}/specvm-{version}.dist-info/entry_points.txt", entry_points.encode())
     for library in _libraries("specvm").values():
         for file in library.files or []:
             if not {"..", "__pycache__"} & set(file.parts):

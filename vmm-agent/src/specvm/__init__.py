@@ -14,10 +14,17 @@ from specvm.errors import (
     MonitorError,
     ReplicationError,
     SupersededError,
+    VerifierError,
 )
 from specvm.guest.command import Completed
 from specvm.monitor import Event
 from specvm.pairs import Protection, Switchover
+from specvm.predict.controller import Controller
+from specvm.predict.http_cache import HttpCache
+from specvm.predict.quorum import Quorum
+from specvm.predict.record import Score
+from specvm.predict.resolver import RefusedError, ResolveError, Resolver
+from specvm.rules import Rule, allow, block, defer
 from specvm.status import (
     Channel,
     Hints,
@@ -26,12 +33,15 @@ from specvm.status import (
     Memory,
     Mounts,
     OpenSpeculation,
+    Policy,
+    Predictions,
     Replication,
     ReplicationCounters,
     Status,
     Supervision,
     SyncProgress,
     Timing,
+    Verification,
 )
 from specvm.vm import VM, Speculation, connect
 
@@ -42,22 +52,32 @@ __all__ = [
     "Channel",
     "CommandError",
     "Completed",
+    "Controller",
     "DomainError",
     "Error",
     "Event",
     "Finding",
     "GuestError",
     "Hints",
+    "HttpCache",
     "Journal",
     "Mark",
     "Memory",
     "MonitorError",
     "Mounts",
     "OpenSpeculation",
+    "Policy",
+    "Predictions",
     "Protection",
+    "Quorum",
+    "RefusedError",
     "Replication",
     "ReplicationCounters",
     "ReplicationError",
+    "ResolveError",
+    "Resolver",
+    "Rule",
+    "Score",
     "Speculation",
     "Status",
     "SupersededError",
@@ -65,8 +85,13 @@ __all__ = [
     "Switchover",
     "SyncProgress",
     "Timing",
+    "Verification",
+    "VerifierError",
+    "allow",
+    "block",
     "check",
     "connect",
+    "defer",
     "disable",
     "enable",
 ]

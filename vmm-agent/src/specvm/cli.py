@@ -7,22 +7,23 @@ from typing import NoReturn
 
 import click
 
-from specvm import domain_cli, host_cli, replication_cli, try_cli, watch_cli
+from specvm import domain_cli, host_cli, replication_cli, rules_cli, try_cli, verify_cli, watch_cli
 from specvm.cli_common import (
     add_common_options,
     deadline_option,
     domain_argument,
+    id_argument,
+    input_option,
     open_vm,
     report,
     report_done,
     say,
 )
-from specvm.completion import complete_id
 from specvm.errors import Error, SupersededError
 from specvm.journal_cli import journal
+from specvm.predict import cli as predict_cli
+from specvm.rules import Rule
 from specvm.vm import Input
-
-_id = click.argument("id", type=click.IntRange(min=1, max=2**64 - 1), shell_complete=complete_id)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -38,16 +39,17 @@ def cli() -> None:
 @cli.command()
 @domain_argument
 @deadline_option
-def begin(domain: str, deadline: float | None) -> None:
+@rules_cli.rule_options
+def begin(domain: str, deadline: float | None, rules: list[Rule]) -> None:
     """Begin a speculation and print its id."""
     with open_vm(domain) as vm:
-        id = vm.begin(deadline=deadline).id
+        id = vm.begin(deadline=deadline, rules=rules).id
         report({"id": id}, str(id))
 
 
 @cli.command()
 @domain_argument
-@_id
+@id_argument
 def commit(domain: str, id: int) -> None:
     """Keep what speculation ID did, and release its output."""
     with open_vm(domain) as vm:
@@ -56,14 +58,8 @@ def commit(domain: str, id: int) -> None:
 
 @cli.command()
 @domain_argument
-@_id
-@click.option(
-    "--input",
-    type=click.Choice(["replay", "drop"]),
-    default="replay",
-    show_default=True,
-    help="What becomes of the input that arrived meanwhile.",
-)
+@id_argument
+@input_option("that arrived meanwhile")
 def fail(domain: str, id: int, input: Input) -> None:
     """Roll the VM back to where speculation ID began."""
     with open_vm(domain) as vm:
@@ -77,6 +73,9 @@ def _finish(_: object) -> None:
 
 for command in (
     *try_cli.COMMANDS,
+    *predict_cli.COMMANDS,
+    *verify_cli.COMMANDS,
+    *rules_cli.COMMANDS,
     *watch_cli.COMMANDS,
     *host_cli.COMMANDS,
     journal,

@@ -5,11 +5,11 @@ import dataclasses
 import json
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
-from specvm.completion import URI_KEY, complete_domain
+from specvm.completion import URI_KEY, complete_domain, complete_id
 from specvm.units import parse_duration, parse_size
 from specvm.vm import VM, check_deadline, connect
 
@@ -18,6 +18,11 @@ _REPORTED = "specvm.reported"
 _ERASE_LINE = "\r\x1b[K"
 
 domain_argument = click.argument("domain", shell_complete=complete_domain)
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+id_argument = click.argument(
+    "id", type=click.IntRange(min=1, max=2**64 - 1), shell_complete=complete_id
+)
 
 SIZE = click.types.FuncParamType(parse_size)
 
@@ -112,3 +117,14 @@ def show_progress(text: str) -> None:
     """Replace the line of progress on a terminal. Empty text removes it."""
     if sys.stderr.isatty():
         click.echo(_ERASE_LINE + text, nl=False, err=True)
+
+
+def input_option(which: str) -> Callable[[Command], Command]:
+    """--input, for a command that rolls back."""
+    return click.option(
+        "--input",
+        type=click.Choice(["replay", "drop"]),
+        default="replay",
+        show_default=True,
+        help=f"What becomes of the input {which}.",
+    )

@@ -41,6 +41,11 @@ def _ports(context: click.Context, option: click.Option, given: tuple[str, ...])
 )
 @click.option("--hints/--no-hints", default=None, help="Add the device for the guest tools.")
 @click.option(
+    "--predictions/--no-predictions",
+    default=None,
+    help="Let the guest ask for predictions, and so roll itself back.",
+)
+@click.option(
     "--allow",
     multiple=True,
     callback=_names,

@@ -53,6 +53,7 @@ class Options:
     layer_limit: int | None
     emulator: str | None
     ram_backend: str | None = None
+    predictions: bool | None = None
 
     def __post_init__(self) -> None:
         if self.ram_backend not in (None, *RAM_BACKENDS):
@@ -90,6 +91,7 @@ def enable(
     layer_limit: int | None = None,
     emulator: str | None = None,
     ram_backend: str | None = None,
+    predictions: bool | None = None,
     dry_run: bool = False,
 ) -> Change:
     """Make a domain speculative from its next start, or change its options.
@@ -112,6 +114,7 @@ def enable(
         layer_limit=layer_limit,
         emulator=emulator,
         ram_backend=ram_backend,
+        predictions=predictions,
     )
     with connection.open_domain(_require_name(domain), uri) as found:
         return implementation.enable(found, options, dry_run)

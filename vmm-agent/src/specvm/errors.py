@@ -36,3 +36,7 @@ class DomainError(Error):
 
 class GuestError(Error):
     """The guest's agent cannot be used, or a command's fate is unknown. Nothing was repeated."""
+
+
+class VerifierError(Error):
+    """A verifier has crashed, raised or hung. Nothing that it had yet to check has left."""

@@ -103,6 +103,11 @@ def switchover(primary: Monitor, standby: Monitor, arbiter: Arbiter | None) -> f
             f"{primary.name}: {standby.name} is not the standby of session {ours.session}. "
             "See the status of both."
         )
+    if _verification(primary) and not _verification(standby).get("controller"):
+        raise ReplicationError(
+            f"{primary.name}: this VM is verified, and would wait on its standby. Run "
+            "'specvm verify' there first."
+        )
     if arbiter:
         check_arbiter(primary, ours, arbiter)
     elif ours.arbiter or (ours.on_loss == "wait" and ours.supervisor and ours.supervisor.arbiter):
@@ -127,6 +132,10 @@ def switchover(primary: Monitor, standby: Monitor, arbiter: Arbiter | None) -> f
     with suppress(Error):
         stop(primary)
     return stood_still
+
+
+def _verification(monitor: Monitor) -> dict[str, object]:
+    return dict(monitor.execute("query-speculation", None).get("verification", {}))
 
 
 def awaits_incoming(monitor: Monitor) -> bool:

@@ -90,7 +90,7 @@ def _escape(text: object) -> str:
 
 
 def _drive(disk: JournalDisk, place: str) -> str:
-    # A journal is untrusted: it may not name any other driver or protocol.
+    # A journal is untrusted: it may not name any other protocol.
     if not place.startswith(("/", "nbd://", "nbd+unix://", "nbd+tcp://")):
         raise Error(
             f"disk {disk.index} is at '{place}', which is neither a path nor an NBD URI. "

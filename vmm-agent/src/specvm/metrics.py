@@ -41,6 +41,13 @@ HELP = {
     "waited_packets_total": "Packets that were held although the guest gave hints",
     "reset_connections_total": "Connections that ran ahead of a rollback or takeover",
     "mounts_stalled": "Whether output waits for an agent of xsync mounts that does not work",
+    "questions_total": "Questions that the guest has asked",
+    "questions_refused_total": "Calls that were malformed or past a limit",
+    "predictions_right_total": "Predictions that have committed",
+    "predictions_wrong_total": "Predictions that have rolled the VM back",
+    "epochs_passed_total": "Epochs that the verifiers have passed",
+    "epochs_pending": "Closed epochs that have yet to pass",
+    "findings_total": "Rollbacks that verifiers have caused",
     "replication_state": "1 for the present state",
     "supervised": "Whether a supervisor reports, and nothing keeps it from working",
     "epoch_age_seconds": "Time since the last epoch was acknowledged",
@@ -56,6 +63,7 @@ _STATES = ("off", "syncing", "protected", "lost", "deposed", "unconfirmed", "sta
 _REASONS = (
     *("held-limit", "layer-limit", "journal-full", "storage-error"),
     *("power-event", "replica-behind", "fenced", "hand-over"),
+    *("verifier-behind", "verifier-absent"),
 )
 
 _Point = tuple[str, Mapping[str, str], float]
@@ -133,6 +141,15 @@ def _points(sample: Sample) -> Iterator[_Point]:
             yield from _journal(status.journal)
         if status.hints:
             yield from _hints(status.hints)
+        if asked := status.predictions:
+            yield "questions_total", {}, asked.questions
+            yield "questions_refused_total", {}, asked.refused
+            yield "predictions_right_total", {}, asked.right
+            yield "predictions_wrong_total", {}, asked.wrong
+        if verified := status.verification:
+            yield "epochs_passed_total", {}, verified.passed
+            yield "epochs_pending", {}, verified.pending
+            yield "findings_total", {}, verified.findings
         if status.mounts:
             yield "mounts_stalled", {}, status.mounts.count > 0 and status.mounts.agent != "running"
         yield from _replication(status.replication)

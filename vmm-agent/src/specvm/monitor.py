@@ -1,20 +1,27 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """The way to QEMU: commands in, replies and events out."""
 
-import asyncio
+import itertools
+import json
+import math
 import os
+import socket
+import time
 from collections import deque
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, cast
-
-from qemu.qmp import ConnectError, ExecuteError, Message, QMPClient, QMPError, Runstate
+from typing import Any, Protocol
 
 from specvm.errors import CommandError, DisconnectedError, MonitorError
 
 # A caller that never reads events must not grow without bound.
 UNREAD_EVENTS = 10_000
+LONGEST_MESSAGE = 64 << 20
+
+# In seconds; poll() takes no more than 24 days.
+_LONGEST_WAIT = 2_000_000
+_RETRY_SECONDS = 0.02
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,9 @@ class Monitor(Protocol):
 
     def execute(self, command: str, arguments: Mapping[str, object] | None) -> Any: ...
 
+    def pass_fd(self, name: str, fd: int) -> None:
+        """Give QEMU a copy of `fd`, which a later command can call `name`."""
+
     def next_event(self, timeout: float | None) -> Event | None: ...
 
     def close(self) -> None: ...
@@ -42,20 +52,19 @@ class Monitor(Protocol):
 class SocketMonitor:
     """A QMP Unix socket.
 
-    qemu.qmp runs on a private event loop in the caller's thread: a hand-over to
-    another thread would add to the time of every command.
+    It blocks in the caller's thread. An event loop would take longer for each command than
+    QEMU takes for a checkpoint.
     """
 
     def __init__(self, path: str, timeout: float) -> None:
         self._path = path
         self._timeout = timeout
         self._events: deque[Event] = deque(maxlen=UNREAD_EVENTS)
-        self._event_arrived = asyncio.Event()
-        self._loop = asyncio.new_event_loop()
-        self._client = QMPClient()
-        self._client.events.event_filter = self._take_event
+        self._ids = itertools.count()
+        self._received = bytearray()
+        self._socket = socket.socket(socket.AF_UNIX)
         try:
-            self._loop.run_until_complete(self._connect())
+            self._connect()
         except BaseException:
             self.close()
             raise
@@ -65,85 +74,142 @@ class SocketMonitor:
         return self._path
 
     def execute(self, command: str, arguments: Mapping[str, object] | None) -> Any:
-        self._require_open()
-        return self._loop.run_until_complete(self._execute(command, arguments))
+        return self._call(command, arguments)
+
+    def pass_fd(self, name: str, fd: int) -> None:
+        self._call("getfd", {"fdname": name}, [fd])
 
     def next_event(self, timeout: float | None) -> Event | None:
-        if not self._events:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while not self._events:
             self._require_open()
-            self._loop.run_until_complete(self._await_event(timeout))
-        return self._events.popleft() if self._events else None
+            if self._receive(deadline) is None:
+                return None
+        return self._events.popleft()
 
     def close(self) -> None:
-        if self._loop.is_closed():
-            return
-        # disconnect() raises whatever ended the connection, which is no news by now.
-        with suppress(EOFError, OSError, QMPError):
-            self._loop.run_until_complete(self._client.disconnect())
-        self._loop.close()
+        self._socket.close()
 
     def _require_open(self) -> None:
-        if self._loop.is_closed():
+        if self._socket.fileno() < 0:
             raise MonitorError(f"{self._path}: the connection is closed. Connect again.")
+
+    def _wait_at_most(self, seconds: float) -> None:
+        self._socket.settimeout(max(seconds, 0) if seconds < _LONGEST_WAIT else None)
 
     def _lost(self) -> MonitorError:
         return DisconnectedError(f"{self._path}: QEMU closed the connection. See if it still runs.")
 
-    def _take_event(self, message: Message) -> bool:
-        event = cast(Mapping[str, Any], message)
-        time = event["timestamp"]["seconds"] + event["timestamp"]["microseconds"] / 1e6
-        self._events.append(Event(event["event"], event.get("data", {}), time))
-        self._event_arrived.set()
-        # The client would keep every event that it accepts, for ever.
-        return False
+    def _unusable(self, cause: str = "it does not speak QMP") -> MonitorError:
+        return MonitorError(
+            f"{self._path}: cannot connect: {cause}. "
+            "Name the socket of QEMU's '-qmp unix:PATH,server=on,wait=off'."
+        )
 
-    async def _connect(self) -> None:
+    def _await_greeting(self, deadline: float) -> dict[str, Any] | None:
+        self._wait_at_most(0)
+        while True:
+            try:
+                self._socket.connect(self._path)
+                break
+            except BlockingIOError:  # the queue of those who wait for their turn is full
+                if time.monotonic() > deadline:
+                    return None
+                time.sleep(_RETRY_SECONDS)
+        while (message := self._receive(deadline)) and "event" in message:
+            pass
+        return message
+
+    def _connect(self) -> None:
+        deadline = time.monotonic() + self._timeout
         try:
-            async with asyncio.timeout(self._timeout):
-                await self._client.connect(self._path)
-        except TimeoutError:
+            greeting = self._await_greeting(deadline)
+        except OSError as error:
+            raise self._unusable(os.strerror(error.errno) if error.errno else str(error)) from error
+        except DisconnectedError as error:
+            raise self._unusable() from error
+        if greeting is None:
             raise MonitorError(
                 f"{self._path}: no QMP greeting within {self._timeout:g} s. A QMP socket serves "
                 "one client at a time: close the other, or give QEMU a second -qmp."
-            ) from None
-        except ConnectError as error:
-            cause = "it does not speak QMP"
-            if isinstance(error.exc, OSError):
-                cause = os.strerror(error.exc.errno) if error.exc.errno else str(error.exc)
-            raise MonitorError(
-                f"{self._path}: cannot connect: {cause}. "
-                "Name the socket of QEMU's '-qmp unix:PATH,server=on,wait=off'."
-            ) from error
+            )
+        if not isinstance(greeting.get("QMP"), dict):
+            raise self._unusable()
+        # Without "oob", QEMU stops reading for each command, and wakes a thread to go on.
+        offered = "oob" in greeting["QMP"].get("capabilities", ())
+        self._call("qmp_capabilities", {"enable": ["oob"]} if offered else None)
 
-    async def _execute(self, command: str, arguments: Mapping[str, object] | None) -> object:
+    def _call(
+        self, command: str, arguments: Mapping[str, object] | None, fds: Sequence[int] = ()
+    ) -> Any:
+        self._require_open()
+        deadline = time.monotonic() + self._timeout
+        id = next(self._ids)
+        request: dict[str, object] = {"execute": command, "id": id}
+        if arguments:
+            request["arguments"] = dict(arguments)
+        self._send(_encode(request).encode(), fds)
+        # Replies to commands that timed out or were interrupted come first.
+        while (reply := self._receive(deadline)) is not None:
+            if "error" in reply and reply.get("id", id) == id:
+                raise self._refused(command, reply["error"])
+            if reply.get("id") == id:
+                return reply.get("return")
+        raise MonitorError(
+            f"{self._path}: no reply to {command} within {self._timeout:g} s. "
+            "It may still take effect: check the status."
+        )
+
+    def _refused(self, command: str, error: Mapping[str, str]) -> CommandError:
+        reason = error["desc"]
+        if error["class"] == "CommandNotFound" and "speculation" in command:
+            reason += ". Start the VM with specvm-qemu."
+        return CommandError(f"{self._path}: {reason}")
+
+    def _send(self, data: bytes, fds: Sequence[int]) -> None:
+        self._wait_at_most(self._timeout)
         try:
-            async with asyncio.timeout(self._timeout):
-                return await self._client.execute(command, arguments)
-        except ExecuteError as error:
-            reason = str(error)
-            if error.error_class == "CommandNotFound" and "speculation" in command:
-                reason += ". Start the VM with specvm-qemu."
-            raise CommandError(f"{self._path}: {reason}") from None
+            sent = socket.send_fds(self._socket, [data], fds) if fds else 0
+            if sent < len(data):
+                self._socket.sendall(data[sent:])
         except TimeoutError:
+            self.close()  # QEMU may have half a command
             raise MonitorError(
-                f"{self._path}: no reply to {command} within {self._timeout:g} s. "
-                "It may still take effect: check the status."
+                f"{self._path}: QEMU took no command for {self._timeout:g} s. Connect again."
             ) from None
-        except QMPError as error:
+        except ConnectionError as error:
             raise self._lost() from error
 
-    async def _await_event(self, timeout: float | None) -> None:
-        if self._client.runstate != Runstate.RUNNING:
-            raise self._lost()
-        self._event_arrived.clear()
-        arrived = asyncio.create_task(self._event_arrived.wait())
-        lost = asyncio.create_task(self._client.runstate_changed())
-        waits: list[asyncio.Task[object]] = [arrived, lost]
+    def _receive(self, deadline: float | None) -> dict[str, Any] | None:
+        """The next message, or None at the deadline. An event is also kept."""
+        searched = 0
+        while (end := self._received.find(b"\n", searched)) < 0:
+            if (searched := len(self._received)) > LONGEST_MESSAGE:
+                raise self._unusable()
+            if not self._fill(deadline):
+                return None
+        line = self._received[:end]
+        del self._received[: end + 1]
         try:
-            await asyncio.wait(waits, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for wait in waits:
-                wait.cancel()
-            await asyncio.wait(waits)
-        if not self._events and self._client.runstate != Runstate.RUNNING:
+            message = json.loads(line.decode())
+        except ValueError:
+            raise self._unusable() from None
+        if not isinstance(message, dict):
+            raise self._unusable()
+        if "event" in message:
+            sent = message["timestamp"]["seconds"] + message["timestamp"]["microseconds"] / 1e6
+            self._events.append(Event(message["event"], message.get("data", {}), sent))
+        return message
+
+    def _fill(self, deadline: float | None) -> bool:
+        self._wait_at_most(math.inf if deadline is None else deadline - time.monotonic())
+        try:
+            data = self._socket.recv(1 << 16)
+        except (TimeoutError, BlockingIOError):
+            return False
+        except ConnectionError as error:
+            raise self._lost() from error
+        if not data:
             raise self._lost()
+        self._received += data
+        return True

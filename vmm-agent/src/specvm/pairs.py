@@ -32,6 +32,7 @@ class ProtectOptions:
     own_uri: str | None = None
     # `to` is only the caller's way to the peer that the domain knows already.
     same_peer: bool = False
+    renew: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Protection:
     arbiter: str | None
     created: tuple[str, ...]
     notes: tuple[str, ...]
+    renew: bool = False
 
 
 @dataclass(frozen=True)

@@ -3,18 +3,20 @@
 
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Literal
 
 from specvm.arbiter import Arbiter
 from specvm.errors import ReplicationError
 from specvm.monitor import Monitor
-from specvm.status import Replication, SyncProgress, parse_status
+from specvm.status import Replication, Status, SyncProgress, parse_status
 
 OnLoss = Literal["continue", "wait"]
 Progress = Callable[[SyncProgress], object] | None
 
 # Waiting for events instead would take them from the caller's `next_event`.
 _POLL_INTERVAL = 0.05
+_LONG_SPECULATION = 1.0
 
 _SHORTEST_LINK_TIMEOUT = 0.1
 _LONGEST_LINK_TIMEOUT = 3600
@@ -61,15 +63,26 @@ def _supervisors_arbiter(monitor: Monitor) -> str | None:
 
 
 def await_protection(monitor: Monitor, progress: Progress) -> None:
-    while (now := query(monitor)).state == "syncing":
+    while True:
+        status = parse_status(monitor.execute("query-speculation", None))
+        if (now := status.replication).state != "syncing":
+            break
         if progress and now.sync:
-            progress(now.sync)
+            progress(replace(now.sync, waits_for=_obstacle(status)))
         time.sleep(_POLL_INTERVAL)
     if now.state != "protected":
         raise ReplicationError(
             f"{monitor.name}: the first sync ended in state {now.state}: "
             f"{(now.error or 'it was called off').rstrip('.')}. See the status of both sides."
         )
+
+
+def _obstacle(status: Status) -> str | None:
+    if status.verification and not status.verification.controller:
+        return "'specvm verify' or 'specvm unverify'"
+    if status.open and status.open[0].age > _LONG_SPECULATION:
+        return f"the end of speculation {status.open[0].id}"
+    return "storage" if status.journal and status.journal.error else None
 
 
 def _given(arguments: Mapping[str, object]) -> dict[str, object]:

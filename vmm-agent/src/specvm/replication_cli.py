@@ -41,6 +41,7 @@ def _syncing() -> Iterator[Progress]:
     def show(sync: SyncProgress) -> None:
         nonlocal logged
         text = f"Syncing: {format_progress(sync)}"
+        text += f", waits for {sync.waits_for}" if sync.waits_for else ""
         show_progress(text)
         if not sys.stderr.isatty() and time.monotonic() > logged + _LOG_INTERVAL:
             logged = time.monotonic()
@@ -80,6 +81,7 @@ def _describe(domain: str, protection: Protection) -> str:
             f"{domain} is protected by a standby at {protection.peer}, "
             f"over TLS on {protection.link}.",
             failover,
+            *(["Whenever it runs alone, it is protected again."] if protection.renew else []),
             *protection.notes,
         ]
     )
@@ -98,6 +100,11 @@ def _describe(domain: str, protection: Protection) -> str:
 @click.option("--address", metavar="HOST[:PORT]", help="The standby's end of the link.")
 @click.option("--pool", metavar="NAME", help="The storage pool for the standby's volumes.")
 @click.option("--own-uri", metavar="URI", help="This host, as the standby's host reaches it.")
+@click.option(
+    "--renew/--no-renew",
+    default=None,
+    help="Protect it again after each failover or restart.  [default: no-renew]",
+)
 def protect(
     domain: str,
     to: str | None,
@@ -107,6 +114,7 @@ def protect(
     address: str | None,
     pool: str | None,
     own_uri: str | None,
+    renew: bool | None,
 ) -> None:
     """Give a running domain a standby on another libvirt host.
 
@@ -122,6 +130,7 @@ def protect(
             address=address,
             pool=pool,
             own_uri=own_uri,
+            renew=renew,
             progress=progress,
         )
     report(protection, _describe(domain, protection))

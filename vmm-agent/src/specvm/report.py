@@ -3,7 +3,17 @@
 
 from collections.abc import Iterator
 
-from specvm.status import Channel, Hints, Replication, Status, Supervision, SyncProgress, Timing
+from specvm.status import (
+    Channel,
+    Hints,
+    Policy,
+    Replication,
+    Status,
+    Supervision,
+    SyncProgress,
+    Timing,
+    Verification,
+)
 from specvm.units import format_duration, format_size
 
 _STATE_NOTES = {
@@ -31,7 +41,9 @@ def _rows(status: Status) -> Iterator[tuple[str, str]]:
         yield "open", "none" if status.rollback_enabled else "none (rollback=off)"
     for each in status.open:
         age, left = format_duration(each.age), format_duration(each.time_left)
-        yield "open", f"{each.id}, began {age} ago, fails in {left}"
+        whose = "" if each.owner == "operator" else f" ({each.owner})"
+        yield "open", f"{each.id}{whose}, began {age} ago, fails in {left}"
+    yield from _policy_rows(status.policy)
     holding = [channel for channel in status.channels if channel.held_items]
     if not holding:
         yield "held", "nothing"
@@ -41,12 +53,18 @@ def _rows(status: Status) -> Iterator[tuple[str, str]]:
         yield "VM waits", ", ".join(status.waiting)
     if allowed := sorted({channel.name for channel in status.channels if channel.allow}):
         yield "allowed", ", ".join(allowed)
+    if status.verification:
+        yield "verifiers", _verification(status.verification)
     yield "pauses", _timing(status.pause)
     yield "rollbacks", _timing(status.rollback)
     yield "memory", format_size(status.memory.private_bytes + status.memory.layer_bytes) + " extra"
     yield "xsync", "on" if status.xsync else "off"
     if status.hints:
         yield "hints", _hints(status.hints)
+    if asked := status.predictions:
+        waits = f"{asked.pending} pending" + ("" if asked.controller else ", no controller")
+        score = f"{asked.right} predicted right, {asked.wrong} wrong"
+        yield "questions", f"{asked.questions} asked, {score}, {asked.refused} refused, {waits}"
     if (mounts := status.mounts) and mounts.count:
         agent = _AGENT_NOTES.get(mounts.agent, mounts.agent)
         yield "mounts", f"{mounts.count} xsync, agent {agent}"
@@ -56,6 +74,21 @@ def _rows(status: Status) -> Iterator[tuple[str, str]]:
         if journal.error:
             yield "storage", journal.error
     yield from _replication_rows(status.replication)
+
+
+def _policy_rows(policy: Policy) -> Iterator[tuple[str, str]]:
+    for id, rules in policy.rules.items():
+        for rule in rules:
+            addresses = f" ({', '.join(rule.addresses)})" if rule.addresses else ""
+            yield "rule", f"{id}, {rule}{addresses}"
+    if policy.rules and policy.unmatched:
+        yield "no rule", ", ".join(policy.unmatched)
+    if policy.allowed_packets:
+        size, resets = format_size(policy.allowed_bytes), policy.reset_connections
+        yield (
+            "by rules",
+            f"{policy.allowed_packets} packets ({size}) left, {resets} connections reset",
+        )
 
 
 def _replication_rows(now: Replication) -> Iterator[tuple[str, str]]:
@@ -92,6 +125,14 @@ def _replication_state(now: Replication) -> str:
 
 def format_progress(sync: SyncProgress) -> str:
     return f"{format_size(sync.remaining)} of {format_size(sync.total)} to go"
+
+
+def _verification(now: Verification) -> str:
+    if not now.controller:
+        return "gone, so the VM waits for 'specvm verify' or 'specvm unverify'"
+    text = f"{', '.join(now.verifiers)}; {now.passed} epochs passed, {now.pending} pending"
+    text += f", {now.findings} rolled back" if now.findings else ""
+    return text + (f"; not checked: {', '.join(now.exempt)}" if now.exempt else "")
 
 
 def _hints(hints: Hints) -> str:

@@ -5,8 +5,10 @@ Kinds, sources and reasons stay strings, so that a newer QEMU can add to them.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any
+
+from specvm.rules import Rule, from_qmp
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,7 @@ class OpenSpeculation:
     id: int
     age: float
     time_left: float
+    owner: str = "operator"
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,18 @@ class Channel:
     held_bytes: int
     held_for: float
     waits_for: tuple[str, ...]
+    action: str = "defer"  # of the open speculations
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The `rules` by speculation. `unmatched` is what the guest has tried to reach beside them."""
+
+    rules: Mapping[int, tuple[Rule, ...]] = field(default_factory=dict)
+    unmatched: tuple[str, ...] = ()
+    allowed_packets: int = 0
+    allowed_bytes: int = 0
+    reset_connections: int = 0
 
 
 @dataclass(frozen=True)
@@ -100,6 +115,8 @@ class SyncProgress:
 
     remaining: int
     total: int
+    # Set for a `progress` function: what keeps the sync from ending.
+    waits_for: str | None = None
 
 
 @dataclass(frozen=True)
@@ -150,6 +167,38 @@ class Replication:
 
 
 @dataclass(frozen=True)
+class Predictions:
+    """The guest's questions. `pending` ones lack their real answer; the counts are totals."""
+
+    controller: bool
+    pending: int
+    open: int
+    questions: int
+    refused: int
+    predicted: int
+    right: int
+    wrong: int
+
+
+def _parse_predictions(info: Mapping[str, Any]) -> Predictions:
+    return Predictions(*(info[field.name] for field in fields(Predictions)))
+
+
+@dataclass(frozen=True)
+class Verification:
+    """Counts of epochs and findings since it began. Without a `controller`, the VM waits."""
+
+    controller: bool
+    verifiers: tuple[str, ...]
+    exempt: tuple[str, ...]
+    pending: int
+    pending_bytes: int
+    passed: int
+    passed_bytes: int
+    findings: int
+
+
+@dataclass(frozen=True)
 class Status:
     xsync: bool
     rollback_enabled: bool
@@ -168,6 +217,9 @@ class Status:
     replication: Replication
     mounts: Mounts | None = None
     hints: Hints | None = None
+    predictions: Predictions | None = None
+    verification: Verification | None = None
+    policy: Policy = field(default_factory=Policy)
 
 
 def parse_status(info: Mapping[str, Any]) -> Status:
@@ -177,7 +229,12 @@ def parse_status(info: Mapping[str, Any]) -> Status:
         xsync=info["xsync"],
         rollback_enabled=info["rollback-enabled"],
         open=tuple(
-            OpenSpeculation(each["id"], each["age-ms"] / 1e3, each["deadline-ms"] / 1e3)
+            OpenSpeculation(
+                each["id"],
+                each["age-ms"] / 1e3,
+                each["deadline-ms"] / 1e3,
+                each.get("owner", "operator"),
+            )
             for each in info["open"]
         ),
         marks={each["source"]: Mark(each["current"], each["committed"]) for each in info["marks"]},
@@ -195,8 +252,11 @@ def parse_status(info: Mapping[str, Any]) -> Status:
             memory.get("backend", "portable"),
         ),
         stopped=info.get("stopped-ns", 0) / 1e9,
+        predictions=_parse_predictions(info["predictions"]) if "predictions" in info else None,
         hints=_parse_hints(info["hints"]) if "hints" in info else None,
+        verification=_parse_verification(info["verification"]) if "verification" in info else None,
         mounts=Mounts(mounts["count"], mounts["agent"], mounts["syncs"]) if mounts else None,
+        policy=_parse_policy(info["policy"]) if "policy" in info else Policy(),
         journal=_parse_journal(journal) if journal else None,
         replication=parse_replication(info.get("replication", {"state": "off"})),
     )
@@ -233,7 +293,22 @@ def _parse_journal(info: Mapping[str, Any]) -> Journal:
         syncs=info["syncs"],
         guest_flushes=info["guest-flushes"],
         early_flushes=info["early-flushes"],
-        error=error and f"cannot {error['operation']} {error['file']}: {error['reason']}",
+        error=error and _describe_storage_error(error),
+    )
+
+
+def _describe_storage_error(info: Mapping[str, Any]) -> str:
+    lasts = "" if info.get("recoverable", True) else ", until the VM is restarted"
+    return f"cannot {info['operation']} {info['file']}: {info['reason']}{lasts}"
+
+
+def _parse_policy(info: Mapping[str, Any]) -> Policy:
+    return Policy(
+        rules={each["id"]: tuple(map(from_qmp, each["rules"])) for each in info["speculations"]},
+        unmatched=tuple(info["unmatched"]),
+        allowed_packets=info["allowed-packets"],
+        allowed_bytes=info["allowed-bytes"],
+        reset_connections=info["reset-connections"],
     )
 
 
@@ -245,6 +320,19 @@ def _parse_hints(info: Mapping[str, Any]) -> Hints:
         waited_packets=info["waited-packets"],
         early_connections=info["early-connections"],
         reset_connections=info["reset-connections"],
+    )
+
+
+def _parse_verification(info: Mapping[str, Any]) -> Verification:
+    return Verification(
+        controller=info["controller"],
+        verifiers=tuple(info["verifiers"]),
+        exempt=tuple(info["exempt"]),
+        pending=info["pending"],
+        pending_bytes=info["pending-bytes"],
+        passed=info["passed"],
+        passed_bytes=info["passed-bytes"],
+        findings=info["findings"],
     )
 
 
@@ -271,6 +359,7 @@ def _parse_channel(info: Mapping[str, Any]) -> Channel:
         held_bytes=info["held-bytes"],
         held_for=info["held-ms"] / 1e3,
         waits_for=tuple(info["waits-for"]),
+        action=info.get("action", "defer"),
     )
 
 

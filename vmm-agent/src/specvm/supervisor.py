@@ -9,6 +9,8 @@ QEMU detects a lost link and holds output by itself. All that is left to do here
     standby, unconfirmed                      never claim: its RAM is gone
     the loser, deposed or dismissed           quit
 
+A side whose storage fails leaves the claim to the other.
+
 tests/failover.pml is a model of this.
 """
 
@@ -23,11 +25,12 @@ from specvm.errors import (
     DisconnectedError,
     Error,
     MonitorError,
+    ReplicationError,
     SupersededError,
 )
 from specvm.monitor import Monitor
 from specvm.replication import query
-from specvm.status import Replication
+from specvm.status import Replication, parse_status
 
 _log = logging.getLogger("specvm")
 
@@ -112,6 +115,7 @@ class Supervisor:
         elif _is_bereft(now):
             self._win(arbiter, now)
             self._monitor.execute("speculation-takeover", {"session": now.session})
+            self._note_working()
             _log.info("%s: took over", self._monitor.name)
         elif time.monotonic() >= self._next_check:
             self._check_arbiter(arbiter, now)
@@ -136,11 +140,20 @@ class Supervisor:
     def _go_on_as_primary(self, arbiter: Arbiter, now: Replication) -> None:
         self._win(arbiter, now)
         self._monitor.execute("speculation-unprotect", {"session": now.session})
+        self._note_working()
         _log.warning("%s: goes on alone, unprotected", self._monitor.name)
 
     def _win(self, arbiter: Arbiter, now: Replication) -> None:
+        self._check_can_go_on(arbiter, now)
         failover.claim(self._monitor, now, arbiter)
-        self._note_working()
+
+    def _check_can_go_on(self, arbiter: Arbiter, now: Replication) -> None:
+        """A claim would end the other side, whose storage may be working."""
+        journal = parse_status(self._monitor.execute("query-speculation", None)).journal
+        if journal and journal.error and now.session and not arbiter.winner(now.session):
+            raise ReplicationError(
+                f"{self._monitor.name}: {journal.error}. This side claims once that is mended."
+            )
 
     def _check_arbiter(self, arbiter: Arbiter, now: Replication) -> None:
         self._next_check = time.monotonic() + _CHECK_INTERVAL

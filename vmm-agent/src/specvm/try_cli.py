@@ -13,6 +13,8 @@ import click
 from specvm.cli_common import deadline_option, domain_argument, open_vm, report, say, wants_json
 from specvm.errors import CommandError, Error, GuestError
 from specvm.guest.command import MOST_INPUT, Completed, Listener, check_command
+from specvm.rules import Rule
+from specvm.rules_cli import rule_options
 from specvm.units import format_duration
 from specvm.vm import VM, Speculation
 
@@ -122,6 +124,12 @@ def _commit(attempt: Speculation, vm: VM, rollbacks: int) -> str:
     return "committed"
 
 
+def _tell_unmatched(vm: VM, rules: list[Rule]) -> None:
+    """A redirect or a proxy leads to a host that the user has not thought of."""
+    if rules and (unmatched := vm.status().policy.unmatched):
+        say(f"{vm.name}: no rule let the guest reach {', '.join(unmatched)}")
+
+
 def _report(vm: VM, attempt: Speculation, done: Completed, committed: bool, summary: str) -> None:
     if not wants_json():
         say(f"{vm.name}: {summary}")
@@ -163,6 +171,7 @@ class _OptionsEndAtCommand(click.Command):
 @click.option("--dry-run", is_flag=True, help="Roll back, however the command ends.")
 @click.option("--stdin", is_flag=True, help="Give the command our standard input, up to 1 MiB.")
 @deadline_option
+@rule_options
 def try_command(
     domain: str,
     command: tuple[str, ...],
@@ -170,12 +179,13 @@ def try_command(
     dry_run: bool,
     stdin: bool,
     deadline: float | None,
+    rules: list[Rule],
 ) -> None:
     """Run COMMAND in the guest; commit on success, else roll back.
 
     It runs once, as root, through qemu-guest-agent, while all other output of the VM
-    is held. The exit status is 0 after a commit, and else the command's; or 1 if you
-    declined a command that succeeded.
+    is held, except what --allow names. The exit status is 0 after a commit, and else
+    the command's; or 1 if you declined a command that succeeded.
     """
     context = click.get_current_context()
     if ask and (dry_run or stdin):
@@ -188,8 +198,9 @@ def try_command(
 
     with open_vm(domain) as vm:
         vm.check_agent()
-        rollbacks = vm.status().rollback.count
-        with _deferred_signals() as stop, vm.speculate(deadline=deadline) as attempt:
+        with _deferred_signals() as stop, vm.speculate(deadline=deadline, rules=rules) as attempt:
+            # Not before: to begin, QEMU undoes open predictions.
+            rollbacks = vm.status().rollback.count
             try:
                 done = vm.run(
                     command,
@@ -200,12 +211,14 @@ def try_command(
                 )
             except GuestError as error:
                 outcome = _roll_back(attempt, vm, rollbacks)
+                _tell_unmatched(vm, rules)
                 if stop.is_set():
                     say(f"{vm.name}: interrupted; {outcome}")
                     context.exit(128 + stop.signal)
                 raise GuestError(f"{error} Nothing was kept.") from None
 
-            status = _exit_status(done)
+            if status := _exit_status(done):
+                _tell_unmatched(vm, rules)
             ending = f"the command exited with {status}"
             keep = _operator_agrees(vm, attempt, ending, stop) if ask else not (status or dry_run)
             keep &= not stop.is_set()

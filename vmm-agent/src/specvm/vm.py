@@ -3,17 +3,23 @@
 
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from specvm import pairs, replication
 from specvm.arbiter import open_arbiter
 from specvm.errors import Error
 from specvm.guest.command import Command, Completed, Listener, check_command, ping
 from specvm.monitor import Event, Monitor, SocketMonitor
+from specvm.predict.controller import Controller
+from specvm.predict.resolver import Resolver
+from specvm.rules import Rule, to_qmp
 from specvm.status import Status, parse_status
 from specvm.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from specvm import verify as verification
 
 Input = Literal["replay", "drop"]
 
@@ -63,15 +69,22 @@ class VM:
         """Disconnect. Open speculations stay open until their deadlines."""
         self._monitor.close()
 
-    def begin(self, *, deadline: float | None = None) -> "Speculation":
+    def begin(self, *, deadline: float | None = None, rules: Iterable[Rule] = ()) -> "Speculation":
         """Take a checkpoint and hold output from now on.
 
-        The speculation fails by itself after `deadline` seconds, 10 minutes by default.
+        The speculation fails by itself after `deadline` seconds, 10 minutes by default. The
+        first of its `rules` that matches a piece of output says what becomes of that.
         """
-        arguments = None
+        arguments: dict[str, object] = {}
         if deadline is not None:
-            arguments = {"deadline-ms": round(check_deadline(deadline) * 1000)}
-        return Speculation(self, self.qmp("speculation-begin", arguments)["id"])
+            arguments["deadline-ms"] = round(check_deadline(deadline) * 1000)
+        if listed := to_qmp(rules):
+            arguments["rules"] = listed
+        return Speculation(self, self.qmp("speculation-begin", arguments or None)["id"])
+
+    def set_rules(self, id: int, rules: Iterable[Rule]) -> None:
+        """Replace the rules of an open speculation. Held output that they allow leaves now."""
+        self.qmp("speculation-set-rules", {"id": id, "rules": to_qmp(rules)})
 
     def commit(self, id: int) -> None:
         """Keep what a speculation did. Its output leaves once no earlier one is open."""
@@ -84,12 +97,14 @@ class VM:
         self._undecided = {each for each in self._undecided if each < id}
 
     @contextmanager
-    def speculate(self, *, deadline: float | None = None) -> Iterator["Speculation"]:
+    def speculate(
+        self, *, deadline: float | None = None, rules: Iterable[Rule] = ()
+    ) -> Iterator["Speculation"]:
         """Begin, then commit at the end of the block, or fail if the block raises.
 
         The block may also commit or fail by itself.
         """
-        attempt = self.begin(deadline=deadline)
+        attempt = self.begin(deadline=deadline, rules=rules)
         self._undecided.add(attempt.id)
         try:
             yield attempt
@@ -133,6 +148,44 @@ class VM:
         """
         ping(self._monitor)
 
+    def resolve(
+        self,
+        resolvers: Mapping[str, Resolver],
+        *,
+        ask_ahead: Collection[str] = (),
+        predict: bool = True,
+        deadline: float | None = None,
+        max_rate: int | None = None,
+        exempt: Collection[str] = (),
+    ) -> Controller:
+        """Answer the guest's questions until the result is closed. It outlasts this connection.
+
+        The resolvers named in `ask_ahead` also ask questions that may stem from a wrong
+        prediction, which their servers then see. An answer may take `deadline` seconds.
+        Of the VM's allowed channels, only those in `exempt` bypass a prediction.
+        """
+        return Controller(self._monitor, resolvers, ask_ahead, predict, deadline, max_rate, exempt)
+
+    def verify(
+        self,
+        verifiers: Sequence["verification.Verifier"],
+        *,
+        on_incident: Callable[["verification.Incident"], object] | None = None,
+        **settings: Any,
+    ) -> "verification.Controller":
+        """Start workers, and hold all that the VM does from now on until they have checked it.
+
+        Enter the result in a `with` block, or call its `run`; neither uses this connection.
+        `settings` are the fields of `specvm.verify.Settings`.
+        """
+        from specvm import verify
+
+        return verify.Controller(self._monitor, verifiers, verify.Settings(**settings), on_incident)
+
+    def unverify(self, *, input: Input = "replay") -> None:
+        """Roll back to the last clean epoch, and let the VM run on without verifiers."""
+        self.qmp("speculation-unverify", {"input": input})
+
     def standby(
         self, uri: str, *, tls_creds: str | None = None, tls_authz: str | None = None
     ) -> str:
@@ -173,15 +226,19 @@ class VM:
         address: str | None = None,
         pool: str | None = None,
         own_uri: str | None = None,
+        renew: bool | None = None,
         progress: replication.Progress = None,
     ) -> pairs.Protection:
         """Give a libvirt domain a standby on the host with the URI `to`, and supervise both.
 
         `address` is the standby's HOST[:PORT] for the link, `pool` the storage pool for its
-        volumes, and `own_uri` its way back to this host. What is not given stays as it was
-        the last time. After an error, nothing is left of the attempt.
+        volumes, and `own_uri` its way back to this host. With `renew`, the supervisors protect
+        it again whenever it runs alone. What is not given stays as it was the last time.
+        After an error, nothing is left of the attempt.
         """
-        options = pairs.ProtectOptions(to, arbiter, on_loss, link_timeout, address, pool, own_uri)
+        options = pairs.ProtectOptions(
+            to, arbiter, on_loss, link_timeout, address, pool, own_uri, renew=renew
+        )
         return pairs.protect(self._monitor, options, progress)
 
     def unprotect(
@@ -259,6 +316,9 @@ class Speculation:
 
     def __repr__(self) -> str:
         return f"<Speculation {self.id}>"
+
+    def set_rules(self, rules: Iterable[Rule]) -> None:
+        self._vm.set_rules(self.id, rules)
 
     def commit(self) -> None:
         self._vm.commit(self.id)

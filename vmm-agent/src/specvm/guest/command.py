@@ -90,7 +90,8 @@ def check_command(command: Sequence[str], input: bytes | None) -> None:
 def _find_port(monitor: Monitor, *, speculating: bool) -> Port:
     """The agent's port, if a command can use it now."""
     port = Port(monitor)
-    allowed = {channel.name for channel in _status(monitor).channels if channel.allow}
+    channels = _status(monitor).channels
+    allowed = {channel.name for channel in channels if channel.allow or channel.action == "allow"}
     state = monitor.execute("query-status", None)["status"]
     if speculating and port.chardev not in allowed:
         problem = (

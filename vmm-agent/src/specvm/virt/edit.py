@@ -10,7 +10,14 @@ from lxml.builder import E
 from specvm.errors import DomainError
 from specvm.virt import undo
 from specvm.virt.document import Element, attribute, child, clone, serialize
-from specvm.virt.settings import find_option, format_option, options, set_option, write_settings
+from specvm.virt.settings import (
+    TRUE,
+    find_option,
+    format_option,
+    options,
+    set_option,
+    write_settings,
+)
 
 HINT_DEVICE = "specvm-pci"
 
@@ -63,6 +70,23 @@ def set_hint_device(root: Element, wanted: bool) -> bool:
         place = [("id", "specvm-hints"), ("bus", bus), ("addr", f"{_free_slot(root):#x}")]
         value = format_option(HINT_DEVICE, place)
     set_option(root, "-device", HINT_DEVICE, value)
+    return True
+
+
+def has_predictions(root: Element) -> bool:
+    return dict(find_option(root, "-device", HINT_DEVICE) or ()).get("predictions") in TRUE
+
+
+def set_predictions(root: Element, wanted: bool) -> bool:
+    """Returns whether that was a change."""
+    if wanted == has_predictions(root):
+        return False
+    if (pairs := find_option(root, "-device", HINT_DEVICE)) is None:
+        raise DomainError(
+            f"{root.findtext('name')}: predictions need the hint device. Leave out --no-hints."
+        )
+    pairs = [pair for pair in pairs if pair[0] != "predictions"] + [("predictions", "on")] * wanted
+    set_option(root, "-device", HINT_DEVICE, format_option(HINT_DEVICE, pairs))
     return True
 
 

@@ -84,8 +84,17 @@ def _speculative(
         done.append("Added a channel for qemu-guest-agent, which 'specvm try' uses.")
     # A choice against the device must outlast the next call.
     hints = options.hints if options.hints is not None or old is not None else True
+    if hints is None and options.predictions:
+        hints = True
     if hints is not None and edit.set_hint_device(root, hints):
         done.append(f"{'Added' if hints else 'Removed'} the hint device.")
+    if options.predictions is not None and edit.set_predictions(root, options.predictions):
+        done.append(f"The guest may {'now' if options.predictions else 'not'} ask for predictions.")
+    if edit.has_predictions(root) and not settings.rollback:
+        raise DomainError(
+            f"{domain.name()}: a wrong prediction needs a rollback. "
+            "Give --rollback, or --no-predictions."
+        )
 
     allow = settings.allow if options.allow is None else _channel_ids(root, options.allow)
     settings = replace(settings, allow=tuple(dict.fromkeys([agent, *allow])))

@@ -4,7 +4,7 @@
 import json
 import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -53,12 +53,28 @@ class LibvirtMonitor:
         return self._name
 
     def execute(self, command: str, arguments: Mapping[str, object] | None) -> Any:
+        return self._execute(
+            command, arguments, lambda text: libvirt_qemu.qemuMonitorCommand(self.domain, text, 0)
+        )
+
+    def pass_fd(self, name: str, fd: int) -> None:
+        def send(text: str) -> str:
+            return str(libvirt_qemu.qemuMonitorCommandWithFiles(self.domain, text, [fd], 0)[0])
+
+        try:
+            self._execute("getfd", {"fdname": name}, send)
+        except DisconnectedError:
+            raise
+        except MonitorError as error:
+            raise MonitorError(f"{error} A controller must run on the domain's host.") from error
+
+    def _execute(
+        self, command: str, arguments: Mapping[str, object] | None, send: Callable[[str], str]
+    ) -> Any:
         self._require_alive()
         request = json.dumps({"execute": command, "arguments": dict(arguments or {})})
         try:
-            text = within(
-                self._timeout, lambda: libvirt_qemu.qemuMonitorCommand(self.domain, request, 0)
-            )
+            text = within(self._timeout, lambda: send(request))
         except TimeoutError:
             raise MonitorError(
                 f"{self._name}: no reply to {command} within {self._timeout:g} s. "

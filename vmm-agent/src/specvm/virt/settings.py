@@ -13,7 +13,7 @@ Pairs = list[tuple[str, str]]
 
 _TYPE_KEYS = {"-object": "qom-type", "-device": "driver"}
 _LISTS = ("allow", "early-replica", "early-explicit")
-_TRUE = ("on", "yes", "true", "y")
+TRUE = ("on", "yes", "true", "y")
 
 
 @dataclass(frozen=True)
@@ -89,8 +89,8 @@ def read_settings(root: Element) -> Settings | None:
     allow, replica, explicit = (tuple(v for key, v in pairs if key == name) for name in _LISTS)
     return Settings(
         journal=others.pop("journal", None),
-        xsync=others.pop("xsync", "off") in _TRUE,
-        rollback=others.pop("rollback", "on") in _TRUE,
+        xsync=others.pop("xsync", "off") in TRUE,
+        rollback=others.pop("rollback", "on") in TRUE,
         allow=allow,
         early_replica=replica,
         early_explicit=explicit,

@@ -17,7 +17,7 @@ from specvm.virt.monitor import LibvirtMonitor
 from specvm.virt.protection.alone import go_on_alone
 from specvm.virt.protection.peer import Peer, SilentHostError, open_peer
 from specvm.virt.protection.protect import protect
-from specvm.virt.protection.record import Record, read_record, write_record
+from specvm.virt.protection.record import Record, read_record, set_renewal, write_record
 from specvm.virt.protection.standby import remove_standby
 
 # The other host is likely to be dead, and the VM is down meanwhile.
@@ -38,6 +38,7 @@ def unprotect(ours: LibvirtMonitor, record: Record, *, force: bool, keep: bool) 
         failover.go_on_regardless(ours)
     else:
         go_on_alone(ours, record)
+    _stop_renewing(ours)
 
     notes = []
     try:
@@ -100,6 +101,7 @@ def switchover(
         with open_peer(new, old_uri) as former:
             former.destroy()
         if not back:
+            _stop_renewing(new)
             return Switchover(new_uri, pause, None)
         try:
             again = protect(new, ProtectOptions(to=old_uri, same_peer=True), progress)
@@ -108,6 +110,11 @@ def switchover(
                 f"{ours.name} now runs at {new_uri}, but is not protected: {error}"
             ) from error
         return Switchover(new_uri, pause, again)
+
+
+def _stop_renewing(side: LibvirtMonitor) -> None:
+    with explained(side.name):
+        set_renewal(side.domain, False)
 
 
 def _claim_anyway(ours: LibvirtMonitor, record: Record) -> None:

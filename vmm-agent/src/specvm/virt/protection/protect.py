@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Give a running domain a standby on another host, or leave everything as it was."""
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 import libvirt
@@ -11,7 +11,7 @@ from specvm.arbiter import Arbiter
 from specvm.errors import Error, ReplicationError
 from specvm.pairs import Protection, ProtectOptions
 from specvm.replication import Progress
-from specvm.status import Replication, parse_status
+from specvm.status import Replication
 from specvm.virt.connection import explained
 from specvm.virt.monitor import LibvirtMonitor
 from specvm.virt.protection.alone import go_on_alone
@@ -19,12 +19,15 @@ from specvm.virt.protection.hosts import host_of, uri_for_peer
 from specvm.virt.protection.launch import await_supervisors, start_supervisor
 from specvm.virt.protection.link import Link, parse_address
 from specvm.virt.protection.peer import Peer, open_peer
-from specvm.virt.protection.record import Record, read_record, write_record
+from specvm.virt.protection.record import Record, read_record, set_renewal, write_record
 from specvm.virt.protection.standby import Standby
+from specvm.virt.protection.turn import take_turn
 
 
 def protect(primary: LibvirtMonitor, options: ProtectOptions, progress: Progress) -> Protection:
-    with explained(primary.name):
+    with explained(primary.name), ExitStack() as stack:
+        if (last := read_record(primary.domain)) and last.renew:
+            stack.enter_context(take_turn(primary.domain, primary.name))
         before = read_record(primary.domain)
         record = _new_record(primary.name, before, options)
         parse_address(record.address)
@@ -63,21 +66,17 @@ def _new_record(name: str, before: Record | None, options: ProtectOptions) -> Re
         arbiter=arbiter,
         on_loss="wait" if arbiter else on_loss,
         link_timeout=options.link_timeout or last.link_timeout,
+        renew=last.renew if options.renew is None else options.renew,
     )
 
 
 def _check_primary(primary: LibvirtMonitor) -> Replication:
-    status = parse_status(primary.execute("query-speculation", None))
-    now = status.replication
+    now = replication.query(primary)
     if now.state == "deposed":
         raise failover.superseded(primary, now)
     if now.state not in ("off", "syncing", "protected"):
         fix = "Protect it where it runs." if now.role == "standby" else "Unprotect it first."
         raise ReplicationError(f"{primary.name}: its state of replication is {now.state}. {fix}")
-    if now.state == "off" and status.open:
-        raise ReplicationError(
-            f"{primary.name}: speculation {status.open[0].id} is open. Commit or fail it first."
-        )
     return now
 
 
@@ -93,11 +92,13 @@ def _finish_earlier(
     """The same command again only starts what is missing."""
     if not (theirs := peer.replication()) or theirs.session != now.session:
         raise ReplicationError(f"{primary.name}: it has a standby elsewhere. Unprotect it first.")
-    if record != before:
+    if before is None or replace(record, renew=before.renew) != before:
         raise ReplicationError(
             f"{primary.name}: it is protected in another way. Unprotect it first."
         )
     with peer.monitor() as standby:
+        for side in (standby, primary):
+            set_renewal(side.domain, record.renew)
         notes = _supervise(primary, standby, arbiter)
     replication.await_protection(primary, progress)
     return _result(primary, peer, record, (), notes)
@@ -124,6 +125,7 @@ def _result(
         arbiter=record.arbiter,
         created=files,
         notes=tuple(notes),
+        renew=record.renew,
     )
 
 
@@ -163,8 +165,10 @@ class _Attempt:
         with peer.monitor() as standby:
             link = Link(standby, parse_address(self._record.address))
             self._standby.define()
-            self._recorded = True
-            write_record(primary.domain, self._record)
+            # Writing the same again, now or to undo, could overwrite an `unprotect`.
+            if self._record != self._before:
+                self._recorded = True
+                write_record(primary.domain, self._record)
             notes = _supervise(primary, standby, self._arbiter)
         if not self._arbiter:
             notes.append(f"Before a takeover, that host asks this one at {back}. Let it log in.")

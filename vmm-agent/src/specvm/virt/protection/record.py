@@ -6,7 +6,7 @@ It is here, and not in QEMU, because a supervisor must not take the name of an a
 from a less privileged process.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import libvirt
 from lxml import etree
@@ -35,6 +35,7 @@ class Record:
     link_timeout: float | None = None
     own_domain: bool = False
     own_files: tuple[str, ...] = ()
+    renew: bool = False
 
     def open_arbiter(self) -> Arbiter | None:
         return open_arbiter(self.arbiter) if self.arbiter else None
@@ -65,6 +66,7 @@ def read_record(domain: libvirt.virDomain) -> Record | None:
         link_timeout=link_timeout,
         own_domain=element.find("own-domain") is not None,
         own_files=tuple(each.get("path", "") for each in element.iterfind("own-file")),
+        renew=element.get("renew") == "yes",
     )
 
 
@@ -73,6 +75,11 @@ def write_record(domain: libvirt.virDomain, record: Record | None) -> None:
     flags |= libvirt.VIR_DOMAIN_AFFECT_CONFIG if domain.isPersistent() else 0
     text = serialize(_element(record, domain.UUIDString(), "")) if record else None
     domain.setMetadata(libvirt.VIR_DOMAIN_METADATA_ELEMENT, text, _PREFIX, NAMESPACE, flags)
+
+
+def set_renewal(domain: libvirt.virDomain, renew: bool) -> None:
+    if (record := read_record(domain)) and record.renew != renew:
+        write_record(domain, replace(record, renew=renew))
 
 
 def put_record(root: Element, record: Record) -> None:
@@ -92,6 +99,8 @@ def _element(record: Record, uuid: str, namespace: str) -> Element:
     element.set("on-loss", record.on_loss)
     if record.link_timeout:
         element.set("link-timeout", f"{record.link_timeout:g}")
+    if record.renew:
+        element.set("renew", "yes")
     if record.own_domain:
         etree.SubElement(element, f"{namespace}own-domain")
     for path in record.own_files:

@@ -21,6 +21,7 @@ from specvm.virt.monitor import LibvirtMonitor
 from specvm.virt.protection import volumes
 from specvm.virt.protection.peer import Peer, past_path
 from specvm.virt.protection.record import Record, put_record, read_record
+from specvm.virt.protection.turn import drop_turn
 from specvm.virt.settings import read_settings, write_settings
 
 _AS_RUNNING = libvirt.VIR_DOMAIN_XML_SECURE | libvirt.VIR_DOMAIN_XML_MIGRATABLE
@@ -33,6 +34,7 @@ class Standby:
         self._primary = primary
         self._peer = peer
         self._running = parse(primary.domain.XMLDesc(_AS_RUNNING))
+        drop_turn(self._running)
         self._defined = self._next_start()
         self._check_place()
         self._before = None if peer.domain is None else definition(peer.domain)

@@ -24,6 +24,7 @@ from specvm.virt.protection.alone import confirm_with_peer
 from specvm.virt.protection.moves import find_record
 from specvm.virt.protection.peer import Side, open_peer
 from specvm.virt.protection.record import Record, read_record
+from specvm.virt.protection.renewal import Renewal
 
 _log = logging.getLogger("specvm")
 
@@ -49,6 +50,7 @@ class DomainSupervisor(Supervisor):
         self._named = arbiter
         self._record = Record()
         self._next_question = 0.0
+        self._renewal = Renewal(monitor)
 
     def run(self) -> None:
         with suppress(_UnprotectedError):
@@ -62,6 +64,7 @@ class DomainSupervisor(Supervisor):
         if record.arbiter != self._record.arbiter:
             self._use(record.open_arbiter())
         self._record = record
+        self._renewal.step(wanted=record.renew and now.state == "off")
         super()._step(now)
 
     def _step_without_arbiter(self, now: Replication) -> None:

@@ -1,0 +1,156 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""The verifier that keeps given secrets from getting out."""
+
+import codecs
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Self, TypeVar
+
+from specvm.verify.epoch import Epoch, Region
+from specvm.verify.seams import write_seams
+from specvm.verify.streams import Piece, StreamKey, reassemble
+from specvm.verify.verifier import (
+    Finding,
+    Hold,
+    Options,
+    State,
+    Verifier,
+    check_places,
+    split_scan_options,
+)
+
+MIN_LENGTH = 6
+MAX_LENGTH = 4096
+MAX_SECRETS = 1024
+
+_DEFAULT_PLACES = ("output", "disks")
+# A stream that ends in this much of a secret is held. With less, chance would stall the VM.
+_HELD_PREFIX = 4
+_MAX_HELD_STREAMS = 256
+_MAX_HELD_EPOCHS = 256
+# The least that counts as a secret's end, where the stream before it is unknown.
+_MIN_SUFFIX = 8
+_BATCH_BYTES = 256 << 10
+
+_Part = TypeVar("_Part", Piece, Region)
+
+
+class Secrets(Verifier):
+    """Looks for each of `secrets`, byte for byte. A finding names only its key."""
+
+    def __init__(
+        self, secrets: Mapping[str, bytes], *, scan: Collection[str] = _DEFAULT_PLACES
+    ) -> None:
+        if not 0 < len(secrets) <= MAX_SECRETS:
+            raise ValueError(f"give from 1 to {MAX_SECRETS} secrets, not {len(secrets)}")
+        for label, secret in secrets.items():
+            if not MIN_LENGTH <= len(secret) <= MAX_LENGTH:
+                raise ValueError(f"{label} must have from {MIN_LENGTH} to {MAX_LENGTH} bytes")
+        self._secrets = dict(secrets)
+        self._places = check_places(scan)
+        self._context = max(map(len, secrets.values())) - 1
+
+    @classmethod
+    def from_files(
+        cls, *files: str | os.PathLike[str], scan: Collection[str] = _DEFAULT_PLACES
+    ) -> Self:
+        """Each line that is not blank is a secret, without the white space around it."""
+        secrets = {
+            f"the secret in line {number} of {file}": line.strip()
+            for file in files
+            for number, line in enumerate(_read_lines(Path(file).expanduser()), 1)
+            if line.strip()
+        }
+        return cls(secrets, scan=scan)
+
+    @classmethod
+    def from_options(cls, options: Options) -> Self:
+        files, places = split_scan_options("secrets", options, cls.main_option, _DEFAULT_PLACES)
+        return cls.from_files(*files, scan=places)
+
+    def check(self, epoch: Epoch) -> Iterator[Finding]:
+        if "memory" in self._places:
+            yield from self._search_regions(epoch.memory)
+        if "disks" in self._places:
+            yield from self._search_regions(epoch.writes)
+
+    def follow(self, epoch: Epoch, state: State) -> Iterator[Finding | Hold]:
+        if "disks" in self._places:
+            yield from self._search_regions(write_seams(epoch, state, self._context))
+        if "output" in self._places:
+            held: dict[StreamKey, tuple[int, ...]] = dict(state.get(Hold, {}))
+            for pieces in _batches(reassemble(epoch, state, self._context)):
+                for label, index, _ in self._search([piece.data for piece in pieces]):
+                    yield Finding(label, str(pieces[index].stream))
+                yield from self._search_starts(pieces)
+                self._note_ends(epoch.id, pieces, held)
+            # Whole frames too, for their headers and for other protocols.
+            yield from self._search_regions(epoch.output)
+            state[Hold] = held = dict(list(held.items())[-_MAX_HELD_STREAMS:])
+            yield from map(Hold, {id for epochs in held.values() for id in epochs})
+
+    def _search(self, parts: Sequence[bytes | memoryview]) -> Iterator[tuple[str, int, int]]:
+        """The label, the index of the part and the offset, for the first place of each secret."""
+        # One search of all parts is much cheaper than one of each, and nearly always in vain.
+        joined = b"\n".join(parts)
+        for label, secret in self._secrets.items():
+            for index, part in enumerate(parts if secret in joined else ()):
+                if (offset := bytes(part).find(secret)) >= 0:
+                    yield label, index, offset
+                    break
+
+    def _search_regions(self, regions: Iterable[Region]) -> Iterator[Finding]:
+        for batch in _batches(regions):
+            for label, index, offset in self._search([region.data for region in batch]):
+                yield Finding(label, batch[index].place(offset))
+
+    def _search_starts(self, pieces: Sequence[Piece]) -> Iterator[Finding]:
+        """The first part may have left under another controller, or be yet to come."""
+        for piece in pieces:
+            for label, secret in self._secrets.items() if piece.begins_midway else ():
+                if _begins_with_end(piece.data, secret):
+                    yield Finding(label, str(piece.stream))
+
+    def _note_ends(
+        self, epoch: int, pieces: Sequence[Piece], held: dict[StreamKey, tuple[int, ...]]
+    ) -> None:
+        """`held` has the epochs that have added to the start of a secret, by stream."""
+        for piece in (each for each in pieces if each.is_last):
+            epochs = held.pop(piece.stream, ())
+            if any(_ends_with_start(piece.data, secret) for secret in self._secrets.values()):
+                held[piece.stream] = (*epochs, epoch)[-_MAX_HELD_EPOCHS:]
+
+
+def _batches(parts: Iterable[_Part]) -> Iterator[list[_Part]]:
+    batch, size = [], 0
+    for part in parts:
+        batch.append(part)
+        size += len(part.data) + 1
+        if size >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _ends_with_start(data: bytes, secret: bytes, least: int = _HELD_PREFIX) -> bool:
+    at = max(len(data) - len(secret), -1)
+    while (at := data.find(secret[:least], at + 1)) >= 0:
+        if secret.startswith(data[at:]):
+            return True
+    return False
+
+
+def _begins_with_end(data: bytes, secret: bytes) -> bool:
+    least = max(len(secret) // 2, _MIN_SUFFIX)
+    return _ends_with_start(data[: len(secret)][::-1], secret[::-1], least)
+
+
+def _read_lines(file: Path) -> list[bytes]:
+    with file.open("rb") as opened:
+        text = opened.read(2 * MAX_SECRETS * MAX_LENGTH + 1)
+    if len(text) > 2 * MAX_SECRETS * MAX_LENGTH:
+        raise ValueError(f"{file} is too large for a list of secrets")
+    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = text.decode("utf-16", errors="replace").encode()
+    return text.removeprefix(codecs.BOM_UTF8).splitlines()

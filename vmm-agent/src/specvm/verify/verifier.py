@@ -1,0 +1,106 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""What a verifier is, and how a command line names one."""
+
+import re
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any, ClassVar, Self
+
+from specvm import plugins
+from specvm.verify.epoch import Epoch
+
+ENTRY_POINTS = "specvm.verifiers"
+PLACES = ("memory", "disks", "output")
+
+State = dict[Hashable, Any]
+Options = Mapping[str, Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Both texts are logged, so they must not quote the guest's data.
+
+    A finding recurs if the same verifier names the same `rule` again.
+    """
+
+    rule: str
+    place: str = ""
+
+
+@dataclass(frozen=True)
+class Hold:
+    """Asks that an epoch, this or an earlier one, does not pass before more has been seen.
+
+    It counts until the verifier has followed the next epoch, and for a bounded time.
+    """
+
+    epoch: int
+
+
+class Verifier:
+    """Override `check`, `follow` or both. Each worker process gets a pickled copy."""
+
+    #: The option that "--with NAME:VALUE" stands for.
+    main_option: ClassVar[str] = "file"
+
+    @classmethod
+    def from_options(cls, options: Options) -> Self:
+        """By default, each KEY=VALUE is an argument of the class. ValueError refuses them."""
+        try:
+            return cls(**{key.replace("-", "_"): values[-1] for key, values in options.items()})
+        except TypeError as error:
+            raise ValueError(str(error)) from error
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    def start(self) -> None:
+        """Runs once in each worker, for what cannot be pickled."""
+
+    def check(self, epoch: Epoch) -> Iterable[Finding]:
+        """Looks at one epoch alone. Workers do this for many epochs at once, in any order."""
+        return ()
+
+    def follow(self, epoch: Epoch, state: State) -> Iterable[Finding | Hold]:
+        """Looks at each epoch in the order of the VM's history.
+
+        `state` is as the epoch before has left it, also after a rollback. It is copied
+        shallowly, so replace its values, and never change one in place.
+        """
+        return ()
+
+
+def load(text: str) -> Verifier:
+    """The verifier that "NAME", "NAME:VALUE" or "NAME:KEY=VALUE,..." stands for."""
+    short = re.fullmatch(r"\s*([\w-]+)\s*[:=](?!\s*[\w-]+\s*=)(\s*\S.*)", text, re.S)
+    if short and (_is_installed(short[1]) or not re.match(r"[A-Z]\w*([:,]|$)", short[2])):
+        main_option = plugins.load(ENTRY_POINTS, short[1], Verifier).main_option
+        text = f"{short[1]}:{main_option}={short[2]}"
+    name, options = plugins.parse(text)
+    return plugins.load(ENTRY_POINTS, name, Verifier).from_options(options)
+
+
+def _is_installed(name: str) -> bool:
+    return name.lower().replace("_", "-") in metadata.entry_points(group=ENTRY_POINTS).names
+
+
+def check_places(places: Collection[str]) -> frozenset[str]:
+    if not places or not set(places) <= set(PLACES):
+        raise ValueError(f"scan must name some of {', '.join(PLACES)}, as in scan=disks+output")
+    return frozenset(places)
+
+
+def split_scan_options(
+    name: str, options: Options, main_option: str, default: Collection[str]
+) -> tuple[Sequence[str], Collection[str]]:
+    """The files and the places to scan, from the options of a verifier that has no others."""
+    if unknown := options.keys() - {main_option, "scan"}:
+        raise ValueError(f"{name} has the options {main_option} and scan, and no {min(unknown)}")
+    if not options.get(main_option):
+        raise ValueError(f"{name} needs a file: --with {name}:FILE")
+    if "scan" not in options:
+        return options[main_option], default
+    words = re.findall(r"[^+\s]+", " ".join(options["scan"]).lower())
+    return options[main_option], ["disks" if word == "disk" else word for word in words]
