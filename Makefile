@@ -7,7 +7,7 @@ MESON = build/venv/bin/meson
 PYTHON = build/venv/bin/python3
 WORKERS = -n 2 --dist worksteal
 
-.PHONY: all demo test test-quick test-long test-core lint bench install uninstall deb guest-deb module-deb wheel clean setup lab
+.PHONY: all demo test test-quick test-long test-kvm test-core lint soak bench install uninstall deb guest-deb module-deb wheel clean setup lab
 .NOTPARALLEL:
 
 all: setup
@@ -26,12 +26,18 @@ test-long: lab
 	@$(MESON) test -C build/meson --print-errorlogs --timeout-multiplier=10 --test-args='-m slow'
 	@scripts/run-tests.sh long $(ARGS)
 
+test-kvm: lab
+	@$(PYTHON) -m lab.kvm_suite $(ARGS)
+
 test-core: setup
 	@$(MESON) test -C build/meson --print-errorlogs
 
 lint: all
 	@scripts/lint.sh
 	@$(PYTHON) scripts/check_warnings.py
+
+soak: lab
+	@$(PYTHON) -m soak $(ARGS)
 
 bench: lab
 	@scripts/install-packages.sh bench

@@ -2,7 +2,8 @@
 """A server is wrecked inside a speculation, and its clients never learn of it."""
 
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import specvm
@@ -26,8 +27,6 @@ ORDERS_BEFORE, ORDERS_AFTER = "10000 orders worth 495000", "10000 orders worth 9
 BACKEND = "SELECT 'server process ' || pg_backend_pid();"
 SHELL = 'echo "shell process $$"'
 FILES = "find /etc /usr/bin /usr/sbin -type f | sort | xargs cat | cksum"
-# A bare TCP acknowledgement, which is not an answer yet.
-EMPTY_PACKET_BYTES = 60
 
 
 @dataclass(frozen=True)
@@ -98,9 +97,9 @@ def wreck_and_fail(stage: Stage, vm: LabVM, psql: Client, ssh: Client) -> None:
     stage.check(left.count("No such file") == len(DOOMED.split()), "inside, it is all gone")
 
     stage.step("The clients ask again. The wreck answers them, but only into the gate.")
-    psql.send(ORDERS)
-    ssh.send("cat /etc/hostname")
-    show_held(stage, vm)
+    with showing_held(stage, vm):
+        psql.send(ORDERS)
+        ssh.send("cat /etc/hostname")
     silent = psql.lines.is_silent(1) and ssh.lines.is_silent(1)
     stage.check(silent, "neither client has heard a thing")
 
@@ -118,8 +117,8 @@ def change_and_commit(stage: Stage, vm: LabVM, psql: Client) -> None:
     stage.step("Begin again, and this time make a change that is wanted.")
     attempt = begin(stage, vm)
     control(stage, vm, "psql -U postgres shop -c 'UPDATE orders SET price = price * 2'")
-    psql.send(ORDERS)
-    show_held(stage, vm)
+    with showing_held(stage, vm):
+        psql.send(ORDERS)
     stage.check(psql.lines.is_silent(1), "the client has not seen the change")
 
     stage.step("Commit. The held answer leaves once the change is safe on disk.")
@@ -151,11 +150,17 @@ def control(stage: Stage, vm: LabVM, command: str) -> str:
     return output
 
 
-def show_held(stage: Stage, vm: LabVM) -> None:
-    def held_packets() -> list[specvm.Channel]:
-        nics = (each for each in vm.status().channels if each.kind == "net")
-        return [each for each in nics if each.held_bytes > each.held_items * EMPTY_PACKET_BYTES]
+@contextmanager
+def showing_held(stage: Stage, vm: LabVM) -> Iterator[None]:
+    """After the block, waits for the guest to send something more."""
 
-    for channel in wait_for(held_packets, "the guest to answer"):
-        size = format_size(channel.held_bytes)
-        stage.say(f"held at the gate: {channel.held_items} packet(s), {size}")
+    def nic() -> specvm.Channel:
+        return next(each for each in vm.status().channels if each.kind == "net")
+
+    before = nic().held_items
+    yield
+    wait_for(lambda: nic().held_items > before, "the guest to answer")
+    # The first packet may only acknowledge the question.
+    time.sleep(0.5)
+    held = nic()
+    stage.say(f"held at the gate: {held.held_items} packet(s), {format_size(held.held_bytes)}")

@@ -51,18 +51,16 @@ def ssh(vm: LabVM, on: Host | None = None) -> Iterator[Lines]:
 
 
 @contextmanager
-def psql(vm: LabVM, database: str, on: Host | None = None) -> Iterator[Lines]:
+def psql(vm: LabVM | None, database: str, on: Host | None = None) -> Iterator[Lines]:
     """SQL in, rows and errors out. Away from a terminal, psql never reconnects."""
     plain = ["--no-psqlrc", "--no-password", "--quiet", "--no-align", "--tuples-only"]
-    with _talk_to(
-        [*_to_postgres("psql", vm, on), *plain, f"--dbname={database}"], vm.folder
-    ) as lines:
+    with _talk_to([*_to_postgres("psql", vm, on), *plain, f"--dbname={database}"]) as lines:
         yield lines
 
 
 def pgbench_command(vm: LabVM, *options: str, on: Host | None = None) -> list[str]:
     """To be run with `clean_environment`."""
-    program = _to_postgres(str(_pgbench_program()), vm, on)
+    program = _to_postgres(str(pgbench_binary()), vm, on)
     return [*program, "--protocol=prepared", "--no-vacuum", *options, "postgres"]
 
 
@@ -71,24 +69,27 @@ def clean_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.startswith("PG")}
 
 
-def _route(vm: LabVM, port: int, on: Host | None) -> tuple[list[str], str, int]:
-    return (on.launcher, GUEST_ADDRESS, port) if on else ([], "127.0.0.1", vm.host_port(port))
+def _route(vm: LabVM | None, port: int, on: Host | None) -> tuple[list[str], str, int]:
+    if on:
+        return on.launcher, GUEST_ADDRESS, port
+    assert vm, "only a client on the lab's network needs no VM"
+    return [], "127.0.0.1", vm.host_port(port)
 
 
-def _to_postgres(program: str, vm: LabVM, on: Host | None) -> list[str]:
+def _to_postgres(program: str, vm: LabVM | None, on: Host | None) -> list[str]:
     launcher, address, port = _route(vm, POSTGRES_PORT, on)
     return [*launcher, program, f"--host={address}", f"--port={port}", "--username=postgres"]
 
 
 @functools.cache
-def _pgbench_program() -> Path:
+def pgbench_binary() -> Path:
     """Debian ships it with the server, which is only unpacked so that none starts on the host."""
     server = package_fields("postgresql")["Depends"].split(",")[0].split()[0]
     return next(unpacked(server).glob("usr/lib/postgresql/*/bin/pgbench"))
 
 
 @contextmanager
-def _talk_to(command: list[str], folder: Path) -> Iterator[Lines]:
+def _talk_to(command: list[str], folder: Path | None = None) -> Iterator[Lines]:
     ours, theirs = socket.socketpair()
     with ExitStack() as stack:
         lines = stack.enter_context(closing(Lines(ours)))

@@ -23,8 +23,8 @@ DATA_DEVICE = "/dev/vdb"
 SPARE_PORT = 7000
 
 _SQLITE_PORTS = {"delete": 7001, "wal": 7002}
-_ENTER_DEBIAN = """
-mount -t ext4 -o ro /dev/vda /mnt
+ENTER_DEBIAN = """
+mount -t ext4 -o ro "${debian:-/dev/vda}" /mnt
 for folder in dev proc sys; do mount --bind /$folder /mnt/$folder; done
 mkdir -p /dev/shm
 for folder in dev/shm run tmp; do mount -t tmpfs -o mode=1777 tmpfs /mnt/$folder; done
@@ -32,6 +32,7 @@ ip link set lo up
 """
 _DEBIAN_SHELL = "set -e; PATH=$(echo /usr/lib/postgresql/*/bin):/usr/sbin:/usr/bin; cd /;"
 _AS_POSTGRES = "setpriv --reuid postgres --regid postgres --clear-groups"
+PG_CTL = f"{_AS_POSTGRES} pg_ctl -D /srv/postgresql -l /tmp/postgresql.log -t 300"
 # Debian's own cluster, because initdb takes a minute under emulation.
 _FORMAT = f"""
 mke2fs -q -t ext4 -b 4096 -E lazy_itable_init=0,lazy_journal_init=0 {DATA_DEVICE}
@@ -46,6 +47,12 @@ SETTINGS
 """
 
 
+def in_debian(script: str) -> str:
+    """A command of the small guest that runs this in Debian, once that is entered."""
+    quoted = shlex.quote(f"{_DEBIAN_SHELL} export PGHOST=/tmp PGUSER=postgres; {script}")
+    return f"chroot /mnt /bin/sh -c {quoted}"
+
+
 class DatabaseGuest:
     """/srv is the data disk, once mounted."""
 
@@ -54,15 +61,14 @@ class DatabaseGuest:
 
     def run(self, script: str, timeout: float = 3 * PATIENCE) -> str:
         """Run a shell script in Debian. The first command that fails ends it."""
-        quoted = shlex.quote(f"{_DEBIAN_SHELL} export PGHOST=/tmp PGUSER=postgres; {script}")
-        return self.vm.agent.run(f"chroot /mnt /bin/sh -c {quoted}", timeout)
+        return self.vm.agent.run(in_debian(script), timeout)
 
     def mount(self) -> None:
         self.run(f"mount {DATA_DEVICE} /srv")
 
     def postgres(self, action: str) -> None:
         """Start or stop the server."""
-        self.run(f"{_AS_POSTGRES} pg_ctl -D /srv/postgresql -l /tmp/postgresql.log -t 300 {action}")
+        self.run(f"{PG_CTL} {action}")
 
     def start_sshd(self) -> None:
         self.vm.agent.run(
@@ -99,7 +105,7 @@ def database_machine(
 
 def enter_debian(vm: LabVM) -> DatabaseGuest:
     """Once for each boot of a `database_machine`."""
-    vm.agent.run(f"set -e; {_ENTER_DEBIAN}")
+    vm.agent.run(f"set -e; {ENTER_DEBIAN}")
     return DatabaseGuest(vm)
 
 

@@ -8,6 +8,7 @@
 PostgreSQL trusts every client. The agent is the small guest's, and runs as root.
 """
 
+import functools
 import os
 import platform
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +18,7 @@ from pathlib import Path
 
 from lab.cache import cached
 from lab.devices import Disk
-from lab.host import PATIENCE, run
+from lab.host import PATIENCE, REPOSITORY, run
 from lab.machine import Machine
 from lab.vm import LabVM, boot
 
@@ -26,6 +27,7 @@ POSTGRES_PORT = 5432
 
 _GUEST = Path(__file__).parent / "debian-guest"
 _IMAGE_BYTES = 2 << 30
+_LARGER_IMAGE_BYTES = 3 << 30
 _PACKAGES = (
     "systemd-sysv,openssh-server,postgresql,iproute2,procps,"
     "e2fsprogs,fio,postmark,python3-minimal,sqlite3"
@@ -39,7 +41,7 @@ def image() -> Path:
     suite = host.get("VERSION_CODENAME", "stable") if host["ID"] == "debian" else "stable"
 
     def build(folder: Path) -> None:
-        fill_image(
+        _fill_image(
             folder / "root.img",
             _IMAGE_BYTES,
             lambda file: [script, file, suite, _mirror(), _PACKAGES],
@@ -48,7 +50,36 @@ def image() -> Path:
     return cached("debian", [script, suite, _PACKAGES, str(_IMAGE_BYTES)], build) / "root.img"
 
 
-def fill_image(file: Path, size: int, command: Callable[[Path], Sequence[str | Path]]) -> None:
+@functools.cache
+def dkms_package(part: str) -> Path:
+    """The package of that folder of the checkout. Its content is beside it, in "files"."""
+    script = REPOSITORY / "scripts/build-dkms-deb.sh"
+    sources = sorted(path for path in (REPOSITORY / part).rglob("*") if path.is_file())
+    names = [str(path.relative_to(REPOSITORY)) for path in sources]
+
+    def build(folder: Path) -> None:
+        run(script, part, folder)
+        run("dpkg-deb", "--extract", next(folder.glob("*.deb")), folder / "files")
+
+    return next(cached("guest-deb", [script, *names, *sources], build).glob("*.deb"))
+
+
+def image_with(package: Path, besides: Sequence[str]) -> Path:
+    """As `image`, after apt has installed that file and the named packages."""
+    script = _GUEST / "install.sh"
+    inputs = [image(), package]
+
+    def build(folder: Path) -> None:
+        _fill_image(
+            folder / "root.img",
+            _LARGER_IMAGE_BYTES,
+            lambda file: ["unshare", "--mount", script, file, *inputs, *besides],
+        )
+
+    return cached("debian-tools", [script, *map(str, inputs), *besides], build) / "root.img"
+
+
+def _fill_image(file: Path, size: int, command: Callable[[Path], Sequence[str | Path]]) -> None:
     """Make a read-only image with a command that needs root."""
     # Made by us, so that it stays ours when root fills it.
     file.touch()

@@ -8,7 +8,6 @@ keeps nothing of the disks in its RAM, which makes that as good as a boot.
 import json
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -16,7 +15,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lab import nbd, saved
-from lab.cache import cached
 from lab.devices import Device, Disk, Nic, Serial, create_image
 from lab.disk_history import History
 from lab.disk_script import SECTORS_PER_MIB, Script, Stamps, stamps_of
@@ -243,16 +241,16 @@ def _saved_state(drives: Sequence[Drive]) -> Path:
         for drive in drives
     ]
 
-    def build(folder: Path) -> None:
-        with tempfile.TemporaryDirectory() as scratch:
-            disks = []
-            for index, shape in enumerate(shapes):
-                image = create_image(Path(scratch, str(index)), shape.size_mib)
-                disks.append(shape.disk(f"disk{index}", {"driver": "file", "filename": str(image)}))
-            with boot(_machine(disks, None)) as vm:
-                _start_scripts(vm, len(shapes))
-                saved.save(vm, folder / "state")
+    @contextmanager
+    def scripted(scratch: Path) -> Iterator[LabVM]:
+        disks = []
+        for index, shape in enumerate(shapes):
+            image = create_image(scratch / str(index), shape.size_mib)
+            disks.append(shape.disk(f"disk{index}", {"driver": "file", "filename": str(image)}))
+        with boot(_machine(disks, None)) as vm:
+            _start_scripts(vm, len(shapes))
+            yield vm
 
     disks = [shape.disk(f"disk{index}", {}) for index, shape in enumerate(shapes)]
     inputs = [*saved.inputs(_machine(disks, None)), _NAME_DISK, _START_SCRIPTS, repr(shapes)]
-    return cached("disk-rig", inputs, build) / "state"
+    return saved.booted("disk-rig", inputs, scripted)

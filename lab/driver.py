@@ -23,8 +23,10 @@ class HintDevice:
 
     id: str = "hints"
     driver: bool = True
+    predictions: bool = False
 
     def plug(self, wiring: Wiring) -> None:
-        wiring.add("-device", {"driver": "specvm-pci", "id": self.id})
+        more = {"predictions": True} if self.predictions else {}
+        wiring.add("-device", {"driver": "specvm-pci", "id": self.id, **more})
         if self.driver:
             wiring.files[MODULE_IN_GUEST] = driver_module(kernel(wiring.kernel_series))

@@ -6,18 +6,15 @@ That takes minutes after each change, so `with_tools` puts the package's program
 lab's build of the driver over the plain image instead.
 """
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from lab import debian
-from lab.cache import cached
 from lab.database_guest import SPARE_PORT, DatabaseGuest, database_machine, enter_debian
 from lab.devices import Device, Disk, Nic
 from lab.driver import HintDevice
-from lab.host import REPOSITORY, run
 from lab.kernel import kernel
 from lab.machine import Machine
 from lab.tracker import BPF_LSM
@@ -29,10 +26,9 @@ KERNEL_ARGS = f"{BPF_LSM} ipv6.disable=0 ipv6.disable_ipv6=1"
 HTTP_PORT = 80
 SHELL_PORT = 7001
 
-_IMAGE_BYTES = 3 << 30
-_BESIDES = ("gcc", "libc6-dev", "nginx-light")
+_BESIDES = ("gcc", "libc6-dev", "nginx-light", "pkgconf")
 # The image is read-only, so its /usr/sbin becomes a folder of links.
-_ADD_PROGRAMS = """
+ADD_PROGRAMS = """
 mkdir /mnt/run/sbin; mount --bind /mnt/usr/sbin /mnt/run/sbin
 mount -t tmpfs sbin /mnt/usr/sbin
 chroot /mnt /bin/sh -c '/bin/ln -s /run/sbin/* /usr/sbin'
@@ -44,43 +40,27 @@ until ls -l /proc/$!/fd | grep -q /dev/specvm; do sleep 0.05; done
 """
 
 
-@functools.cache
 def package() -> Path:
-    script = REPOSITORY / "scripts/build-dkms-deb.sh"
-    sources = sorted(path for path in (REPOSITORY / "guest-tools").rglob("*") if path.is_file())
-    names = [str(path.relative_to(REPOSITORY)) for path in sources]
-
-    def build(folder: Path) -> None:
-        run(script, "guest-tools", folder)
-        run("dpkg-deb", "--extract", next(folder.glob("*.deb")), folder / "files")
-
-    return next(cached("guest-deb", [script, *names, *sources], build).glob("*.deb"))
+    return debian.dkms_package("guest-tools")
 
 
 def image() -> Path:
     """As `debian.image`, with the package, a C compiler and nginx."""
-    script = Path(__file__).parent / "debian-guest/install.sh"
-    packages = [f"linux-headers-{kernel().release}", *_BESIDES]
-    inputs = [debian.image(), package()]
+    return debian.image_with(package(), [f"linux-headers-{kernel().release}", *_BESIDES])
 
-    def build(folder: Path) -> None:
-        debian.fill_image(
-            folder / "root.img",
-            _IMAGE_BYTES,
-            lambda file: ["unshare", "--mount", script, file, *inputs, *packages],
-        )
 
-    return cached("debian-tools", [script, *map(str, inputs), *packages], build) / "root.img"
+def programs() -> dict[str, Path]:
+    """Files for an initramfs, from which ADD_PROGRAMS puts them into Debian."""
+    files = package().parent / "files"
+    return {f"tools/{path.name}": path for path in sorted(files.glob("usr/*bin/*"))}
 
 
 def with_tools(machine: Machine) -> Machine:
     """A `database_machine` with the device and its driver. `enter_tools` does the rest."""
-    files = package().parent / "files"
-    programs = {f"tools/{path.name}": path for path in sorted(files.glob("usr/*bin/*"))}
     return replace(
         machine,
         devices=[*machine.devices, HintDevice()],
-        files={**machine.files, **programs},
+        files={**machine.files, **programs()},
         kernel_args=f"{BPF_LSM} {machine.kernel_args}",
     )
 
@@ -88,7 +68,7 @@ def with_tools(machine: Machine) -> Machine:
 def enter_tools(vm: LabVM) -> DatabaseGuest:
     """Once for each boot. The agent runs, and the tracker does not."""
     guest = enter_debian(vm)
-    vm.agent.run(f"set -e; {_ADD_PROGRAMS} {START_AGENT}")
+    vm.agent.run(f"set -e; {ADD_PROGRAMS} {START_AGENT}")
     return guest
 
 

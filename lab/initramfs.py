@@ -19,13 +19,15 @@ _Entry = tuple[str, int, bytes]
 
 
 @functools.cache
-def static_program(name: str, sources: Path) -> Path:
-    """The C files of a folder, linked statically so that they run in any guest."""
+def static_program(name: str, *folders: Path) -> Path:
+    """The C files of these folders, linked statically so that they run in any guest."""
+    files = [file for each in folders for file in sorted(each.glob("*.[ch]"))]
 
     def build(folder: Path) -> None:
-        run("gcc", *_CFLAGS, "-o", folder / name, *sorted(sources.glob("*.c")))
+        sources = (file for file in files if file.suffix == ".c")
+        run("gcc", *_CFLAGS, *(f"-I{each}" for each in folders), "-o", folder / name, *sources)
 
-    return cached(name, [*_CFLAGS, *sorted(sources.glob("*.[ch]"))], build) / name
+    return cached(name, [*_CFLAGS, *files], build) / name
 
 
 def agent_binary() -> Path:

@@ -1,11 +1,11 @@
 #!/bin/bash
 # SPDX-License-Identifier: GPL-2.0-or-later
-# libvirt-host.sh FOLDER NAME QEMU_FOLDER QEMU_USER: the first process of a libvirt host.
+# libvirt-host.sh FOLDER NAME QEMU_FOLDER QEMU_USER kvm|qemu: the first process of a libvirt host.
 #
 # Runs in new mount, UTS and process namespaces. Does what Debian's libvirt-daemon-system
 # would, but in FOLDER; prints a line; and ends the host when its input ends.
 set -euo pipefail
-folder=$1 name=$2 qemu=$3 user=$4
+folder=$1 name=$2 qemu=$3 user=$4 type=$5
 [[ $$ == 1 ]]
 cd "$folder"
 
@@ -24,8 +24,14 @@ for each in lib log cache; do
 done
 mount -t overlay etc -o "lowerdir=/etc,upperdir=$folder/etc/upper,workdir=$folder/etc/work" /etc
 
-# libvirtd probes KVM. With a node that QEMU's user can open, it does so at every define.
-if [[ -e /dev/kvm ]]; then
+if [[ $type == kvm ]]; then
+    # A node of our own, which QEMU's user can open.
+    mount --mkdir -t tmpfs kvm /run/kvm
+    cp -a /dev/kvm /run/kvm/
+    chown "$user" /run/kvm/kvm
+    mount --bind /run/kvm/kvm /dev/kvm
+elif [[ -e /dev/kvm ]]; then
+    # If QEMU's user could open this stand-in, libvirtd would probe it at every define.
     mknod -m 0600 /run/no-kvm c 1 3
     mount --bind /run/no-kvm /dev/kvm
 fi

@@ -13,7 +13,7 @@ from lab.devices import GUEST_ADDRESS
 from lab.host import PATIENCE, wait_for
 from lab.initramfs import initramfs
 from lab.kernel import kernel
-from lab.libvirt_host import IMAGES, SOCKETS, LibvirtHost
+from lab.libvirt_host import DOMAIN_TYPE, IMAGES, SOCKETS, LibvirtHost
 from lab.lines import Lines
 from lab.machine import KERNEL_ARGS
 
@@ -23,8 +23,9 @@ AGENT_CHANNEL = "charua-agent"
 KERNEL = "/var/lib/libvirt/boot/vmlinuz"
 _MODULES = ("virtio_blk", "virtio_net", "button", "evdev")
 
+SET_UP_NIC = f"ip link set dev eth0 up; ip address add {GUEST_ADDRESS}/24 dev eth0"
 _SET_UP = f"""
-ip link set dev eth0 up; ip address add {GUEST_ADDRESS}/24 dev eth0
+{SET_UP_NIC}
 mkdir -p /etc/acpi/PWRF /var/log /var/run
 printf '#!/bin/sh\\npoweroff -f\\n' >/etc/acpi/PWRF/00000080; chmod +x /etc/acpi/PWRF/*
 pidof acpid || acpid </dev/null >/dev/null 2>&1
@@ -111,16 +112,23 @@ def install_boot_files(
     return initrd
 
 
-def guest_xml(guest: Guest, initrd: str, devices: str = "", machine: str = "q35") -> str:
+def guest_xml(
+    guest: Guest,
+    initrd: str,
+    devices: str = "",
+    machine: str = "q35",
+    memory_mib: int = 192,
+    kernel_args: str = "",
+) -> str:
     return f"""
-        <domain type='qemu'>
+        <domain type='{DOMAIN_TYPE}'>
           <name>{escape(guest.name)}</name>
-          <memory unit='MiB'>192</memory>
+          <memory unit='MiB'>{memory_mib}</memory>
           <os>
             <type arch='x86_64' machine='{machine}'>hvm</type>
             <kernel>{KERNEL}</kernel>
             <initrd>{initrd}</initrd>
-            <cmdline>{KERNEL_ARGS}</cmdline>
+            <cmdline>{f"{KERNEL_ARGS} {kernel_args}".strip()}</cmdline>
           </os>
           <features><acpi/></features>
           <cpu check='none'><model>qemu64</model><feature policy='require' name='rdrand'/></cpu>

@@ -19,6 +19,8 @@ KERNEL_ARGS = (
     "console=ttyS0 quiet mitigations=off nokaslr no_timer_check tsc=reliable cryptomgr.notests "
     "init_on_alloc=0 rodata=off audit=0 lsm=capability ipv6.disable=1 scsi_mod.scan=sync "
     "initcall_blacklist=jent_mod_init,trace_eval_init "
+    # Searching all 256 buses takes 50,000 exits from the guest, five in six of a boot's.
+    "pci=noearly,lastbus=0 "
     # The default, fq_codel, drops packets that a waiting VM has kept queued for long.
     "sysctl.net.core.default_qdisc=pfifo_fast"
 )
@@ -29,6 +31,10 @@ def default_accelerator() -> str:
     if chosen := os.environ.get("SPECVM_ACCELERATOR"):
         return chosen
     return "kvm" if re.search(r"\b(vmx|svm)\b", Path("/proc/cpuinfo").read_text()) else "tcg"
+
+
+def uses_kvm() -> bool:
+    return default_accelerator().startswith("kvm")
 
 
 @dataclass(frozen=True)

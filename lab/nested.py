@@ -2,101 +2,126 @@
 """A host with real KVM and specvm-cow on any machine: an emulated AMD guest.
 
 It sees this machine's files read-only, under a layer that takes its writes. So it has
-the same QEMU, Python and checkout, and can run any test:
-
-    build/venv/bin/python -m lab.nested tests/test_gate.py -k commit
+the same QEMU, Python and checkout, and can run any test; see kvm_suite.py.
 
 It shows what is correct under KVM. Its times say little about hardware.
 """
 
-import argparse
+import os
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from lab.cache import cache_root
-from lab.devices import Args, Device
+from lab.devices import Args, Device, escape
 from lab.host import REPOSITORY, LabError
 from lab.host_module import IN_GUEST, host_module
 from lab.kernel import kernel
-from lab.machine import Machine
+from lab.machine import Machine, uses_kvm
 from lab.vm import LabVM, boot, qemu_binary
 
 DIRTY_BITMAP = "kvm"
 DIRTY_RING = "kvm,dirty-ring-size=1024"
 
-_SHARE = "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"
 _MOUNT = f"""
     set -e
     test -c /dev/kvm
     insmod {IN_GUEST}
-    mkdir /host /changes
-    mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 host /host
+    mkdir /host /changes /dev/pts /dev/shm
+    share=trans=virtio,version=9p2000.L,msize=512000
+    mount -t 9p -o ro,cache=loose,$share host /host
     mount -t tmpfs changes /changes
     mkdir /changes/upper /changes/work
     mount -t overlay -o lowerdir=/host,upperdir=/changes/upper,workdir=/changes/work root /mnt
     for folder in dev proc sys; do mount -o bind /$folder /mnt/$folder; done
-    mount -t tmpfs scratch /mnt/var/tmp
-    ip link set dev lo up
-"""
-
-
-# AppArmor names files from the top of the mount tree, whatever a process's root.
-_MOUNT_FOR_APPARMOR = """
-    set -e
     mount -t securityfs security /mnt/sys/kernel/security
-    mount -t tmpfs -o mode=755 run /mnt/run
-    mkdir -p /dev/pts /dev/shm
+    mount -t cgroup2 cgroup /mnt/sys/fs/cgroup
     mount -t devpts pts /mnt/dev/pts
+    mount -t tmpfs scratch /mnt/var/tmp
+    mount -t tmpfs -o mode=755 run /mnt/run
     ln -s /proc/self/fd /dev/fd
+    for fd in 0:in 1:out 2:err; do ln -s fd/${{fd%:*}} /dev/std${{fd#*:}}; done
+    chmod 666 /dev/null /dev/zero /dev/random /dev/urandom /dev/ptmx /dev/net/tun
+    ip link set dev lo up
+    for folder in "$@"; do
+        mkdir -p "/mnt$folder"
+        mount -t 9p -o $share "writable$((number += 1))" "/mnt$folder"
+    done
+    # AppArmor and setns() go by the top of the mount tree, whatever a process's root.
     cd /mnt
     mount -o move . /
+"""
+
+# What was built in the host lies in the upper layer of its root.
+_HAND_OVER = """
+    cd "/changes/upper$1" || exit 0
+    for entry in *; do
+        case $entry in
+        *.lock | *.partial) ;;
+        *) test -e "/host$1/$entry" || cp -a "$entry" "/..$2/" ;;
+        esac
+    done
 """
 
 
 @dataclass(frozen=True)
 class Setting:
-    """How the lab's machines run in the nested host."""
+    """How the lab's machines run under KVM."""
 
     accelerator: str = DIRTY_BITMAP
     backend: str = "portable"
 
+    @property
+    def environment(self) -> dict[str, str]:
+        return {"SPECVM_ACCELERATOR": self.accelerator, "SPECVM_RAM_BACKEND": self.backend}
+
+
+def runs_here(setting: Setting) -> bool:
+    """Whether this machine can do without the nested host."""
+    has_backend = setting.backend == "portable" or os.access("/dev/specvm-cow", os.W_OK)
+    return uses_kvm() and has_backend
+
 
 class NestedHost:
-    def __init__(self, vm: LabVM, root: str) -> None:
+    """`log` has the output of the last command, as far as that has come."""
+
+    def __init__(self, vm: LabVM, folder: Path) -> None:
         self.vm = vm
-        self._root = root
+        self.log = folder / "output.log"
 
     def run(self, *command: str, setting: Setting = Setting(), timeout: float = 600) -> str:
         """Run a command in the checkout. Returns its output, or raises LabError with it."""
-        environment = {
-            "PATH": "/usr/sbin:/usr/bin:/sbin:/bin",
+        environment = setting.environment | {
+            "PATH": f"{Path(sys.executable).parent}:/usr/sbin:/usr/bin:/sbin:/bin",
+            "HOME": "/root",
             "TMPDIR": "/var/tmp",
-            "SPECVM_ACCELERATOR": setting.accelerator,
-            "SPECVM_RAM_BACKEND": setting.backend,
-            "SPECVM_CACHE": cache_root(),
-            "SPECVM_QEMU": qemu_binary().absolute(),
-            "SPECVM_PATIENCE": 400,
-            "PYTHONUNBUFFERED": 1,
+            "SPECVM_CACHE": str(cache_root()),
+            "SPECVM_QEMU": str(qemu_binary().absolute()),
+            "SPECVM_PATIENCE": os.environ.get("SPECVM_PATIENCE", "400"),
+            "PYTHONUNBUFFERED": "1",
         }
         settings = [f"{name}={value}" for name, value in environment.items()]
-        inside = [
-            "chroot",
-            self._root,
-            "/usr/bin/env",
-            f"--chdir={REPOSITORY}",
-            *settings,
-            *command,
-        ]
-        # The console shows how far a command has come, also one that never ends.
-        script = f"set -o pipefail; {shlex.join(inside)} 2>&1 | tee /dev/console"
-        return self.vm.agent.run(script, timeout)
+        # ".." leads into what has been mounted on top of "/".
+        inside = ["chroot", "/..", "/usr/bin/env", f"--chdir={REPOSITORY}"]
+        # The agent is a background job of its shell, and so ignores SIGINT.
+        inside += ["--default-signal", *settings, *command]
+        log = shlex.quote(f"/..{self.log}")
+        try:
+            self.vm.agent.run(f"{shlex.join(inside)} >{log} 2>&1", timeout)
+        except (LabError, TimeoutError) as error:
+            raise LabError(f"{error}\n{self._output()}") from None
+        return self._output()
 
     def pytest(self, *arguments: str, setting: Setting = Setting(), timeout: float = 600) -> str:
         command = [sys.executable, "-m", "pytest", "-p", "no:xdist", "--timeout=0", *arguments]
         return self.run(*command, setting=setting, timeout=timeout)
+
+    def _output(self) -> str:
+        return self.log.read_text(errors="replace").strip()
 
 
 @contextmanager
@@ -104,45 +129,56 @@ def nested_host(
     memory_mib: int = 2048,
     *,
     apparmor: bool = False,
-    nested_paging: bool = True,
+    huge_pages: bool = True,
     devices: Sequence[Device] = (),
+    folder: Path | None = None,
 ) -> Iterator[NestedHost]:
-    share = Args(["-virtfs", _SHARE], modules=["9pnet_virtio", "9p", "overlay"])
-    machine = Machine(
-        accelerator="tcg",
-        cpu="qemu64,+svm,+rdrand" + (",+npt" if nested_paging else ""),
-        cpus=2,
-        memory_mib=memory_mib,
-        devices=[share, *devices],
-        modules=["kvm_amd", "tun", "veth", "bridge", "fuse"],
-        files={IN_GUEST: host_module(kernel())},
-        speculation=None,
-        kernel_args="lsm=capability,apparmor audit=1 audit_backlog_limit=8192" if apparmor else "",
-    )
-    with boot(machine) as vm:
-        vm.agent.run(_MOUNT)
-        if apparmor:
-            vm.agent.run(_MOUNT_FOR_APPARMOR)
-        # ".." leads into what has been mounted on top of "/".
-        yield NestedHost(vm, "/.." if apparmor else "/mnt")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description="Run pytest in the nested host; other arguments are passed on.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("--accelerator", default=DIRTY_BITMAP, help="QEMU's -accel option")
-    parser.add_argument("--backend", default="portable", choices=["portable", "module"])
-    ours, theirs = parser.parse_known_args()
-    with nested_host(4096) as host:
-        print(f"Running pytest in the nested host; follow {host.vm.folder}/console.log", flush=True)
+    """The host can write to `folder`. What it adds to the lab's cache is kept as well."""
+    cache = cache_root() / "lab"
+    module = host_module(kernel())
+    with ExitStack() as stack:
+        folder = folder or Path(stack.enter_context(TemporaryDirectory(prefix="specvm-")))
+        built = Path(stack.enter_context(TemporaryDirectory(prefix="nested-", dir=cache)))
+        shares = [
+            _share("/", "host", "readonly=on,multidevs=remap"),
+            _share(folder, "writable1"),
+            _share(built, "writable2"),
+        ]
+        security = "lsm=capability,apparmor audit=1 audit_backlog_limit=8192" if apparmor else ""
+        machine = Machine(
+            accelerator="tcg",
+            cpu="qemu64,+svm,+npt,+rdrand",
+            cpus=min(2, len(os.sched_getaffinity(0))),
+            memory_mib=memory_mib,
+            devices=[*shares, *devices],
+            modules=["kvm_amd", "tun", "veth", "bridge", "fuse", "sch_tbf"],
+            files={IN_GUEST: module},
+            speculation=None,
+            kernel_args=f"ipv6.disable=0 {security}",
+        )
+        vm = stack.enter_context(boot(machine))
+        vm.agent.run(_with_arguments(_MOUNT, folder, built))
+        if huge_pages:
+            # Every exit from a guest is dear here, and a fresh page of its RAM takes one.
+            vm.agent.run("echo always >/sys/kernel/mm/transparent_hugepage/shmem_enabled")
         try:
-            setting = Setting(ours.accelerator, ours.backend)
-            print(host.pytest(*theirs, setting=setting, timeout=48 * 3600))
-        except LabError as error:
-            sys.exit(str(error))
+            yield NestedHost(vm, folder)
+        finally:
+            with suppress(LabError, OSError, EOFError):
+                vm.agent.run(_with_arguments(_HAND_OVER, cache, built))
+                _adopt(built, cache)
 
 
-if __name__ == "__main__":
-    main()
+def _share(folder: Path | str, tag: str, options: str = "multidevs=forbid") -> Args:
+    share = f"local,path={escape(Path(folder))},mount_tag={tag},security_model=none,{options}"
+    return Args(["-virtfs", share], modules=["9pnet_virtio", "9p", "overlay"])
+
+
+def _with_arguments(script: str, *arguments: Path) -> str:
+    return f"set -- {shlex.join(map(str, arguments))}\n{script}"
+
+
+def _adopt(built: Path, cache: Path) -> None:
+    for entry in built.iterdir():
+        with suppress(OSError):  # another process has built it meanwhile
+            entry.rename(cache / entry.name)

@@ -47,7 +47,7 @@ class Host(Namespace):
 
     def ip(self, *commands: str) -> None:
         done = subprocess.run(
-            [*self.launcher, _tool("ip"), "-batch", "-"],
+            [*self.launcher, tool("ip"), "-batch", "-"],
             input="\n".join(commands),
             capture_output=True,
             text=True,
@@ -111,7 +111,7 @@ class Network:
 
     def port_of(self, mac: str) -> str | None:
         """The name of the host to which the switch sends frames for this address."""
-        for entry in self.switch.run(_tool("bridge"), "fdb", "show", "br", "lan").splitlines():
+        for entry in self.switch.run(tool("bridge"), "fdb", "show", "br", "lan").splitlines():
             if entry.startswith(mac):
                 return entry.split()[2].removeprefix("to-")
         return None
@@ -140,5 +140,5 @@ def network() -> Iterator[Network]:
         yield Network(switch, client, (a, b))
 
 
-def _tool(name: str) -> str:
+def tool(name: str) -> str:
     return shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:/sbin") or name

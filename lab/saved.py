@@ -3,10 +3,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
+from lab.cache import cached
 from lab.devices import Args
 from lab.host import LabError, run, wait_for
 from lab.machine import Machine
@@ -33,6 +35,18 @@ def migrate(vm: LabVM, uri: str) -> None:
 
 def save(vm: LabVM, state: Path) -> None:
     migrate(vm, f"file:{state}")
+
+
+def booted(
+    name: str, depends_on: Iterable[str], boot: Callable[[Path], AbstractContextManager[LabVM]]
+) -> Path:
+    """The saved state of the guest that `boot` brings up in a scratch folder, from the cache."""
+
+    def build(folder: Path) -> None:
+        with tempfile.TemporaryDirectory() as scratch, boot(Path(scratch)) as vm:
+            save(vm, folder / "state")
+
+    return cached(name, depends_on, build) / "state"
 
 
 def incoming(machine: Machine) -> Machine:

@@ -28,6 +28,16 @@ _IGNORED_BYTES = {
     # In the CMOS the time, the date and the century; after it, the timers.
     "mc146818rtc": [slice(0, 10), slice(0x32, 0x33), slice(129, None)],
 }
+# KVM keeps more clocks, and dates each timer from the moment when it is read or loaded.
+_IGNORED_UNDER_KVM = {
+    "kvmclock": [slice(0, 8)],
+    "cpu": [slice(0x485, 0x48D)],  # the TSC
+    "apic": [slice(157, 181)],
+    "i8254": [slice(20, 36), slice(52, 68), slice(84, 108)],
+}
+# Each load has KVM write the time of the guest's boot to the address in this MSR of a "cpu".
+_WALL_CLOCK_MSR, _WALL_CLOCK_BYTES = slice(0x601, 0x609), 12
+_APIC_REQUESTS = range(77, 109)
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,8 +55,8 @@ def capture(vm: LabVM) -> State:
 def differences(before: State, after: State) -> list[str]:
     """A line for each RAM block or device that differs, saying where."""
     return [
-        *_compare("RAM", before.ram, after.ram, _PAGE),
-        *_compare("device", before.devices, after.devices, 1),
+        *_compare("RAM", _without_wall_clock(before), _without_wall_clock(after), _PAGE),
+        *_compare("device", before.devices, _without_new_interrupts(before, after), 1),
     ]
 
 
@@ -59,10 +69,32 @@ def read_ram(vm: LabVM) -> dict[str, bytes]:
         os.close(memory)
 
 
+def _without_wall_clock(state: State) -> dict[str, bytes]:
+    at = int.from_bytes(state.devices["cpu#0"][_WALL_CLOCK_MSR])
+    if not at:
+        return state.ram
+    main = memoryview(state.ram["pc.ram"])
+    parts = main[:at], bytes(_WALL_CLOCK_BYTES), main[at + _WALL_CLOCK_BYTES :]
+    return state.ram | {"pc.ram": b"".join(parts)}
+
+
+def _without_new_interrupts(before: State, after: State) -> dict[str, bytes]:
+    """Under KVM, disks raise an interrupt at each load, to be safe. None may get lost."""
+    devices = dict(after.devices)
+    for name in devices.keys() & before.devices.keys():
+        if name.startswith("apic#") and "kvmclock#0" in devices:
+            fields = bytearray(devices[name])
+            for at in _APIC_REQUESTS:
+                fields[at] &= before.devices[name][at]
+            devices[name] = bytes(fields)
+    return devices
+
+
 def _read_devices(vm: LabVM) -> dict[str, bytes]:
     path = vm.folder / "devices.state"
     vm.qmp("xen-save-devices-state", {"filename": str(path), "live": False})
     stream = path.read_bytes()
+    ignored = _IGNORED_BYTES | (_IGNORED_UNDER_KVM if vm.qmp("query-kvm")["enabled"] else {})
     sections = {}
     at = _STREAM_HEADER
     while stream[at:] != _END:
@@ -76,7 +108,7 @@ def _read_devices(vm: LabVM) -> dict[str, bytes]:
             end = stream.rindex(footer + _END)
         if name not in _IGNORED_SECTIONS:
             fields = bytearray(stream[name_end + 8 : end])
-            for clock in _IGNORED_BYTES.get(name, ()):
+            for clock in ignored.get(name, ()):
                 fields[clock] = bytes(len(fields[clock]))
             sections[f"{name}#{instance}"] = bytes(fields)
         at = end + len(footer)

@@ -21,7 +21,14 @@ _OPTIONS = ("-Dprefer_static=true", "-Dc_link_args=-static -s", "-Dwerror=true",
 @functools.cache
 def guest_command() -> Path:
     """Linked statically, so that it runs in any guest."""
-    patterns = ("meson.build", "agent/list.*", "cli/*.c", "include/*.h", "tracker/**/*")
+    patterns = (
+        "meson.build",
+        "agent/list.*",
+        "cli/*.[ch]",
+        "include/*.h",
+        "lib/*.[ch]",
+        "tracker/**/*",
+    )
     sources = sorted(path for each in patterns for path in _TOOLS.glob(each) if path.is_file())
 
     def build(folder: Path) -> None:

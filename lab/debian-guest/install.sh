@@ -41,7 +41,8 @@ export LC_ALL=C.UTF-8 DEBIAN_FRONTEND=noninteractive INITRD=No
 chroot "$root" apt-get update -o Acquire::Languages=none
 chroot "$root" apt-get install --yes --no-install-recommends "/tmp/${deb##*/}" "$@"
 chroot "$root" apt-get clean
-umount "$root/proc" "$root/dev"
+# A package's script may have left a process that still has /dev/null open.
+umount --lazy "$root/proc" "$root/dev"
 
 rm -r "$root/etc/apt/apt.conf.d/lab" "$root/usr/sbin/policy-rc.d" "$root/var/lib/apt/lists"
 mv "$root/tmp/hosts" "$root/etc/hosts"

@@ -19,7 +19,7 @@ _CFLAGS = ("-O2", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Wno-unused-parameter", 
 
 
 @functools.cache
-def _program() -> Path:
+def viewer_binary() -> Path:
     sources = Path(__file__).parent / "viewer"
 
     def build(folder: Path) -> None:
@@ -136,7 +136,10 @@ def view_socket(protocol: str, path: Path) -> Iterator[Viewer]:
     with (
         tempfile.TemporaryDirectory(prefix="specvm-viewer-") as folder,
         subprocess.Popen(
-            [_program(), protocol, path], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            [viewer_binary(), protocol, path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
         ) as process,
     ):
         viewer = Viewer(process, Path(folder))

@@ -37,7 +37,7 @@ _KEEP_CHANCES = (0.0, 0.2, 0.5, 0.9, 0.99, 1.0)
 
 
 @functools.cache
-def _built() -> Path:
+def built() -> Path:
     def build(folder: Path) -> None:
         overlap = _SOURCE / "overlap.c"
         server = sorted(set(_SOURCE.glob("*.c")) - {overlap})
@@ -73,7 +73,7 @@ class Storage:
     def environment(self) -> dict[str, str]:
         """Lets a program's writes overlap its syncs here; see overlap.h."""
         # LD_PRELOAD cannot hold a path with a space, but the search path can.
-        search = filter(None, [str(_built()), os.environ.get("LD_LIBRARY_PATH")])
+        search = filter(None, [str(built()), os.environ.get("LD_LIBRARY_PATH")])
         return {
             "LD_LIBRARY_PATH": ":".join(search),
             "LD_PRELOAD": "overlap.so",
@@ -183,7 +183,7 @@ def mount(path: Path) -> Iterator[Storage]:
     path.mkdir(parents=True, exist_ok=True)
     # In its own session, so that Ctrl-C cannot kill it before it has unmounted.
     server = subprocess.Popen(
-        [_built() / "powercut", path],
+        [built() / "powercut", path],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,

@@ -89,8 +89,9 @@ static void *serve(void *session)
 
 int main(int argc, char **argv)
 {
-    char *options[] = { argv[0], "-osubtype=powercut" };
-    struct fuse_args arguments = FUSE_ARGS_INIT(2, options);
+    /* libvirt runs QEMU as another user, and only root may let that one in. */
+    char *options[] = { argv[0], "-osubtype=powercut", "-oallow_other" };
+    struct fuse_args arguments = FUSE_ARGS_INIT(geteuid() ? 2 : 3, options);
     struct fuse_session *session;
     char line[1024];
 

@@ -2,6 +2,8 @@
 /* A tree of names that forgets. */
 #include "node.h"
 
+#include <unistd.h>
+
 typedef struct NameChange {
     uint64_t change;
     char *name;
@@ -55,6 +57,8 @@ Node *node_new(mode_t mode)
 
     node->number = ++last_number;
     node->mode = mode;
+    node->owner = getuid();
+    node->group = getgid();
     node->name = g_strdup(".");
     if (S_ISDIR(mode)) {
         node->entries = entries_new();

@@ -15,6 +15,8 @@
 typedef struct Node {
     ino_t number;
     mode_t mode;
+    uid_t owner; /* only for stat(): nothing checks permissions */
+    gid_t group;
     char *name; /* its latest, which faults and counters go by */
 
     Contents *contents; /* files only */

@@ -34,8 +34,8 @@ static struct stat attributes_of(const Node *node)
         .st_ino = node->number,
         .st_mode = node->mode,
         .st_nlink = 1,
-        .st_uid = getuid(),
-        .st_gid = getgid(),
+        .st_uid = node->owner,
+        .st_gid = node->group,
         .st_size = node->contents ? contents_size(node->contents) : 0,
         .st_blocks =
             node->contents ? contents_allocated(node->contents) / 512 : 0,
@@ -127,6 +127,12 @@ static void op_setattr(fuse_req_t req, fuse_ino_t ino, struct stat *wanted,
     if (which & FUSE_SET_ATTR_MODE) {
         node->mode = wanted->st_mode;
     }
+    if (which & FUSE_SET_ATTR_UID) {
+        node->owner = wanted->st_uid;
+    }
+    if (which & FUSE_SET_ATTR_GID) {
+        node->group = wanted->st_gid;
+    }
     attributes = attributes_of(node);
     fuse_reply_attr(req, &attributes, 0);
 }
@@ -138,6 +144,8 @@ static Node *make_node(fuse_req_t req, fuse_ino_t parent, const char *name,
     Node *node = node_new(mode);
     bool admitted;
 
+    node->owner = fuse_req_ctx(req)->uid;
+    node->group = fuse_req_ctx(req)->gid;
     g_free(node->name);
     node->name = g_strdup(name);
     admitted = !refused(req, device_admit_write(node, 0));
