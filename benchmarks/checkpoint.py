@@ -29,6 +29,10 @@ class Point:
     ram_mib: int
     dirty_pages: int
 
+    @property
+    def held_mib(self) -> int:
+        return self.ram_mib // 2
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -77,16 +81,17 @@ class Samples:
 
 
 @contextmanager
-def filled_guest(ram_mib: int, *, speculation: bool) -> Iterator[LabVM]:
+def filled_guest(ram_mib: int, *, speculation: bool, disks: int = 1) -> Iterator[LabVM]:
     with tempfile.TemporaryDirectory(prefix="specvm-bench-", dir="/var/tmp") as folder:
-        disk = Disk("disk", create_image(Path(folder, "disk.qcow2"), 64, "qcow2"), "qcow2")
+        images = (create_image(Path(folder, f"disk{n}.qcow2"), 64, "qcow2") for n in range(disks))
+        drives = [Disk(image.stem, image, "qcow2") for image in images]
         machine = Machine(
             memory_mib=ram_mib,
-            devices=[disk, Nic("net", forward=[7000])],
+            devices=[*drives, Nic("net", forward=[7000])],
             speculation={} if speculation else None,
         )
         with boot(machine) as vm:
-            vm.agent.call("hold", ram_mib // 2, timeout=600)
+            vm.agent.call("hold", Point(ram_mib, 0).held_mib, timeout=600)
             yield vm
 
 
@@ -130,19 +135,23 @@ def snapshot_round(vm: LabVM, pages: int, samples: Samples) -> None:
     snapshot("delvm")
 
 
+def measure_rounds(vm: LabVM, point: Point, rounds: int) -> Samples:
+    progress(f"begin and fail: {point.ram_mib} MiB, {point.dirty_pages} dirty pages")
+    samples = Samples()
+    for _ in range(rounds):
+        vm.agent.call("dirty", point.dirty_pages)
+        speculation_round(vm, point.dirty_pages, samples)
+    with checked_rollback(vm):
+        speculation_round(vm, point.dirty_pages, Samples())
+    return samples
+
+
 def measure_speculation(plan: Plan, points: list[Point]) -> tuple[Samples, dict[Point, Samples]]:
     """The first round, which makes RAM copy-on-write, and all later ones."""
-    first, later = Samples(), {point: Samples() for point in points}
+    first = Samples()
     with filled_guest(points[0].ram_mib, speculation=True) as vm:
         speculation_round(vm, points[0].dirty_pages, first)
-        for point, samples in later.items():
-            progress(f"begin and fail: {point.ram_mib} MiB, {point.dirty_pages} dirty pages")
-            for _ in range(plan.rounds[point]):
-                vm.agent.call("dirty", point.dirty_pages)
-                speculation_round(vm, point.dirty_pages, samples)
-            with checked_rollback(vm):
-                speculation_round(vm, point.dirty_pages, Samples())
-    return first, later
+        return first, {point: measure_rounds(vm, point, plan.rounds[point]) for point in points}
 
 
 def measure_snapshots(plan: Plan, points: list[Point]) -> dict[Point, Samples]:
@@ -163,7 +172,7 @@ def measure_snapshots(plan: Plan, points: list[Point]) -> dict[Point, Samples]:
 def describe(point: Point, ours: Samples, peer: Samples) -> dict[str, object]:
     return {
         "ram_mib": point.ram_mib,
-        "held_mib": point.ram_mib // 2,
+        "held_mib": point.held_mib,
         "dirty_pages": point.dirty_pages,
         "pages_copied_in_pause": statistics.median_low(ours.pages_copied),
         "pages_restored": statistics.median_low(ours.pages_restored),
@@ -174,6 +183,13 @@ def describe(point: Point, ours: Samples, peer: Samples) -> dict[str, object]:
             "peak": max(ours.memory) >> 20,
             "stock": max(peer.memory) >> 20,
         },
+    }
+
+
+def against_snapshots(ours: Samples, peer: Samples) -> dict[str, float]:
+    return {
+        "begin_vs_savevm": peer.median("savevm") / ours.median("begin"),
+        "fail_vs_loadvm": peer.median("loadvm") / ours.median("fail"),
     }
 
 
@@ -191,8 +207,7 @@ def run(quick: bool) -> Result:
     new, old = ours[plan.headline], peer[plan.headline]
     by_ram = [ours[each] for each in sorted(ours) if each.dirty_pages == plan.headline.dirty_pages]
     ratios = {
-        "begin_vs_savevm": old.median("savevm") / new.median("begin"),
-        "fail_vs_loadvm": old.median("loadvm") / new.median("fail"),
+        **against_snapshots(new, old),
         "fail_to_answer_vs_loadvm": old.median("loadvm_to_answer") / new.median("fail_to_answer"),
         "first_begin_vs_savevm": old.median("savevm")
         / first[plan.headline.ram_mib].median("begin"),

@@ -8,7 +8,6 @@ begin stops the vCPUs, its work ahead of the checkpoint included.
 """
 
 import json
-import os
 import sys
 import time
 from collections import defaultdict
@@ -17,8 +16,8 @@ from statistics import median
 
 from benchmarks.result import Result, progress, seconds_for
 from lab.host import LabError
-from lab.machine import Machine, default_accelerator
-from lab.nested import nested_host
+from lab.machine import Machine
+from lab.nested import Setting, nested_host, runs_here
 from lab.vm import LabVM, boot
 
 HEADLINE_PAGES = 25_000
@@ -89,12 +88,12 @@ def _measure_both(quick: bool) -> dict[str, dict[str, _Figures]]:
 
 def run(quick: bool) -> Result:
     accelerator = None
-    if default_accelerator().startswith("kvm") and os.access("/dev/specvm-cow", os.W_OK):
+    if runs_here(Setting(backend="module")):
         figures = _measure_both(quick)
     else:
         accelerator = "kvm, nested in tcg"
         progress("no KVM with specvm-cow here: measuring in the nested host")
-        with nested_host(4096) as host:
+        with nested_host(4096, huge_pages=False) as host:
             command = [sys.executable, "-m", __name__, *(["--quick"] if quick else [])]
             figures = json.loads(host.run(*command, timeout=4 * _PATIENCE).splitlines()[-1])
 

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Fills in the tables of docs/benchmarks.md from the results in published/."""
+"""Fills in the tables and plots of docs/benchmarks.md from the results in published/."""
 
 import json
 import re
@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks import svg
 from lab.host import REPOSITORY
 
 PUBLISHED = Path(__file__).parent / "published"
 PAGE = REPOSITORY / "docs/benchmarks.md"
+PLOTS = REPOSITORY / "docs/plots"
 
 _Report = Mapping[str, Any]
 _Rows = Iterator[Sequence[object]]  # the first is the heading
@@ -18,6 +20,14 @@ _PLACE = re.compile(r"(<!-- (\w+): (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 # What each benchmark is held to: a ratio, its lowest acceptable value, and its meaning.
 _TARGETS: Mapping[str, Sequence[tuple[str, float | None, str]]] = {
+    "summary": [
+        ("pause_vs_copy", 0.6, "`memcpy` of 1,000 pages over the whole pause that copies them"),
+        ("begin_vs_savevm", 600, "`savevm` over begin"),
+        ("fail_vs_loadvm", 400, "`loadvm` over fail"),
+        ("idle_throughput", 0.97, "the worst throughput with nothing open, over unpatched QEMU"),
+        ("latency_vs_fixed_epochs", 8, "latency added by 25 ms epochs over that added by ours"),
+        ("protected_throughput", 0.9, "a compile job, protected over unprotected"),
+    ],
     "checkpoint": [
         ("begin_vs_savevm", 300, "`savevm` over begin"),
         ("fail_vs_loadvm", 200, "`loadvm` over fail"),
@@ -53,12 +63,31 @@ _TARGETS: Mapping[str, Sequence[tuple[str, float | None, str]]] = {
         ("xsync_mount_data_journal_vs_async", None, "PostMark with `data=journal` on both mounts"),
         ("xsync_mount_compile_vs_async", None, "a compile job whose output goes to a client"),
     ],
+    "predict": [
+        ("prediction_speedup", 8, "200 dependent lookups, 1% stale, against waiting for each"),
+        ("all_wrong_throughput", 0.9, "the same with every copy stale"),
+        ("not_ahead_throughput", None, "1% stale, without `--ask-ahead`"),
+        ("verified_vs_stop_and_scan", 1.5, "a job whose check costs as much as its work"),
+        ("verified_vs_work_then_check", None, "the same against twice the job's unverified time"),
+        ("free_check_throughput", None, "the job with a check that costs nothing, over unverified"),
+    ],
     "display": [
         ("typing_replicated_vs_stock", None, "a key's echo, replicated"),
         ("typing_xsync_vs_stock", None, "the echo of a key that is first saved, with xsync"),
         ("pause_large_vs_small_screen", None, "the pause at 64x64 over that at 2560x1440"),
     ],
     "module": [("pause_portable_vs_module", 2, "the pause with 25,000 dirty pages")],
+}
+
+_SYNC_MS = ("0.1", "1", "10", "30")
+_WORKLOADS = ("fio", "sqlite", "postmark", "pgbench1", "pgbench16")
+_DIMENSIONS = {
+    "ram": "RAM, MiB",
+    "dirty": "dirty pages",
+    "disks": "disks",
+    "flows": "flows",
+    "held": "held output, MiB",
+    "journal": "journal, MiB",
 }
 
 
@@ -79,6 +108,33 @@ def _targets(report: _Report) -> _Rows:
         yield f"`{name}`", meaning, _number(value), verdict
 
 
+def _pauses(report: _Report) -> _Rows:
+    figures = report["details"]["checkpoint"]
+    names = ("memcpy", "idle_pause", "pause", "empty_command", "begin", "savevm", "fail", "loadvm")
+    yield [name.replace("_", " ") for name in names]
+    yield [_times(figures[name]) for name in names]
+
+
+def _idle(report: _Report) -> _Rows:
+    jobs = [name.removeprefix("idle_") for name in report["details"] if name.startswith("idle_")]
+    yield "Job", "Ours, ms", "Unpatched, ms", "Throughput, ours over unpatched"
+    for job in jobs:
+        times = (_times(report["details"][f"idle_{job}"][peer]) for peer in ("ours", "stock"))
+        yield job.replace("_", " "), *times, _number(report["ratios"][f"idle_{job}_vs_stock"])
+
+
+def _growth(report: _Report) -> _Rows:
+    yield "Of", "From, to", "Cost", "Usual", "Tenfold", "Growth"
+    for dimension, label in _DIMENSIONS.items():
+        figures = report["details"][dimension]
+        head = label, " → ".join(f"{size:,}" for size in figures["sizes"])
+        for cost, (usual, tenfold) in figures["costs"].items():
+            unit = "MiB" if cost == "memory" else "ms"
+            amounts = (f"{_number(each)} {unit}" for each in (usual, tenfold))
+            yield *head, cost.replace("_", " "), *amounts, f"{tenfold / usual:.1f}"
+            head = "", ""
+
+
 def _points(report: _Report) -> _Rows:
     times = ("pause", "begin", "savevm", "rollback", "fail", "loadvm")
     yield "RAM, MiB", "Dirty pages", *times
@@ -88,13 +144,12 @@ def _points(report: _Report) -> _Rows:
 
 
 def _applications(report: _Report) -> _Rows:
-    latencies = ("0.1", "1", "10", "30")
-    yield "Workload", *(f"{ms} ms" for ms in latencies)
-    for name in ("fio", "sqlite", "postmark", "pgbench1", "pgbench16"):
-        rates = (report["details"][f"{name}_at_{ms}ms_per_second"] for ms in latencies)
+    yield "Workload", *(f"{ms} ms" for ms in _SYNC_MS)
+    for name in _WORKLOADS:
+        rates = (report["details"][f"{name}_at_{ms}ms_per_second"] for ms in _SYNC_MS)
         peers = ("honest", "xsync", "unsafe")
         yield name, *(" / ".join(_number(rate[peer]) for peer in peers) for rate in rates)
-    delays = (report["details"][f"reply_beside_flusher_at_{ms}ms"] for ms in latencies)
+    delays = (report["details"][f"reply_beside_flusher_at_{ms}ms"] for ms in _SYNC_MS)
     yield "added to a bystander's reply", *(f"{_number(each['added_ms'])} ms" for each in delays)
 
 
@@ -122,6 +177,18 @@ def _bystanders(report: _Report) -> _Rows:
         yield connection, *(_times(peers[peer]) for peer in ("untracked", "hints", "unsafe"))
 
 
+def _lookups(report: _Report) -> _Rows:
+    yield "Lookups", "Seconds", "Checkpoints", "Rollbacks"
+    for name, label in (
+        ("waiting", "each waited for"),
+        ("predicted", "1% stale"),
+        ("all_wrong", "all stale"),
+        ("not_ahead", "1% stale, not asked ahead"),
+    ):
+        figures = report["details"]["lookup_medians"][name]
+        yield label, *(_number(figures[key]) for key in ("seconds", "checkpoints", "rollbacks"))
+
+
 def _backends(report: _Report) -> _Rows:
     times = ("pause", "begin", "rewrite", "rollback")
     yield "Dirty pages", *times
@@ -133,29 +200,117 @@ def _backends(report: _Report) -> _Rows:
 
 _TABLES: Mapping[str, Callable[[_Report], _Rows]] = {
     table.__name__.lstrip("_"): table
-    for table in (_targets, _points, _applications, _replies, _takeovers, _bystanders, _backends)
+    for table in (
+        _targets,
+        _points,
+        _applications,
+        _replies,
+        _takeovers,
+        _bystanders,
+        _lookups,
+        _backends,
+        _pauses,
+        _idle,
+        _growth,
+    )
 }
 
 
-def _fill(place: re.Match[str]) -> str:
-    opening, benchmark, table, closing = place.groups()
-    report = json.loads((PUBLISHED / f"{benchmark}.json").read_text())
+def _plot_margins(report: _Report) -> str:
+    rows = []
+    for name, target, _ in _TARGETS[report["benchmark"]]:
+        if target is not None:
+            value = report["ratios"][name]
+            text = f"{_number(value)} of {target:g}"
+            rows.append(svg.Bar(name, value / target, text, is_loss=value < target))
+    return svg.bars("Measured over target. Left of 1 is a miss.", rows)
+
+
+def _plot_ratios(report: _Report) -> str:
+    ratios = {name: report["ratios"][name] for name, _, _ in _TARGETS[report["benchmark"]]}
+    rows = [svg.Bar(name, value, _number(value), value < 1) for name, value in ratios.items()]
+    return svg.bars("Against each peer. Left of 1 is a loss.", rows)
+
+
+def _plot_dirty(report: _Report) -> str:
+    ram_mib = report["details"]["headline"]["ram_mib"]
+    points = [point for point in report["details"]["points"] if point["ram_mib"] == ram_mib]
+    series = {
+        name: {point["dirty_pages"]: point[name]["median_ms"] for point in points}
+        for name in ("loadvm", "savevm", "fail", "begin", "pause")
+    }
+    return svg.lines(f"Milliseconds for a guest of {ram_mib:,} MiB", "dirty pages", series)
+
+
+def _plot_gains(report: _Report) -> str:
+    series = {
+        name: {float(ms): report["ratios"][f"{name}_at_{ms}ms_vs_honest"] for ms in _SYNC_MS}
+        for name in _WORKLOADS
+    }
+    title = "xsync's throughput over that of honest flushes. Below 1 is a loss."
+    return svg.lines(title, "milliseconds for a sync", series)
+
+
+def _plot_growth(report: _Report) -> str:
+    rows = []
+    for dimension, label in _DIMENSIONS.items():
+        figures = report["details"][dimension]
+        factor = figures["sizes"][1] / figures["sizes"][0]
+        for cost, (usual, tenfold) in figures["costs"].items():
+            name, growth = f"{label.split(',')[0]}: {cost.replace('_', ' ')}", tenfold / usual
+            rows.append(svg.Bar(name, growth, f"{growth:.1f}", is_loss=growth > factor))
+    return svg.bars("Growth of each cost at ten times the size. 10 is in proportion.", rows)
+
+
+# A place for a plot is "<!-- BENCHMARK: plot_KIND -->".
+_PLOTS: Mapping[str, Callable[[_Report], str]] = {
+    plot.__name__.lstrip("_"): plot
+    for plot in (_plot_margins, _plot_ratios, _plot_dirty, _plot_gains, _plot_growth)
+}
+
+
+def _table(table: str, report: _Report) -> list[str]:
     heading, *rows = _TABLES[table](report)
     lines = ["| " + " | ".join(map(str, row)) + " |" for row in (heading, *rows)]
     lines.insert(1, "|---" * len(heading) + "|")
     if table == "targets":
         machine = report["machine"]
-        lines[:0] = [
-            f"Under {report['accelerator']}, on {machine['cores']} cores of {machine['cpu']}:",
-            "",
-        ]
-    return "\n".join([opening, *lines, "", closing])
+        cores = "one core" if machine["cores"] == 1 else f"{machine['cores']} cores"
+        lines[:0] = [f"Under {report['accelerator']}, on {cores} of {machine['cpu']}:", ""]
+    return lines
 
 
-def render() -> str:
-    return _PLACE.sub(_fill, PAGE.read_text())
+def render(published: Path = PUBLISHED) -> dict[Path, str]:
+    """The page and its plots, as the results in that folder make them."""
+    files = {}
+
+    def fill(place: re.Match[str]) -> str:
+        opening, benchmark, kind, closing = place.groups()
+        path = published / f"{benchmark}.json"
+        if not path.exists():
+            lines = [f"Not published: `make bench B={benchmark} ARGS=--publish` fills this in."]
+        elif kind in _PLOTS:
+            plot = PLOTS / f"{benchmark}-{kind.removeprefix('plot_')}.svg"
+            files[plot] = _PLOTS[kind](json.loads(path.read_text()))
+            lines = [f"![A plot of these {benchmark} figures]({plot.relative_to(PAGE.parent)})"]
+        else:
+            lines = _table(kind, json.loads(path.read_text()))
+        return "\n".join([opening, *lines, "", closing])
+
+    files[PAGE] = _PLACE.sub(fill, PAGE.read_text())
+    return files
+
+
+def update() -> None:
+    PLOTS.mkdir(exist_ok=True)
+    for path, text in render().items():
+        path.write_text(text)
 
 
 def publish(benchmark: str, report: str) -> None:
     (PUBLISHED / f"{benchmark}.json").write_text(report)
-    PAGE.write_text(render())
+    update()
+
+
+if __name__ == "__main__":
+    update()

@@ -5,8 +5,11 @@ import math
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,17 @@ def seconds_for(action: Callable[[], object]) -> float:
     started = time.perf_counter()
     action()
     return time.perf_counter() - started
+
+
+def alternating(peers: Sequence[T], rounds: int) -> Iterator[T]:
+    """Each peer once a round, in alternating order so that drift favours none."""
+    for round in range(rounds):
+        yield from reversed(peers) if round % 2 else peers
+
+
+def by_turn(dividends: Sequence[float], divisors: Sequence[float]) -> float:
+    """The median of each turn's ratio, from which a drift of the machine's speed drops out."""
+    return statistics.median(a / b for a, b in zip(dividends, divisors, strict=True))
 
 
 def summarize_ms(seconds: Sequence[float]) -> dict[str, float]:

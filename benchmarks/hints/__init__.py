@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.hints import jobs
-from benchmarks.result import Figures, Result, progress, summarize_ms
+from benchmarks.result import Result, alternating, by_turn, progress, summarize_ms
 from benchmarks.xsync.applications import Pgbench
-from benchmarks.xsync.peers import Peer, in_turns
+from benchmarks.xsync.peers import Peer, PeerFigures, in_turns
 from lab import guest_tools
 from lab.bystander import committing, page_latencies
 
@@ -55,18 +55,12 @@ QUICK = Plan(1, 2, 1000, 1, 1, 1)
 SYNC_TRANSACTIONS = 60
 
 
-def _by_turn(ours: Sequence[float], theirs: Sequence[float]) -> float:
-    """The median of each turn's ratio, from which a drift of the machine's speed drops out."""
-    return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
-
-
-class Comparison(Figures):
+class Comparison(PeerFigures):
     """Runs the parts of the benchmark, and collects their figures."""
 
     def __init__(self, plan: Plan, peers: Mapping[str, Peer]) -> None:
-        super().__init__()
+        super().__init__(peers)
         self.plan = plan
-        self._peers = peers
 
     def tracker(self) -> None:
         """On a disk without delay, where hints have nothing to gain."""
@@ -76,7 +70,7 @@ class Comparison(Figures):
             in_turns(peers, self.plan.short_rounds, 0, measure)
             runs = in_turns(peers, 3 * self.plan.short_rounds, 0, measure)
         self._record_rates("pgbench", runs)
-        self.ratios["tracker_throughput"] = _by_turn(runs["hints"], runs["untracked"])
+        self.ratios["tracker_throughput"] = by_turn(runs["hints"], runs["untracked"])
 
     def bystander(self) -> None:
         peers = self._choose("hints", "untracked", "unsafe")
@@ -148,21 +142,17 @@ class Comparison(Figures):
         runs: dict[str, list[float]] = {mount: [] for mount in MOUNTS}
         for mount in ("xsync", "xsync_untracked", "stock"):
             measure(mount, warm_up)
-        for turn in range(rounds):
-            for mount in reversed(MOUNTS) if turn % 2 else MOUNTS:
-                runs[mount].append(measure(mount, job))
+        for mount in alternating(list(MOUNTS), rounds):
+            runs[mount].append(measure(mount, job))
         runs["sync"] = [measure("stock", sync_job, ",sync")]
         self._record_rates(name, runs)
         for other in ("async", "stock"):
-            self.ratios[f"{name}_vs_{other}"] = _by_turn(runs["xsync"], runs[other])
+            self.ratios[f"{name}_vs_{other}"] = by_turn(runs["xsync"], runs[other])
         self.ratios[f"{name}_vs_sync"] = statistics.median(runs["xsync"]) / runs["sync"][0]
-        self.ratios[f"{name}_untracked_vs_stock"] = _by_turn(runs["xsync_untracked"], runs["stock"])
+        self.ratios[f"{name}_untracked_vs_stock"] = by_turn(runs["xsync_untracked"], runs["stock"])
 
     def _record_rates(self, name: str, runs: Mapping[str, Sequence[float]]) -> None:
         self._record(f"{name}_per_second", {p: [round(r, 2) for r in rs] for p, rs in runs.items()})
-
-    def _choose(self, *names: str) -> list[Peer]:
-        return [self._peers[name] for name in names]
 
 
 def run(quick: bool) -> Result:

@@ -9,13 +9,15 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from benchmarks.replication import colo, requests, workloads
-from benchmarks.replication.modes import FIXED, OURS, UNPROTECTED, Mode, in_turns, running_in
+from benchmarks.replication.modes import FIXED, OURS, UNPROTECTED, Mode, running_in
 from benchmarks.replication.requests import DIFFERING, IDENTICAL, PORT
-from benchmarks.result import Figures, Result, summarize_ms
+from benchmarks.result import Figures, Result, alternating, summarize_ms
 from lab.cluster import Cluster, cluster
 from lab.lines import Lines
 from lab.machine import Machine
@@ -24,6 +26,9 @@ from lab.network import LanNic
 
 SMALL = Machine(memory_mib=256, devices=[LanNic("lan")])
 LINKS_MS = (0, 1, 10)
+
+# Medians of replies that differ by less cannot be told apart.
+_RESOLUTION_SECONDS = 0.0001
 
 
 @dataclass(frozen=True)
@@ -47,10 +52,10 @@ class Comparison(Figures):
         self.plan = plan
         self._medians: dict[tuple[Mode, str], float] = {}
 
-    def latency(self, pair: Cluster, client: Lines) -> None:
-        protected = [Mode(scheme, ms) for ms in LINKS_MS for scheme in ("ours", "fixed")]
+    def latency(self, pair: Cluster, client: Lines, links_ms: Sequence[int] = LINKS_MS) -> None:
+        protected = [Mode(scheme, ms) for ms in links_ms for scheme in ("ours", "fixed")]
         replies: dict[tuple[Mode, str], list[float]] = defaultdict(list)
-        for mode in in_turns([UNPROTECTED, *protected], self.plan.rounds):
+        for mode in alternating([UNPROTECTED, *protected], self.plan.rounds):
             with running_in(mode, pair):
                 requests.warm_up(client)
                 # Only COLO cares what the reply is, and it is compared on the direct link.
@@ -68,7 +73,11 @@ class Comparison(Figures):
         self.ratios["reply_vs_unprotected"] = (
             medians[UNPROTECTED, IDENTICAL] / medians[OURS, IDENTICAL]
         )
-        for ms in LINKS_MS:
+        plain = medians[UNPROTECTED, IDENTICAL]
+        self.ratios["latency_vs_fixed_epochs"] = (medians[FIXED, IDENTICAL] - plain) / max(
+            medians[OURS, IDENTICAL] - plain, _RESOLUTION_SECONDS
+        )
+        for ms in links_ms:
             ours, fixed = (medians[Mode(scheme, ms), IDENTICAL] for scheme in ("ours", "fixed"))
             self.ratios[f"reply_at_{ms}ms_vs_fixed_epochs"] = fixed / ours
 
@@ -101,7 +110,7 @@ class Comparison(Figures):
         rates: dict[Mode, list[float]] = defaultdict(list)
         traffic: dict[Mode, list[dict[str, float]]] = defaultdict(list)
         memory = []
-        for mode in in_turns([UNPROTECTED, OURS, FIXED], self.plan.rounds):
+        for mode in alternating([UNPROTECTED, OURS, FIXED], self.plan.rounds):
             with running_in(mode, pair):
                 compiles[mode].append(workloads.compile_sources(pair, self.plan.compiled_files))
                 before = _totals(pair)
@@ -140,11 +149,17 @@ def _totals(pair: Cluster) -> dict[str, float]:
     return {"seconds": time.monotonic(), **(asdict(counters) if counters else {})}
 
 
-def run(quick: bool) -> Result:
-    comparison = Comparison(QUICK if quick else FULL)
+@contextmanager
+def serving_pair() -> Iterator[tuple[Cluster, Lines]]:
+    """The small guest, not protected yet, and a client of its service."""
     with cluster(SMALL) as pair:
         pair.primary.agent.call("serve", PORT)
-        client = pair.connect(PORT)
+        yield pair, pair.connect(PORT)
+
+
+def run(quick: bool) -> Result:
+    comparison = Comparison(QUICK if quick else FULL)
+    with serving_pair() as (pair, client):
         comparison.latency(pair, client)
         comparison.takeover(pair, client)
     comparison.colo()

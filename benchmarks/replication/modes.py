@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """The ways in which one VM is run for comparison."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -39,9 +39,3 @@ def running_in(mode: Mode, pair: Cluster) -> Iterator[None]:
         raise LabError(f"the VM lost its standby while it was measured: {info.error}")
     pair.primary.unprotect()
     pair.discard(standby)
-
-
-def in_turns(modes: Sequence[Mode], rounds: int) -> Iterator[Mode]:
-    """Each mode once a round, in alternating order so that drift favours none."""
-    for round in range(rounds):
-        yield from reversed(modes) if round % 2 else modes

@@ -13,9 +13,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.result import Figures, Result, progress, summarize_ms
+from benchmarks.result import Result, progress, summarize_ms
 from benchmarks.xsync import applications, requests
-from benchmarks.xsync.peers import SPECULATION, Peer, in_turns
+from benchmarks.xsync.peers import SPECULATION, Peer, PeerFigures, in_turns
 from benchmarks.xsync.requests import Reply
 
 HEADLINE_MS = 10.0
@@ -35,13 +35,12 @@ FULL = Plan((0.1, 1, HEADLINE_MS, 30), 16, 1.5, 3, 3000, 9)
 QUICK = Plan((HEADLINE_MS,), 1, 1, 1, 300, 3)
 
 
-class Comparison(Figures):
+class Comparison(PeerFigures):
     """Runs the parts of the benchmark, and collects their figures."""
 
     def __init__(self, plan: Plan, peers: Mapping[str, Peer]) -> None:
-        super().__init__()
+        super().__init__(peers)
         self.plan = plan
-        self._peers = peers
 
     def burst(self) -> None:
         latency, writes = HEADLINE_MS / 1000, self.plan.burst_writes
@@ -127,9 +126,6 @@ class Comparison(Figures):
         medians = _medians({peer: [r.seconds for r in each] for peer, each in replies.items()})
         added = round((medians["xsync"] - medians[base]) * 1000, 3)
         self._record(name, {**_summaries(replies), "added_ms": added})
-
-    def _choose(self, *names: str) -> list[Peer]:
-        return [self._peers[name] for name in names]
 
 
 def _medians(samples: Mapping[str, Iterable[float]]) -> dict[str, float]:

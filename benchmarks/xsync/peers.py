@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
+from benchmarks.result import Figures, alternating
 from lab import powercut
 from lab.database_guest import (
     SPARE_PORT,
@@ -82,13 +83,23 @@ class Peer:
         return self.storage.counters().syncs
 
 
+class PeerFigures(Figures):
+    """Figures that compare peers, which go by their names."""
+
+    def __init__(self, peers: Mapping[str, Peer]) -> None:
+        super().__init__()
+        self._peers = peers
+
+    def _choose(self, *names: str) -> list[Peer]:
+        return [self._peers[name] for name in names]
+
+
 def in_turns(
     peers: Sequence[Peer], rounds: int, latency: float, measure: Callable[[Peer], T]
 ) -> dict[str, list[T]]:
-    """Measure each peer once a round, in alternating order so that drift favours none."""
+    """Measure each peer once a round, while it alone runs."""
     results: dict[str, list[T]] = {peer.name: [] for peer in peers}
-    for round in range(rounds):
-        for peer in reversed(peers) if round % 2 else peers:
-            with peer.running(latency):
-                results[peer.name].append(measure(peer))
+    for peer in alternating(peers, rounds):
+        with peer.running(latency):
+            results[peer.name].append(measure(peer))
     return results
