@@ -18,6 +18,7 @@ pytest.register_assert_rewrite(
     "disk_checks", "domains", "observe", "crowded", "replicated", "supervision", "tracked"
 )
 
+from asking import asking_guest  # noqa: E402
 from replicated import Replicated, replicated_guest, replicated_machine  # noqa: E402
 from supervision import Drill  # noqa: E402
 from talker import talker_guest  # noqa: E402
@@ -25,6 +26,8 @@ from tracked import tracked_guest  # noqa: E402
 
 # No test may reach this machine's own libvirt, or start a session's daemon.
 os.environ["LIBVIRT_DEFAULT_URI"] = "qemu+unix:///system?socket=/nonexistent/libvirt-sock"
+
+_GUEST_FIXTURES = {"launch", "launch_cluster", "_kept_guest", "make_rig"}
 
 _VMS = pytest.StashKey[list]()
 _CLUSTERS = pytest.StashKey[list]()
@@ -37,6 +40,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "libvirt_network" in item.fixturenames:
             item.add_marker("root")
+        if _GUEST_FIXTURES.intersection(item.fixturenames) or item.get_closest_marker("root"):
+            item.add_marker("guest")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -217,3 +222,12 @@ def define(libvirt):
             return guest
 
         yield define
+
+
+@pytest.fixture
+def asking(reuse):
+    """The shared guest of the tests of predictions. Its controllers end with the test."""
+    guest = reuse(asking_guest)
+    with guest.controllers:
+        yield guest
+    guest.wait_counts(controller=False, open=0)

@@ -3,6 +3,8 @@
  * One session of replication with on-loss=wait: the release of output, and the
  * claim that decides who goes on.  docs/failover.md describes the protocol, and
  * test_failover_model.py runs this, also once for each BUG_* below.
+ * With CONFIRM_RESTART it is a session of "specvm protect", in which libvirt
+ * may start either side at any time.
  *
  * The guest's history is a number: how many epochs it has run for.  Output of
  * epoch n may be seen once the side that goes on is sure to have epoch n.
@@ -12,14 +14,14 @@
 
 mtype = {
     /* states of either QEMU; "alone" is state off with a running guest */
-    dead, protected, leaving, quitting, lost, deposed, unconfirmed, alone,
+    dead, protected, leaving, quitting, asking, lost, deposed, unconfirmed, alone,
     standby,
     /* the link, as the standby sees it */
     up, broken, closed,
     /* the arbiter's record */
     nobody, primary_won, standby_won,
     /* messages */
-    epoch, ack, goodbye, farewell, depose
+    epoch, ack, goodbye, will_ask, farewell, depose
 };
 
 /* Each way keeps order, and may deliver late or never, as TCP does. */
@@ -35,6 +37,7 @@ mtype s_state = standby;
 mtype s_link = up;
 byte s_has;                     /* the last whole epoch; 0: not synced */
 bool s_owes_ack;
+bool s_dismissed;               /* by a goodbye, so its primary will not ask */
 bool s_marker = true;
 
 mtype record = nobody;
@@ -72,7 +75,8 @@ inline standby_exits()
         s_state = dead;
         s_link = broken;
         s_has = 0;
-        s_owes_ack = false
+        s_owes_ack = false;
+        s_dismissed = false
     }
 }
 
@@ -91,8 +95,8 @@ end:
     }
     /* An acknowledgement counts whenever it comes, even after a takeover. */
     :: d_step {
-        (p_state == protected || p_state == leaving || p_state == quitting) &&
-            to_primary ? [ack, n];
+        (p_state == protected || p_state == leaving || p_state == quitting ||
+         p_state == asking) && to_primary ? [ack, n];
         to_primary ? ack, n;
         p_acked = n;
         n = 0
@@ -143,6 +147,23 @@ end:
         p_marker = false;
         p_state = (p_state == leaving -> alone : dead)
     }
+#ifdef CONFIRM_RESTART
+    /* A quit while the guest lives: the standby may still take over. */
+    :: d_step {
+        p_state == protected && nfull(to_standby);
+        to_standby ! will_ask, 0;
+        p_state = asking
+    }
+    :: d_step {
+        p_state == asking && to_primary ? [farewell, 0];
+        to_primary ? farewell, 0;
+#ifdef BUG_FORGETS_TO_ASK
+        p_marker = false;
+#endif
+        p_state = dead;
+        p_acked = 0
+    }
+#endif
 
     :: primary_exits()
     :: d_step {
@@ -185,6 +206,14 @@ end:
             s_link == up && nfull(to_primary);
         to_standby ? goodbye, 0;
         s_link = closed;
+        s_dismissed = true;
+        to_primary ! farewell, 0
+    }
+    :: d_step {
+        s_state == standby && !s_owes_ack && to_standby ? [will_ask, 0] &&
+            s_link == up && nfull(to_primary);
+        to_standby ? will_ask, 0;
+        s_link = closed;
         to_primary ! farewell, 0
     }
     :: d_step { s_state == standby && s_link == up; s_link = broken }
@@ -196,7 +225,13 @@ end:
     }
 
     :: standby_exits()
-    :: d_step { s_state == dead; s_state = (s_marker -> unconfirmed : alone) }
+    :: d_step {
+        s_state == dead;
+#ifdef BUG_STANDBY_RESTARTS_UNASKED
+        s_marker = false;
+#endif
+        s_state = (s_marker -> unconfirmed : alone)
+    }
     od
 }
 
@@ -263,9 +298,9 @@ inline take_over()
 #if defined(BUG_TAKEOVER_AFTER_GOODBYE)
         s_state == standby;
 #elif defined(BUG_RESTARTED_STANDBY_CLAIMS)
-        s_state == unconfirmed || (s_state == standby && s_link != closed);
+        s_state == unconfirmed || (s_state == standby && !s_dismissed);
 #else
-        s_state == standby && s_link != closed;
+        s_state == standby && !s_dismissed;
 #endif
         s_marker = false;
         s_resumed = s_has;
@@ -284,7 +319,7 @@ end:
 #ifdef BUG_RESTARTED_STANDBY_CLAIMS
 #define MAY_TAKE_OVER (s_state == unconfirmed)
 #else
-#define MAY_TAKE_OVER (s_state == standby && s_has > 0 && s_link != closed)
+#define MAY_TAKE_OVER (s_state == standby && s_has > 0 && !s_dismissed)
 #endif
 
 /* On a live link, this is "specvm takeover --arbiter". */
@@ -294,3 +329,31 @@ end:
     SUPERVISE(MAY_TAKE_OVER, s_claiming, standby_won, take_over(),
               standby_exits())
 }
+
+#ifdef CONFIRM_RESTART
+/*
+ * "specvm protect" on a side that runs alone, which a supervisor does with
+ * --renew.  It overwrites the other side if that is fenced, and then the next
+ * session begins.  Only a side that can never go on may be overwritten.
+ */
+#ifdef BUG_RENEWS_IN_DOUBT
+#define P_RENEWS (p_state == alone || p_state == unconfirmed)
+#else
+#define P_RENEWS (p_state == alone)
+#endif
+
+active proctype renewal()
+{
+end:
+    if
+    :: d_step {
+        P_RENEWS && s_marker;
+        assert(record != standby_won || s_has == 0 || s_dismissed)
+    }
+    :: d_step {
+        s_state == alone && p_marker;
+        assert(record == standby_won)
+    }
+    fi
+}
+#endif

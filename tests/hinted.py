@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """A guest with hints: services of lab/store on a LAN, and their file on an ext4 disk."""
 
-import inspect
 import socket
 import tempfile
 from contextlib import closing, contextmanager
@@ -9,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from observe import QUIET, assert_held
+from replicated import clustered_state
 
-from lab import devices, powercut, saved
-from lab.cache import cached
+from lab import powercut
 from lab.cluster import cluster
 from lab.devices import GUEST_ADDRESS, Disk, create_image
 from lab.driver import HintDevice
@@ -54,15 +53,8 @@ def hinted_machine(folder, *more, nic=None, kernel_args="", **changes):
 def booted_state():
     """A saved `hinted_machine`, whose tracker runs and whose disk is not mounted yet."""
     with tempfile.TemporaryDirectory() as scratch:
-        machine = hinted_machine(Path(scratch))
-
-        def build(folder):
-            with cluster(machine) as pair:
-                saved.save(pair.primary, folder / "state")
-
-        software = saved.inputs(replace(machine, devices=[HintDevice(), Tracker()]))
-        recipes = [inspect.getsource(each) for each in (hinted_machine, devices, LanNic)]
-        return cached("hinted", [*software, *recipes], build) / "state"
+        software = replace(hinted_machine(Path(scratch)), devices=[HintDevice(), Tracker()])
+    return clustered_state("hinted", hinted_machine, software)
 
 
 class Hinted:

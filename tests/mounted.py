@@ -18,12 +18,16 @@ from lab.vm import boot
 SHELL_PORT = 7000
 TRACKED_PORT = 7001
 HELD_LIMIT = 128 << 10
-# read() into a shared mapping: a store that no write() stands behind.
-MMAP_STORE = (
+_MAP = (
     """chroot /mnt /usr/bin/perl -e 'open F, "+<", $ARGV[0] or die; $| = 1; """
-    """$at = syscall 9, 0, 4096, 3, 1, fileno F, 0; pipe R, W; syswrite W, "stored"; """
-    """syscall 0, fileno R, $at, 6; print "stored\\n"; <STDIN>'"""
+    """$at = syscall 9, 0, 4096, 3, 1, fileno F, 0; """
 )
+# read() into a shared mapping: a store that no write() stands behind.
+_STORE = (
+    """pipe R, W; syswrite W, "stored"; syscall 0, fileno R, $at, 6; print "stored\\n"; <STDIN>'"""
+)
+MMAP_STORE = _MAP + _STORE
+MMAP_STORE_WHEN_TOLD = _MAP + 'print "mapped\\n"; <STDIN>; ' + _STORE
 
 
 @dataclass(frozen=True)

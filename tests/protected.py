@@ -2,11 +2,7 @@
 """A domain that moves between two libvirt hosts, with a client that holds one connection to it."""
 
 import json
-import re
-import shlex
-import sys
 from contextlib import ExitStack, closing, contextmanager
-from pathlib import Path
 
 from lab.host import wait_for
 from lab.libvirt_guest import AGENT_CHANNEL, Guest, define_guest, install_boot_files
@@ -19,21 +15,7 @@ PORT = 7000
 # Silence is not the subject, and a busy machine can stall for seconds.
 PATIENT = ("--link-timeout", "2m")
 
-_UNIT = Path(__file__).parents[1] / "packaging/systemd/specvm-supervisor.service.in"
 _SECTOR = "bs=4k count=1 conv=sync"
-
-
-def unit_command():
-    """What systemd runs."""
-    (line,) = (each for each in _UNIT.read_text().splitlines() if each.startswith("ExecStart="))
-    words = shlex.split(line.removeprefix("ExecStart="))
-    return [word.replace("@BINDIR@", str(Path(sys.executable).parent)) for word in words]
-
-
-def start_service(host):
-    """It ends with the host."""
-    log = "/var/log/libvirt/supervisor.log"
-    host.run("sh", "-c", f"setsid {shlex.join(unit_command())} </dev/null >>{log} 2>&1 &")
 
 
 def inventory(host):
@@ -128,14 +110,8 @@ def wait_replication(guest, **expected):
     wait_for(matches, f"{expected} at {guest.host.name}")
 
 
-def signal_qemu(guest, signal):
-    status = guest.host.path(f"/run/libvirt/qemu/{NAME}.xml").read_text()
-    pid = re.search(r"<domstatus .*pid='(\d+)'", status)[1]
-    guest.host.run("sh", "-c", f"kill -{signal} {pid}")
-
-
 def kill(guest):
-    signal_qemu(guest, "KILL")
+    guest.host.signal_qemu(NAME, "KILL")
     guest.wait_state("shut off")
 
 

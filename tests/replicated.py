@@ -9,7 +9,6 @@ from pathlib import Path
 from observe import assert_held, assert_kernel_is_healthy, refusal, run_state
 
 from lab import devices, saved
-from lab.cache import cached
 from lab.cluster import cluster, replication
 from lab.devices import Disk, Nic, Serial, create_image
 from lab.frames import Frame, Place
@@ -165,20 +164,21 @@ class Replicated:
         assert_kernel_is_healthy(self.vm)
 
 
+def clustered_state(name, make_machine, software, *details):
+    """The saved guest of `make_machine(folder)`. `software` is that machine without its paths."""
+
+    @contextmanager
+    def boot(scratch):
+        with cluster(make_machine(scratch)) as pair:
+            yield pair.primary
+
+    recipes = [inspect.getsource(each) for each in (make_machine, devices, LanNic)]
+    return saved.booted(name, [*saved.inputs(software), *recipes, *details], boot)
+
+
 def booted_state():
     """A saved `replicated_machine`, with blank disks."""
-
-    def build(folder):
-        with (
-            tempfile.TemporaryDirectory() as scratch,
-            cluster(replicated_machine(Path(scratch))) as pair,
-        ):
-            saved.save(pair.primary, folder / "state")
-
-    recipes = [inspect.getsource(each) for each in (replicated_machine, devices, LanNic)]
-    return (
-        cached("replicated", [*saved.inputs(Machine()), *recipes, str(DISK_MIB)], build) / "state"
-    )
+    return clustered_state("replicated", replicated_machine, Machine(), str(DISK_MIB))
 
 
 @contextmanager

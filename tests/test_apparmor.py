@@ -9,7 +9,7 @@ from pathlib import Path
 from xml.sax.saxutils import quoteattr
 
 import pytest
-from test_install import installed
+from installing import installed
 
 from lab.host import LabError
 from lab.nested import nested_host
@@ -53,6 +53,7 @@ def prefix():
 @pytest.mark.long
 @pytest.mark.root
 @pytest.mark.timeout(3600)
+@pytest.mark.own_host
 def test_confined_domain_speculates_and_reaches_only_its_own_files(prefix):
     packages = [str(unpacked(name)) for name in ("apparmor", "libvirt-daemon-system")]
     with nested_host(apparmor=True) as host:

@@ -14,7 +14,7 @@ from contextlib import closing
 from urllib.parse import quote
 
 import pytest
-from test_replication_transport import Authority
+from authority import Authority
 
 from lab.etcd import arbiter_name, etcd
 from lab.host import wait_for

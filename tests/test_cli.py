@@ -2,51 +2,16 @@
 """The specvm command."""
 
 import json
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from observe import assert_held
+from specvm_command import assert_fails, command, complete, output
 
-from lab.host import run
 from specvm import cli
 from specvm.units import parse_duration, parse_size
 
 pytestmark = pytest.mark.quick
-
-SPECVM = Path(sys.executable).parent / "specvm"
-
-
-def specvm(*arguments, input=""):
-    command = [SPECVM, *map(str, arguments)]
-    return subprocess.run(command, input=input, capture_output=True, text=True, check=False)
-
-
-def complete(line):
-    """What bash offers at the end of a line."""
-    script = """
-        eval "$("$0" completion bash)"
-        COMP_LINE=$1 COMP_POINT=${#1}
-        compopt() { echo "<$2>"; }
-        _specvm_completion "$0"
-        printf '%s\\n' "${COMPREPLY[@]}"
-    """
-    return [each for each in run("bash", "-c", script, SPECVM, line).splitlines() if each]
-
-
-def output(*arguments):
-    done = specvm(*arguments)
-    assert (done.returncode, done.stderr) == (0, "")
-    return done.stdout
-
-
-def assert_fails(done, status, *words):
-    assert (done.returncode, done.stdout) == (status, "")
-    (line,) = done.stderr.splitlines()
-    assert line.startswith("specvm: ")
-    for word in words:
-        assert word in line
 
 
 def test_begin_status_commit(talker):
@@ -65,7 +30,7 @@ def test_begin_status_commit(talker):
 
     assert output("commit", vm.spare_qmp, id) == ""
     assert service.outside.receive() == "held"
-    assert_fails(specvm("commit", vm.spare_qmp, id), 1, str(vm.spare_qmp), f"{id}")
+    assert_fails(command("commit", vm.spare_qmp, id), 1, str(vm.spare_qmp), f"{id}")
 
 
 @pytest.mark.parametrize(("options", "first"), [([], "sent"), (["--input", "drop"], "last")])
@@ -79,11 +44,11 @@ def test_fail(talker, options, first):
 
 
 def test_missing_socket(tmp_path):
-    assert_fails(specvm("status", tmp_path / "gone"), 1, str(tmp_path / "gone"), "No such file")
+    assert_fails(command("status", tmp_path / "gone"), 1, str(tmp_path / "gone"), "No such file")
 
 
 def test_name_that_is_no_path():
-    assert_fails(specvm("begin", "web1"), 1, "web1", "./web1")
+    assert_fails(command("begin", "web1"), 1, "web1", "./web1")
 
 
 @pytest.mark.parametrize(
@@ -98,7 +63,7 @@ def test_name_that_is_no_path():
     ],
 )
 def test_wrong_usage(arguments, word):
-    assert_fails(specvm(*arguments), 2, word, "--help")
+    assert_fails(command(*arguments), 2, word, "--help")
 
 
 @pytest.mark.parametrize(
@@ -178,4 +143,4 @@ def test_fault_of_our_own_is_one_line_too(monkeypatch, capsys):
 
 
 def test_error_passes_no_escape_sequence_to_the_terminal():
-    assert_fails(specvm("status", "./\x1b[2J"), 1, r"./\x1b[2J")
+    assert_fails(command("status", "./\x1b[2J"), 1, r"./\x1b[2J")

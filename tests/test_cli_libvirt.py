@@ -8,9 +8,7 @@ import subprocess
 import pytest
 from commanded import commanded_domain
 from observe import open_ids
-from test_cli import SPECVM, assert_fails, complete, output
-from test_cli import specvm as command
-from test_watch import parse_metrics
+from specvm_command import SPECVM, assert_fails, command, complete, output, parse_metrics
 
 from lab.host import PATIENCE
 from lab.libvirt_guest import define_guest

@@ -18,7 +18,7 @@ OWN_DEVICES = """
     mount -t tmpfs -o mode=755 dev /run/dev
     cd /dev
     cp -a --parents null full zero random urandom ptmx fd stdin stdout stderr net/tun /run/dev
-    mknod --mode=600 /run/dev/kvm c 1 3
+    cp -a kvm /run/dev || mknod --mode=600 /run/dev/kvm c 1 3
     for folder in pts shm; do mkdir /run/dev/$folder; mount --bind $folder /run/dev/$folder; done
     cd /
     while mountpoint -q /dev; do umount --lazy /dev; done

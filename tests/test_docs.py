@@ -9,8 +9,8 @@ from pathlib import Path
 
 import click
 import pytest
-from protected import NAME, replication, start_service, two_sites
-from test_cli import SPECVM
+from protected import NAME, replication, two_sites
+from specvm_command import SPECVM
 
 from lab.devices import create_image
 from lab.host import PATIENCE, REPOSITORY
@@ -53,7 +53,7 @@ def unknown_words(text):
 def test_verbs_options_and_links_exist(page):
     text = page.read_text()
     assert list(unknown_words(text)) == []
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+    for target, anchor in re.findall(r"\]\((?!http)([^)# ]*)#?([^) ]*)[^)]*\)", text):
         path = page.parent / target if target else page
         assert path.exists()
         if anchor:
@@ -101,11 +101,13 @@ def run_beside_qemu(folder, script):
 
 
 @pytest.mark.parametrize("page", ["README.md", "speculation.md"])
+@pytest.mark.guest
 def test_speculation_on_a_bare_socket(tmp_path, page):
     script = "".join(blocks(page, "./qmp.sock")) + "build/bin/specvm status ./qmp.sock"
     assert "rollbacks:  1," in run_beside_qemu(tmp_path, script)
 
 
+@pytest.mark.guest
 def test_xsync_and_recovery_after_a_crash(tmp_path):
     (start,), (recover,) = blocks("xsync.md", "specvm-qemu"), blocks("xsync.md", "journal recover")
     crash = 'pid=$(<pid); kill -9 "$pid"; while kill -0 "$pid"; do sleep 0.1; done\n'
@@ -113,6 +115,7 @@ def test_xsync_and_recovery_after_a_crash(tmp_path):
     assert not list(tmp_path.glob("*.specvm-marker"))
 
 
+@pytest.mark.guest
 def test_failover_on_bare_sockets(tmp_path):
     (block,) = blocks("failover.md", "On the backup host")
     (tmp_path / "claims").mkdir()
@@ -188,7 +191,7 @@ def test_operators_day_with_a_libvirt_domain(libvirt, define, tmp_path):
 def test_protection_between_two_hosts(tmp_path):
     with two_sites(tmp_path) as sites:
         for host in sites.hosts:
-            start_service(host)
+            host.start_supervisor()
         sites.enable()
         sites.boot()
         ours = {

@@ -5,7 +5,7 @@ import json
 import shutil
 
 import pytest
-from test_cli import specvm as command
+from specvm_command import command
 
 from lab.vm import qemu_binary
 from specvm.doctor import examine_kernel

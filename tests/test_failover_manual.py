@@ -6,9 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from observe import run_state
 from replicated import wait_link
+from specvm_command import assert_fails, command, output
 from supervision import SHORT_TIMEOUT_MS, SUPERSEDED, assert_superseded
-from test_cli import assert_fails, output
-from test_cli import specvm as command
 
 import specvm
 from lab.cluster import wait_state

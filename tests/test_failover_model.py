@@ -11,6 +11,8 @@ from lab.host import run
 MODEL = Path(__file__).with_name("failover.pml")
 TWO_PRIMARIES = "p_spoke&&s_spoke"
 LOST_OUTPUT = "released<=s_resumed"
+WINNER_OVERWRITTEN = "record!="
+PROTECT = "CONFIRM_RESTART"
 
 
 def violation(folder, *definitions):
@@ -30,8 +32,9 @@ def violation(folder, *definitions):
 
 
 @pytest.mark.quick
-def test_one_side_goes_on_with_all_that_was_released(tmp_path):
-    assert violation(tmp_path) is None
+@pytest.mark.parametrize("terms", [(), (PROTECT,)], ids=["replicate", "protect"])
+def test_one_side_goes_on_with_all_that_was_released(tmp_path, terms):
+    assert violation(tmp_path, *terms) is None
 
 
 @pytest.mark.parametrize(
@@ -40,11 +43,12 @@ def test_one_side_goes_on_with_all_that_was_released(tmp_path):
         "s_spoke && released == EPOCHS",
         "p_spoke && record == primary_won && s_has > 0",
         "p_spoke && record == nobody && s_link == closed",
+        "s_spoke && s_link == closed && p_state == unconfirmed && !s_dismissed",
     ],
-    ids=["takeover", "primary wins", "goodbye"],
+    ids=["takeover", "primary wins", "goodbye", "fenced restart"],
 )
 def test_model_is_not_safe_by_standing_still(tmp_path, state):
-    assert violation(tmp_path, f"REACH ({state})") == "0"
+    assert violation(tmp_path, PROTECT, f"REACH ({state})") == "0"
 
 
 BUGS = {
@@ -52,10 +56,13 @@ BUGS = {
     "RELEASE_WHEN_SENT": LOST_OUTPUT,
     "CLAIM_EXPIRES": TWO_PRIMARIES,
     "CONTINUE_ON_LOSS": TWO_PRIMARIES,
+    "FORGETS_TO_ASK": TWO_PRIMARIES,
     "QUIT_UNCONFIRMED": TWO_PRIMARIES,
+    "RENEWS_IN_DOUBT": WINNER_OVERWRITTEN,
     "RESTARTED_STANDBY_CLAIMS": TWO_PRIMARIES,
     "RESTART_UNASKED": TWO_PRIMARIES,
     "SILENCE_MEANS_YES": TWO_PRIMARIES,
+    "STANDBY_RESTARTS_UNASKED": TWO_PRIMARIES,
     "TAKEOVER_AFTER_GOODBYE": TWO_PRIMARIES,
     "UNPROTECT_UNCONFIRMED": TWO_PRIMARIES,
 }
@@ -63,7 +70,8 @@ BUGS = {
 
 @pytest.mark.parametrize("bug", BUGS)
 def test_broken_variant_is_caught(tmp_path, bug):
-    assert BUGS[bug] in (violation(tmp_path, f"BUG_{bug}") or "")
+    terms = [PROTECT] if bug in ("FORGETS_TO_ASK", "RENEWS_IN_DOUBT") else []
+    assert BUGS[bug] in (violation(tmp_path, *terms, f"BUG_{bug}") or "")
 
 
 def test_every_broken_variant_is_run():

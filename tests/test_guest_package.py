@@ -1,15 +1,19 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """The guest's package in Debian with systemd, installed by apt and used as its manual says."""
 
+from dataclasses import replace
+
 import pytest
 from disk_checks import XSYNC
 from mounted import create_disks
 from observe import assert_kernel_is_healthy
 
+import specvm
 from lab import guest_tools
 from lab.debian import boot_debian, root_disk
-from lab.host import PATIENCE, LabError, run, wait_for
+from lab.host import PATIENCE, REPOSITORY, LabError, run, wait_for
 from lab.machine import Machine
+from lab.web import chain, web_server
 
 FSTAB = """\
 LABEL=root / xsync defaults 0 1
@@ -21,6 +25,8 @@ LABEL=ext4 /srv/ext4 xsync noatime 0 2
 def test_package_has_the_drivers_source_and_what_starts_it():
     files = run("dpkg-deb", "--contents", guest_tools.package())
     for name in ("dkms.conf", "Kbuild", "specvm-abi.h", "80-specvm.rules", "specvm-agent.service"):
+        assert f"/{name}\n" in files
+    for name in ("specvm.h", "libspecvm.so.0.1.0", "libspecvm.3.gz", "libspecvm.pc"):
         assert f"/{name}\n" in files
     assert "dkms" in run("dpkg-deb", "--field", guest_tools.package(), "Depends")
 
@@ -40,6 +46,7 @@ def machine(tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.guest
 def test_boot_mounts_fstab_restarts_the_agent_and_powers_off(machine):
     with boot_debian(machine) as vm:
         assert "installed" in vm.agent.run("dkms status specvm")
@@ -58,9 +65,32 @@ def test_boot_mounts_fstab_restarts_the_agent_and_powers_off(machine):
 
 
 @pytest.mark.long
+@pytest.mark.guest
 def test_removal_leaves_nothing_running(machine, tmp_path):
     (tmp_path / "fstab").write_text("")
     with boot_debian(machine) as vm:
         vm.agent.run("dpkg --purge specvm-guest-tools", 3 * PATIENCE)
         wait_for(lambda: vm.qmp("query-speculation")["hints"]["state"] == "no-driver", "no driver")
         assert not vm.agent.run("dkms status; pgrep specvm; find /lib/modules -name 'specvm*'")
+
+
+@pytest.mark.long
+def test_the_group_builds_the_example_and_predicts_on_an_xsync_mount(machine):
+    *disks, device = machine.devices
+    machine = replace(
+        machine,
+        devices=[*disks, replace(device, predictions=True)],
+        files={**machine.files, "/etc/chain.c": REPOSITORY / "examples/predict/chain.c"},
+    )
+    pages = chain("page", 10, "real")
+    with boot_debian(machine) as vm, web_server(pages | {"/page/5": b"\nWRONG\n"}, 0.1) as web:
+        vm.agent.run("cc -o /usr/bin/chain /etc/chain.c $(pkg-config --cflags --libs libspecvm)")
+        with pytest.raises(LabError, match="Join the group specvm-predict"):
+            vm.agent.run("runuser -u nobody chain /page/0")
+        job = "runuser -u nobody -G specvm-predict chain /page/0 >/srv/ext4/out; cat /srv/ext4/out"
+        with vm.resolve({"http": specvm.HttpCache([web.url])}):
+            assert "WRONG" in vm.agent.run(job)
+            web.pages |= pages
+            assert vm.agent.run(job) == b"".join(pages.values()).decode().strip()
+        assert vm.status().predictions.right
+        assert_kernel_is_healthy(vm)

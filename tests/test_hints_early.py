@@ -99,6 +99,7 @@ def test_a_speculative_address_is_not_shown(guest):
         attempt.fail(input="drop")
 
 
+@pytest.mark.guest
 def test_a_takeover_resets_just_the_connections_that_ran_ahead():
     with hinted_guest() as guest:
         guest.pair.protect(relay=True)
@@ -138,6 +139,7 @@ def test_a_takeover_resets_just_the_connections_that_ran_ahead():
         assert_kernel_is_healthy(guest.vm)
 
 
+@pytest.mark.guest
 def test_a_service_runs_ahead_of_a_speculation_and_the_standby_at_once():
     with hinted_guest() as guest:
         guest.pair.protect(x_verify=True)
@@ -151,6 +153,7 @@ def test_a_service_runs_ahead_of_a_speculation_and_the_standby_at_once():
 
 
 @pytest.mark.parametrize("rounds", [2, pytest.param(12, marks=pytest.mark.long)])
+@pytest.mark.guest
 def test_failover_under_load_loses_no_acknowledged_write(rounds):
     def work(lines, verb, answers):
         with suppress(ConnectionResetError, BrokenPipeError):

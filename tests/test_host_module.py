@@ -15,6 +15,8 @@ from lab.kernel import DEFAULT_SERIES, available_series, kernel
 from lab.machine import Machine
 from lab.vm import LabVM, boot
 
+pytestmark = [pytest.mark.own_host, pytest.mark.timeout(3600)]
+
 DEBUGGING = "slub_debug=FZP page_poison=1 page_table_check=on panic_on_warn=1 oops=panic"
 SLOW_DISK = Args(
     [
@@ -33,7 +35,7 @@ class Host:
     vm: LabVM
 
     def run(self, script):
-        return self.vm.agent.run(script, timeout=600)
+        return self.vm.agent.run(script, timeout=3000)
 
     def charged(self):
         return int(self.run(f"cat {CGROUP}/memory.current"))
@@ -133,6 +135,11 @@ def test_call_that_finds_no_memory_fails_instead_of_killing(host):
     with host.holding(190, 0) as report:
         assert "SPECVM_COW_CREATE" in report
         assert "Cannot allocate memory" in report
+
+
+def test_allocations_that_fail_at_any_point_lose_and_leak_nothing(host):
+    assert host.run(f"/selftest shortage {CGROUP}") == "shortage: ok"
+    wait_for(lambda: host.charged() < MIB, "the memory to be freed")
 
 
 def test_checkpoints_are_refused_at_the_limit_of_copies(host):

@@ -9,23 +9,12 @@ import sys
 
 import pytest
 from commanded import commanded_guest
+from installing import installed, make
 
 from lab.host import REPOSITORY, run
 from specvm.cli import cli
 
 _SUDO = ["sudo"] if os.geteuid() else []
-
-
-def make(verb, **variables):
-    """The build is there already, and other tests are using it."""
-    settings = [f"{name}={value}" for name, value in variables.items()]
-    words = ["make", "--silent", "--old-file=all", "--old-file=setup", verb, *settings]
-    return subprocess.run(words, cwd=REPOSITORY, capture_output=True, text=True, check=False)
-
-
-def installed(**variables):
-    done = make("install", **variables)
-    assert done.returncode == 0, done.stderr
 
 
 def away(*words):
@@ -62,6 +51,7 @@ def prefix(tmp_path_factory):
     return prefix
 
 
+@pytest.mark.guest
 def test_installed_tree_does_the_main_job(prefix):
     qemu = prefix / "bin/specvm-qemu"
     assert f"{prefix}/lib/specvm/qemu-bundle" in away(qemu, "-L", "help").stdout

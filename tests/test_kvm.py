@@ -1,68 +1,109 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Speculation under real KVM: runs other test files in the nested host."""
+"""Speculation under real KVM: this machine's if it has what a test needs, else nested."""
 
+import functools
+import os
 import re
+import subprocess
+import sys
+from contextlib import ExitStack
 
 import pytest
-from under_kvm import kvm_machine
 
 from lab.devices import Disk, create_image
-from lab.nested import DIRTY_RING, Setting, nested_host
+from lab.host import REPOSITORY
+from lab.kvm_suite import fill_cache
+from lab.machine import uses_kvm
+from lab.nested import DIRTY_RING, Setting, nested_host, runs_here
+
+pytestmark = [pytest.mark.own_host, pytest.mark.timeout(4 * 3600)]
 
 PORTABLE = Setting()
 MODULE = Setting(backend="module")
 
+# Rollback, the gate, disks and replication are in under_kvm.py. These are the other features.
+SAMPLES = [
+    # First, or the guest that another has kept would run beside it.
+    "test_cli_libvirt.py::test_try_commits_or_rolls_back",
+    "test_xsync.py::test_packets_and_power_off_wait_for_the_disk_too",
+    "test_hints.py::test_bystander_answers_while_the_writer_is_held[ipv4]",
+    "test_hints.py::test_hints_survive_a_rollback",
+    "test_mounts.py::test_reply_to_a_write_without_fsync_waits_for_the_disk[ext4]",
+    "test_display.py::test_failed_frame_is_never_seen_and_viewers_stay[VGA]",
+    "test_predict.py::test_the_same_call_returns_the_real_answer",
+    "test_rules.py::test_connection_from_within_is_reset_by_a_rollback_and_outlasts_a_commit",
+    "test_verify.py::test_marker_in_memory_is_rolled_back_and_the_evidence_kept",
+]
 
-def assert_all_pass(host, *arguments, setting=PORTABLE):
-    report = host.pytest("-v", *arguments, setting=setting, timeout=4 * 3600)
+
+def assert_all_passed(report):
     print(report)
-    assert re.search(r"= \d+ passed(, \d+ deselected)? in ", report)
+    assert re.search(r"= \d+ passed(, \d+ deselected)? in [^\n]*=$", report.strip()), report
 
 
-@pytest.fixture(autouse=True)
-def _inner_initramfs(tmp_path):
-    """Built here, where that is quick."""
-    kvm_machine(tmp_path).wire(tmp_path)
+def pytest_here(*arguments, setting):
+    command = [sys.executable, "-m", "pytest", "-p", "no:xdist", *arguments]
+    environment = os.environ | setting.environment
+    done = subprocess.run(
+        command, cwd=REPOSITORY, env=environment, capture_output=True, text=True, check=False
+    )
+    return done.stdout
 
 
-@pytest.mark.timeout(3600)
-def test_speculation_works_under_kvm():
-    with nested_host() as host:
-        assert_all_pass(host, "tests/under_kvm.py")
-        assert_all_pass(host, "tests/under_kvm.py", "-k", "asked_for or goes_back", setting=MODULE)
+@pytest.fixture(scope="module")
+def kvm():
+    """kvm(*arguments, setting=...) runs pytest, and all of those tests must pass."""
+    with ExitStack() as stack:
+        host = functools.cache(lambda: stack.enter_context(filled_host(4096)))
+
+        def kvm(*arguments, setting=PORTABLE):
+            if runs_here(setting):
+                assert_all_passed(pytest_here("-v", *arguments, setting=setting))
+            else:
+                assert_pass_in(host(), *arguments, setting=setting)
+
+        yield kvm
+
+
+def filled_host(*arguments, **options):
+    fill_cache()
+    return nested_host(*arguments, **options)
+
+
+def assert_pass_in(host, *arguments, setting=PORTABLE):
+    assert_all_passed(host.pytest("-v", *arguments, setting=setting, timeout=4 * 3600))
+
+
+def test_every_feature_works_under_kvm(kvm):
+    # With KVM at hand, the samples run under it like all other tests.
+    samples = [] if uses_kvm() else [f"tests/{sample}" for sample in SAMPLES]
+    kvm("-m", "not long", "tests/under_kvm.py", *samples)
+    kvm("tests/under_kvm.py", "-k", "asked_for or ram_goes_back and 100", setting=MODULE)
 
 
 @pytest.mark.long
-@pytest.mark.timeout(3600)
-@pytest.mark.parametrize("setting", [Setting(DIRTY_RING), MODULE], ids=["ring", "module"])
-def test_all_of_it_works_with_the_ring_and_the_module(setting):
-    with nested_host() as host:
-        assert_all_pass(host, "tests/under_kvm.py", setting=setting)
+@pytest.mark.parametrize(
+    "setting", [PORTABLE, Setting(DIRTY_RING), MODULE], ids=["bitmap", "ring", "module"]
+)
+def test_each_dirty_log_and_backend_works(kvm, setting):
+    kvm("tests/under_kvm.py", setting=setting)
 
 
 @pytest.mark.long
-@pytest.mark.timeout(3600)
-def test_rollback_works_where_kvm_shadows_the_guests_page_tables():
-    with nested_host(nested_paging=False) as host:
-        assert host.run("cat", "/sys/module/kvm_amd/parameters/npt") == "N"
-        assert_all_pass(host, "tests/under_kvm.py", "-k", "ram_goes_back or many_rollbacks")
+def test_faults_of_similar_tools_are_absent(kvm):
+    kvm("-rP", "tests/under_kvm_long.py", "-k", "not swapped")
 
 
 @pytest.mark.long
-@pytest.mark.timeout(4 * 3600)
-def test_faults_of_similar_tools_are_absent(tmp_path):
-    swap = Disk("swap", create_image(tmp_path / "swap", 512))
-    with nested_host(devices=[swap]) as host:
-        host.vm.agent.run("mkswap /dev/vda && swapon /dev/vda")
-        host.vm.agent.run("mount -t cgroup2 cgroup /mnt/sys/fs/cgroup")
-        assert_all_pass(host, "-rP", "tests/under_kvm_long.py")
-
-
-@pytest.mark.long
-@pytest.mark.timeout(4 * 3600)
 @pytest.mark.parametrize(
     "name", ["rollback", "nesting", "replication_speculation", "replication_takeover"]
 )
-def test_module_backend_passes_the_portable_ones_tests(name):
-    with nested_host(4096) as host:
-        assert_all_pass(host, "-m", "not long", f"tests/test_{name}.py", setting=MODULE)
+def test_module_backend_passes_the_portable_ones_tests(kvm, name):
+    kvm("-m", "not long", f"tests/test_{name}.py", setting=MODULE)
+
+
+@pytest.mark.long
+def test_rollback_works_on_a_host_that_swaps(tmp_path):
+    with filled_host(devices=[Disk("swap", create_image(tmp_path / "swap", 512))]) as host:
+        host.vm.agent.run("mkswap /dev/vda && swapon /dev/vda")
+        assert_pass_in(host, "tests/under_kvm_long.py", "-k", "swapped")

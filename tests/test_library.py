@@ -93,6 +93,15 @@ def test_events_come_in_order_and_waiting_for_one_times_out(stopped):
     assert first.time < second.time <= time.time()
 
 
+def test_long_messages_and_endless_timeouts_work(stopped):
+    with specvm.connect(stopped.spare_qmp, timeout=float("inf")) as vm:
+        assert "speculation-begin" in {each["name"] for each in vm.qmp("query-qmp-schema")}
+        with pytest.raises(specvm.CommandError, match="not found"):
+            vm.qmp("qom-get", {"path": "é" * 100_000, "property": "type"})
+        vm.begin(deadline=0.05)
+        assert vm.next_event(float("inf")).name == "SPECULATION_FAILED"
+
+
 def test_death_of_qemu_is_an_error_and_no_hang(stopped):
     threading.Timer(0.1, stopped.process.kill).start()
     for call in (stopped.next_event, stopped.begin, stopped.next_event):
@@ -110,8 +119,12 @@ def test_late_reply_is_not_taken_for_the_next_commands(stopped):
 
 
 def test_socket_that_has_a_client_already_is_explained(stopped):
-    with pytest.raises(specvm.MonitorError, match="one client at a time"):
-        specvm.connect(stopped.folder / "qmp.sock", timeout=0.2)
+    # The later ones find the socket's queue full too.
+    for _ in range(4):
+        started = time.monotonic()
+        with pytest.raises(specvm.MonitorError, match="one client at a time"):
+            specvm.connect(stopped.folder / "qmp.sock", timeout=0.2)
+        assert time.monotonic() - started >= 0.2
 
 
 def test_socket_that_is_no_monitor_is_explained(tmp_path):

@@ -3,14 +3,22 @@
 
 import hashlib
 import random
+import socket
 import time
+from contextlib import closing
 
 import pytest
-from observe import QUIET, assert_nothing_more, run_state, wait_until_waiting
+from observe import QUIET, assert_nothing_more, held_items, run_state, wait_until_waiting
 from talker import RAW_CHANNELS, talker_guest
 
+import specvm
+from lab.devices import Args, Disk, Nic, create_image
 from lab.host import wait_for
 from lab.machine import Machine
+from lab.service import Service
+from lab.vm import StartError
+from specvm.guest.agent import SocketAgent
+from specvm.guest.command import check_command
 
 HELD_LIMIT = 64 << 10
 LINES, TEXT = 800, "x" * 200
@@ -119,3 +127,70 @@ def test_vm_waits_at_the_layer_limit_until_the_layer_goes(launch):
     wait_until_waiting(vm, "layer-limit")
     outer.fail()
     assert vm.agent.call("digest") == memory
+
+
+@pytest.mark.long
+def test_receiver_that_takes_nothing_bounds_the_backlog_and_the_exit(launch):
+    vm = launch(Machine(devices=[Nic("net", "e1000")]))
+    Service(vm, "net")
+    wait_for(lambda: vm.agent.run("cat /sys/class/net/net/operstate") == "up", "the link")
+    sent = "cat /sys/class/net/net/statistics/tx_packets"
+    while int(vm.agent.run(sent)) < 11_000:
+        vm.agent.call("say", "net", "x", 2000)
+    assert held_items(vm, "net") == 10_000
+    vm.quit()
+
+
+@pytest.mark.parametrize(
+    ("property", "bound", "beyond"),
+    [
+        ("held-limit", 64 << 10, -1),
+        ("layer-limit", 64 << 10, -1),
+        ("journal-size", 1 << 20, -1),
+        ("journal-size", 16 << 40, 1),
+    ],
+)
+def test_size_out_of_range_is_refused_at_start(launch, tmp_path, property, bound, beyond):
+    def start(size):
+        devices = [Args(["-S"]), Disk("disk", create_image(tmp_path / "disk", 1))]
+        launch(Machine(devices=devices, speculation={property: size}), booted=False)
+
+    with pytest.raises(StartError, match=f"{property} must be"):
+        start(bound + beyond)
+    if beyond < 0:
+        start(bound)
+
+
+def test_oldest_unread_events_go(launch, monkeypatch):
+    monkeypatch.setattr("specvm.monitor.UNREAD_EVENTS", 3)
+    vm = launch(Machine(devices=[Args(["-S"])]), booted=False)
+    for _ in range(5):
+        vm.begin().commit()
+    assert [event.data["id"] for event in vm.events()] == [3, 4, 5]
+
+
+def test_largest_command_and_input():
+    words, input = ["x" * (128 << 10)], bytes(1 << 20)
+    check_command(words, input)
+    with pytest.raises(ValueError, match="characters at most"):
+        check_command([*words, "x"], input)
+    with pytest.raises(ValueError, match="1 MiB at most"):
+        check_command(words, input + b"x")
+
+
+def test_silent_guest_agent_is_given_up(monkeypatch):
+    monkeypatch.setattr("specvm.guest.agent.PATIENCE", QUIET)
+    ours, theirs = socket.socketpair()
+    with (
+        theirs,
+        closing(SocketAgent("vm", lambda: None, ours)) as agent,
+        pytest.raises(specvm.GuestError, match="did not answer"),
+    ):
+        agent.call("guest-ping", {}, dict)
+
+
+def test_largest_xml_file(tmp_path):
+    for size, words in ((10 << 20, "well-formed"), ((10 << 20) + 1, "larger than 10 MiB")):
+        (tmp_path / "domain.xml").write_bytes(bytes(size))
+        with pytest.raises(specvm.DomainError, match=words):
+            specvm.check(tmp_path / "domain.xml")

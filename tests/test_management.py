@@ -18,10 +18,12 @@ from observe import (
 )
 
 import specvm
+from lab.cluster import PATIENT_TIMEOUT_MS, wait_state
 from lab.devices import Args, Disk, Nic, create_image
 from lab.host import wait_for
 from lab.lines import Lines
 from lab.machine import Machine
+from lab.saved import incoming
 from lab.service import Service
 from lab.state import capture, differences
 from lab.vm import boot
@@ -258,3 +260,20 @@ def test_device_that_the_guest_ejects_stays_until_the_commit(launch, slot):
     assert service.outside.receive() == "last words"
     vm.begin().fail()
     assert_kernel_is_healthy(vm)
+
+
+def test_held_eject_is_dropped_if_replication_begins_before_the_commit(launch):
+    type, args, place = next(iter(SLOTS.values()))
+    machine = Machine(type=type, devices=[Args(args), Nic("net", properties=place)])
+    vm, standby = launch(machine), launch(incoming(machine), booted=False)
+    uri = standby.standby(f"unix:{standby.folder}/link")
+    with vm.speculate():
+        vm.agent.run("echo 0 >/sys/bus/pci/slots/9/power")
+        vm.qmp("speculation-replicate", {"uri": uri, "timeout-ms": PATIENT_TIMEOUT_MS})
+    wait_state(vm, "protected")
+    assert "net-nic" in [
+        each["name"] for each in vm.qmp("qom-list", {"path": "/machine/peripheral"})
+    ]
+    vm.kill()
+    standby.takeover()
+    assert_kernel_is_healthy(standby)

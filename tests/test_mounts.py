@@ -2,11 +2,23 @@
 """xsync mounts in a running guest: what is held, the agent, and mounting itself."""
 
 import pytest
-from mounted import HELD_LIMIT, MMAP_STORE, TRACKED_PORT, mounted_guest
+from mounted import (
+    HELD_LIMIT,
+    MMAP_STORE,
+    MMAP_STORE_WHEN_TOLD,
+    SHELL_PORT,
+    TRACKED_PORT,
+    Mounted,
+    create_disks,
+    mounted_guest,
+    mounted_machine,
+)
 from observe import QUIET, assert_held, assert_kernel_is_healthy, held_items
 
+from lab.devices import Disk, Nic
 from lab.driver import MODULE_IN_GUEST
-from lab.host import LabError, wait_for
+from lab.host import LabError, run, wait_for
+from lab.vm import boot
 
 WRITE = "echo data >>file; echo written"
 HINT_DEVICE = "$(dirname $(grep -l 'v00001AF4d000010F5' /sys/bus/pci/devices/*/modalias))"
@@ -73,6 +85,55 @@ def test_with_the_tracker_only_those_wait_who_know_of_a_change(guest):
     guest.stop_tracker()
 
 
+def test_a_mapping_that_is_older_than_the_xsync_mount_waits_too(guest):
+    guest.mount("plain")
+    guest.run("mount -t ext4 /dev/vdb /tmp/ext4; printf blanks >/tmp/ext4/mapped")
+    guest.start_tracker()
+    mapper, bystander = (guest.shell(each, TRACKED_PORT) for each in ("ext4", "plain"))
+    assert mapper.ask(f"{MMAP_STORE_WHEN_TOLD} /tmp/ext4/mapped") == "mapped"
+    guest.run("mount -o remount /tmp/ext4")
+    with guest.storage.stalled_syncs("*journal"):
+        mapper.send("now")
+        guest.storage.wait_stalled()
+        assert bystander.ask(WRITE) == "written"
+        assert mapper.is_silent(2 * QUIET)
+    assert mapper.receive() == "stored"
+    guest.stop_tracker()
+
+
+@pytest.mark.long
+def test_unsynced_writes_that_a_snapshot_brings_back_are_synced_again(tmp_path):
+    (disk,) = create_disks(tmp_path, ["ext4"])
+    run("qemu-img", "convert", "-O", "qcow2", tmp_path / "ext4.img", tmp_path / "ext4.qcow2")
+    disk = Disk(disk.id, tmp_path / "ext4.qcow2", format="qcow2")
+    with boot(mounted_machine([disk], Nic("net", forward=[SHELL_PORT, TRACKED_PORT]))) as vm:
+        guest = Mounted(vm)
+        guest.mount("ext4")
+        guest.start_tracker()
+
+        def monitor(line):
+            assert vm.qmp("human-monitor-command", {"command-line": line}) == ""
+
+        def read_file():
+            reader = vm.connect(TRACKED_PORT)
+            reader.send("read line </mnt/tmp/ext4/file; echo $line")
+            return reader
+
+        # Only the stopped agent keeps this write from being synced before the snapshot.
+        vm.agent.start("sh", "killall -STOP specvm-agent; echo data >/mnt/tmp/ext4/file")
+        wait_for(lambda: held_items(vm, "agent"), "the write")
+        monitor("savevm unsynced")
+        vm.agent.run("killall -CONT specvm-agent")
+        assert read_file().receive() == "data"
+
+        monitor("loadvm unsynced")
+        reader = read_file()
+        assert_held(vm, "net", reader)
+        assert reader.is_silent(10 * QUIET)
+        vm.agent.start("sh", "killall -CONT specvm-agent")
+        assert reader.receive() == "data"
+
+
 def test_a_dead_agent_holds_output_and_says_so(guest):
     guest.mount("ext4")
     shell = guest.shell("ext4")
@@ -116,6 +177,19 @@ def test_a_sync_in_a_speculation_that_fails_releases_nothing(guest):
     with guest.vm.speculate() as attempt:
         sync_in(attempt)
     assert port.receive() == "written"
+
+
+def test_output_that_waits_for_a_sync_does_not_block_an_allowed_channel(guest):
+    guest.mount("ext4")
+    guest.kill_agent()
+    request = guest.vm.agent.start("sh", "echo held >/dev/port2; echo before")
+    assert_held(guest.vm, "port", guest.vm.channel("port"))
+    assert_held(guest.vm, "agent", guest.vm.channel("agent"))
+    with guest.vm.speculate():
+        assert guest.vm.agent.result(request) == "before"
+        guest.start_agent()
+        assert guest.vm.channel("port").is_silent(QUIET)
+    assert guest.vm.channel("port").receive() == "held"
 
 
 def test_a_rollback_takes_back_a_mount_and_an_unmount(guest):
@@ -205,6 +279,17 @@ def test_a_frozen_mount_does_not_hold_output(guest):
 )
 def test_what_cannot_keep_the_promise_is_not_mounted(guest, arguments, reason):
     assert reason in refusal(guest, f"mount {arguments} /tmp/ext4")
+
+
+@pytest.mark.long
+def test_one_mount_too_many_is_refused(guest):
+    guest.run("cd /tmp; truncate -s 256K small; mke2fs -q -t ext4 -O ^has_journal small")
+    mount = "cp /tmp/small /tmp/$n.img; mkdir /tmp/m$n; mount -t xsync -o loop /tmp/$n.img /tmp/m$n"
+    for first in range(0, 64, 8):
+        guest.run(f"set -e; for n in $(seq {first} {first + 7}); do {mount}; done")
+    with pytest.raises(LabError, match="64"):
+        guest.run(f"n=64; {mount}")
+    assert guest.mounts()["count"] == 64
 
 
 def test_mounting_fails_without_agent_driver_or_device(guest):

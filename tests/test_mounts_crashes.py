@@ -74,6 +74,7 @@ def losses(guest, folder, last):
 @pytest.mark.parametrize(
     "seeds", [range(2), pytest.param(range(2, 14), marks=pytest.mark.long)], ids=["few", "many"]
 )
+@pytest.mark.guest
 def test_every_write_that_a_client_heard_of_survives_a_power_cut(storage, seeds):
     """Odd rounds have the tracker. The plain mount beside the others is the control."""
     machine = shared_machine(storage)
@@ -118,6 +119,7 @@ def read_after_cut(guest, name):
     return read_image(guest.storage, name)
 
 
+@pytest.mark.guest
 def test_a_write_that_nobody_hears_of_is_committed_anyway(storage):
     with on_ext4(storage) as guest:
         guest.vm.agent.start("sh", "sleep 1; echo unheard >/mnt/tmp/ext4/silent; sleep 600")
@@ -182,6 +184,7 @@ def test_a_file_system_that_has_given_up_does_not_count_as_synced(storage, launc
     assert_held(vm, "port", vm.channel("port"))
 
 
+@pytest.mark.guest
 def test_power_off_without_an_agent_syncs_and_ends(storage):
     with on_ext4(storage) as guest:
         guest.kill_agent()

@@ -13,13 +13,11 @@ from protected import (
     inventory,
     kill,
     replication,
-    signal_qemu,
-    start_service,
     two_sites,
     wait_replication,
 )
+from specvm_command import assert_fails
 from supervision import SUPERSEDED
-from test_cli import assert_fails
 
 from lab.host import PATIENCE, wait_for
 from lab.libvirt_guest import KERNEL
@@ -27,6 +25,7 @@ from lab.libvirt_host import IMAGES
 from lab.qemu_ga import START_QEMU_GA
 from specvm import ReplicationError
 from specvm.virt.protection.link import Address, parse_address
+from specvm.virt.protection.turn import take_turn
 
 pytestmark = pytest.mark.root
 long = pytest.mark.long
@@ -46,7 +45,7 @@ def sites(request, _kept, tmp_path_factory):
     else:
         sites = _kept["stack"].enter_context(two_sites(tmp_path_factory.mktemp("sites")))
         for host in sites.hosts:
-            start_service(host)
+            host.start_supervisor()
         sites.enable()
         sites.boot()
         _kept["sites"] = sites
@@ -77,6 +76,27 @@ def wait_ended(guest):
     assert console(guest) == ""
 
 
+def test_with_renew_the_supervisors_protect_again_until_unprotect(sites):
+    first, second = sites.here, sites.there
+    session = sites.protect(automatic=True)["session"]
+    assert sites.protect("--renew", automatic=True)["session"] == session
+    with second.connect() as vm, take_turn(vm._monitor.domain, NAME):
+        kill(first)
+        sites.follow()
+        assert_fails(specvm(second, "protect"), 1, "is protecting it now")
+        sites.write_note("alone")
+    wait_replication(second, state="protected")
+    assert replication(second).session != session
+
+    second.host.specvm("switchover", NAME, "--no-protect")
+    sites.follow()
+    assert sites.note() == "alone"
+    assert "renew" not in first.xml()
+    sites.protect("--renew", automatic=True)
+    first.host.specvm("unprotect", NAME, "--keep-standby")
+    assert "renew" not in first.xml()
+
+
 @pytest.mark.quick
 def test_try_protect_crash_fail_over_and_protect_again(sites):
     first, second = sites.here, sites.there
@@ -105,7 +125,7 @@ def test_try_protect_crash_fail_over_and_protect_again(sites):
     first.wait_state("paused")
     assert replication(first).state == "unconfirmed"
     assert_fails(specvm(first, "unprotect"), SUPERSEDED, "new sync")
-    start_service(first.host)
+    first.host.start_supervisor()
     wait_ended(first)
 
     # It knows the way back, the arbiter, and the old primary's images.
@@ -301,7 +321,7 @@ def test_standby_is_forced_to_boot_when_the_primary_is_gone_for_good(sites):
     sites.greet()
     assert sites.note() == "flushed"
     sites.there.host.boot()
-    start_service(sites.there.host)
+    sites.there.host.start_supervisor()
     sites.there.virsh("start")
     wait_ended(sites.there)
 
@@ -309,9 +329,9 @@ def test_standby_is_forced_to_boot_when_the_primary_is_gone_for_good(sites):
 @long
 def test_takeover_is_refused_once_the_primary_has_gone_on_alone(sites):
     port = sites.protect("--link-timeout", "4s")["link"].rpartition(":")[2]
-    signal_qemu(sites.there, "STOP")
+    sites.there.host.signal_qemu(NAME, "STOP")
     wait_replication(sites.here, state="off")
-    signal_qemu(sites.there, "CONT")
+    sites.there.host.signal_qemu(NAME, "CONT")
     wait_replication(sites.there, link="lost")
     assert_fails(specvm(sites.there, "takeover"), 1, "gone on alone")
     # A host that answers in the wrong way is not dead.
@@ -326,7 +346,7 @@ def test_takeover_is_refused_once_the_primary_has_gone_on_alone(sites):
     assert "did not answer" in sites.there.host.specvm("takeover", NAME)
     sites.follow()
     sites.there.host.boot()
-    start_service(sites.there.host)
+    sites.there.host.start_supervisor()
 
 
 @long

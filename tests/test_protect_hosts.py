@@ -13,14 +13,12 @@ from protected import (
     inventory,
     kill,
     replication,
-    start_service,
     two_sites,
-    unit_command,
 )
-from test_cli import assert_fails
+from specvm_command import assert_fails
 
 from lab.host import wait_for
-from lab.libvirt_host import IMAGES
+from lab.libvirt_host import IMAGES, unit_command
 
 pytestmark = [pytest.mark.root, pytest.mark.long]
 
@@ -41,7 +39,7 @@ def test_without_systemd_a_supervisor_is_started_here_and_demanded_there(sites):
     assert_fails(refused, 1, there.peer_uri, "no supervisor", "systemctl enable")
     assert inventory(there) == before
 
-    start_service(there)
+    there.start_supervisor()
     (note,) = sites.protect(automatic=True)["notes"]
     pid, log = re.search(r"process (\d+), and logs to (\S+)\. ", note).groups()
     assert sites.protect(automatic=True)["notes"] == []
@@ -58,7 +56,7 @@ def test_with_systemd_the_service_is_enabled(sites):
     here, there = sites.hosts
     sites.enable()
     sites.boot()
-    start_service(there)
+    there.start_supervisor()
     here.path("/run/systemd/system").mkdir(parents=True)
     script = here.path("/run/home/systemctl")
     script.write_text(
@@ -113,7 +111,7 @@ def test_hosts_that_share_a_folder_do_not_share_a_file(sites, tmp_path):
     Path(shared, Path(sites.here.image).name).write_bytes(here.path(sites.here.image).read_bytes())
     for host in sites.hosts:
         host.run("mount", "--bind", shared, IMAGES)
-        start_service(host)
+        host.start_supervisor()
     sites.enable()
     sites.boot()
     before = sorted(shared.rglob("*"))

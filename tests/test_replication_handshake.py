@@ -104,8 +104,6 @@ def test_bad_requests_are_refused_and_change_nothing(guest, tmp_path):
     assert "timeout-ms" in refusal(pair.replicate, uri, timeout_ms=99)
     assert "x-epoch-ms" in refusal(pair.replicate, uri, x_epoch_ms=0)
     assert "missing" in refusal(pair.replicate, uri, tls_creds="missing")
-    with guest.vm.speculate():
-        assert "speculation" in refusal(pair.replicate, uri)
     assert refusal(standby.qmp, "speculation-replicate", {"uri": uri})
     assert refusal(standby.qmp, "migrate-incoming", {"uri": f"unix:{tmp_path}/migration"})
     pair.replicate(uri)

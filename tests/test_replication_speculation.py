@@ -5,9 +5,18 @@ import time
 
 import pytest
 from observe import QUIET, assert_held, refusal
-from replicated import Replicated, booted_state, counters, replicated_machine, wait_epochs
+from replicated import (
+    MIB,
+    Replicated,
+    assert_takeover_is_refused,
+    booted_state,
+    counters,
+    replicated_machine,
+    wait_epochs,
+)
 
-from lab.cluster import frozen
+from lab.cluster import frozen, replication
+from lab.frames import Frame, Place
 from lab.host import wait_for
 
 # Longer than a quiet VM waits for its next epoch.
@@ -93,6 +102,81 @@ def test_overlapping_speculations_never_leave_the_standby_behind(guest):
     guest.fail_over()
     guest.assert_note("step3")
     guest.assert_healthy()
+
+
+def test_first_sync_goes_through_speculations_that_never_stop(guest):
+    """As a verifier's do. The standby compares its RAM with that at each checkpoint."""
+    pair = guest.pair
+    standby = pair.start_standby()
+    with guest.loaded():
+        older = guest.vm.begin()
+        guest.vm.agent.call("hold", 8)
+        guest.write_note("real")
+        pair.replicate(pair.listen(), x_verify=True)
+        while replication(guest.vm)["state"] == "syncing":
+            newer = guest.vm.begin()
+            older.commit()
+            older = newer
+            with guest.vm.speculate() as attempt:
+                guest.write_note("wrong")
+                guest.vm.agent.call("dirty", 500)
+                attempt.fail()
+        memory = guest.vm.agent.call("digest")
+        guest.write_note("open")
+        wait_for(lambda: counters(standby)["verified"], "the standby to compare")
+        guest.fail_over()
+    guest.assert_note("real")
+    assert guest.vm.agent.call("digest") == memory
+    guest.assert_healthy()
+
+
+def test_first_sync_does_not_end_at_a_checkpoint_older_than_unheld_output(guest):
+    pair = guest.pair
+    standby = pair.start_standby()
+    speculation = guest.vm.begin()
+    guest.request_held_reply()
+    pair.replicate(pair.listen())
+    wait_for(lambda: guest.vm.status().marks["replica"].current, "output to be held for it")
+    time.sleep(AN_EPOCH)
+    assert_takeover_is_refused(standby)
+    speculation.commit()
+    guest.expect_reply()
+    pair.wait_protected()
+    guest.fail_over()
+    guest.count()
+
+
+def test_first_sync_that_waits_for_a_speculation_still_sends_what_commits(guest):
+    """Or that would pile up until it stopped the vCPUs, which the speculation needs."""
+    pair = guest.pair
+    pair.start_standby()
+    older = guest.vm.begin()
+    uri = pair.listen(relay=True)
+    pair.link.to_standby.cut(Place(Frame.EPOCH_END))
+    pair.replicate(uri)
+    guest.vm.agent.run("dd if=/dev/urandom of=/dev/vda bs=1M seek=8 count=4 oflag=direct 2>&-")
+    newer = guest.vm.begin()
+    pair.link.mend()
+    wait_for(lambda: guest.vm.status().marks["replica"].current, "output to be held for it")
+
+    def disk_bytes():
+        now = counters(guest.vm)
+        return now["raw-bytes"] - now["ram-bytes"]
+
+    before = disk_bytes()
+    older.commit()
+    wait_for(lambda: disk_bytes() >= before + 4 * MIB, "the committed writes to be sent")
+    assert replication(guest.vm)["state"] == "syncing"
+    newer.commit()
+    pair.wait_protected()
+
+
+@pytest.mark.long
+def test_hand_over_to_a_standby_that_makes_no_progress_fails(guest):
+    with frozen(guest.pair.protect()):
+        assert "not caught up" in refusal(guest.vm.qmp, "speculation-hand-over")
+        assert "hand-over" not in guest.vm.status().waiting
+    guest.count()
 
 
 def test_failed_speculations_leave_no_trace_on_the_standby(guest):

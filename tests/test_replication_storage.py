@@ -3,15 +3,18 @@
 
 import errno
 import random
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from observe import refusal
-from replicated import wait_link
+from observe import QUIET, refusal
+from replicated import counters, wait_link
 
-from lab.cluster import replication, wait_state
+import specvm
+from lab.cluster import frozen, replication, wait_state
 from lab.devices import Args, Disk, create_image
-from lab.host import run, wait_for
+from lab.host import PATIENCE, run, wait_for
 from lab.machine import Machine
 from lab.saved import incoming
 
@@ -37,8 +40,9 @@ class Pair:
         self.uri = f"unix:{self.standby.folder}/link"
         self.standby.qmp("speculation-standby", {"uri": self.uri})
 
-    def replicate(self, timeout_ms=60_000):
-        self.primary.qmp("speculation-replicate", {"uri": self.uri, "timeout-ms": timeout_ms})
+    def replicate(self, timeout_ms=60_000, on_loss="continue"):
+        arguments = {"uri": self.uri, "timeout-ms": timeout_ms, "on-loss": on_loss}
+        self.primary.qmp("speculation-replicate", arguments)
 
     def write(self, size):
         assert (
@@ -88,6 +92,26 @@ def test_failing_storage_ends_the_link_and_keeps_the_last_epoch(launch, tmp_path
     pair.assert_images_are_equal()
 
 
+def test_a_standby_that_cannot_write_leaves_the_claim_to_its_primary(launch, tmp_path, storage):
+    pair = Pair(launch, tmp_path, storage)
+    (arbiter := tmp_path / "claims").mkdir()
+    pair.replicate(timeout_ms=4000, on_loss="wait")
+    wait_state(pair.primary, "protected")
+    storage.fail_writes(errno.ENOSPC, "*-journal")
+    pair.write("64k")
+    wait_link(pair.standby, "lost")
+
+    with specvm.connect(pair.standby.spare_qmp) as vm, ThreadPoolExecutor(1) as executor:
+        supervisor = executor.submit(vm.supervise, str(arbiter))
+        try:
+            report = wait_for(lambda: pair.standby.status().replication.supervisor, "a report")
+            assert "No space" in report.error
+            pair.primary.unprotect(arbiter=str(arbiter))
+            assert isinstance(supervisor.exception(PATIENCE), specvm.SupersededError)
+        finally:
+            pair.standby.kill()
+
+
 @pytest.mark.parametrize("failing", ["*-journal", "standby.raw"])
 def test_a_standby_that_cannot_write_deposes_no_live_primary(launch, tmp_path, storage, failing):
     pair = Pair(launch, tmp_path, storage)
@@ -124,3 +148,30 @@ def test_a_temporary_journal_has_no_place_for_a_replica_file(launch, tmp_path):
     standby.qmp("speculation-standby", {"uri": f"unix:{standby.folder}/link"})
     assert standby.status().journal.path == ""
     assert set(Path("/var/tmp").glob("*.replica")) == strays
+
+
+@pytest.mark.long
+def test_a_frozen_standby_is_sent_eight_epochs(launch, tmp_path, storage):
+    pair = Pair(launch, tmp_path, storage)
+    pair.replicate(timeout_ms=int(PATIENCE * 1000))
+    wait_state(pair.primary, "protected")
+    with frozen(pair.standby):
+        # Each is a change that the next epoch is cut for, within a second.
+        for _ in range(12):
+            pair.write(512)
+            time.sleep(1 + QUIET)
+        acknowledged = counters(pair.primary)["epochs"]
+        pair.primary.kill()
+    wait_for(lambda: replication(pair.standby).get("error"), "the end of the link")
+    assert counters(pair.standby)["epochs"] == acknowledged + 8
+
+
+@pytest.mark.long
+def test_a_standby_that_is_stuck_on_its_storage_falls_silent(launch, tmp_path, storage):
+    pair = Pair(launch, tmp_path, storage)
+    with storage.stalled_syncs():
+        began = time.monotonic()
+        pair.replicate(timeout_ms=5000)
+        wait_state(pair.primary, "off")
+        assert time.monotonic() - began > 10
+        assert "silent" in replication(pair.primary)["error"]

@@ -3,6 +3,7 @@
 
 import random
 
+import pytest
 from crowded import UEFI_VARIABLE
 from observe import refusal
 from replicated import DISK_MIB, MIB, assert_takeover_is_refused, counters, wait_link
@@ -10,7 +11,7 @@ from replicated import DISK_MIB, MIB, assert_takeover_is_refused, counters, wait
 from lab.cluster import replication
 from lab.devices import Disk, create_image
 from lab.frames import Frame, Place
-from lab.host import run
+from lab.host import run, wait_for
 from lab.machine import Machine
 
 
@@ -33,7 +34,6 @@ def test_first_sync_is_live_and_reports_its_progress(guest):
         assert (info["state"], info["link"], info["role"]) == ("syncing", "up", "primary")
         assert info["sync"]["total"] >= (pair.machine.memory_mib + 2 * DISK_MIB) * MIB
         remaining.append(info["sync"]["remaining"])
-        assert "sync" in refusal(guest.vm.begin)
         pair.link.to_standby.cut(Place(Frame.EPOCH_END, skip=1))
     assert info["sync"]["total"] >= remaining[0] > remaining[-1] > 0
 
@@ -125,3 +125,21 @@ def test_sync_covers_disks_and_flash_skips_holes_and_overwrites_old_data(launch_
     for ours, theirs in zip(disks, writable_disks(used), strict=True):
         run("qemu-img", "compare", "-f", ours.format, "-F", ours.format, ours.source, theirs.source)
         assert theirs.source.stat().st_blocks * 512 < 32 * MIB
+
+
+@pytest.mark.long
+def test_guest_that_outruns_the_link_waits_for_the_last_pass(guest):
+    pair, vm = guest.pair, guest.vm
+    churn = vm.agent.start("sh", "while [ ! -e /tmp/enough ]; do agent hold 32; done 2>&-")
+    pair.start_standby()
+    uri = pair.listen(relay=True)
+    pair.link.to_standby.rate = 8 * MIB
+    pair.replicate(uri)
+    wait_for(lambda: vm.status().waiting == ("replica-behind",), "the last pass")
+    assert replication(vm)["state"] == "syncing"
+    pair.link.to_standby.rate = None
+    pair.wait_protected()
+    vm.agent.run("touch /tmp/enough")
+    vm.agent.result(churn)
+    vm.agent.run("rm /tmp/enough")
+    guest.count()

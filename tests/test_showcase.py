@@ -1,9 +1,10 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""The demo's main act and the checkpoint benchmark, run as a user runs them."""
+"""The demo's main act and the benchmarks, run as a user runs them."""
 
 import json
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 
@@ -12,6 +13,7 @@ from demo import __main__ as demo
 from lab.host import REPOSITORY, run
 
 
+@pytest.mark.guest
 def test_demo_wrecks_debian_and_takes_it_back():
     done = subprocess.run(
         [sys.executable, "-m", "demo", "rollback"],
@@ -32,6 +34,7 @@ def test_demo_exits_non_zero_when_a_check_fails(monkeypatch):
         demo.main()
 
 
+@pytest.mark.guest
 def test_checkpoint_benchmark_writes_its_ratios(tmp_path):
     output = tmp_path / "result.json"
     arguments = ["checkpoint", "--quick", "--output", output]
@@ -45,5 +48,19 @@ def test_checkpoint_benchmark_writes_its_ratios(tmp_path):
         assert min(point["host_memory_mib"].values()) > point["held_mib"]
 
 
-def test_benchmarks_page_shows_the_published_results():
-    assert page.PAGE.read_text() == page.render()
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["summary", "scale"])
+def test_trial_of_a_benchmark_can_fill_its_part_of_the_page(tmp_path, name):
+    arguments = [name, "--quick", "--output", tmp_path / f"{name}.json"]
+    run(sys.executable, "-m", "benchmarks", *arguments, cwd=REPOSITORY)
+    files = page.render(tmp_path)
+    assert f"B={name} ARGS=--publish` fills" in page.render(tmp_path / "none")[page.PAGE]
+    assert f"B={name} ARGS=--publish` fills" not in files[page.PAGE]
+    assert [path for path in files if path.name.startswith(f"{name}-")]
+
+
+def test_benchmarks_page_and_plots_show_the_published_results():
+    files = page.render()
+    assert {path: path.read_text() for path in [page.PAGE, *page.PLOTS.iterdir()]} == files
+    for path in files.keys() - {page.PAGE}:
+        assert ElementTree.parse(path).getroot().tag.endswith("svg")

@@ -4,9 +4,8 @@
 import pytest
 from observe import refusal, run_state, wait_until_waiting
 from replicated import wait_link
+from specvm_command import assert_fails, command, output
 from supervision import restart
-from test_cli import assert_fails, output
-from test_cli import specvm as command
 
 import specvm
 from lab.cluster import wait_state

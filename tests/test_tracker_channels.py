@@ -238,6 +238,26 @@ def test_a_user_of_io_uring_is_taken_to_know_everything(tracked, operation, hear
     assert b.last_reply() == [heard]
 
 
+@pytest.mark.parametrize("limit", ["select", "path"])
+def test_a_caller_past_a_limit_is_taken_to_know_everything(tracked, limit):
+    parent = tracked.fork()
+    _, writable = parent.pair("pipe")
+
+    def use(excess):
+        if limit == "select":
+            return call("select", 4096 + excess, 0, (1 << writable).to_bytes(520, "little"), 0, 0)
+        return call("access", "/tmp/deep" + "/d" * (20 + 20 * excess), 0)
+
+    tracked.vm.agent.run(f"mkdir -p /tmp/deep{'/d' * 40}")
+    a, within, beyond = (parent.fork() for _ in range(3))
+    with tracked.slow_disk():
+        a.perform(*tracked.flush())
+        within.perform(use(0))
+        beyond.perform(use(1))
+        assert_answers(within)
+        assert_is_held(beyond)
+
+
 def test_a_32_bit_flush_holds_everyone(tracked):
     stage = Stage(tracked)
     fd = stage.file()

@@ -12,8 +12,7 @@ from contextlib import closing, contextmanager
 import pytest
 from commanded import WITNESS, commanded_guest, commanded_machine, has_agent, take_command
 from observe import assert_held, held_items, open_ids
-from test_cli import SPECVM, assert_fails
-from test_cli import specvm as command
+from specvm_command import SPECVM, assert_fails, command
 
 import specvm
 from lab.host import PATIENCE, wait_for
@@ -208,6 +207,7 @@ def test_rollback_just_before_the_start_keeps_the_command_from_running(
     assert guest.runs() == runs
 
 
+@pytest.mark.guest
 def test_gated_agent_is_refused_because_it_would_run_twice():
     with commanded_guest(allowed=False) as guest:
         assert_fails(attempt(guest, WITNESS), 1, "allow=qga")

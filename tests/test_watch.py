@@ -12,9 +12,7 @@ from contextlib import contextmanager
 
 import pytest
 from observe import assert_held
-from prometheus_client.parser import text_string_to_metric_families
-from test_cli import SPECVM, assert_fails, complete, output
-from test_cli import specvm as command
+from specvm_command import SPECVM, assert_fails, command, complete, output, parse_metrics
 
 from lab.host import PATIENCE, REPOSITORY
 from specvm.metrics import HELP
@@ -28,18 +26,6 @@ def holding(talker):
         assert_held(talker.vm, "uart", service.outside)
         yield attempt
     assert service.outside.receive() == "held"
-
-
-def parse_metrics(text, domain):
-    """By name, and the value of the label beside the domain if there is one."""
-    points = [each for family in text_string_to_metric_families(text) for each in family.samples]
-    values = {}
-    for point in points:
-        if point.labels.pop("domain", None) == str(domain):
-            key = ":".join([point.name.removeprefix("specvm_"), *point.labels.values()])
-            assert key not in values
-            values[key] = point.value
-    return values
 
 
 def test_top_says_what_is_held_and_shows_the_others_too(talker, tmp_path):

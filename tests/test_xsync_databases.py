@@ -66,6 +66,7 @@ def cut_and_check(storage, properties, seeds, *, unsafe=False, keep=None):
     return lost
 
 
+@pytest.mark.guest
 def test_with_cache_unsafe_every_database_loses_commits(storage):
     assert all(cut_and_check(storage, None, [0], unsafe=True, keep=0.0).values())
 
@@ -73,5 +74,6 @@ def test_with_cache_unsafe_every_database_loses_commits(storage):
 @pytest.mark.parametrize(
     "seeds", [range(2), pytest.param(range(2, 14), marks=pytest.mark.long)], ids=["few", "many"]
 )
+@pytest.mark.guest
 def test_with_xsync_no_database_loses_a_commit_or_is_harmed(storage, seeds):
     assert not any(cut_and_check(storage, {**XSYNC, "journal-size": 8 * MIB}, seeds).values())

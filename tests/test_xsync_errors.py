@@ -101,6 +101,19 @@ def test_a_failed_flush_of_straight_writes_keeps_the_gate_shut_for_good(rig, sto
     assert history.prefix(rig.disks_after_restart(), at_least=10) == 10
 
 
+def test_a_failed_sync_of_qcow2_is_not_called_recoverable_and_loses_nothing(make_rig, storage):
+    rig = make_rig(Drive("qcow2"), Drive())
+    history = rig.history()
+    with rig.run({**XSYNC, "journal-size": 4 * MIB}) as guest:
+        guest.client.run(history.extend(10))
+        storage.fail_syncs(errno.EIO, "disk0.img", times=1)
+        guest.client.send(history.flushed_writes(60, sectors=128))
+        assert not await_error(guest, rig.image(0), errno.EIO)["recoverable"]
+        assert "restarted" in guest.vm.status().journal.error
+        rig.cut(guest)
+    assert history.prefix(rig.disks_after_restart(), at_least=10) >= 10
+
+
 def test_a_storage_error_inside_a_speculation_still_allows_the_rollback(rig, storage):
     history = rig.history()
     with rig.run(XSYNC) as guest:

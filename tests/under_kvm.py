@@ -22,7 +22,11 @@ from lab.vm import LabVM, start
 
 # For each vCPU more than its dirty ring holds, so that it fills between two checkpoints.
 MANY_PAGES = 3000
-CPU = "qemu64,+rdrand,+tsc-deadline,+x2apic"
+# With what "-cpu host" would add of KVM's own features.
+CPU = (
+    "qemu64,+rdrand,+tsc-deadline,+x2apic,"
+    "+kvm-asyncpf-int,+kvm-pv-ipi,+kvm-pv-tlb-flush,+kvm-pv-unhalt"
+)
 
 
 @dataclass

@@ -18,7 +18,9 @@ from under_kvm import (
 )
 
 from lab.host import wait_for
+from lab.machine import Machine
 from lab.saved import incoming
+from lab.tenant import tenant_binary
 
 STALLS = ("soft lockup", "rcu_preempt self-detected", "detected stall", "kthread starved")
 
@@ -56,6 +58,36 @@ def test_long_speculation_that_fails_causes_no_lockup_or_stall_warning(vm):
     log = vm.agent.run("dmesg")
     assert not [sign for sign in STALLS if sign in log], log
     vm.agent.run("echo 60 >/sys/module/rcupdate/parameters/rcu_cpu_stall_timeout")
+
+
+def test_vm_inside_the_guest_goes_on_after_rollbacks(launch):
+    vendor = "intel" if " vmx" in Path("/proc/cpuinfo").read_text() else "amd"
+    files = {"bin/tenant": tenant_binary()}
+    vm = launch(Machine(cpu="host", modules=[f"kvm_{vendor}"], files=files))
+
+    def roll_back(times):
+        for _ in range(times):
+            time.sleep(0.05)
+            with vm.speculate() as attempt:
+                vm.agent.call("sleep", 20)
+                attempt.fail()
+
+    # The first load writes registers that the guest has never used.
+    roll_back(1)
+    resets = vm.status().resets
+    roll_back(3)
+    assert vm.status().resets == resets, "having KVM loaded must cost nothing"
+
+    with vm.speculate() as attempt:
+        assert vm.agent.run("tenant 1") == "agree"
+        attempt.fail()
+    vm.agent.run("tenant 0 >/tmp/verdict 2>&1 &")
+    wait_for(lambda: vm.agent.run("cat /tmp/verdict"), "the guest's VM")
+    roll_back(30)
+    vm.agent.run("killall tenant; while pidof tenant; do sleep 0.1; done")
+    assert vm.agent.run("cat /tmp/verdict").split() == ["running", "agree"]
+    assert vm.status().resets > resets
+    assert_kernel_is_healthy(vm)
 
 
 def clock_offset(vm):
