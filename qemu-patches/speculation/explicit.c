@@ -19,6 +19,7 @@
 #include "qemu/error-report.h"
 #include "qemu/timer.h"
 #include "system/runstate.h"
+#include "clock.h"
 #include "core/page-pool.h"
 #include "checkpoint.h"
 #include "config.h"
@@ -334,7 +335,7 @@ uint64_t spec_explicit_begin(int64_t deadline_ms, Error **errp)
     }
     speculation->is_decided = false;
     undecided++;
-    speculation->began_ms = qemu_clock_get_ms(QEMU_CLOCK_REALTIME);
+    speculation->began_ms = spec_now_ms();
     speculation->deadline_ms = speculation->began_ms + deadline_ms;
     timer_init_ms(&speculation->deadline, QEMU_CLOCK_REALTIME,
                   explicit_deadline_passed, speculation);
@@ -481,7 +482,7 @@ bool speculation_check_idle(const char *action, Error **errp)
 
 SpeculationOpenInfoList *spec_explicit_list(void)
 {
-    int64_t now_ms = qemu_clock_get_ms(QEMU_CLOCK_REALTIME);
+    int64_t now_ms = spec_now_ms();
     SpeculationOpenInfoList *list = NULL, **tail = &list;
     Speculation *speculation;
 

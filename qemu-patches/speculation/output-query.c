@@ -2,6 +2,7 @@
 /* What the gate holds, and why. */
 #include "qemu/osdep.h"
 #include "qemu/timer.h"
+#include "clock.h"
 #include "hints.h"
 #include "input-log.h"
 #include "items.h"
@@ -71,8 +72,7 @@ static SpeculationChannelInfo *channel_query(SpecChannel *channel)
     if (oldest) {
         SpeculationSourceList **tail = &info->waits_for;
 
-        info->held_ms =
-            qemu_clock_get_ms(QEMU_CLOCK_REALTIME) - oldest->since_ms;
+        info->held_ms = spec_now_ms() - oldest->since_ms;
         for (int id = 0; id < MARK_SOURCES; id++) {
             if (oldest->gate.depends_on.of[id] >
                 spec_output_committed().of[id]) {

@@ -4,6 +4,7 @@
 #include "qemu/main-loop.h"
 #include "qemu/timer.h"
 #include "qemu/units.h"
+#include "clock.h"
 #include "config.h"
 #include "hints.h"
 #include "input-log.h"
@@ -161,7 +162,7 @@ static void item_await(SpecItem *item, Marks marks)
 {
     spec_output_hurry(marks);
     item->gate.depends_on = marks;
-    item->since_ms = qemu_clock_get_ms(QEMU_CLOCK_REALTIME);
+    item->since_ms = spec_now_ms();
 }
 
 static void output_hold(SpecChannel *channel, SpecItem *item, Marks marks)

@@ -11,6 +11,7 @@
 #include "hw/boards.h"
 #include "qemu/timer.h"
 #include "qemu/units.h"
+#include "clock.h"
 #include "core/page-pool.h"
 #include "explicit.h"
 #include "pause.h"
@@ -32,11 +33,6 @@ static QEMUTimer upkeep_timer;
 static int64_t last_open_ms;
 static int64_t period_began_ms;
 static bool dropping; /* this period may have cold pages left */
-
-static int64_t now_ms(void)
-{
-    return qemu_clock_get_ms(QEMU_CLOCK_REALTIME);
-}
 
 /* Whether there are enough private pages to be worth pauses to drop them. */
 static bool upkeep_is_pressed(void)
@@ -92,14 +88,14 @@ static void upkeep_share(void)
 
 static void upkeep_new_period(void)
 {
-    period_began_ms = now_ms();
+    period_began_ms = spec_now_ms();
     dropping = true;
     spec_ram_age();
     if (spec_explicit_is_open()) {
         return;
     }
     if (upkeep_collect() <= SPEC_PAUSE_PAGES &&
-        now_ms() - last_open_ms >= SHARE_AFTER_IDLE_MS) {
+        spec_now_ms() - last_open_ms >= SHARE_AFTER_IDLE_MS) {
         upkeep_share();
     }
 }
@@ -113,17 +109,16 @@ static void upkeep_step(void *opaque)
     }
     if (upkeep_copy_slice() || spec_ram_prepare_buffers()) {
         /* Come back at once. */
-    } else if (now_ms() >= upkeep_next_period_ms()) {
+    } else if (spec_now_ms() >= upkeep_next_period_ms()) {
         upkeep_new_period();
     } else {
         dropping = dropping && upkeep_drop_slice();
-        next_ms =
-            dropping ? now_ms() + DROP_INTERVAL_MS : upkeep_next_period_ms();
+        next_ms = dropping ? spec_now_ms() + DROP_INTERVAL_MS
+                           : upkeep_next_period_ms();
     }
     /* A timer that is already due would run again without a break. */
     timer_mod_ns(&upkeep_timer,
-                 MAX(next_ms * SCALE_MS,
-                     qemu_clock_get_ns(QEMU_CLOCK_REALTIME) + 100 * SCALE_US));
+                 MAX(next_ms * SCALE_MS, spec_now_ns() + 100 * SCALE_US));
 }
 
 void spec_upkeep_notify(void)
@@ -131,12 +126,12 @@ void spec_upkeep_notify(void)
     if (!upkeep_timer.cb) {
         timer_init_ms(&upkeep_timer, QEMU_CLOCK_REALTIME, upkeep_step, NULL);
     }
-    last_open_ms = now_ms();
+    last_open_ms = spec_now_ms();
     if (!timer_pending(&upkeep_timer)) {
-        period_began_ms = now_ms();
+        period_began_ms = spec_now_ms();
     }
-    timer_mod_anticipate(&upkeep_timer,
-                         MAX(upkeep_next_period_ms(), now_ms() + GRACE_MS));
+    timer_mod_anticipate(
+        &upkeep_timer, MAX(upkeep_next_period_ms(), spec_now_ms() + GRACE_MS));
 }
 
 bool spec_upkeep_precopy(SpecPrecopy *precopy)

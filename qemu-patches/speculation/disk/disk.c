@@ -21,6 +21,7 @@
 #include "qemu/job.h"
 #include "qemu/timer.h"
 #include "qemu/units.h"
+#include "speculation/clock.h"
 #include "speculation/config.h"
 #include "speculation/disk-hooks.h"
 #include "speculation/disk-stream.h"
@@ -56,7 +57,7 @@ static QEMUTimer *resume_timer;
 
 static void disk_resume_in(int64_t ms)
 {
-    timer_mod(resume_timer, qemu_clock_get_ms(QEMU_CLOCK_REALTIME) + ms);
+    timer_mod(resume_timer, spec_now_ms() + ms);
 }
 
 static bool disk_is_writable(BlockBackend *blk)

@@ -4,6 +4,7 @@
 #include "qapi/error.h"
 #include "qemu/main-loop.h"
 #include "qemu/units.h"
+#include "speculation/clock.h"
 #include "speculation/explicit.h"
 #include "speculation/policy/policy.h"
 #include "calls.h"
@@ -35,7 +36,7 @@ bool calls_have_waiting(uint64_t address)
 /* A second's worth of calls may come at once. */
 bool calls_admit(void)
 {
-    int64_t now_ns = qemu_clock_get_ns(QEMU_CLOCK_REALTIME);
+    int64_t now_ns = spec_now_ns();
     int64_t paid_until_ns = MAX(rate_paid_until_ns, now_ns) +
                             NANOSECONDS_PER_SECOND / controller_max_rate();
 

@@ -2,6 +2,7 @@
 /* A question's way to the controller, and its answer's way back. */
 #include "qemu/osdep.h"
 #include "qapi/error.h"
+#include "speculation/clock.h"
 #include "speculation/explicit.h"
 #include "speculation/output.h"
 #include "speculation/verify/verify.h"
@@ -9,11 +10,6 @@
 
 static SpecChannel questions;
 static QEMUTimer successor_timer; /* pending while a controller is awaited */
-
-static int64_t now_ms(void)
-{
-    return qemu_clock_get_ms(QEMU_CLOCK_REALTIME);
-}
 
 void question_resolve(Call *call, enum specvm_outcome outcome, GBytes *answer,
                       bool is_equivalent)
@@ -47,7 +43,7 @@ static void question_send(Call *call)
     controller_ask(call->serial, call->flags, call->memory.request.resolver,
                    call->question);
     if (!(call->flags & QUESTION_HELD)) {
-        timer_mod(&call->deadline, now_ms() + controller_deadline_ms());
+        timer_mod(&call->deadline, spec_now_ms() + controller_deadline_ms());
     }
 }
 
@@ -59,7 +55,8 @@ static bool question_pass(SpecChannel *channel, SpecItem *item)
         call->flags &= QUESTION_EXACT;
         if (call->is_owed) {
             controller_release(call->serial);
-            timer_mod(&call->deadline, now_ms() + controller_deadline_ms());
+            timer_mod(&call->deadline,
+                      spec_now_ms() + controller_deadline_ms());
         }
     }
     return true;
@@ -71,7 +68,7 @@ static void question_clear(SpecItem *item)
     Call *call = call_find(item->private);
 
     if (call && call_is_unresolved(call) && call->flags & QUESTION_HELD) {
-        timer_mod(&call->deadline, now_ms());
+        timer_mod(&call->deadline, spec_now_ms());
     }
 }
 
@@ -158,7 +155,7 @@ static void questions_controller_answered(uint64_t serial,
 
 void questions_await_controller(void)
 {
-    timer_mod(&successor_timer, now_ms() + controller_deadline_ms());
+    timer_mod(&successor_timer, spec_now_ms() + controller_deadline_ms());
 }
 
 bool questions_are_deserted(void)

@@ -2,6 +2,7 @@
 /* The replica source: it holds output, and cuts the epochs that release it. */
 #include "qemu/osdep.h"
 #include "qemu/timer.h"
+#include "speculation/clock.h"
 #include "speculation/disk-stream.h"
 #include "speculation/explicit.h"
 #include "speculation/pause.h"
@@ -100,7 +101,7 @@ bool epochs_cut(Error **errp)
         return false;
     }
     epochs.cut_mark = epoch->mark;
-    epochs.cut_ns = qemu_clock_get_ns(QEMU_CLOCK_REALTIME);
+    epochs.cut_ns = spec_now_ns();
     epochs.backlog = 0;
     sender_submit(epoch);
     return true;
@@ -134,7 +135,7 @@ int64_t epochs_step(bool measure, Error **errp)
             epochs.backlog += ram_stream_backlog() * POOL_PAGE_SIZE;
         }
     }
-    if (qemu_clock_get_ns(QEMU_CLOCK_REALTIME) >= epochs_next_cut_ns()) {
+    if (spec_now_ns() >= epochs_next_cut_ns()) {
         epochs_cut(errp);
     }
     spec_wait_set(SPECULATION_WAIT_REASON_REPLICA_BEHIND,

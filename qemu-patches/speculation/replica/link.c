@@ -7,6 +7,7 @@
 #include "qemu/lockable.h"
 #include "qemu/stats64.h"
 #include "qemu/timer.h"
+#include "speculation/clock.h"
 #include "link.h"
 
 #define HANDSHAKE_TIMEOUT_MS 5000
@@ -45,11 +46,6 @@ struct Link {
     Error *error; /* the reader's, until it has ended */
 };
 
-static int64_t now_ms(void)
-{
-    return qemu_clock_get_ms(QEMU_CLOCK_REALTIME);
-}
-
 static bool link_poll(Link *link, GIOCondition condition, int timeout_ms)
 {
     GPollFD fd = { .fd = link->fd, .events = condition };
@@ -79,7 +75,7 @@ static bool link_write(Link *link, struct iovec *iov, unsigned count,
         int64_t give_up_ms = qatomic_read(&link->give_up_ms);
 
         if (written == QIO_CHANNEL_ERR_BLOCK) {
-            if (give_up_ms && now_ms() > give_up_ms) {
+            if (give_up_ms && spec_now_ms() > give_up_ms) {
                 return false;
             }
             link_poll(link, G_IO_OUT, WRITE_POLL_MS);
@@ -124,7 +120,7 @@ static bool link_reader_is_stuck(Link *link)
 {
     int64_t since_ms = qatomic_read(&link->busy_since_ms);
 
-    return since_ms && now_ms() - since_ms > STUCK_MS;
+    return since_ms && spec_now_ms() - since_ms > STUCK_MS;
 }
 
 static void *link_writer(void *opaque)
@@ -151,7 +147,7 @@ static bool link_read(Link *link, void *buffer, size_t length, Error **errp)
 {
     while (length) {
         int timeout_ms = qatomic_read(&link->timeout_ms);
-        int64_t handshake_ms = link->handshake_ends_ms - now_ms();
+        int64_t handshake_ms = link->handshake_ends_ms - spec_now_ms();
         ssize_t got;
 
         if (!timeout_ms && handshake_ms <= 0) {
@@ -225,7 +221,7 @@ static bool link_read_frame(Link *link, uint64_t index, uint8_t *payload,
     if (!stream_payload_check(&head, payload, &error)) {
         return link_blame_peer(error, errp);
     }
-    qatomic_set(&link->busy_since_ms, now_ms());
+    qatomic_set(&link->busy_since_ms, spec_now_ms());
     going = head.type == STREAM_PING ||
             link->ops->received(link, head.type, payload, head.length, errp);
     qatomic_set(&link->busy_since_ms, 0);
@@ -262,7 +258,7 @@ Link *link_new(QIOChannel *channel, int fd, const LinkOps *ops, QEMUBH *on_end)
     link->ops = ops;
     link->on_end = on_end;
     link->jobs = g_async_queue_new();
-    link->handshake_ends_ms = now_ms() + HANDSHAKE_TIMEOUT_MS;
+    link->handshake_ends_ms = spec_now_ms() + HANDSHAKE_TIMEOUT_MS;
     qemu_mutex_init(&link->channel_lock);
     qemu_mutex_init(&link->send_lock);
     qemu_thread_create(&link->reader, "spec-link-read", link_reader, link,
@@ -302,7 +298,8 @@ Error *link_close(Link *link, StreamFrameType last_word)
 {
     Error *error;
 
-    qatomic_set(&link->give_up_ms, now_ms() + (last_word ? LAST_WORD_MS : 0));
+    qatomic_set(&link->give_up_ms,
+                spec_now_ms() + (last_word ? LAST_WORD_MS : 0));
     qatomic_set(&link->closing, true);
     link_submit(link, link);
     if (last_word) {

@@ -16,6 +16,7 @@
 #include "qemu/main-loop.h"
 #include "qemu/timer.h"
 #include "system/runstate.h"
+#include "speculation/clock.h"
 #include "speculation/explicit.h"
 #include "speculation/hooks.h"
 #include "speculation/output.h"
@@ -66,11 +67,6 @@ static struct {
 static QEMUBH *step_bh;
 static QEMUTimer step_timer;
 static QEMUTimer hand_over_timer;
-
-static int64_t now_ns(void)
-{
-    return qemu_clock_get_ns(QEMU_CLOCK_REALTIME);
-}
 
 void spec_replica_notify(void)
 {
@@ -202,7 +198,7 @@ static void primary_start_sync(void)
 
 static void primary_renew_patience(void)
 {
-    primary.leave_by_ms = now_ns() / SCALE_MS + GOODBYE_PATIENCE_MS;
+    primary.leave_by_ms = spec_now_ns() / SCALE_MS + GOODBYE_PATIENCE_MS;
 }
 
 /* On a slow link, the goodbye may take long and still be on its way. */
@@ -213,7 +209,8 @@ static void primary_watch_goodbye(void)
     if (progress != primary.leave_progress) {
         primary.leave_progress = progress;
         primary_renew_patience();
-    } else if (now_ns() / SCALE_MS > primary.leave_by_ms && !primary.failure) {
+    } else if (spec_now_ns() / SCALE_MS > primary.leave_by_ms &&
+               !primary.failure) {
         error_setg(&primary.failure, "the standby did not confirm the end");
     }
 }
@@ -231,21 +228,21 @@ static void primary_watch_hand_over(void)
     if (primary.catch_up_mark &&
         sender_report().mark >= primary.catch_up_mark) {
         primary.catch_up_mark = 0;
-        timer_mod(&hand_over_timer, now_ns() / SCALE_MS + HAND_OVER_MS);
+        timer_mod(&hand_over_timer, spec_now_ns() / SCALE_MS + HAND_OVER_MS);
         primary_answer(NULL);
     }
 }
 
 static void primary_step(void *opaque)
 {
-    bool tick = now_ns() >= primary.next_tick_ns;
+    bool tick = spec_now_ns() >= primary.next_tick_ns;
     int64_t next_ns = INT64_MAX;
 
     if (primary.phase == PHASE_NONE) {
         return;
     }
     if (tick) {
-        primary.next_tick_ns = now_ns() + TICK_MS * SCALE_MS;
+        primary.next_tick_ns = spec_now_ns() + TICK_MS * SCALE_MS;
     }
     sender_reap();
     if (primary_is_over() || primary.leave_by_ms) {
@@ -408,7 +405,7 @@ bool primary_hand_over(PrimaryDone *done, void *opaque, Error **errp)
         return false;
     }
     primary.catch_up_progress = sender_progress();
-    timer_mod(&hand_over_timer, now_ns() / SCALE_MS + HAND_OVER_MS);
+    timer_mod(&hand_over_timer, spec_now_ns() / SCALE_MS + HAND_OVER_MS);
     spec_wait_set(SPECULATION_WAIT_REASON_HAND_OVER, true);
     primary.done = done;
     primary.done_opaque = opaque;
@@ -430,7 +427,7 @@ static void primary_hand_over_expired(void *opaque)
     if (primary.catch_up_mark &&
         sender_progress() != primary.catch_up_progress) {
         primary.catch_up_progress = sender_progress();
-        timer_mod(&hand_over_timer, now_ns() / SCALE_MS + HAND_OVER_MS);
+        timer_mod(&hand_over_timer, spec_now_ns() / SCALE_MS + HAND_OVER_MS);
         return;
     }
     primary_cancel_hand_over();

@@ -7,6 +7,7 @@
 #include "qemu/main-loop.h"
 #include "qemu/timer.h"
 #include "qemu/units.h"
+#include "speculation/clock.h"
 #include "speculation/core/bytes.h"
 #include "speculation/core/epoch.h"
 #include "speculation/disk-stream.h"
@@ -156,7 +157,7 @@ static bool receiver_apply(bool whole, Error **errp)
 
 static bool receiver_finish_epoch(Link *link, const EpochEnd *end, Error **errp)
 {
-    int64_t arrived_ns = qemu_clock_get_ns(QEMU_CLOCK_REALTIME);
+    int64_t arrived_ns = spec_now_ns();
     bool whole = end->flags & EPOCH_WHOLE;
     /* "Synced" outlives a crash, so the disks have to be whole on storage. */
     bool first = whole && !report.synced;

@@ -9,6 +9,7 @@
 #include "qemu/main-loop.h"
 #include "qemu/timer.h"
 #include "system/runstate.h"
+#include "speculation/clock.h"
 #include "speculation/qmp.h"
 #include "speculation/wait.h"
 #include "hello.h"
@@ -55,7 +56,7 @@ static SpeculationSupervisorInfo *supervisor_query(void)
 {
     SpeculationSupervisorInfo *info = g_new0(SpeculationSupervisorInfo, 1);
 
-    info->age_ms = qemu_clock_get_ms(QEMU_CLOCK_REALTIME) - supervisor.seen_ms;
+    info->age_ms = spec_now_ms() - supervisor.seen_ms;
     info->arbiter = g_strdup(supervisor.arbiter);
     info->error = g_strdup(supervisor.error);
     return info;
@@ -100,8 +101,7 @@ SpeculationReplicationInfo *spec_replica_query(void)
     info->has_synced = status->role == SPECULATION_ROLE_STANDBY;
     info->synced = status->synced && !status->dismissed;
     info->has_epoch_age_ms = status->last_epoch_ms != 0;
-    info->epoch_age_ms =
-        qemu_clock_get_ms(QEMU_CLOCK_REALTIME) - status->last_epoch_ms;
+    info->epoch_age_ms = spec_now_ms() - status->last_epoch_ms;
     if (state_is(SPECULATION_REPLICATION_STATE_SYNCING)) {
         info->sync = g_memdup2(&status->sync, sizeof(status->sync));
     }
@@ -339,7 +339,7 @@ void qmp_speculation_supervised(const char *arbiter, const char *error,
     if (spec_qmp_check_object(errp)) {
         g_free(supervisor.arbiter);
         g_free(supervisor.error);
-        supervisor.seen_ms = qemu_clock_get_ms(QEMU_CLOCK_REALTIME);
+        supervisor.seen_ms = spec_now_ms();
         supervisor.arbiter = g_strdup(arbiter);
         supervisor.error = g_strdup(error);
     }

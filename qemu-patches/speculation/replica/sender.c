@@ -9,6 +9,7 @@
 #include "qemu/main-loop.h"
 #include "qemu/timer.h"
 #include "qemu/units.h"
+#include "speculation/clock.h"
 #include "speculation/core/bytes.h"
 #include "speculation/output.h"
 #include "speculation/source.h"
@@ -213,7 +214,7 @@ void sender_reap(void)
         capture_free(g_queue_pop_head(&sender.in_flight));
     }
     if (whole) {
-        replica_status.last_epoch_ms = qemu_clock_get_ms(QEMU_CLOCK_REALTIME);
+        replica_status.last_epoch_ms = spec_now_ms();
         replica_status.state = SPECULATION_REPLICATION_STATE_PROTECTED;
     }
 }

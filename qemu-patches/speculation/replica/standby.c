@@ -19,6 +19,7 @@
 #include "qemu/main-loop.h"
 #include "qemu/timer.h"
 #include "system/runstate.h"
+#include "speculation/clock.h"
 #include "speculation/disk-stream.h"
 #include "machine-state.h"
 #include "past.h"
@@ -311,8 +312,7 @@ static bool standby_run(Error **errp)
     if (*errp || !past_forget(errp)) {
         return false;
     }
-    elapsed_ns = qemu_clock_get_ns(QEMU_CLOCK_REALTIME) -
-                 receiver_report().last_epoch_ns;
+    elapsed_ns = spec_now_ns() - receiver_report().last_epoch_ns;
     if (!machine_state_run(receiver_machine_state(), elapsed_ns, errp)) {
         error_prepend(errp, "The primary's state does not load: ");
         replica_status_set_error(*errp);

@@ -2,6 +2,7 @@
 
 system_ss.add(files(
   'epochs.c',
+  'options.c',
   'verify.c',
   'view.c',
 ))

@@ -29,6 +29,7 @@
 #include "qemu/main-loop.h"
 #include "qemu/timer.h"
 #include "system/runstate.h"
+#include "speculation/clock.h"
 #include "speculation/config.h"
 #include "speculation/controller-link.h"
 #include "speculation/core/bytes.h"
@@ -40,14 +41,9 @@
 #include "speculation/replica/status.h"
 #include "speculation/wait.h"
 #include "epochs.h"
+#include "options.h"
 #include "verify.h"
 
-#define DEFAULT_INTERVAL_MS 100
-#define MAX_INTERVAL_MS 60000
-#define DEFAULT_EPOCH_SIZE (16 * MiB)
-#define MIN_EPOCH_SIZE (64 * KiB)
-#define DEFAULT_AHEAD 4
-#define MAX_AHEAD 64
 /* Epochs that are checked and held back, at which the VM waits. */
 #define MAX_HELD_EPOCHS 64
 /* With more than this, output closes no epoch: it would only wait in that. */
@@ -72,12 +68,7 @@ enum {
 static struct {
     bool on;
     ControllerLink *link;
-    strList *verifiers;
-    strList *exempt;
-    int64_t interval_ns;
-    uint64_t epoch_size;
-    unsigned ahead;
-    unsigned workers;
+    VerifyOptions options;
 
     /* Ids of epochs */
     uint64_t sent;
@@ -98,11 +89,6 @@ static struct {
 
 static QEMUBH *step_bh;
 static QEMUTimer step_timer;
-
-static int64_t now_ns(void)
-{
-    return qemu_clock_get_ns(QEMU_CLOCK_REALTIME);
-}
 
 bool spec_verify_is_on(void)
 {
@@ -158,8 +144,9 @@ static unsigned verify_unchecked(void)
 
 static bool verify_is_behind(void)
 {
-    return verify_unchecked() > verify.ahead ||
-           spec_epochs_closed()->length > verify.ahead + MAX_HELD_EPOCHS;
+    return verify_unchecked() > verify.options.ahead ||
+           spec_epochs_closed()->length >
+               verify.options.ahead + MAX_HELD_EPOCHS;
 }
 
 /* Follows every change of the epochs or the controller, at once. */
@@ -171,12 +158,12 @@ static void verify_update(void)
         (verify_is_behind() || verify.finish_at || !spec_epochs_open_id());
 
     if (!waits && spec_wait_is_set(SPECULATION_WAIT_REASON_VERIFIER_BEHIND)) {
-        verify.began_ns = now_ns();
+        verify.began_ns = spec_now_ns();
     }
     spec_wait_set(SPECULATION_WAIT_REASON_VERIFIER_BEHIND, waits);
     spec_wait_set(SPECULATION_WAIT_REASON_VERIFIER_ABSENT,
                   verify.on && !verify.link);
-    spec_policy_hold_from(spec_epochs_oldest_id(), verify.exempt);
+    spec_policy_hold_from(spec_epochs_oldest_id(), verify.options.exempt);
     qemu_bh_schedule(step_bh);
 }
 
@@ -212,7 +199,7 @@ static void verify_send_epochs(void)
     unsigned under_way = verify_count(verify.checked, verify.sent);
 
     for (GList *link = spec_epochs_closed()->head;
-         link && under_way <= MAX_AHEAD; link = link->next) {
+         link && under_way <= VERIFY_MAX_AHEAD; link = link->next) {
         ClosedEpoch *epoch = link->data;
 
         if (epoch->id > verify.sent) {
@@ -232,7 +219,7 @@ void spec_verify_hurry(uint64_t id)
 
 void spec_verify_opened(void)
 {
-    verify.began_ns = now_ns();
+    verify.began_ns = spec_now_ns();
     verify_update();
 }
 
@@ -257,8 +244,7 @@ static void verify_end(void)
     verify_update();
     spec_explicit_pass(UINT64_MAX);
     g_clear_pointer(&old.link, controller_link_free);
-    qapi_free_strList(old.verifiers);
-    qapi_free_strList(old.exempt);
+    verify_options_clear(&old.options);
 }
 
 /* Cutting */
@@ -271,13 +257,13 @@ static bool verify_is_finished(void)
 
 static bool verify_open_is_large(void)
 {
-    if (now_ns() < verify.next_tick_ns) {
+    if (spec_now_ns() < verify.next_tick_ns) {
         return false;
     }
-    verify.next_tick_ns = now_ns() + TICK_MS * SCALE_MS;
+    verify.next_tick_ns = spec_now_ns() + TICK_MS * SCALE_MS;
     return spec_epochs_open_bytes() +
                spec_ram()->count_uncollected() * POOL_PAGE_SIZE >=
-           verify.epoch_size;
+           verify.options.epoch_size;
 }
 
 /* INT64_MAX if only a message or output can make a cut due. */
@@ -300,18 +286,18 @@ static int64_t verify_cut_time(void)
     }
     /* An epoch that only queues behind another gains nothing by being early. */
     if (verify.wanted >= spec_epochs_open_id() &&
-        verify_unchecked() < verify.workers &&
+        verify_unchecked() < verify.options.workers &&
         verify_count(0, verify.checked) <= EASY_HELD_EPOCHS) {
         return verify.began_ns +
-               MIN(FLOOR_PAUSES * verify.cut_ns, verify.interval_ns);
+               MIN(FLOOR_PAUSES * verify.cut_ns, verify.options.interval_ns);
     }
-    return verify.began_ns + verify.interval_ns;
+    return verify.began_ns + verify.options.interval_ns;
 }
 
 /* If that fails, the open epoch goes on, and holds all that it held. */
 static bool verify_cut(void)
 {
-    int64_t start_ns = now_ns(), took_ns;
+    int64_t start_ns = spec_now_ns(), took_ns;
     Error *error = NULL;
 
     if (!spec_explicit_begin_epoch(false, &error)) {
@@ -332,7 +318,7 @@ static bool verify_cut(void)
 
 static void verify_step(void *opaque)
 {
-    int64_t tick_ns = now_ns() + TICK_MS * SCALE_MS, cut_ns;
+    int64_t tick_ns = spec_now_ns() + TICK_MS * SCALE_MS, cut_ns;
 
     timer_del(&step_timer);
     if (!verify.link || spec_output_is_shut_down()) {
@@ -343,7 +329,7 @@ static void verify_step(void *opaque)
         return;
     }
     cut_ns = verify_cut_time();
-    if (cut_ns > now_ns()) {
+    if (cut_ns > spec_now_ns()) {
         tick_ns = MIN(tick_ns, cut_ns);
     } else {
         verify_cut();
@@ -444,43 +430,6 @@ bool spec_verify_prepare_run(Error **errp)
            spec_explicit_begin_epoch(false, errp);
 }
 
-static bool strings_contain(const strList *list, const char *string)
-{
-    while (list && !g_str_equal(list->value, string)) {
-        list = list->next;
-    }
-    return list;
-}
-
-static bool verify_check_options(const SpeculationVerifyOptions *options,
-                                 Error **errp)
-{
-    for (strList *name = options->exempt; name; name = name->next) {
-        if (!strings_contain(spec_config->allow, name->value)) {
-            error_setg(errp,
-                       "Cannot exempt '%s' from verification. Name a channel "
-                       "as the object's allow property does",
-                       name->value);
-            return false;
-        }
-    }
-    if (options->has_interval_ms &&
-        (options->interval_ms < 1 || options->interval_ms > MAX_INTERVAL_MS)) {
-        error_setg(errp, "Parameter 'interval-ms' must be from 1 to %d",
-                   MAX_INTERVAL_MS);
-    } else if (options->has_epoch_size &&
-               options->epoch_size < MIN_EPOCH_SIZE) {
-        error_setg(errp, "Parameter 'epoch-size' must be at least 64K");
-    } else if (options->has_ahead && options->ahead > MAX_AHEAD) {
-        error_setg(errp, "Parameter 'ahead' must be from 0 to %d", MAX_AHEAD);
-    } else if (options->has_workers && !options->workers) {
-        error_setg(errp, "Parameter 'workers' must be at least 1");
-    } else {
-        return true;
-    }
-    return false;
-}
-
 static bool verify_check_start(Error **errp)
 {
     if (verify.link) {
@@ -495,39 +444,23 @@ static bool verify_check_start(Error **errp)
     return spec_config->rollback;
 }
 
-static void verify_set_options(const SpeculationVerifyOptions *options)
-{
-    qapi_free_strList(verify.verifiers);
-    verify.verifiers = QAPI_CLONE(strList, options->verifiers);
-    verify.interval_ns =
-        SCALE_MS *
-        (options->has_interval_ms ? options->interval_ms : DEFAULT_INTERVAL_MS);
-    verify.epoch_size =
-        options->has_epoch_size ? options->epoch_size : DEFAULT_EPOCH_SIZE;
-    verify.ahead = options->has_ahead ? options->ahead : DEFAULT_AHEAD;
-    verify.workers = options->has_workers ? options->workers : 1;
-}
-
 void qmp_speculation_verify(SpeculationVerifyOptions *options, Error **errp)
 {
     static const ControllerLinkOps ops = {
         .message = verify_message,
         .closed = verify_closed,
     };
-    g_autoptr(strList) exempt_before = NULL;
     bool needs_epoch = !verify.on && !verify_is_standby();
     ControllerLink *link;
 
-    if (!spec_qmp_check_object(errp) || !verify_check_options(options, errp) ||
+    if (!spec_qmp_check_object(errp) || !verify_options_check(options, errp) ||
         !verify_check_start(errp) ||
         !(link = controller_link_open(options->fd, &ops, NULL, errp))) {
         return;
     }
     verify.on = true;
     verify.link = link;
-    exempt_before = verify.exempt;
-    verify.exempt = QAPI_CLONE(strList, options->exempt);
-    verify_set_options(options);
+    verify_options_set(&verify.options, options);
     if (needs_epoch && !spec_explicit_begin_epoch(true, errp)) {
         verify_end();
     }
@@ -561,8 +494,8 @@ SpeculationVerificationInfo *spec_verify_query(void)
     info = g_new(SpeculationVerificationInfo, 1);
     *info = (SpeculationVerificationInfo){
         .controller = verify.link != NULL,
-        .verifiers = QAPI_CLONE(strList, verify.verifiers),
-        .exempt = QAPI_CLONE(strList, verify.exempt),
+        .verifiers = QAPI_CLONE(strList, verify.options.verifiers),
+        .exempt = QAPI_CLONE(strList, verify.options.exempt),
         .pending = spec_epochs_closed()->length,
         .pending_bytes = spec_epochs_bytes(),
         .passed = verify.passed_epochs,

@@ -16,6 +16,7 @@
 #include "qemu/main-loop.h"
 #include "qemu/timer.h"
 #include "ui/console-priv.h"
+#include "speculation/clock.h"
 #include "speculation/config.h"
 #include "speculation/explicit.h"
 #include "speculation/output.h"
@@ -383,7 +384,7 @@ static bool screen_will_show(SpecScreen *screen, uint64_t number)
 
 DisplaySurface *coroutine_fn speculation_screen_co_dump(QemuConsole *con)
 {
-    int64_t end_ms = qemu_clock_get_ms(QEMU_CLOCK_REALTIME) + DUMP_PATIENCE_MS;
+    int64_t end_ms = spec_now_ms() + DUMP_PATIENCE_MS;
     SpecScreen *screen = con->gate;
     uint64_t number;
 
@@ -391,8 +392,7 @@ DisplaySurface *coroutine_fn speculation_screen_co_dump(QemuConsole *con)
         return NULL;
     }
     number = screen->last_number + screen->left_out;
-    while (screen_will_show(screen, number) &&
-           qemu_clock_get_ms(QEMU_CLOCK_REALTIME) < end_ms) {
+    while (screen_will_show(screen, number) && spec_now_ms() < end_ms) {
         qemu_co_sleep_ns(QEMU_CLOCK_REALTIME, SCALE_MS);
     }
     return screen->shown;
