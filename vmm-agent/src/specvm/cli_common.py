@@ -119,6 +119,15 @@ def show_progress(text: str) -> None:
         click.echo(_ERASE_LINE + text, nl=False, err=True)
 
 
+def names_option(name: str, metavar: str, help: str) -> Callable[[Command], Command]:
+    """An option that may be repeated, or have commas. Its value has each name once."""
+
+    def split(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> list[str]:
+        return sorted({name.strip() for text in given for name in text.split(",")} - {""})
+
+    return click.option(name, multiple=True, metavar=metavar, help=help, callback=split)
+
+
 def input_option(which: str) -> Callable[[Command], Command]:
     """--input, for a command that rolls back."""
     return click.option(

@@ -13,6 +13,7 @@ from specvm.cli_common import (
     domain_argument,
     duration,
     input_option,
+    names_option,
     open_vm,
     report,
     say,
@@ -79,12 +80,7 @@ def _duration_option(name: str, help: str) -> Callable[[Command], Command]:
     metavar="FOLDER",
     help="Where findings are saved.  [default: ~/.local/state/specvm/evidence]",
 )
-@click.option(
-    "--exempt",
-    multiple=True,
-    metavar="CHANNEL",
-    help="Let the output of this allow channel leave unchecked.",
-)
+@names_option("--exempt", "CHANNEL", "Let the output of this allow channel leave unchecked.")
 @click.option(
     "--workers",
     type=int,

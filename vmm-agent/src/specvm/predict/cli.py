@@ -7,13 +7,9 @@ from contextlib import suppress
 
 import click
 
-from specvm.cli_common import domain_argument, duration, open_vm, report, say
+from specvm.cli_common import domain_argument, duration, names_option, open_vm, report, say
 from specvm.predict.controller import MAX_RATE, check_answer_deadline, check_resolvers
 from specvm.predict.resolver import Resolver, load_resolver
-
-
-def _names(given: tuple[str, ...]) -> set[str]:
-    return {name.strip() for text in given for name in text.split(",")} - {""}
 
 
 @click.command()
@@ -27,18 +23,16 @@ def _names(given: tuple[str, ...]) -> set[str]:
     metavar="RESOLVER",
     help="http:origin=URL, quorum:replica=URL,replica=URL, or another with its options.",
 )
-@click.option(
+@names_option(
     "--ask-ahead",
-    multiple=True,
-    metavar="NAME",
-    help="Let this resolver ask questions that may stem from a wrong prediction, so that "
+    "NAME",
+    "Let this resolver ask questions that may stem from a wrong prediction, so that "
     "dependent lookups overlap. Its servers then see those questions.",
 )
-@click.option(
+@names_option(
     "--exempt",
-    multiple=True,
-    metavar="CHANNEL",
-    help="An allowed channel that predictions do not hold either, and that may show a wrong one.",
+    "CHANNEL",
+    "An allowed channel that predictions do not hold either, and that may show a wrong one.",
 )
 @click.option("--exact", is_flag=True, help="Predict nothing: each question waits for its answer.")
 @click.option(
@@ -56,8 +50,8 @@ def _names(given: tuple[str, ...]) -> set[str]:
 def predict(
     domain: str,
     chosen: tuple[tuple[str, Resolver], ...],
-    ask_ahead: tuple[str, ...],
-    exempt: tuple[str, ...],
+    ask_ahead: list[str],
+    exempt: list[str],
     exact: bool,
     deadline: float | None,
     max_rate: int | None,
@@ -68,7 +62,7 @@ def predict(
     The domain needs 'specvm enable --predictions'.
     """
     resolvers = dict(chosen)
-    ahead = _names(ask_ahead)
+    ahead = set(ask_ahead)
     if len(resolvers) < len(chosen):
         raise click.UsageError("two resolvers have one name. Give one the option name=NAME")
     try:
@@ -86,7 +80,7 @@ def predict(
             predict=not exact,
             deadline=deadline,
             max_rate=max_rate,
-            exempt=_names(exempt),
+            exempt=exempt,
         )
     with controller, suppress(KeyboardInterrupt):
         say(f"{domain}: answering with {', '.join(resolvers)}")
