@@ -20,6 +20,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from xml.etree import ElementTree
 
+from lab import sanitizers
 from lab.host import PATIENCE, REPOSITORY, LabError, wait_for
 from lab.machine import uses_kvm
 from lab.network import Host
@@ -196,3 +197,4 @@ def libvirt_host(server: Host, mounts: Mapping[str, Path] | None = None) -> Iter
         except Exception as error:
             error.add_note(host.logs())
             raise
+        sanitizers.check_logs(host.log_folder.glob("qemu/*.log"))

@@ -20,6 +20,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import specvm
+from lab import sanitizers
 from lab.agent import Agent
 from lab.devices import Wiring, escape
 from lab.host import PATIENCE, REPOSITORY, LabError, wait_for
@@ -143,6 +144,7 @@ def start(
         except Exception as error:
             error.add_note(logs(folder))
             raise
+        sanitizers.check_logs([folder / "qemu.log"])
 
 
 @contextmanager

@@ -38,6 +38,7 @@ system_ss.add(files(
   'ram-module.c',
   'ram-portable.c',
   'ram-upkeep.c',
+  'sanitizers.c',
   'sources.c',
   'state-arrays.c',
   'wait.c',
