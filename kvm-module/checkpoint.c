@@ -173,7 +173,8 @@ long cow_checkpoint(struct cow_region *region, u64 id)
 		return -EEXIST;
 	if (region->nr_checkpoints >= SPECVM_COW_MAX_CHECKPOINTS)
 		return -EMLINK;
-	if (copies_are_at_limit())
+	/* Epochs can release a checkpoint, and its copies, only after taking the next. */
+	if (region->nr_checkpoints != 1 && copies_are_at_limit())
 		return -ENOSPC;
 	checkpoint = kzalloc(sizeof(*checkpoint), COW_GFP_IOCTL);
 	if (!checkpoint)

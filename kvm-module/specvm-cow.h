@@ -63,7 +63,8 @@ struct specvm_cow_status {
  * Takes a checkpoint under an id of the caller's choice, and returns how many
  * pages it had to protect.  A page that is pinned, as for DMA, is copied now.
  * EEXIST: the id is in use.  EMLINK: too many checkpoints.  ENOSPC: the copies
- * of all regions have reached the module's max_saved_mb.
+ * of all regions have reached the module's max_saved_mb.  A region that has
+ * just one checkpoint may always take a second.
  */
 #define SPECVM_COW_CHECKPOINT	_IOW(SPECVM_COW_IOCTL, 1, __u64)
 

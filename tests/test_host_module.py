@@ -149,6 +149,10 @@ def test_checkpoints_are_refused_at_the_limit_of_copies(host):
     # The count of copies has gone down again.
     with host.holding(4, 2) as report:
         assert report == "holding"
+    # Or a verified VM could never close the epoch that holds the copies.
+    host.run(f"echo 2 >{LIMIT}")
+    with host.holding(4, 2) as report:
+        assert report == "holding"
     host.run(f"echo 0 >{LIMIT}")
 
 
