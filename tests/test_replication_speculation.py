@@ -104,6 +104,20 @@ def test_overlapping_speculations_never_leave_the_standby_behind(guest):
     guest.assert_healthy()
 
 
+def test_clocks_do_not_lag_after_a_takeover_from_an_old_checkpoint(guest):
+    guest.pair.protect()
+    older = guest.vm.begin()
+    guest.frames.deliver("older")
+    guest.vm.begin()
+    time.sleep(3)
+    inside = guest.vm.agent.call("clocks").split()
+    older.commit()
+    assert guest.frames.outside.receive() == "older"
+    guest.fail_over()
+    for speculative, now in zip(inside, guest.vm.agent.call("clocks").split(), strict=True):
+        assert float(speculative) - 0.5 < float(now)
+
+
 def test_first_sync_goes_through_speculations_that_never_stop(guest):
     """As a verifier's do. The standby compares its RAM with that at each checkpoint."""
     pair = guest.pair

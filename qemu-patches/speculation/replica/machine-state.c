@@ -26,13 +26,20 @@
  */
 #define SLOT_BYTES 512
 
-/* Follows the sections of a verified VM.  Older primaries put nothing there. */
+/* These follow the sections.  Older primaries put nothing there. */
 #define VERIFIED_TAG UINT64_C(0x6465696669726576) /* "verified" */
+#define AGE_TAG UINT64_C(0x3a736e2d2d656761)      /* "age--ns:" */
+#define MAX_AGE_NS (366 * 24 * 3600 * NANOSECONDS_PER_SECOND)
 
 typedef struct Clocks {
     int64_t guest_ns;
     int64_t ticks;
 } Clocks;
+
+typedef struct Tail {
+    bool verified;
+    int64_t age_ns; /* a checkpoint is sent only when it becomes the oldest */
+} Tail;
 
 static void state_pad(GByteArray *state, size_t multiple)
 {
@@ -85,6 +92,10 @@ GByteArray *machine_state_encode(SpecDevices *saved, ShutdownCause guest_end)
                             section->end - section->start);
     }
     bytes_append(state, spec_verify_is_on() ? VERIFIED_TAG : 0, 8);
+    bytes_append(state, AGE_TAG, 8);
+    bytes_append(state,
+                 qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL) - saved->guest_clock_ns,
+                 8);
     state_pad(state, POOL_PAGE_SIZE);
     return state;
 }
@@ -106,6 +117,32 @@ static bool state_resize_blocks(ByteReader *reader, Error **errp)
     return true;
 }
 
+static void state_skip_to_slot(ByteReader *reader, const uint8_t *state)
+{
+    bytes_take(reader, -(size_t)(reader->at - state) % SLOT_BYTES);
+}
+
+/* Looks past the sections, which can be loaded only once the clocks are set. */
+static Tail state_peek_tail(ByteReader reader, const uint8_t *state)
+{
+    Tail tail = {};
+
+    for (uint32_t left = bytes_get(&reader, 4); left && !reader.overrun;
+         left--) {
+        state_skip_to_slot(&reader, state);
+        g_free(state_get_name(&reader));
+        bytes_take(&reader, 4);
+        bytes_take(&reader, bytes_get(&reader, 4));
+    }
+    tail.verified = bytes_get(&reader, 8) == VERIFIED_TAG;
+    if (bytes_get(&reader, 8) == AGE_TAG) {
+        uint64_t age_ns = bytes_get(&reader, 8);
+
+        tail.age_ns = age_ns <= MAX_AGE_NS ? age_ns : 0;
+    }
+    return tail;
+}
+
 /* Points the sections of @ours at their bytes in @state. */
 static bool state_find_sections(ByteReader *reader, const uint8_t *state,
                                 SpecDevices *ours, Error **errp)
@@ -116,7 +153,7 @@ static bool state_find_sections(ByteReader *reader, const uint8_t *state,
         g_autofree char *name = NULL;
         uint32_t instance, length;
 
-        bytes_take(reader, -(size_t)(reader->at - state) % SLOT_BYTES);
+        state_skip_to_slot(reader, state);
         name = state_get_name(reader);
         instance = bytes_get(reader, 4);
         length = bytes_get(reader, 4);
@@ -203,6 +240,7 @@ bool machine_state_run(const uint8_t *state, int64_t elapsed_ns, Error **errp)
     ByteReader reader = { .at = state, .left = MACHINE_STATE_MAX_BYTES };
     ShutdownCause pending_reset, guest_end;
     Clocks clocks;
+    Tail tail;
 
     clocks.guest_ns = bytes_get(&reader, 8);
     clocks.ticks = bytes_get(&reader, 8);
@@ -214,18 +252,22 @@ bool machine_state_run(const uint8_t *state, int64_t elapsed_ns, Error **errp)
         error_setg(errp, "its head is invalid");
         return false;
     }
+    if (!state_resize_blocks(&reader, errp)) {
+        return false;
+    }
+    tail = state_peek_tail(reader, state);
+    elapsed_ns += tail.age_ns;
     clocks.guest_ns += elapsed_ns;
     clocks.ticks += host_ticks_in(elapsed_ns);
     clocks_set(clocks);
-    if (!state_resize_blocks(&reader, errp) ||
-        !state_load_devices(&reader, state, errp)) {
+    if (!state_load_devices(&reader, state, errp)) {
         return false;
     }
     spec_x86_loaded(elapsed_ns);
     cpu_synchronize_all_post_init();
     quirks_after_load();
 
-    if (bytes_get(&reader, 8) == VERIFIED_TAG) {
+    if (tail.verified) {
         spec_verify_inherit();
     }
     if (spec_verify_prepare_run(&error_warn)) {

@@ -16,7 +16,7 @@ GByteArray *machine_state_encode(SpecDevices *saved, ShutdownCause guest_end);
 
 /*
  * Loads @state, of MACHINE_STATE_MAX_BYTES, into a VM that has never run, and
- * starts it with its clocks @elapsed_ns further on.
+ * starts it with its clocks as they were @elapsed_ns after it was encoded.
  */
 bool machine_state_run(const uint8_t *state, int64_t elapsed_ns, Error **errp);
 
