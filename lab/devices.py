@@ -73,10 +73,11 @@ class Serial:
     """A character device, whose other end is `vm.channel(id)`.
 
     UARTs are /dev/ttyS1 and up. Virtio port `number`, from 2, is /dev/port`number`.
+    A virtio console takes such a number too, and is /dev/hvc0.
     """
 
     id: str
-    kind: Literal["uart", "virtio"] = "uart"
+    kind: Literal["uart", "virtio", "console"] = "uart"
     number: int = 2
 
     def plug(self, wiring: Wiring) -> None:
@@ -85,6 +86,9 @@ class Serial:
             wiring.add("-device", {"driver": "isa-serial", "chardev": self.id})
             return
         port = {"chardev": self.id, "id": f"{self.id}-port", "nr": self.number}
+        if self.kind == "console":
+            wiring.add("-device", {"driver": "virtconsole", **port})
+            return
         wiring.add("-device", {"driver": "virtserialport", **port})
         wiring.setup.append(f"ln -s /dev/vport*p{self.number} /dev/port{self.number}")
 

@@ -13,7 +13,7 @@ import pytest
 from observe import assert_held, assert_kernel_is_healthy, assert_nothing_more
 
 from lab.cluster import frozen
-from lab.devices import Disk, Nic, create_image
+from lab.devices import Disk, Nic, Serial, create_image
 from lab.host import wait_for
 from lab.machine import Machine, default_accelerator
 from lab.saved import incoming
@@ -41,7 +41,7 @@ def kvm_machine(folder, cpus=2):
     return Machine(
         cpus=cpus,
         cpu=CPU,
-        devices=[disk, Nic("tcp", forward=[7000])],
+        devices=[disk, Nic("tcp", forward=[7000]), Serial("uart")],
         speculation={"journal-size": 16 << 20},
     )
 
@@ -202,6 +202,18 @@ def test_timers_registers_and_steal_time_are_right_after_rollbacks(guest):
     assert_every_cpu_wakes_by_itself(vm)
     assert 0 <= stolen_ticks(vm) - stolen <= 2 * 100 * (time.monotonic() - started)
     assert vm.status().resets == resets
+
+
+def test_interrupt_between_two_checkpoints_of_a_standing_vm_is_kept(guest):
+    vm, line = guest.vm, "enough to fill the FIFO"
+    vm.agent.run("(head -n1 </dev/ttyS1 >/tmp/line 2>&1 &) >/dev/null 2>&1; sleep 1")
+    vm.qmp("stop")
+    with vm.speculate():
+        vm.channel("uart").send(line)
+        wait_for(lambda: int(vm.hmp("i /b 0x2fd").split("=")[1], 16) & 1, "the UART to have input")
+        vm.begin().fail(input="drop")
+    vm.qmp("cont")
+    wait_for(lambda: vm.agent.run("cat /tmp/line") == line, "the guest to read it", 20)
 
 
 def test_hot_pages_fault_again_only_where_the_log_cannot_spare_them(guest):

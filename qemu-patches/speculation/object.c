@@ -57,12 +57,10 @@ bool speculation_prepare_migration(Error **errp)
     }
     spec_predict_withdraw();
     if (!speculation_check_fixed("migrate, save or load the VM", errp) ||
-        !spec_connections_can_migrate(errp) ||
-        !spec_disk_prepare_migration(errp)) {
+        !spec_connections_can_migrate(errp) || !spec_ram()->settle(errp)) {
         return false;
     }
-    spec_ram()->settle();
-    return true;
+    return spec_disk_prepare_migration(errp);
 }
 
 void speculation_shutdown(void)

@@ -14,6 +14,7 @@
 #include "hooks.h"
 #include "output.h"
 #include "pause.h"
+#include "x86.h"
 
 static bool active;
 static int64_t began_ns, total_ns;
@@ -97,6 +98,7 @@ void spec_pause_undrain(void)
 void spec_pause_drain(void)
 {
     assert(active && !drained_nodes);
+    spec_x86_forget_last_reading();
     pause_drain_devices();
 
     /*

@@ -161,12 +161,13 @@ static bool module_prepare(SpecPrecopy *precopy)
     return spec_precopy_next_round(precopy, module_status().writable);
 }
 
-static void module_settle(void)
+static bool module_settle(Error **errp)
 {
     size_t cursor = 0;
 
     while (module_protect_slice(&cursor)) {
     }
+    return true;
 }
 
 /* Leaves the result in ram->changed, and tells the standby's set of it. */

@@ -14,6 +14,7 @@
 #include "ram-portable.h"
 #include "ram-upkeep.h"
 #include "verify/epochs.h"
+#include "x86.h"
 
 /* Spare buffers worth keeping for the next checkpoint: 16 MiB. */
 #define POOL_SPARE_PAGES 4096
@@ -273,7 +274,7 @@ static ssize_t ram_checkpoint(uint64_t id, Error **errp)
     SpecRam *ram;
 
     if (!copy_on_write) {
-        if (!spec_dirty_log_start(errp)) {
+        if (!spec_x86_check_remap(errp) || !spec_dirty_log_start(errp)) {
             return -1;
         }
         copy_on_write = true;

@@ -18,6 +18,7 @@
 #include "ram-portable.h"
 #include "ram-upkeep.h"
 #include "verify/epochs.h"
+#include "x86.h"
 
 #define SLICE_PAGES 1024
 /* A page is cold after one to two periods; they shorten under pressure. */
@@ -73,17 +74,23 @@ static bool upkeep_drop_slice(void)
     }
     spec_pause_begin();
     spec_pause_drain();
-    dropped = spec_ram_drop_cold(SLICE_PAGES);
+    dropped = spec_x86_check_remap(NULL) ? spec_ram_drop_cold(SLICE_PAGES) : 0;
     spec_pause_end();
     return dropped == SLICE_PAGES;
 }
 
-static void upkeep_share(void)
+static bool upkeep_share(Error **errp)
 {
+    bool may_share;
+
     spec_pause_begin();
     spec_pause_drain();
-    spec_ram_share();
+    may_share = spec_x86_check_remap(errp);
+    if (may_share) {
+        spec_ram_share();
+    }
     spec_pause_end();
+    return may_share;
 }
 
 static void upkeep_new_period(void)
@@ -96,7 +103,7 @@ static void upkeep_new_period(void)
     }
     if (upkeep_collect() <= SPEC_PAUSE_PAGES &&
         spec_now_ms() - last_open_ms >= SHARE_AFTER_IDLE_MS) {
-        upkeep_share();
+        upkeep_share(NULL);
     }
 }
 
@@ -151,13 +158,14 @@ bool spec_upkeep_precopy(SpecPrecopy *precopy)
     return true;
 }
 
-void spec_upkeep_share_now(void)
+bool spec_upkeep_share_now(Error **errp)
 {
     SpecPrecopy precopy = {};
 
-    if (spec_ram_is_copy_on_write()) {
-        while (spec_upkeep_precopy(&precopy)) {
-        }
-        upkeep_share();
+    if (!spec_ram_is_copy_on_write()) {
+        return true;
     }
+    while (spec_upkeep_precopy(&precopy)) {
+    }
+    return upkeep_share(errp);
 }

@@ -13,6 +13,6 @@ void spec_upkeep_notify(void);
 bool spec_upkeep_precopy(SpecPrecopy *precopy);
 
 /* Ends copy-on-write now.  No speculation may be open. */
-void spec_upkeep_share_now(void);
+bool spec_upkeep_share_now(Error **errp);
 
 #endif

@@ -55,7 +55,7 @@ typedef struct SpecRamBackend {
     size_t (*pinned_pages)(void);
 
     /* A migration or first sync will read all RAM.  There is no checkpoint. */
-    void (*settle)(void);
+    bool (*settle)(Error **errp);
 
     /* Between these two, writes make pages unsent.  Both are optional. */
     bool (*watch)(Error **errp);

@@ -3,6 +3,7 @@
 #include "qemu/osdep.h"
 #include "cpu.h"
 #include "hw/intc/ioapic.h"
+#include "qapi/error.h"
 #include "qemu/error-report.h"
 #include "qemu/timer.h"
 #include "system/cpus.h"
@@ -25,6 +26,25 @@ void spec_x86_forget_transient_state(void)
     }
 }
 
+bool spec_x86_check_remap(Error **errp)
+{
+    CPUState *cpu;
+
+    if (!kvm_enabled() || !cpu_has_vmx(cpu_env(first_cpu))) {
+        return true;
+    }
+    cpu_synchronize_all_states();
+    CPU_FOREACH(cpu) {
+        if (cpu_env(cpu)->hflags & HF_GUEST_MASK) {
+            error_setg(errp, "Guest RAM cannot be remapped while a vCPU runs a "
+                             "VM of the guest's own. Try again, or start the "
+                             "VM with ram-backend=module");
+            return false;
+        }
+    }
+    return true;
+}
+
 #ifdef CONFIG_KVM
 #include "standard-headers/asm-x86/kvm_para.h"
 
@@ -34,6 +54,27 @@ static void x86_require(int ret, const char *action)
     if (ret < 0) {
         error_report("speculation: cannot %s: %s", action, strerror(-ret));
         abort();
+    }
+}
+
+/* What the vCPU would do before it ran. */
+static void x86_write_back(CPUState *cpu, run_on_cpu_data data)
+{
+    if (cpu->vcpu_dirty) {
+        x86_require(kvm_arch_put_registers(cpu, KVM_PUT_RUNTIME_STATE, NULL),
+                    "write a vCPU");
+        cpu->vcpu_dirty = false;
+    }
+}
+
+void spec_x86_forget_last_reading(void)
+{
+    CPUState *cpu;
+
+    CPU_FOREACH(cpu) {
+        if (kvm_enabled() && cpu->vcpu_dirty) {
+            run_on_cpu(cpu, x86_write_back, RUN_ON_CPU_NULL);
+        }
     }
 }
 
@@ -215,6 +256,10 @@ void spec_x86_tell_stopped(void)
 }
 
 #else
+
+void spec_x86_forget_last_reading(void)
+{
+}
 
 bool spec_x86_has_run_vms(void)
 {

@@ -4,6 +4,19 @@
 #define SPECULATION_X86_H
 
 /*
+ * A vCPU that has not run since it was last read would not be read again,
+ * although its APIC may have taken interrupts.  The vCPUs are paused.
+ */
+void spec_x86_forget_last_reading(void);
+
+/*
+ * Whether pages of guest RAM may be exchanged for others with the same
+ * contents.  Not while a vCPU runs a VM of its own on Intel: the CPU then holds
+ * that VM's APIC pages by their host addresses.  The vCPUs are paused.
+ */
+bool spec_x86_check_remap(Error **errp);
+
+/*
  * A load follows.  Clears the registers that come and go as the guest runs and
  * are saved only while nonzero, since they would call for a machine reset.
  */

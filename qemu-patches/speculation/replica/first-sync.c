@@ -38,8 +38,8 @@ bool first_sync_start(Error **errp)
     bool started;
 
     memset(&first_sync, 0, sizeof(first_sync));
-    if (!spec_explicit_is_open()) {
-        spec_ram()->settle();
+    if (!spec_explicit_is_open() && !spec_ram()->settle(errp)) {
+        return false;
     }
     spec_pause_begin();
     spec_pause_drain();

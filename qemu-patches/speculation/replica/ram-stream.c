@@ -182,9 +182,9 @@ bool ram_stream_pass_is_over(void)
     return pass.block == streamed->len;
 }
 
-static void pass_take_page(StreamPages *pages, SpecRam *ram, uint64_t id)
+static void pass_take_page(StreamPages *pages, SpecRam *ram, uint64_t id,
+                           void *buffer)
 {
-    uint8_t buffer[POOL_PAGE_SIZE];
     bool changed = false;
     const void *contents =
         id ? spec_ram()->read(ram, id, pass.page, buffer, &changed)
@@ -201,13 +201,14 @@ static void pass_take_page(StreamPages *pages, SpecRam *ram, uint64_t id)
 StreamPages *ram_stream_take_part(uint64_t id, size_t limit)
 {
     StreamPages *pages = pages_new(limit, 0);
+    uint8_t buffer[POOL_PAGE_SIZE];
 
     while (limit && !ram_stream_pass_is_over()) {
         SpecRam *ram = streamed->pdata[pass.block];
 
         pass.page = find_next_bit(ram->unsent.bits, ram->pages, pass.page);
         if (pass.page < ram->pages) {
-            pass_take_page(pages, ram, id);
+            pass_take_page(pages, ram, id, buffer);
             pass.page++;
             limit--;
         } else {
