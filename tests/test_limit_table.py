@@ -16,8 +16,6 @@ ROWS = [
     for line in (DOCS / "limits.md").read_text().splitlines()
     if line.startswith("| ") and not line.startswith(("| Limit |", "| **"))
 ]
-# The rows that say "not tried". There must be no more.
-UNTRIED = 2
 UNITS = {"KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 UNITS |= {"ms": 1, "s": 1000, "min": 60_000, "h": 3_600_000, "days": 86_400_000}
 
@@ -38,7 +36,7 @@ def faults(row):
         scale = 1 if unit == "s" and path.endswith(".py") else UNITS.get(unit, 1)
         if int(number) * scale != defined(DOCS / path, name):
             yield f"{name} is not {text}"
-    if not LINK.search(tried) and tried != "not tried":
+    if not LINK.search(tried):
         yield "it names no test"
     for _, path, name in LINK.findall(tried):
         if not re.search(rf"^(def|static void) {name}\(", (DOCS / path).read_text(), re.MULTILINE):
@@ -47,7 +45,6 @@ def faults(row):
 
 def test_each_limit_has_its_value_and_its_test():
     assert {row[0]: found for row in ROWS if (found := list(faults(row)))} == {}
-    assert [row[3] for row in ROWS].count("not tried") == UNTRIED
 
 
 def test_a_stale_row_would_be_found():

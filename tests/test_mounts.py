@@ -2,6 +2,7 @@
 """xsync mounts in a running guest: what is held, the agent, and mounting itself."""
 
 import pytest
+from disk_checks import MIB
 from mounted import (
     HELD_LIMIT,
     MMAP_STORE,
@@ -15,9 +16,9 @@ from mounted import (
 )
 from observe import QUIET, assert_held, assert_kernel_is_healthy, held_items
 
-from lab.devices import Disk, Nic
+from lab.devices import Disk, Nic, Serial
 from lab.driver import MODULE_IN_GUEST
-from lab.host import LabError, run, wait_for
+from lab.host import PATIENCE, LabError, run, wait_for
 from lab.vm import boot
 
 WRITE = "echo data >>file; echo written"
@@ -228,6 +229,21 @@ def test_a_full_gate_pushes_back_and_lets_the_guest_run(guest, channel):
     guest.start_agent(wait=False)
     for stream in [guest.vm.channel("port"), outside] if channel == "net" else [outside]:
         assert [int(stream.receive()) for _ in range(lines)] == list(range(1, lines + 1))
+
+
+def test_a_device_that_cannot_push_back_stops_the_guest_in_the_end(launch, tmp_path):
+    disks = create_disks(tmp_path, ["ext4"])
+    console = Serial("hvc", "console")
+    guest = Mounted(launch(mounted_machine(disks, console, **{"held-limit": HELD_LIMIT})))
+    guest.mount("ext4")
+    guest.kill_agent()
+    guest.vm.agent.start("sh", "{ stty raw; cat /dev/zero; } </dev/hvc0 >/dev/hvc0 &")
+    wait_for(lambda: guest.vm.status().waiting, "the vCPUs to wait", 5 * PATIENCE)
+    assert guest.vm.qmp("query-speculation")["waiting"] == ["held-limit"]
+    held = guest.vm.status().held_bytes
+    assert 60 * MIB < held < 65 * MIB
+    assert guest.vm.channel("hvc").is_silent(QUIET)
+    assert guest.vm.status().held_bytes == held
 
 
 def wait_until_full(guest):

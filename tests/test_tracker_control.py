@@ -9,7 +9,7 @@ import socket
 import pytest
 from channels.stage import Stage, block_signal, map_page, read, store, take_signal, write
 from observe import assert_kernel_is_healthy
-from tracked import assert_answers, assert_is_held
+from tracked import assert_answers, assert_is_held, tracked_guest
 
 from lab.actor import call, step
 from lab.driver import HintDevice
@@ -152,6 +152,27 @@ def test_the_vm_waits_as_one_while_the_tracker_is_stopped_or_full(tracked):
         for actor in (blocked, mapper, thread):
             assert_is_held(actor)
     assert_kernel_is_healthy(tracked.vm)
+
+
+@pytest.mark.parametrize(
+    ("table", "within", "beyond", "reason"),
+    [
+        pytest.param("processes", 16_000, 400, "more tasks", marks=pytest.mark.long),
+        pytest.param("files", 131_000, 100, "more files", marks=pytest.mark.long),
+        ("levels", 32, 33, "shared memory"),
+    ],
+)
+def test_the_vm_waits_as_one_once_a_table_is_full(table, within, beyond, reason):
+    with tracked_guest(memory_mib=1024) as guest:
+        a, c = guest.fork(), guest.fork()
+        guest.vm.agent.run(f"mount -o remount,nr_inodes=0 /tmp; crowd {table} {within}", 900)
+        assert guest.command("status")["tracker"] == "on"
+        check_bystander(guest, a, c, is_held=False)
+
+        guest.vm.agent.run(f"crowd {table} {beyond}")
+        assert reason in guest.command("status")["reason"]
+        check_bystander(guest, a, c, is_held=True)
+        assert_kernel_is_healthy(guest.vm)
 
 
 def test_processes_come_and_go_without_filling_the_tracker(tracked):

@@ -12,6 +12,7 @@ from observe import QUIET
 
 from lab import powercut
 from lab.actor import PORT, Actor, actor_binary, call
+from lab.crowd import crowd_binary
 from lab.devices import Disk, Nic, create_image
 from lab.driver import HintDevice
 from lab.host import run
@@ -86,7 +87,7 @@ class Tracked:
 
 
 @contextmanager
-def tracked_guest(series=DEFAULT_SERIES):
+def tracked_guest(series=DEFAULT_SERIES, memory_mib=256):
     with (
         tempfile.TemporaryDirectory() as scratch,
         powercut.mount(Path(scratch, "storage")) as storage,
@@ -96,11 +97,11 @@ def tracked_guest(series=DEFAULT_SERIES):
         network = Nic("net", forward=[PORT])
         machine = Machine(
             cpus=2,
-            memory_mib=256,
+            memory_mib=memory_mib,
             devices=[Disk("data", image), storage, network, HintDevice(), Tracker()],
             speculation={"xsync": True, "rollback": False, "journal-size": 64 << 20},
             modules=["crc32c_generic", "ext4", "overlay", "veth", "nft_chain_nat", "nft_redir"],
-            files={"/bin/actor": actor_binary()},
+            files={"/bin/actor": actor_binary(), "/bin/crowd": crowd_binary()},
             kernel_args=f"{BPF_LSM} ipv6.disable=0",
             kernel_series=series,
         )

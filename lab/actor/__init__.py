@@ -12,8 +12,8 @@ import os
 import re
 from pathlib import Path
 
-from lab.cache import cached
-from lab.host import PATIENCE, LabError, run, wait_for
+from lab.host import PATIENCE, LabError, wait_for
+from lab.initramfs import static_program
 from lab.vm import LabVM
 
 PORT = 7000
@@ -21,17 +21,10 @@ SCRATCH = 0x10000000  # a MiB of private memory in each actor
 
 _LISTENER = 3
 _FLAG_PORT = 0x3FF
-_CFLAGS = ("-O2", "-static", "-pthread", "-s", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Werror")
 
 
-@functools.cache
 def actor_binary() -> Path:
-    source = Path(__file__).parent / "actor.c"
-
-    def build(folder: Path) -> None:
-        run("gcc", *_CFLAGS, "-o", folder / "actor", source)
-
-    return cached("actor", [*_CFLAGS, source], build) / "actor"
+    return static_program("actor", Path(__file__).parent)
 
 
 @functools.cache
