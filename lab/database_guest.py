@@ -131,7 +131,7 @@ def cut_power(guest: DatabaseGuest, storage: Storage, clients: Iterable[Lines]) 
     return [list(numbers(client)) for client in clients]
 
 
-def create_data_image(path: Path, pgbench_scale: int = 0) -> Path:
+def data_template(pgbench_scale: int) -> Path:
     """A raw image with a PostgreSQL cluster, and pgbench's tables unless the scale is 0."""
 
     def build(folder: Path) -> None:
@@ -144,8 +144,12 @@ def create_data_image(path: Path, pgbench_scale: int = 0) -> Path:
                 guest.postgres("stop")
             guest.run("umount /srv")
 
-    template = cached("database", [str(debian.image()), _FORMAT, str(pgbench_scale)], build)
-    run("cp", "--sparse=always", template / "data.img", path)
+    inputs = [str(debian.image()), _FORMAT, str(pgbench_scale)]
+    return cached("database", inputs, build) / "data.img"
+
+
+def create_data_image(path: Path, pgbench_scale: int = 0) -> Path:
+    run("cp", "--sparse=always", data_template(pgbench_scale), path)
     return path
 
 

@@ -33,7 +33,12 @@ def run(*command: str | Path, cwd: Path | None = None) -> str:
     return done.stdout
 
 
-def wait_for(condition: Callable[[], T | None], what: str, timeout: float = PATIENCE) -> T:
+def wait_for(
+    condition: Callable[[], T | None],
+    what: str,
+    timeout: float = PATIENCE,
+    longest_pause: float = 0.2,
+) -> T:
     """Poll until `condition` returns something true, and return that."""
     deadline = time.monotonic() + timeout
     pause = 0.002
@@ -41,5 +46,5 @@ def wait_for(condition: Callable[[], T | None], what: str, timeout: float = PATI
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {timeout:g} s for {what}")
         time.sleep(pause)
-        pause = min(pause * 1.5, 0.2)
+        pause = min(pause * 1.5, longest_pause)
     return result

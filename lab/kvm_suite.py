@@ -11,6 +11,8 @@ from pathlib import Path
 from lab import debian, guest_tools, powercut
 from lab.actor import actor_binary
 from lab.clients import pgbench_binary
+from lab.crowd import crowd_binary
+from lab.database_guest import data_template
 from lab.desktop import desktop_files
 from lab.desktop.viewers import viewer_binary
 from lab.driver import driver_module
@@ -31,11 +33,13 @@ _DAYS = 48 * 3600
 
 def fill_cache() -> None:
     """The nested host cannot download, and compiles very slowly."""
-    for_guests = (initramfs, actor_binary, store_binary, tenant_binary, asking_programs)
+    for_guests = (actor_binary, crowd_binary, store_binary, tenant_binary, asking_programs)
     tools = (guest_command, guest_tools.package, qemu_ga_files, desktop_files, debian.image)
-    for build in (*for_guests, *tools, powercut.built, viewer_binary, pgbench_binary):
+    for build in (initramfs, *for_guests, *tools, powercut.built, viewer_binary, pgbench_binary):
         build()
     driver_module(kernel())
+    for pgbench_scale in (0, 1):
+        data_template(pgbench_scale)
     for package in ("ovmf", "etcd-server"):
         unpacked(package)
 

@@ -8,10 +8,13 @@ from lab.vm import LabVM
 
 def host_memory(vm: LabVM) -> int:
     """Anonymous memory plus the memfds' blocks: RSS misses memfd pages that are not mapped."""
-    process = Path(f"/proc/{vm.process.pid}")
-    status = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
-    anonymous = sum(int(status[key].split()[0]) for key in ("RssAnon", "VmSwap")) << 10
-    return anonymous + guest_memory(vm)
+    return anonymous_memory(vm) + guest_memory(vm)
+
+
+def anonymous_memory(vm: LabVM) -> int:
+    lines = Path(f"/proc/{vm.process.pid}/status").read_text().splitlines()
+    status = dict(line.split(":", 1) for line in lines)
+    return sum(int(status[key].split()[0]) for key in ("RssAnon", "VmSwap")) << 10
 
 
 def guest_memory(vm: LabVM) -> int:

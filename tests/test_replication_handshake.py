@@ -41,7 +41,7 @@ DIFFERENCES = {
     "machine-type": (changed(type="pc"), ["machine", "q35", "i440fx"]),
     "machine-version": (changed(type="pc-q35-9.0"), ["machine", "9.0"]),
     "cpu-model": (changed(cpu="Nehalem"), ["cpu", "nehalem"]),
-    "cpu-feature": (changed(cpu="qemu64,+rdrand,+popcnt"), ["cpu", "popcnt"]),
+    "cpu-feature": (changed(cpu="qemu64"), ["cpu", "rdrand"]),
     "cpu-count": (changed(cpus=2), ["cpu"]),
     "ram": (changed(memory_mib=256), ["ram"]),
     "extra-device": (with_device("-device", "virtio-rng-pci"), ["virtio-rng"]),

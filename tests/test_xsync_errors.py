@@ -3,9 +3,7 @@
 
 import errno
 import os
-import re
 import time
-from pathlib import Path
 
 import pytest
 from disk_checks import MIB, XSYNC, assert_same
@@ -15,6 +13,7 @@ from lab.disk_history import Step
 from lab.disk_rig import IMAGES, JOURNAL, Drive
 from lab.disk_script import Say
 from lab.host import wait_for
+from lab.memory import anonymous_memory
 
 each_fault = pytest.mark.parametrize(
     ("fault", "error"),
@@ -128,11 +127,6 @@ def test_a_storage_error_inside_a_speculation_still_allows_the_rollback(rig, sto
         guest.client.run(history.extend(10))
         rig.cut(guest)
     assert_same(rig.disks_after_restart(), history.state())
-
-
-def anonymous_memory(vm):
-    status = Path(f"/proc/{vm.process.pid}/status").read_text()
-    return int(re.search(r"RssAnon:\s*(\d+) kB", status)[1]) * 1024
 
 
 def wait_until_writes_stop(guest):

@@ -78,7 +78,7 @@ def flows(counts: Sequence[int], rounds: int) -> list[Costs]:
                 expected = answered() + count
                 for client in clients:
                     client.send("hello")
-                wait_for(lambda: answered() >= expected, "the guest's replies")
+                wait_for(lambda: answered() >= expected, "the guest's replies", longest_pause=0.002)
 
             def receive() -> None:
                 if any(client.receive() != "hello" for client in clients):

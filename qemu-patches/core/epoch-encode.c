@@ -12,6 +12,7 @@
 #define PAGE_BITS 48
 
 G_STATIC_ASSERT(CHUNK_TARGET + DISK_WRITE_MAX_DATA + 64 <= EPOCH_MAX_CHUNK);
+G_STATIC_ASSERT(CHUNK_TARGET + PAGE_DELTA_MAX_BYTES + 64 <= EPOCH_MAX_CHUNK);
 
 /* A page as the standby has it. */
 typedef struct CachedPage {

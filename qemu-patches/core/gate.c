@@ -64,7 +64,7 @@ bool gate_is_open(const Gate *gate, const GateChannel *channel, Marks marks)
            marks_cover(gate->committed, marks);
 }
 
-void gate_retry(Gate *gate, GateChannel *channel)
+static void gate_retry(Gate *gate, GateChannel *channel)
 {
     GateItem *item;
 

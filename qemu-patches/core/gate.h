@@ -23,7 +23,7 @@ typedef struct GateChannel GateChannel;
 typedef struct GateChannelOps {
     /*
      * Lets @item out and frees it.  Returns false and keeps it if the
-     * receiver is busy; it is offered again by gate_retry() or gate_advance().
+     * receiver is busy; it is offered again by gate_advance().
      */
     bool (*release)(GateChannel *channel, GateItem *item);
 
@@ -72,9 +72,6 @@ void gate_grow(Gate *gate, GateChannel *channel, GateItem *item, size_t bytes);
 
 /* Releases what @committed covers.  Marks never move back. */
 void gate_advance(Gate *gate, Marks committed);
-
-/* Offers a busy receiver its items again. */
-void gate_retry(Gate *gate, GateChannel *channel);
 
 /*
  * Discards what came since speculation @mark of @source began, which must

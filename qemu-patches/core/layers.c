@@ -165,11 +165,6 @@ static void *layers_pending_buffer(Layers *layers, size_t page)
     return layers_own_buffer(layers, layers_pending_copy(layers, page));
 }
 
-void layers_capture(Layers *layers, size_t page, const void *contents)
-{
-    memcpy(layers_pending_buffer(layers, page), contents, POOL_PAGE_SIZE);
-}
-
 void layers_capture_pages(Layers *layers, const size_t *pages, size_t count,
                           const void *memory)
 {

@@ -23,10 +23,7 @@ typedef struct Layers Layers;
 Layers *layers_new(PagePool *pool, void *base, size_t pages);
 void layers_free(Layers *layers);
 
-/* Copies the present contents of @page into the pending layer. */
-void layers_capture(Layers *layers, size_t page, const void *contents);
-
-/* The same for several pages of @memory, and much faster than one by one. */
+/* Copies the present contents of these pages into the pending layer. */
 void layers_capture_pages(Layers *layers, const size_t *pages, size_t count,
                           const void *memory);
 

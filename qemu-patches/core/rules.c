@@ -101,7 +101,7 @@ bool rule_is_about_flows(const Rule *rule)
            rule->guest_port;
 }
 
-bool rule_covers(const Rule *rule, const Origin *origin)
+static bool rule_covers(const Rule *rule, const Origin *origin)
 {
     return !rule->channel || !g_strcmp0(rule->channel, origin->name) ||
            !g_strcmp0(rule->channel, origin->alias);

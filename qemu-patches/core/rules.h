@@ -68,7 +68,6 @@ void policy_set(Policy *policy, uint64_t id, GArray *rules);
 void policy_free_rules(Policy *policy, GArray *rules);
 
 bool rule_is_about_flows(const Rule *rule);
-bool rule_covers(const Rule *rule, const Origin *origin);
 
 /*
  * For output with explicit @mark.  Without @packet, it is for the channel as a

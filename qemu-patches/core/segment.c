@@ -236,15 +236,6 @@ void packet_parse(Packet *packet, const uint8_t *frame, size_t size)
     }
 }
 
-bool segment_parse(Segment *segment, const uint8_t *frame, size_t size)
-{
-    Packet packet;
-
-    packet_parse(&packet, frame, size);
-    memcpy(segment, &packet.segment, sizeof(*segment));
-    return packet.kind == PACKET_TCP;
-}
-
 bool segment_parse_neighbour_reply(Segment *segment, const uint8_t *frame,
                                    size_t size)
 {

@@ -55,9 +55,6 @@ typedef struct Packet {
  */
 void packet_parse(Packet *packet, const uint8_t *frame, size_t size);
 
-/* The same for TCP alone. */
-bool segment_parse(Segment *segment, const uint8_t *frame, size_t size);
-
 /*
  * The same for the answer to a request for a MAC address: ARP's or IPv6's.
  * Fills in only the link header and the sender's IP address.

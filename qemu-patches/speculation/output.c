@@ -32,7 +32,7 @@ Marks spec_output_committed(void)
     return output_gate.committed;
 }
 
-Marks spec_channel_marks(const SpecChannel *channel)
+static Marks channel_marks(const SpecChannel *channel)
 {
     Marks marks = spec_output_take_marks(spec_channel_bypasses(channel));
 
@@ -143,8 +143,7 @@ bool spec_output_is_open(SpecChannel *channel)
 {
     /* A direct write may be cut short, and a rollback cannot resume it. */
     return !spec_source_current(MARK_EXPLICIT) &&
-           gate_is_open(&output_gate, &channel->output,
-                        spec_channel_marks(channel));
+           gate_is_open(&output_gate, &channel->output, channel_marks(channel));
 }
 
 /* A packet's private member is the length of its virtio-net header. */
@@ -180,12 +179,12 @@ void spec_output_hold_marked(SpecChannel *channel, SpecItem *item, Marks marks)
 
 void spec_output_hold(SpecChannel *channel, SpecItem *item)
 {
-    spec_output_hold_marked(channel, item, spec_channel_marks(channel));
+    spec_output_hold_marked(channel, item, channel_marks(channel));
 }
 
 void spec_output_hold_bytes(SpecChannel *channel, const void *buf, size_t len)
 {
-    Marks marks = spec_channel_marks(channel);
+    Marks marks = channel_marks(channel);
     SpecItem *item =
         spec_items_append(&output_gate, &channel->output, marks, buf, len);
 

@@ -108,7 +108,6 @@ Marks spec_output_committed(void);
 
 /* For output that the VM has produced: its marks without a hint. */
 Marks spec_output_take_marks(bool bypasses);
-Marks spec_channel_marks(const SpecChannel *channel);
 
 /* Asks the sources to commit @marks without batching any longer. */
 void spec_output_hurry(Marks marks);

@@ -44,10 +44,12 @@ static bool parse(Segment *segment, const uint8_t *frame, size_t size)
 {
     g_autofree uint8_t *exact = g_memdup2(frame, size);
     bool is_reply = segment_parse_neighbour_reply(segment, exact, size);
-    bool is_tcp = segment_parse(segment, exact, size);
+    Packet packet;
 
-    g_assert_false(is_reply && is_tcp);
-    return is_tcp;
+    packet_parse(&packet, exact, size);
+    memcpy(segment, &packet.segment, sizeof(*segment));
+    g_assert_false(is_reply && packet.kind == PACKET_TCP);
+    return packet.kind == PACKET_TCP;
 }
 
 static Segment sample(const char *hex)

@@ -75,11 +75,12 @@ static void write_page(World *world, size_t page, uint32_t value)
 
 static void capture(World *world, size_t page)
 {
-    uint32_t contents[POOL_PAGE_SIZE / sizeof(uint32_t)];
+    static uint32_t memory[G_N_ELEMENTS(world->dirty)]
+                          [POOL_PAGE_SIZE / sizeof(uint32_t)];
 
     if (world->dirty[page]) {
-        fill(contents, world->live.of[page]);
-        layers_capture(world->layers, page, contents);
+        fill(memory[page], world->live.of[page]);
+        layers_capture_pages(world->layers, &page, 1, memory);
         world->dirty[page] = false;
     }
 }

@@ -13,9 +13,7 @@
 #include "readiness.h"
 #include "syscall-classes.h"
 
-#define F_DUPFD 0
-#define F_GETFD 1
-#define F_SETFD 2
+#define F_SETFD 2 /* below it are F_DUPFD and F_GETFD */
 #define F_DUPFD_CLOEXEC 1030
 
 /* Terminals' ioctls, and those of any descriptor, such as FIONREAD */

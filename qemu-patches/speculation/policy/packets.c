@@ -238,16 +238,16 @@ void spec_packets_hold(SpecChannel *channel, uint64_t nic, SpecItem *item)
     }
 }
 
-bool spec_packets_received(SpecChannel *channel, uint64_t nic,
-                           const struct iovec *iov, int iovcnt, size_t offset)
+/* Not inlined: QEMU's build zeroes a function's buffers on entry. */
+static bool __attribute__((noinline)) packet_received(SpecChannel *channel,
+                                                      uint64_t nic,
+                                                      const struct iovec *iov,
+                                                      int iovcnt, size_t offset)
 {
     uint8_t frame[INPUT_BYTES];
     Packet packet;
     uint64_t mark;
 
-    if (!channel->by_packet && !spec_connections()->doomed) {
-        return true;
-    }
     packet_parse(&packet, frame,
                  iov_to_buf(iov, iovcnt, offset, frame, sizeof(frame)));
     if (packet.kind == PACKET_TCP) {
@@ -269,6 +269,13 @@ bool spec_packets_received(SpecChannel *channel, uint64_t nic,
     return !mark || !spec_policy_has_allow(channel, &packet) ||
            !packets_may_run_ahead() ||
            !connection_allow(nic, &packet.segment, mark, true);
+}
+
+bool spec_packets_received(SpecChannel *channel, uint64_t nic,
+                           const struct iovec *iov, int iovcnt, size_t offset)
+{
+    return (!channel->by_packet && !spec_connections()->doomed) ||
+           packet_received(channel, nic, iov, iovcnt, offset);
 }
 
 bool spec_packets_is_doomed(uint64_t nic, SpecItem *item)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from specvm.errors import Error
-from specvm.locations import find_qemu
+from specvm.locations import MARKER_SUFFIX, find_qemu
 
 # Tells QEMU which of the journal's disks a node is, marker or not.
 _CHOSEN_NODE = "specvm-recover-{}"
@@ -81,7 +81,7 @@ def _is_at_hand(disk: JournalDisk, journal: JournalFile, folder: Path) -> bool:
     if disk.kind != "file":
         return disk.records > 0
     image = folder / disk.location
-    marked = Path(f"{image}.specvm-marker").exists()
+    marked = Path(f"{image}{MARKER_SUFFIX}").exists()
     return image.exists() and (marked or journal.state == "undrained")
 
 

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Where specvm's programs are: in a build, in an installed tree, or on PATH."""
+"""Where specvm's programs are, and the files that QEMU keeps beside others."""
 
 import os
 import shutil
@@ -7,6 +7,11 @@ import sys
 from pathlib import Path
 
 from specvm.errors import Error
+
+# The first two follow an image's path, and the third a journal's.
+MARKER_SUFFIX = ".specvm-marker"
+JOURNAL_SUFFIX = ".specvm-journal"
+REPLICA_SUFFIX = ".replica"
 
 _QEMU = "specvm-qemu"
 

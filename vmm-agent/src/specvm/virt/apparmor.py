@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from specvm.errors import Error
+from specvm.locations import JOURNAL_SUFFIX, MARKER_SUFFIX, REPLICA_SUFFIX
 from specvm.virt.device_acl import DEVICE
 from specvm.virt.document import Element, attribute, parse, writable_disks
 from specvm.virt.settings import read_settings
@@ -49,7 +50,7 @@ def rules(root: Element) -> list[str]:
         return []
     emulator = Path(root.findtext("devices/emulator") or "").resolve()
     images = list(_images(root))
-    journals = [Path(f"{image}.specvm-journal") for image in images]
+    journals = [Path(f"{image}{JOURNAL_SUFFIX}") for image in images]
     if settings.journal:
         journal = Path("/", settings.journal)
         # A link in its place is not followed: a rogue QEMU could have made that.
@@ -60,8 +61,11 @@ def rules(root: Element) -> list[str]:
         # The host's policy for TLS, which replication uses.
         "/etc/gnutls/config r,",
         # The state of replication lies beside the journal, and is replaced by renaming.
-        *(f'"{_literal(each)}{{,.replica,.replica.??????}}" rwk,' for each in journals),
-        *(f'"{_literal(image)}.specvm-marker" rw,' for image in images),
+        *(
+            f'"{_literal(each)}{{,{REPLICA_SUFFIX},{REPLICA_SUFFIX}.??????}}" rwk,'
+            for each in journals
+        ),
+        *(f'"{_literal(image)}{MARKER_SUFFIX}" rw,' for image in images),
         # A folder is opened to flush it.
         *(f'"{_literal(each.parent).rstrip("/")}/" r,' for each in (*journals, *images)),
     ]

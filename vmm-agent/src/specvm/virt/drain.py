@@ -7,6 +7,7 @@ from dataclasses import replace
 import libvirt
 
 from specvm.errors import DomainError
+from specvm.locations import REPLICA_SUFFIX
 from specvm.virt import files, journal_files
 from specvm.virt.connection import explained, find_domain
 from specvm.virt.document import Element, clone, definition, parse, remove, serialize
@@ -54,7 +55,7 @@ def require_unprotected(domain: libvirt.virDomain, root: Element) -> None:
     journal = journal_files.journal_path(connection, root)
     if not journal or journal_files.is_inherited(root):
         return
-    record = journal_files.stat_beside(connection, journal, ".replica")
+    record = journal_files.stat_beside(connection, journal, REPLICA_SUFFIX)
     if record is not None and record.size:
         raise DomainError(
             f"{domain.name()}: it is or was one side of a replicated pair, as "

@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 import libvirt
 
 from specvm.errors import DomainError
+from specvm.locations import JOURNAL_SUFFIX, MARKER_SUFFIX
 from specvm.virt import files
 from specvm.virt.document import Element, parse, writable_disks
 from specvm.virt.settings import read_settings
@@ -36,7 +37,7 @@ def images(connection: libvirt.virConnect, root: Element) -> list[str]:
 
 
 def markers(connection: libvirt.virConnect, root: Element) -> list[str]:
-    return [f"{image}.specvm-marker" for image in images(connection, root)]
+    return [f"{image}{MARKER_SUFFIX}" for image in images(connection, root)]
 
 
 def default_journal(connection: libvirt.virConnect, root: Element) -> str:
@@ -55,7 +56,7 @@ def journal_path(connection: libvirt.virConnect, root: Element) -> str | None:
     settings = read_settings(root)
     if settings is None:
         return None
-    beside = (f"{image}.specvm-journal" for image in images(connection, root))
+    beside = (f"{image}{JOURNAL_SUFFIX}" for image in images(connection, root))
     return settings.journal or next(beside, None)
 
 

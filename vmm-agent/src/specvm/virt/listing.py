@@ -8,8 +8,7 @@ import libvirt
 
 from specvm.errors import DomainError, MonitorError
 from specvm.virt.connection import disconnect, explained, open_connection, within
-from specvm.virt.document import parse
-from specvm.virt.settings import read_settings
+from specvm.virt.drain import runs_speculatively
 
 
 def domain_names(uri: str | None, timeout: float) -> list[str]:
@@ -24,7 +23,7 @@ def running_speculative_domains(uri: str | None, timeout: float) -> list[str]:
 def _runs_speculatively(domain: libvirt.virDomain) -> bool:
     # It may have gone since it was listed.
     with suppress(libvirt.libvirtError, DomainError):
-        return bool(domain.isActive()) and read_settings(parse(domain.XMLDesc())) is not None
+        return runs_speculatively(domain)
     return False
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import libvirt
 
 from specvm.errors import Error, MonitorError, ReplicationError, SupersededError
+from specvm.locations import REPLICA_SUFFIX
 from specvm.replication import query
 from specvm.status import Replication
 from specvm.virt.connection import (
@@ -54,7 +55,7 @@ class Past:
 
 def past_path(root: Element) -> str | None:
     settings = read_settings(root)
-    return f"{settings.journal}.replica" if settings and settings.journal else None
+    return f"{settings.journal}{REPLICA_SUFFIX}" if settings and settings.journal else None
 
 
 class Side(LibvirtMonitor):
