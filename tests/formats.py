@@ -24,6 +24,7 @@ from lab.host import run, wait_for
 from lab.libvirt_host import IMAGES, libvirt_host
 from lab.network import network
 from lab.vm import start
+from specvm.verify import Finding, Verifier
 from specvm.virt.protection.record import Record, write_record
 
 DISKS = {"a.raw": "raw", "b.qcow2": "qcow2"}
@@ -41,6 +42,7 @@ _COUNTER = bytes.fromhex(
 )
 _RESET_VECTOR = bytes.fromhex("e90d00")  # to the start of its segment
 FIRMWARE = _COUNTER.ljust(0xFFF0, b"\0") + _RESET_VECTOR.ljust(16, b"\0")
+COUNT_ADDRESS = 0x500
 COUNTED = 3
 
 DOMAIN = f"""
@@ -192,6 +194,23 @@ def record_stream(folder, scratch):
     shutil.copy(images / f"{JOURNAL}.replica", folder / "primary.replica")
 
 
+class NoOutput(Verifier):
+    def check(self, epoch):
+        for output in epoch.output:
+            yield Finding("output", output.place())
+
+
+def record_evidence(folder, scratch):
+    incidents = []
+    with start(Tiny(create_images(scratch / "verified"))) as vm:
+        count(vm)  # the firmware is up
+        with vm.verify([NoOutput()], on_incident=incidents.append, evidence=scratch / "evidence"):
+            vm.channel("agent").socket.sendall(b"?")
+            wait_for(lambda: incidents, "a finding")
+    with tarfile.open(folder / "evidence.tar.xz", "w:xz") as archive:
+        archive.add(incidents[0].evidence / "epoch.view", "epoch.view")
+
+
 def record_domain(folder):
     with network() as net, libvirt_host(net.servers[0]) as host:
         host.run("qemu-img", "create", "-q", "-f", "qcow2", f"{IMAGES}/formats.qcow2", "1M")
@@ -211,4 +230,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory(prefix="specvm-") as scratch:
         record_journal(Path(sys.argv[1]), Path(scratch))
         record_stream(Path(sys.argv[1]), Path(scratch))
+        record_evidence(Path(sys.argv[1]), Path(scratch))
     record_domain(Path(sys.argv[1]))

@@ -10,6 +10,7 @@ from pathlib import Path
 import libvirt as virt
 import pytest
 from formats import (
+    COUNT_ADDRESS,
     COUNTED,
     DISK_BYTES,
     DISKS,
@@ -31,15 +32,21 @@ from lab.frames import GREETING_BYTES, Frame, FrameIndex, Place
 from lab.host import PATIENCE, run, wait_for
 from lab.libvirt_guest import Guest
 from lab.vm import start
+from specvm.verify import Epoch
 from specvm.virt.protection.record import read_record
 
 RELEASES = sorted((Path(__file__).parent / "releases").iterdir())
-pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+EVIDENCE = [path for release in RELEASES for path in release.glob("evidence.tar.xz")]
 
 # Sector 4 was written in a speculation that failed, and 6 in one that was still open.
 HISTORY = b"".join(bytes([byte]) * SECTOR for byte in (3, 2, 0, 0, 0xEE, 5)).ljust(
     DISK_BYTES, b"\xee"
 )
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    return request.param
 
 
 def contents(folder):
@@ -116,6 +123,16 @@ def test_primary_that_was_protected_still_waits(release, tmp_path):
         assert (now.state, now.role, now.on_loss) == ("unconfirmed", "primary", "wait")
         assert now.session in (release / "primary.replica").read_text()
         assert "fenced" in vm.status().waiting or run_state(vm) != "running"
+
+
+def test_evidence_of_a_verifier_opens(tmp_path):
+    assert EVIDENCE
+    for archive in EVIDENCE:
+        run("tar", "--no-same-owner", "-xf", archive, "-C", tmp_path)
+        epoch = Epoch.load(tmp_path / "epoch.view")
+        assert [(each.name, bytes(each.data)) for each in epoch.output] == [("agent", b"\2")]
+        (ram,) = (each for each in epoch.memory if each.name == "pc.ram")
+        assert ram.data[COUNT_ADDRESS - ram.address] == 2
 
 
 def test_domain_is_understood_starts_and_can_be_disabled(release, libvirt):
