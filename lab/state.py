@@ -31,7 +31,8 @@ _IGNORED_BYTES = {
 # KVM keeps more clocks, and dates each timer from the moment when it is read or loaded.
 _IGNORED_UNDER_KVM = {
     "kvmclock": [slice(0, 8)],
-    "cpu": [slice(0x485, 0x48D)],  # the TSC
+    # The TSC; and the top of SYSENTER_ESP, which only an emulated AMD CPU keeps until a load.
+    "cpu": [slice(0x485, 0x48D), slice(0x1B8, 0x1BC)],
     "apic": [slice(157, 181)],
     "i8254": [slice(20, 36), slice(52, 68), slice(84, 108)],
 }

@@ -230,6 +230,7 @@ def test_questions_pass_a_verifier_even_when_asked_ahead(launch, web):
             assert [asking.outside.receive() for _ in OUTPUT] == OUTPUT
             asking.vm.agent.start("sh", leak)
             wait_for(lambda: incidents, "the finding")
+            asking.vm.qmp("stop")  # or it may try again once nobody verifies it
     assert web.asked == list(PAGES)
 
 

@@ -116,6 +116,7 @@ def test_wrong_prediction_is_undone_and_a_secret_question_never_asked(asking, tm
         asking.vm.agent.start("sh", f"specvm-guest ask test {word}")
         wait_for(lambda: incidents, "the finding")
         assert incidents[0].findings[0][1].place == "output on questions"
+        asking.vm.qmp("stop")  # or it may try again once nobody verifies it
     assert resolver.asked == ["a", "b", "c"]
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
+from domains import read_disk, write_disk
 from observe import assert_held, assert_kernel_is_healthy, assert_nothing_more
 
 from lab.cluster import frozen
@@ -65,16 +66,8 @@ def dirty_on_both_cpus(vm, pages):
     return vm.agent.call("digest")
 
 
-def write_disk(vm, text):
-    vm.agent.run(f"printf {text} | dd of=/dev/vda bs=512 conv=sync,fsync")
-
-
-def read_disk(vm):
-    return vm.agent.run("dd if=/dev/vda bs=512 count=1 iflag=direct 2>/dev/null").rstrip("\0")
-
-
 def read_image(guest):
-    return guest.image.read_bytes()[:512].rstrip(b"\0").decode()
+    return guest.image.read_bytes()[:16].decode()
 
 
 def wakeups(vm):
@@ -161,17 +154,17 @@ def test_ram_goes_back_on_failure_and_stays_on_commit(guest, pages):
 
 def test_disk_goes_back_on_failure_and_reaches_the_image_on_commit(guest):
     vm = guest.vm
-    write_disk(vm, "before")
-    wait_for(lambda: read_image(guest) == "before", "the first write to reach the image")
+    before = write_disk(vm)
+    wait_for(lambda: read_image(guest) == before, "the first write to reach the image")
     with vm.speculate() as attempt:
-        write_disk(vm, "failed")
-        assert (read_disk(vm), read_image(guest)) == ("failed", "before")
+        failed = write_disk(vm)
+        assert (read_disk(vm), read_image(guest)) == (failed, before)
         attempt.fail()
-    assert read_disk(vm) == "before"
+    assert read_disk(vm) == before
 
     with vm.speculate():
-        write_disk(vm, "committed")
-    wait_for(lambda: read_image(guest) == "committed", "the commit to reach the image")
+        committed = write_disk(vm)
+    wait_for(lambda: read_image(guest) == committed, "the commit to reach the image")
 
 
 def test_clock_moves_on_and_timers_fire_after_a_failure(guest):
@@ -259,7 +252,7 @@ def test_standby_takes_over_from_a_killed_primary(launch, guest, tmp_path):
         dirty_on_both_cpus(primary, 100)
         attempt.fail()
     memory = dirty_on_both_cpus(primary, 2 * MANY_PAGES)
-    write_disk(primary, "replicated")
+    replicated = write_disk(primary)
     counted = int(guest.service.outside.ask("add"))
     before = float(primary.agent.call("clocks").split()[0])
     with frozen(standby):
@@ -270,7 +263,7 @@ def test_standby_takes_over_from_a_killed_primary(launch, guest, tmp_path):
     standby.takeover()
     guest.vm = standby
     assert standby.agent.call("digest") == memory
-    assert read_disk(standby) == "replicated"
+    assert read_disk(standby) == replicated
     assert standby.connect(7000).ask("add") == str(counted + 1)
     standby.agent.call("spin-on")
     standby.agent.call("spin-stop")
