@@ -81,6 +81,16 @@ def _operator_agrees(vm: VM, attempt: Speculation, ending: str, stop: _Interrupt
     return False
 
 
+def _rollbacks_while_open(attempt: Speculation, vm: VM) -> int:
+    now = vm.status()
+    if all(each.id != attempt.id for each in now.open):
+        raise Error(
+            f"{vm.name}: speculation {attempt.id} has ended already, so the command was not "
+            "started. If a deadline passed, give a later one."
+        )
+    return now.rollback.count
+
+
 def _roll_back(attempt: Speculation, vm: VM, rollbacks: int) -> str:
     """The speculation may have ended without us."""
     try:
@@ -200,7 +210,7 @@ def try_command(
         vm.check_agent()
         with _deferred_signals() as stop, vm.speculate(deadline=deadline, rules=rules) as attempt:
             # Not before: to begin, QEMU undoes open predictions.
-            rollbacks = vm.status().rollback.count
+            rollbacks = _rollbacks_while_open(attempt, vm)
             try:
                 done = vm.run(
                     command,
