@@ -275,7 +275,7 @@ def _table(table: str, report: _Report) -> list[str]:
     heading, *rows = _TABLES[table](report)
     lines = ["| " + " | ".join(map(str, row)) + " |" for row in (heading, *rows)]
     lines.insert(1, "|---" * len(heading) + "|")
-    if table == "targets":
+    if table in ("targets", "growth"):
         machine = report["machine"]
         cores = "one core" if machine["cores"] == 1 else f"{machine['cores']} cores"
         lines[:0] = [f"Under {report['accelerator']}, on {cores} of {machine['cpu']}:", ""]

@@ -23,8 +23,12 @@ from lab.network import LanNic
 from lab.tracker import BPF_LSM, Tracker
 from lab.vm import LabVM, boot
 
-_TIMES = ("fill", "fail", "commit")
+_TIMES = ("fill", "fail", "commit", "commit_cpu")
 _Step = Callable[[], object]
+
+
+def _main_thread_seconds(vm: LabVM) -> float:
+    return int(Path(f"/proc/{vm.process.pid}/schedstat").read_text().split()[0]) / 1e9
 
 
 def _rounds(
@@ -43,9 +47,11 @@ def _rounds(
         with samples.timing("fill"):
             fill()
         samples.memory.append(host_memory(vm))
+        cpu_before = _main_thread_seconds(vm)
         with samples.timing("commit"):
             attempt.commit()
             receive()
+        samples.seconds["commit_cpu"].append(_main_thread_seconds(vm) - cpu_before)
     return costs_of(samples, before, *_TIMES)
 
 
