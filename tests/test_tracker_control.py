@@ -165,7 +165,8 @@ def test_the_vm_waits_as_one_while_the_tracker_is_stopped_or_full(tracked):
 def test_the_vm_waits_as_one_once_a_table_is_full(table, within, beyond, reason):
     with tracked_guest(memory_mib=1024) as guest:
         a, c = guest.fork(), guest.fork()
-        guest.vm.agent.run(f"mount -o remount,nr_inodes=0 /tmp; crowd {table} {within}", 900)
+        guest.vm.agent.run("mount -o remount,nr_inodes=0 /tmp; sysctl kernel.threads-max=30000")
+        guest.vm.agent.run(f"crowd {table} {within}", 900)
         assert guest.command("status")["tracker"] == "on"
         check_bystander(guest, a, c, is_held=False)
 

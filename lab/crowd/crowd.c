@@ -112,6 +112,7 @@ int main(int argc, char **argv)
 
     if (strcmp(table, "processes") == 0) {
         pid_t keeper = fork_or_exit();
+        int status;
 
         if (keeper == 0) {
             setsid(); /* or it would be hung up on when we exit */
@@ -120,7 +121,9 @@ int main(int argc, char **argv)
             raise(SIGSTOP);
             _exit(0);
         }
-        waitpid(keeper, NULL, WUNTRACED);
+        if (waitpid(keeper, &status, WUNTRACED) < 0 || !WIFSTOPPED(status)) {
+            return 1;
+        }
     } else if (strcmp(table, "files") == 0) {
         add_files(count);
     } else if (strcmp(table, "levels") == 0 && count <= MAX_LEVELS) {
