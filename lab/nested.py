@@ -10,6 +10,7 @@ It shows what is correct under KVM. Its times say little about hardware.
 import os
 import shlex
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from tempfile import TemporaryDirectory
 
 from lab.cache import cache_root
 from lab.devices import Args, Device, escape
-from lab.host import REPOSITORY, LabError
+from lab.host import PATIENCE, REPOSITORY, LabError
 from lab.host_module import IN_GUEST, host_module
 from lab.kernel import kernel
 from lab.machine import Machine, uses_kvm
@@ -26,6 +27,8 @@ from lab.vm import LabVM, boot, qemu_binary
 
 DIRTY_BITMAP = "kvm"
 DIRTY_RING = "kvm,dirty-ring-size=1024"
+
+_CHECK_EVERY = 30
 
 _MOUNT = f"""
     set -e
@@ -111,14 +114,25 @@ class NestedHost:
         inside += ["--default-signal", *settings, *command]
         log = shlex.quote(f"/..{self.log}")
         try:
-            self.vm.agent.run(f"{shlex.join(inside)} >{log} 2>&1", timeout)
-        except (LabError, TimeoutError) as error:
+            self._await(self.vm.agent.start("sh", f"{shlex.join(inside)} >{log} 2>&1"), timeout)
+        except LabError as error:
             raise LabError(f"{error}\n{self._output()}") from None
         return self._output()
 
     def pytest(self, *arguments: str, setting: Setting = Setting(), timeout: float = 600) -> str:
         command = [sys.executable, "-m", "pytest", "-p", "no:xdist", "--timeout=0", *arguments]
         return self.run(*command, setting=setting, timeout=timeout)
+
+    def _await(self, request: int, timeout: float) -> None:
+        """A command may take hours, but a host that hangs is noticed within minutes."""
+        deadline = time.monotonic() + timeout
+        while (left := deadline - time.monotonic()) > 0:
+            with suppress(TimeoutError):
+                self.vm.agent.result(request, min(left, _CHECK_EVERY))
+                return
+            if not self.vm.agent.answers(PATIENCE):
+                raise LabError(f"the nested host hangs.\n{self.vm.hmp('info registers -a')}")
+        raise LabError(f"the command did not end in {timeout:g} s.")
 
     def _output(self) -> str:
         return self.log.read_text(errors="replace").strip()
@@ -128,6 +142,7 @@ class NestedHost:
 def nested_host(
     memory_mib: int = 2048,
     *,
+    cpus: int | None = None,
     apparmor: bool = False,
     huge_pages: bool = True,
     devices: Sequence[Device] = (),
@@ -148,7 +163,7 @@ def nested_host(
         machine = Machine(
             accelerator="tcg",
             cpu="qemu64,+svm,+npt,+rdrand",
-            cpus=min(2, len(os.sched_getaffinity(0))),
+            cpus=cpus or min(2, len(os.sched_getaffinity(0))),
             memory_mib=memory_mib,
             devices=[*shares, *devices],
             modules=["kvm_amd", "tun", "veth", "bridge", "fuse", "sch_tbf"],
