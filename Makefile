@@ -7,7 +7,7 @@ MESON = build/venv/bin/meson
 PYTHON = build/venv/bin/python3
 WORKERS = -n 2 --dist worksteal
 
-.PHONY: all demo test test-quick test-long test-kvm test-core lint soak bench install uninstall deb guest-deb module-deb wheel clean setup lab
+.PHONY: all demo test test-all test-quick test-long test-kvm test-core lint soak bench install uninstall deb guest-deb module-deb wheel clean setup lab
 .NOTPARALLEL:
 
 all: setup
@@ -17,6 +17,9 @@ demo: lab
 	@$(PYTHON) -m demo $(ARGS)
 
 test: lint test-core lab
+	@scripts/run-tests.sh 'not long and not thorough' $(WORKERS) $(ARGS)
+
+test-all: lint test-core lab
 	@scripts/run-tests.sh 'not long' $(WORKERS) $(ARGS)
 
 test-quick: test-core lab

@@ -22,6 +22,7 @@ from asking import asking_guest  # noqa: E402
 from replicated import Replicated, replicated_guest, replicated_machine  # noqa: E402
 from supervision import Drill  # noqa: E402
 from talker import talker_guest  # noqa: E402
+from thorough import names_of, thorough_tests  # noqa: E402
 from tracked import tracked_guest  # noqa: E402
 
 # No test may reach this machine's own libvirt, or start a session's daemon.
@@ -37,11 +38,16 @@ _FAILED = pytest.StashKey[bool]()
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    listed = thorough_tests()
     for item in items:
+        if listed & names_of(item.nodeid):
+            item.add_marker("thorough")
         if "libvirt_network" in item.fixturenames:
             item.add_marker("root")
         if _GUEST_FIXTURES.intersection(item.fixturenames) or item.get_closest_marker("root"):
             item.add_marker("guest")
+    # These take longest, and would keep one worker busy after the other has finished.
+    items.sort(key=lambda item: not item.get_closest_marker("own_host"))
 
 
 @pytest.hookimpl(wrapper=True)

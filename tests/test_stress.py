@@ -6,6 +6,7 @@ import random
 import re
 from pathlib import Path
 
+import pytest
 from observe import assert_kernel_is_healthy, open_ids
 
 from lab.devices import Disk, Nic, create_image
@@ -14,8 +15,6 @@ from lab.machine import Machine
 from lab.service import Service
 
 SEED = int(os.environ.get("SPECVM_SEED", "1"))
-ROUNDS = 2000
-WARM_UP = 400
 DEEPEST = 6
 
 
@@ -97,7 +96,8 @@ def resources(vm):
     return len(list((process / "fd").iterdir())), len(mappings), heap
 
 
-def test_random_nested_rounds_under_disk_and_network_load(launch, tmp_path):
+@pytest.mark.parametrize("rounds", [500, 2000])
+def test_random_nested_rounds_under_disk_and_network_load(launch, tmp_path, rounds):
     devices = [
         Nic("tcp", forward=[7000]),
         Nic("net"),
@@ -112,27 +112,28 @@ def test_random_nested_rounds_under_disk_and_network_load(launch, tmp_path):
     clients = [Client(Service(vm, 7000)), Client(Service(vm, "net"))]
     controller = Controller(vm, clients)
 
-    controller.run(WARM_UP)
+    warm_up = rounds // 5
+    controller.run(warm_up)
     descriptors, mappings, heap = resources(vm)
-    controller.run(ROUNDS - WARM_UP)
+    controller.run(rounds - warm_up)
     for client in clients:
         client.finish()
     written, faults = map(int, vm.agent.call("disk-load-stop").split())
 
     assert faults == 0
-    assert written > 500
-    assert all(client.seen > 100 for client in clients)
-    assert controller.failures > ROUNDS / 4
+    assert written > rounds / 4
+    assert all(client.seen > rounds / 20 for client in clients)
+    assert controller.failures > rounds / 4
     assert_kernel_is_healthy(vm)
 
     descriptors_after, mappings_after, heap_after = resources(vm)
     status = vm.status()
-    assert (open_ids(vm), status.pause.count) == ([], ROUNDS)
+    assert (open_ids(vm), status.pause.count) == ([], rounds)
     assert (status.held_bytes, status.input_bytes, status.memory.layer_bytes) == (0, 0, 0)
     assert descriptors_after <= descriptors
     # Thread pools come and go. One mapping, or a few pages, lost each round is far more.
     assert mappings_after < mappings + controller.failures / 2
-    assert heap_after < heap + ROUNDS * 8192
+    assert heap_after < heap + rounds * 8192
 
 
 def test_checked_load_notices_a_disk_that_is_out_of_step(launch, tmp_path):
