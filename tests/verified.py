@@ -215,4 +215,5 @@ class Command:
 
 
 def verify_command(vm, folder, *words):
-    return Command([SPECVM, "verify", vm.spare_qmp, *words], folder)
+    cuts = [f"--{name.replace('_', '-')}={value}" for name, value in ONLY_OUTPUT_CUTS.items()]
+    return Command([SPECVM, "verify", vm.spare_qmp, *cuts, *words], folder)
