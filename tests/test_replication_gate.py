@@ -148,11 +148,15 @@ def test_slow_link_slows_the_guest_within_capped_memory(guest, work):
         assert host_memory(vm) - before < 512 * MIB
         return "replica-behind" in vm.status().waiting
 
+    def levels_off():
+        # The guest may also wait before the last epoch that there is room for is cut.
+        level = host_memory(vm)
+        time.sleep(10 * QUIET)
+        return rises() and host_memory(vm) - level < 16 * MIB
+
     prods = []
     wait_for(rises, "the guest to wait for its standby")
-    level = host_memory(vm)
-    time.sleep(10 * QUIET)
-    assert host_memory(vm) - level < 64 * MIB
+    wait_for(levels_off, "the host's memory to level off")
     assert replication(vm)["state"] == "protected"
 
     link.to_standby.rate = None

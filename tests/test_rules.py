@@ -262,8 +262,8 @@ def test_rollback_frees_a_blocked_sender_and_a_deferred_one_never_waits(guest, t
 def test_blocked_connection_piles_up_no_repeats_and_others_go_on(guest):
     blocked, free = guest.talking(SHELL), guest.talking(OPEN)
     sent_again = "awk '/^Tcp: [0-9]/ { print $13 }' /proc/net/snmp"
-    # One segment, and larger than all the stray packets that are held with it.
-    answer = 1400 * "x"
+    # One segment. The guest's announcements after earlier rollbacks can add up to another.
+    answer, repeats = 1400 * "x", 3
 
     def copies():
         lan = next(each for each in guest.vm.status().channels if each.name == "lan")
@@ -275,13 +275,13 @@ def test_blocked_connection_piles_up_no_repeats_and_others_go_on(guest):
         attempt.set_rules([ALLOW_OPEN, block(f"guest-port={SHELL}")])
         guest.vm.agent.run("touch /tmp/made")
         wait_for(copies, "the answer")
-        goal = int(guest.vm.agent.run(sent_again)) + 3
+        goal = int(guest.vm.agent.run(sent_again)) + repeats
         wait_for(lambda: int(guest.vm.agent.run(sent_again)) >= goal, "retransmissions")
-        assert copies() == 1
+        assert (kept := copies()) < repeats
         assert blocked.is_silent(0)
         assert free.ask("free") == "free"
         attempt.set_rules([ALLOW_OPEN])
-        wait_for(lambda: copies() > 1, "a deferred retransmission")
+        wait_for(lambda: copies() > kept, "a deferred retransmission")
     assert blocked.receive() == answer
 
 
