@@ -3,6 +3,7 @@
 
 import os
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -15,7 +16,7 @@ from lab.network import network
 from lab.vm import boot, logs, start
 
 pytest.register_assert_rewrite(
-    "disk_checks", "domains", "observe", "crowded", "replicated", "supervision", "tracked"
+    *(file.stem for file in Path(__file__).parent.glob("*.py") if file.stem != "conftest")
 )
 
 from asking import asking_guest  # noqa: E402
