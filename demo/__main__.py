@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import specvm
-from demo import failover, hints, rollback, xsync
+from demo import failover, hints, predict, rollback, verify, xsync
 from demo.stage import CheckFailed, Stage
 from lab.host import LabError
 
@@ -16,6 +16,8 @@ ACTS = {
     "xsync": xsync.play,
     "hints": hints.play,
     "failover": failover.play,
+    "predict": predict.play,
+    "verify": verify.play,
 }
 
 

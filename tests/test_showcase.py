@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""The demo's main act and the benchmarks, run as a user runs them."""
+"""The demo and the benchmarks, run as a user runs them."""
 
 import json
 import subprocess
@@ -13,10 +13,9 @@ from demo import __main__ as demo
 from lab.host import REPOSITORY, run
 
 
-@pytest.mark.guest
-def test_demo_wrecks_debian_and_takes_it_back():
+def play(act):
     done = subprocess.run(
-        [sys.executable, "-m", "demo", "rollback"],
+        [sys.executable, "-m", "demo", act],
         cwd=REPOSITORY,
         text=True,
         stdout=subprocess.PIPE,
@@ -24,7 +23,19 @@ def test_demo_wrecks_debian_and_takes_it_back():
         check=False,
     )
     assert done.returncode == 0, done.stdout
-    assert "ok: every order is there" in done.stdout
+    return done.stdout
+
+
+@pytest.mark.guest
+def test_demo_wrecks_debian_and_takes_it_back():
+    assert "ok: every order is there" in play("rollback")
+
+
+@pytest.mark.long
+@pytest.mark.guest
+@pytest.mark.parametrize("act", sorted(demo.ACTS.keys() - {"rollback"}))
+def test_further_act_of_the_demo_passes_its_checks(act):
+    assert "ok: " in play(act)
 
 
 def test_demo_exits_non_zero_when_a_check_fails(monkeypatch):
