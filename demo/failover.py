@@ -9,7 +9,7 @@ from lab.devices import GUEST_ADDRESS
 from lab.lines import Lines
 from lab.machine import Machine
 from lab.network import LanNic
-from lab.supervisor import folder_arbiter, supervised
+from lab.supervisor import supervised
 from specvm.arbiter import open_arbiter
 from specvm.units import format_duration
 
@@ -77,7 +77,7 @@ def play(stage: Stage) -> None:
 
 
 def protect(stage: Stage, pair: Cluster) -> None:
-    arbiter = open_arbiter(folder_arbiter(pair))
+    arbiter = open_arbiter(pair.arbiter)
     with stage.progress("syncing while the guest runs"):
         standby = pair.protect(on_loss="wait", arbiter=arbiter.identity())
     stage.say(f"the standby is on server {pair.host_of(standby).name}")

@@ -18,10 +18,12 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import specvm
+from lab.arbiter import folder_arbiter
 from lab.devices import Device, Disk
 from lab.host import PATIENCE, LabError, run, wait_for
 from lab.lines import Lines
@@ -86,6 +88,10 @@ class Cluster:
         self.primary = self.start(machine, network.servers[0], as_standby=bool(state))
         if state:
             load(self.primary, state)
+
+    @cached_property
+    def arbiter(self) -> str:
+        return self._stack.enter_context(folder_arbiter())
 
     @property
     def vms(self) -> list[LabVM]:

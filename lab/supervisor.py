@@ -58,19 +58,12 @@ class Supervisor:
         self.process.wait()
 
 
-def folder_arbiter(pair: Cluster) -> str:
-    """The hosts share one file system, so any folder is on shared storage."""
-    folder = pair.folder / "the arbiter's, claims"
-    folder.mkdir(exist_ok=True)
-    return str(folder)
-
-
 @contextmanager
 def supervised(
     pair: Cluster, arbiter: str | None = None
 ) -> Iterator[tuple[Supervisor, Supervisor]]:
     """Those of the primary and the standby. Protect the pair with on_loss="wait"."""
-    arbiter = arbiter or folder_arbiter(pair)
+    arbiter = arbiter or pair.arbiter
     with (
         closing(Supervisor(pair, pair.primary, arbiter)) as first,
         closing(Supervisor(pair, pair.standby, arbiter)) as second,

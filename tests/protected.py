@@ -4,6 +4,7 @@
 import json
 from contextlib import ExitStack, closing, contextmanager
 
+from lab.arbiter import folder_arbiter
 from lab.host import wait_for
 from lab.libvirt_guest import AGENT_CHANNEL, Guest, define_guest, install_boot_files
 from lab.libvirt_host import IMAGES, libvirt_host
@@ -120,11 +121,9 @@ def console(guest):
 
 
 @contextmanager
-def two_sites(folder):
+def two_sites():
     """The domain is defined on the first host. Neither host has a supervisor."""
     with ExitStack() as stack:
         net = stack.enter_context(network())
         hosts = [stack.enter_context(libvirt_host(server)) for server in net.servers]
-        arbiter = folder / "the arbiter's, claims"
-        arbiter.mkdir()
-        yield Sites(net, hosts, stack, str(arbiter))
+        yield Sites(net, hosts, stack, stack.enter_context(folder_arbiter()))

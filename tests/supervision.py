@@ -9,7 +9,7 @@ from replicated import wait_link
 
 from lab.cluster import wait_state
 from lab.host import PATIENCE, wait_for
-from lab.supervisor import Supervisor, folder_arbiter
+from lab.supervisor import Supervisor
 from specvm.arbiter import open_arbiter
 
 SUPERSEDED = 3
@@ -40,7 +40,7 @@ class Drill(ExitStack):
     def __init__(self, guest):
         super().__init__()
         self.guest, self.pair = guest, guest.pair
-        self.arbiter = folder_arbiter(self.pair)
+        self.arbiter = self.pair.arbiter
         self._supervisors = {}
         self._ticker = guest.vm.agent.run(f"sh -c '{_TICKER}' >/dev/null 2>&1 & echo $!")
         self.wait_ticks(guest.vm)

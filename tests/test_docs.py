@@ -188,8 +188,8 @@ def test_operators_day_with_a_libvirt_domain(libvirt, define, tmp_path):
 
 @pytest.mark.long
 @pytest.mark.root
-def test_protection_between_two_hosts(tmp_path):
-    with two_sites(tmp_path) as sites:
+def test_protection_between_two_hosts():
+    with two_sites() as sites:
         for host in sites.hosts:
             host.start_supervisor()
         sites.enable()

@@ -38,12 +38,12 @@ def _kept():
 
 
 @pytest.fixture
-def sites(request, _kept, tmp_path_factory):
+def sites(request, _kept):
     """The domain runs unprotected, and each host has the supervisor's service."""
     if "sites" in _kept:
         _kept["sites"].be_alone()
     else:
-        sites = _kept["stack"].enter_context(two_sites(tmp_path_factory.mktemp("sites")))
+        sites = _kept["stack"].enter_context(two_sites())
         for host in sites.hosts:
             host.start_supervisor()
         sites.enable()

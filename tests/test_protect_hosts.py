@@ -24,8 +24,8 @@ pytestmark = [pytest.mark.root, pytest.mark.long]
 
 
 @pytest.fixture
-def sites(tmp_path):
-    with two_sites(tmp_path) as sites:
+def sites():
+    with two_sites() as sites:
         yield sites
         print(*(host.logs() for host in sites.hosts))
 

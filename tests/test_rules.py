@@ -277,7 +277,8 @@ def test_blocked_connection_piles_up_no_repeats_and_others_go_on(guest):
         wait_for(copies, "the answer")
         goal = int(guest.vm.agent.run(sent_again)) + repeats
         wait_for(lambda: int(guest.vm.agent.run(sent_again)) >= goal, "retransmissions")
-        assert (kept := copies()) < repeats
+        kept = copies()
+        assert kept < repeats
         assert blocked.is_silent(0)
         assert free.ask("free") == "free"
         attempt.set_rules([ALLOW_OPEN])
