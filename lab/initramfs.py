@@ -19,13 +19,19 @@ _Entry = tuple[str, int, bytes]
 
 
 @functools.cache
-def static_program(name: str, *folders: Path) -> Path:
-    """The C files of these folders, linked statically so that they run in any guest."""
+def static_program(name: str, *folders: Path, headers_of: tuple[str, ...] = ()) -> Path:
+    """The C files of these folders, linked statically so that they run in any guest.
+
+    `headers_of` names packages of pkg-config.
+    """
     files = [file for each in folders for file in sorted(each.glob("*.[ch]"))]
 
     def build(folder: Path) -> None:
         sources = (file for file in files if file.suffix == ".c")
-        run("gcc", *_CFLAGS, *(f"-I{each}" for each in folders), "-o", folder / name, *sources)
+        includes = [f"-I{each}" for each in folders]
+        if headers_of:
+            includes += run("pkg-config", "--cflags", *headers_of).split()
+        run("gcc", *_CFLAGS, *includes, "-o", folder / name, *sources)
 
     return cached(name, [*_CFLAGS, *files], build) / name
 

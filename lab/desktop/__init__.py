@@ -8,38 +8,28 @@ with boot(desktop_machine("virtio-vga")) as vm, view(vm, "spice") as viewer:
 guest/ has the agent's further verbs.
 """
 
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from lab.cache import cached
 from lab.devices import Device, Wiring, escape
-from lab.host import run
+from lab.initramfs import static_program
 from lab.machine import Machine
 from lab.vm import LabVM
 
 CLIPBOARD_PORT = "/dev/clipboard"
 
-_CFLAGS = ("-O2", "-static", "-pthread", "-s", "-D_GNU_SOURCE", "-Wall", "-Werror")
 _SOUND_CARDS = {
     "hda": (["ich9-intel-hda", "hda-duplex"], ["snd-hda-codec-generic", "snd-hda-intel"]),
     "ac97": (["AC97"], ["snd-intel8x0"]),
 }
 
 
-@functools.cache
 def desktop_files() -> Mapping[str, Path]:
     """For an initramfs: an agent that has the further verbs."""
-    common = Path(__file__).parent.parent / "guest"
-    sources = sorted([*common.glob("*.c"), *Path(__file__).parent.glob("guest/*.c")])
-
-    def build(folder: Path) -> None:
-        headers = run("pkg-config", "--cflags", "libdrm", "spice-protocol").split()
-        run("gcc", *_CFLAGS, f"-I{common}", *headers, "-o", folder / "agent", *sources)
-
-    built = cached("desktop-agent", [*_CFLAGS, *sources, common / "agent.h"], build)
-    return {"bin/agent": built / "agent"}
+    here = Path(__file__).parent
+    folders = (here.parent / "guest", here / "guest")
+    return {"bin/agent": static_program("agent", *folders, headers_of=("libdrm", "spice-protocol"))}
 
 
 @dataclass(frozen=True)
