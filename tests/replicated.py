@@ -87,6 +87,9 @@ class Replicated:
                 self.pair.discard(vm)
         wait_for(lambda: replication(self.vm).get("link") != "up", "the link to end")
         self.vm.unprotect()
+        if "supervisor" in replication(self.vm):
+            # For some seconds, a new session would get the arbiter of the last test's supervisor.
+            self.vm.qmp("speculation-supervised")
         self.vm.events()
 
     def request(self):

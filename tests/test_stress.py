@@ -4,6 +4,7 @@
 import os
 import random
 import re
+import time
 from pathlib import Path
 
 import pytest
@@ -93,7 +94,12 @@ def resources(vm):
         re.MULTILINE | re.DOTALL,
     )
     heap = sum(int(size) << 10 for rights, size in mappings if "x" not in rights)
-    return len(list((process / "fd").iterdir())), len(mappings), heap
+    descriptors = 0
+    # Devices close their eventfds in a pause, such as the one that has shared RAM.
+    for _ in range(10):
+        time.sleep(0.05)
+        descriptors = max(descriptors, len(list((process / "fd").iterdir())))
+    return descriptors, len(mappings), heap
 
 
 @pytest.mark.parametrize("rounds", [500, 2000])

@@ -76,9 +76,11 @@ def test_checkpoint_copies_only_the_pixels_that_changed(desk):
     screen_pages = 1920 * 1080 * 4 // 4096
 
     def pages_copied(*area):
-        desk.vm.begin().commit()
+        # While one is open, no page is copied ahead of the pause.
+        before = desk.vm.begin()
         desk.call("paint", desk.shade(), *area)
         desk.vm.begin().commit()
+        before.commit()
         return desk.vm.status().pause.last_pages
 
     # Linux transfers the whole buffer to the device, also for so small a change.
