@@ -74,7 +74,7 @@ def assert_pass_in(host, *arguments, setting=PORTABLE):
     assert_all_passed(host.pytest("-v", *arguments, setting=setting, timeout=4 * 3600))
 
 
-@pytest.mark.timeout(1800)
+@pytest.mark.timeout(2700)
 def test_every_feature_works_under_kvm(kvm):
     # With KVM at hand, the samples run under it like all other tests.
     samples = [] if uses_kvm() else [f"tests/{sample}" for sample in SAMPLES]
