@@ -23,7 +23,9 @@ def test_commands_protect_and_switch_over(drill):
     early = command("takeover", standby.spare_qmp, "--arbiter", drill.arbiter)
     assert_fails(early, 1, "whole epoch")
 
-    assert output("replicate", primary.spare_qmp, uri, "--on-loss=wait", "--link-timeout=2m") == ""
+    done = command("replicate", primary.spare_qmp, uri, "--on-loss=wait", "--link-timeout=2m")
+    assert (done.returncode, done.stdout) == (0, "")
+    assert all(line.startswith("Syncing: ") for line in done.stderr.splitlines())
     text = output("status", primary.spare_qmp)
     assert "replica:    protected" in text
     assert f"{standby.status().replication.session}, as primary, on-loss=wait" in text
