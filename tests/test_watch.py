@@ -33,7 +33,9 @@ def test_top_says_what_is_held_and_shows_the_others_too(talker, tmp_path):
     with holding(talker) as attempt:
         text = output("top", socket, gone, "-n1")
         lines = output("top", socket, gone, "--count=2", "--interval=0.1s", "--json").splitlines()
-    assert re.search(rf"^{socket} +1, [\d.]+ m?s +5 B +- +off +- +-$", text, re.MULTILINE)
+    # The guest may have sent a stray packet as well.
+    held = sum(map(int, re.findall(rf"^{socket} +\w+ +\d+ +(\d+) B ", text, re.MULTILINE)))
+    assert re.search(rf"^{socket} +1, [\d.]+ m?s +{held} B +- +off +- +-$", text, re.MULTILINE)
     assert re.search(rf"^{socket} +uart +\d +5 B +[\d.]+ m?s +explicit$", text, re.MULTILINE)
     assert f"{gone}: cannot connect" in text
     first, second = (json.loads(line)["domains"] for line in lines)
