@@ -86,10 +86,10 @@ def main() -> int:
     if not ours.resume:
         ledger.write_text("")
     marks = f"guest and not own_host and ({ours.marks})"
-    arguments = [marks, "-v", "-p", "lab.ledger", f"--ledger={ledger}", *theirs]
+    options = ["-v", "-p", "lab.ledger", f"--ledger={ledger}", *theirs]
     if runs_here(setting):
-        return _run_here(arguments, setting)
-    return _run_nested(arguments, setting, folder)
+        return _run_here([marks, *options], setting)
+    return _run_nested([f"{marks} and not downloads", *options], setting, folder)
 
 
 if __name__ == "__main__":

@@ -158,6 +158,7 @@ def test_package_installs_works_and_goes_without_a_trace(reuse, tmp_path):
     assert guest.has("/bin/sh")
 
 
+@pytest.mark.downloads
 def test_python_package_installs_from_a_wheel_and_from_git(reuse, tmp_path):
     guest = reuse(commanded_guest)
     venv, source = tmp_path / "venv", tmp_path / "source"

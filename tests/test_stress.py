@@ -4,7 +4,6 @@
 import os
 import random
 import re
-import time
 from pathlib import Path
 
 import pytest
@@ -94,12 +93,7 @@ def resources(vm):
         re.MULTILINE | re.DOTALL,
     )
     heap = sum(int(size) << 10 for rights, size in mappings if "x" not in rights)
-    descriptors = 0
-    # Devices close their eventfds in a pause, such as the one that has shared RAM.
-    for _ in range(10):
-        time.sleep(0.05)
-        descriptors = max(descriptors, len(list((process / "fd").iterdir())))
-    return descriptors, len(mappings), heap
+    return len(list((process / "fd").iterdir())), len(mappings), heap
 
 
 @pytest.mark.parametrize("rounds", [500, 2000])
@@ -136,7 +130,8 @@ def test_random_nested_rounds_under_disk_and_network_load(launch, tmp_path, roun
     status = vm.status()
     assert (open_ids(vm), status.pause.count) == ([], rounds)
     assert (status.held_bytes, status.input_bytes, status.memory.layer_bytes) == (0, 0, 0)
-    assert descriptors_after <= descriptors
+    # The first drop of cold pages opens a pidfd, which is kept.
+    assert descriptors_after <= descriptors + 1
     # Thread pools come and go. One mapping, or a few pages, lost each round is far more.
     assert mappings_after < mappings + controller.failures / 2
     assert heap_after < heap + rounds * 8192
