@@ -180,6 +180,8 @@ def test_hotplugged_port_is_gated_and_can_be_unplugged(veteran, tmp_path):
     outside = Lines.unix(path)
     vm.qmp("device_add", {"driver": "virtserialport", "id": "port", "chardev": "late", "nr": 5})
     port = wait_for(lambda: vm.agent.run("find /dev -name 'vport*p5'"), "the port")
+    # Linux makes the file before it lists the port, and refuses to open it in between.
+    vm.agent.run(f"until (: >{port}) 2>/dev/null; do usleep 10000; done")
 
     with vm.speculate() as attempt:
         vm.agent.run(f"echo wrong >{port}")
