@@ -56,13 +56,23 @@ def read_disk(guest, device="vda"):
     return guest.agent.run(f"dd if=/dev/{device} bs=4k count=1 iflag=direct 2>&- | head -c 16")
 
 
-def read_image(guest, image=None):
-    """What a stock tool finds where `write_disk` wrote."""
+def read_by_stock_tool(guest, image=None):
+    """What qemu-img finds where `write_disk` wrote. LabError if it refuses the image."""
     copy = f"{guest.agent_socket}.sector"
     guest.host.run(
         "qemu-img", "dd", "-U", "bs=512", "count=1", f"if={image or guest.image}", f"of={copy}"
     )
     return guest.host.path(copy).read_bytes()[:16].decode()
+
+
+def read_image(guest, image=None):
+    """What the image holds there without its journal, even if it is flagged."""
+    copy = f"{guest.agent_socket}.unflagged"
+    data = bytearray(guest.host.path(image or guest.image).read_bytes())
+    if data.startswith(b"QFI\xfb"):
+        data[72] = 0
+    guest.host.path(copy).write_bytes(data)
+    return read_by_stock_tool(guest, copy)
 
 
 def assert_rollback_works(guest):

@@ -27,6 +27,7 @@ class JournalDisk:
     location: str  # relative to the journal's folder, if it was in there
     size: int
     records: int
+    encrypted: bool = False
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,10 @@ def recover(journal: Path, disks: Mapping[int, str] | None = None) -> JournalFil
 def _is_at_hand(disk: JournalDisk, journal: JournalFile, folder: Path) -> bool:
     """Whether to open it. QEMU decides if a disk that is left out is missed."""
     if disk.kind != "file":
-        return disk.records > 0
+        # Even without records, it may have a flag to clear.
+        has_flag = disk.format == "qcow2" or Path(disk.location).is_file()
+        is_undrained = journal.state == "undrained" and disk.kind == "address"
+        return disk.records > 0 or (is_undrained and has_flag)
     image = folder / disk.location
     marked = Path(f"{image}{MARKER_SUFFIX}").exists()
     return image.exists() and (marked or journal.state == "undrained")
