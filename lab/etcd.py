@@ -64,7 +64,12 @@ def arbiter_name(members: Sequence[Member], scheme: str = "etcd") -> str:
 
 @contextmanager
 def etcd(
-    folder: Path, *, size: int = 1, host: Host | None = None, tls_options: Sequence[str] = ()
+    folder: Path,
+    *,
+    size: int = 1,
+    host: Host | None = None,
+    tls_options: Sequence[str] = (),
+    options: Sequence[str] = (),
 ) -> Iterator[list[Member]]:
     """A cluster on that host, or on loopback. `tls_options` are etcd's own, for clients."""
     address = host.address if host else "127.0.0.1"
@@ -86,6 +91,7 @@ def etcd(
             f"--initial-advertise-peer-urls={peer_url}",
             f"--initial-cluster={','.join(f'{each}={url}' for each, url in peers.items())}",
             *tls_options,
+            *options,
         ]
         members.append(Member(endpoint, command, folder / f"{name}.log"))
     with ExitStack() as stack:

@@ -224,6 +224,42 @@ def test_other_web_server_gives_no_verdict(session, body):
         assert "JSON gateway" in complaint(f"etcd://127.0.0.1:{server.server_port}", session)
 
 
+def post(member, call, body):
+    with closing(http.client.HTTPConnection(member.endpoint)) as connection:
+        connection.request("POST", f"/v3/{call}", json.dumps(body))
+        assert connection.getresponse().status == 200
+
+
+def test_etcd_without_space_fails_the_check_as_it_would_a_claim(tmp_path, session):
+    with etcd(tmp_path) as members:
+        arbiter, alarm = open_arbiter(arbiter_name(members)), {"memberID": 1, "alarm": "NOSPACE"}
+        identity = arbiter.identity()
+        post(members[0], "maintenance/alarm", {"action": "ACTIVATE", **alarm})
+        assert "space exceeded" in complaint(arbiter.name, session)
+        with pytest.raises(ArbiterError, match="alarm disarm"):
+            arbiter.identity()
+        post(members[0], "maintenance/alarm", {"action": "DEACTIVATE", **alarm})
+        assert arbiter.identity() == identity
+
+
+def test_full_folder_fails_the_check_as_it_would_a_claim(tmp_path, monkeypatch):
+    def no_space(*arguments, **options):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    arbiter = open_arbiter(str(tmp_path))
+    arbiter.identity()
+    monkeypatch.setattr(os, "link", no_space)
+    with pytest.raises(ArbiterError, match="No space"):
+        arbiter.identity()
+
+
+def test_etcd_without_its_gateway_is_quoted(tmp_path, session):
+    with etcd(tmp_path, options=["--enable-grpc-gateway=false"]) as members:
+        line = complaint(arbiter_name(members), session)
+    assert "404 page not found" in line
+    assert "enable-grpc-gateway" in line
+
+
 def test_etcd_cluster_needs_a_majority_and_forgets_nothing(tmp_path, session, monkeypatch):
     with etcd(tmp_path, size=3) as members:
         name = arbiter_name(members)
@@ -279,9 +315,7 @@ def test_etcd_with_passwords(tmp_path, session):
             ("user/grant", {"user": "root", "role": "root"}),
             ("enable", {}),
         ):
-            with closing(http.client.HTTPConnection(members[0].endpoint)) as connection:
-                connection.request("POST", f"/v3/auth/{call}", json.dumps(body))
-                assert connection.getresponse().status == 200
+            post(members[0], f"auth/{call}", body)
         name = f"{arbiter_name(members)}?user=root&password-file={quote(str(password))}"
         assert "user name is empty" in complaint(arbiter_name(members), session)
         password.write_text("wrong\n")

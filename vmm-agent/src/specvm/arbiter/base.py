@@ -52,11 +52,12 @@ class Arbiter(ABC):
 
         The same path on two hosts may be two folders, and two names may lead to one etcd.
         A store that has lost its claims has lost its identity too.
+
+        With `create` it always offers one, and so fails wherever a claim would: a store that
+        is full still answers reads.
         """
-        found = self._first_answer(_IDENTITY, None)
-        if found is None and create:
-            found = self._first_answer(_IDENTITY, f"{uuid.uuid4()}\n".encode())
-        elif found is None:
+        found = self._first_answer(_IDENTITY, f"{uuid.uuid4()}\n".encode() if create else None)
+        if found is None and not create:
             return None
         text = (found or b"").decode(errors="replace").strip()
         if not _SESSION.fullmatch(text):
@@ -112,5 +113,5 @@ class Arbiter(ABC):
                 causes[name] = answer.strerror or str(answer)
         cause = "; ".join(f"{way}: {why}" if len(ways) > 1 else why for way, why in causes.items())
         raise ArbiterError(
-            f"arbiter {self.name}: {cause}. Neither side can go on alone until it answers."
+            f"arbiter {self.name}: {cause}. Neither side can go on alone until that is mended."
         )

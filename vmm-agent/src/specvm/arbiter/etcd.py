@@ -24,6 +24,12 @@ _DEFAULT_PREFIX = "/specvm/claims"
 _TLS_OPTIONS = ("cacert", "cert", "key")
 _OPTIONS = (*_TLS_OPTIONS, "user", "password-file")
 _LONGEST_REPLY = 1 << 16
+_LONGEST_COMPLAINT = 300
+_FIXES = {
+    "database space exceeded": "a NOSPACE alarm: make room, then use 'etcdctl alarm disarm'",
+    "HTTP 404": "if this is etcd, set enable-grpc-gateway",
+    "CommonName": "use a client certificate without one, and log in with user=",
+}
 
 
 class EtcdArbiter(Arbiter):
@@ -87,10 +93,20 @@ def _post(
 ) -> Any:
     connection.request("POST", f"/v3/{call}", json.dumps(body).encode(), dict(headers))
     response = connection.getresponse()
-    reply = json.loads(response.read(_LONGEST_REPLY))
+    reply = response.read(_LONGEST_REPLY)
     if response.status != http.client.OK:
-        raise OSError(" ".join(reply["message"].split()))
-    return reply
+        raise OSError(_complaint(response, reply))
+    return json.loads(reply)
+
+
+def _complaint(response: http.client.HTTPResponse, reply: bytes) -> str:
+    """etcd's own errors are JSON. Those of the web server in front of it are plain text."""
+    if response.headers.get_content_type() == "application/json":
+        text = json.loads(reply)["message"]
+    else:
+        text = f"HTTP {response.status}: {reply.decode(errors='replace')}"
+    line = "".join(filter(str.isprintable, " ".join(text.split())))[:_LONGEST_COMPLAINT]
+    return "".join([line, *(f" ({fix})" for sign, fix in _FIXES.items() if sign in line)])
 
 
 def _encode(data: bytes) -> str:
