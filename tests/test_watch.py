@@ -7,6 +7,7 @@ import pty
 import re
 import subprocess
 import termios
+import time
 import urllib.request
 from contextlib import contextmanager
 
@@ -14,8 +15,11 @@ import pytest
 from observe import assert_held
 from specvm_command import SPECVM, assert_fails, command, complete, output, parse_metrics
 
-from lab.host import PATIENCE, REPOSITORY
+from lab.cluster import frozen
+from lab.host import PATIENCE, REPOSITORY, wait_for
 from specvm.metrics import HELP
+
+SOURCES = ("explicit", "disk", "replica")
 
 
 @contextmanager
@@ -128,6 +132,33 @@ def test_age_of_the_last_epoch_is_shown(guest):
     assert values["supervised"] == 0
     assert 0 <= values["epoch_age_seconds"] < PATIENCE
     assert values["journal_size_bytes"] == 32 << 20
+
+
+def test_disk_and_standby_are_not_blamed_for_the_length_of_a_speculation(guest):
+    standby, socket = guest.pair.protect(), guest.vm.spare_qmp
+
+    def waits():
+        values = parse_metrics(output("metrics", socket), socket)
+        return {source: values[f"source_wait_seconds:{source}"] for source in SOURCES}
+
+    def waits_for():
+        return next(each.waits_for for each in guest.vm.status().channels if each.name == "port")
+
+    with guest.vm.speculate() as attempt:
+        guest.vm.agent.run("dd if=/dev/zero of=/dev/vda bs=4k seek=2000 count=1 conv=fsync")
+        guest.port.deliver("held")
+        assert_held(guest.vm, "port", guest.port.outside)
+        during = waits()
+        assert (during["disk"], during["replica"], waits_for()) == (0, 0, ("explicit",))
+        assert during["explicit"] > 0
+        with frozen(standby):
+            committed = time.monotonic()
+            attempt.commit()
+            wait_for(lambda: waits_for() == ("replica",), "the disk's part")
+            after = waits()
+            assert 0 < after["replica"] <= time.monotonic() - committed + 0.001
+            assert (after["explicit"], after["disk"]) == (0, 0)
+    assert guest.port.outside.receive() == "held"
 
 
 def test_manual_lists_the_metrics():

@@ -21,6 +21,9 @@ void output_foreach_queue(SpecChannel *channel,
                           void (*visit)(GateChannel *queue, void *opaque),
                           void *opaque);
 
+/* The gate is about to open, up to explicit @mark. */
+void output_note_release(uint64_t mark);
+
 /* Bytes in the queues whose oldest item waits only for its receiver. */
 size_t output_backlog(void);
 

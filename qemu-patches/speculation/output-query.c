@@ -3,6 +3,7 @@
 #include "qemu/osdep.h"
 #include "qemu/timer.h"
 #include "clock.h"
+#include "explicit.h"
 #include "hints.h"
 #include "input-log.h"
 #include "items.h"
@@ -11,6 +12,82 @@
 #include "policy/policy.h"
 #include "policy/schema.h"
 #include "source.h"
+
+/* Commits that are closer together share an entry, so these cover a minute. */
+#define COMMIT_GRAIN_MS 250
+#define COMMITS_KEPT 256
+
+typedef struct Commit {
+    uint64_t mark; /* explicit */
+    int64_t first_ms;
+    int64_t last_ms;
+} Commit;
+
+static Commit commits[COMMITS_KEPT];
+static uint64_t commit_count;
+static int64_t decided_ms; /* when the last undecided speculation ended */
+
+void output_note_release(uint64_t mark)
+{
+    static bool was_undecided;
+    Commit *commit = &commits[(commit_count - 1) % COMMITS_KEPT];
+
+    if (was_undecided) {
+        decided_ms = spec_now_ms();
+    }
+    was_undecided = spec_explicit_is_undecided();
+
+    if (mark > commit->mark) {
+        int64_t now_ms = spec_now_ms();
+
+        if (!commit_count || now_ms - commit->first_ms >= COMMIT_GRAIN_MS) {
+            commit = &commits[commit_count++ % COMMITS_KEPT];
+            commit->first_ms = now_ms;
+        }
+        commit->mark = mark;
+        commit->last_ms = now_ms;
+    }
+}
+
+/* When explicit @mark committed, or 0 if that was long ago. */
+static int64_t committed_ms(uint64_t mark)
+{
+    uint64_t oldest = commit_count - MIN(commit_count, COMMITS_KEPT);
+
+    for (uint64_t i = oldest; mark && i < commit_count; i++) {
+        if (commits[i % COMMITS_KEPT].mark >= mark) {
+            return i && i == oldest ? 0 : commits[i % COMMITS_KEPT].last_ms;
+        }
+    }
+    return 0;
+}
+
+/*
+ * What a speculation has done is neither synced nor sent to a standby before it
+ * commits, and no sync of the mounts counts while one is undecided.  That time
+ * is not those sources' doing.
+ */
+static void item_query_wait(SpecItem *item, SpeculationChannelInfo *info)
+{
+    SpeculationSourceList **tail = &info->waits_for;
+    Marks marks = item->gate.depends_on, committed = spec_output_committed();
+    bool needs_sync = marks.of[MARK_MOUNT] > committed.of[MARK_MOUNT];
+    int64_t since_ms = item->since_ms;
+
+    if (marks.of[MARK_EXPLICIT] > committed.of[MARK_EXPLICIT] ||
+        (needs_sync && spec_explicit_is_undecided())) {
+        QAPI_LIST_APPEND(tail, SPECULATION_SOURCE_EXPLICIT);
+    } else {
+        since_ms = MAX(since_ms, committed_ms(marks.of[MARK_EXPLICIT]));
+        since_ms = MAX(since_ms, needs_sync ? decided_ms : 0);
+        for (int id = 0; id < MARK_SOURCES; id++) {
+            if (marks.of[id] > committed.of[id]) {
+                QAPI_LIST_APPEND(tail, (SpeculationSource)id);
+            }
+        }
+    }
+    info->waited_ms = spec_now_ms() - since_ms;
+}
 
 typedef struct Held {
     size_t items;
@@ -70,15 +147,8 @@ static SpeculationChannelInfo *channel_query(SpecChannel *channel)
     info->held_items = held.items;
     info->held_bytes = held.bytes;
     if (oldest) {
-        SpeculationSourceList **tail = &info->waits_for;
-
+        item_query_wait(oldest, info);
         info->held_ms = spec_now_ms() - oldest->since_ms;
-        for (int id = 0; id < MARK_SOURCES; id++) {
-            if (oldest->gate.depends_on.of[id] >
-                spec_output_committed().of[id]) {
-                QAPI_LIST_APPEND(tail, (SpeculationSource)id);
-            }
-        }
     }
     return info;
 }

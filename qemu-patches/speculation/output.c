@@ -291,6 +291,7 @@ void spec_output_release(void)
     marks = sources_committed();
     spec_mounts_advance(marks);
     marks.of[MARK_MOUNT] = sources_committed().of[MARK_MOUNT];
+    output_note_release(marks.of[MARK_EXPLICIT]);
     spec_input_log_advance(marks);
     gate_advance(&output_gate, marks);
     flow_gate_sweep(&flows);

@@ -77,7 +77,7 @@ def _gate(status: Status) -> Iterator[_Point]:
         yield "held_items", {"channel": name}, sum(each.held_items for each in queues)
         yield "held_age_seconds", {"channel": name}, max(each.held_for for each in queues)
     for source in status.marks:
-        ages = [each.held_for for each in status.channels if source in each.waits_for]
+        ages = [each.waited for each in status.channels if source in each.waits_for]
         yield "source_wait_seconds", {"source": source}, max(ages, default=0)
     yield "input_bytes", {}, status.input_bytes
     for reason in dict.fromkeys([*_REASONS, *status.waiting]):

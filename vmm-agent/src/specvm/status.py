@@ -31,7 +31,10 @@ class Mark:
 
 @dataclass(frozen=True)
 class Channel:
-    """One ordered stream of output. `held_for` and `waits_for` tell of its oldest item."""
+    """One ordered stream of output. `held_for` and `waits_for` tell of its oldest item.
+
+    `waited` is the part of `held_for` in which it has been up to the sources in `waits_for`.
+    """
 
     name: str
     kind: str
@@ -41,6 +44,7 @@ class Channel:
     held_for: float
     waits_for: tuple[str, ...]
     action: str = "defer"  # of the open speculations
+    waited: float = 0
 
 
 @dataclass(frozen=True)
@@ -360,6 +364,7 @@ def _parse_channel(info: Mapping[str, Any]) -> Channel:
         held_for=info["held-ms"] / 1e3,
         waits_for=tuple(info["waits-for"]),
         action=info.get("action", "defer"),
+        waited=info.get("waited-ms", info["held-ms"]) / 1e3,
     )
 
 
