@@ -171,6 +171,9 @@ static Neighbour parse_arp(struct specvm_flow *flow, ByteReader reader)
     }
     flow->ip_version = 4;
     memcpy(flow->local, sender, 4);
+    if (arp[sizeof(head)] == ARP_REQUEST) {
+        memcpy(flow->remote, target, 4);
+    }
     return arp[sizeof(head)] == ARP_REQUEST ? NEIGHBOUR_REQUEST
            : arp[sizeof(head)] == ARP_REPLY ? NEIGHBOUR_REPLY
                                             : NEIGHBOUR_NONE;
@@ -191,12 +194,15 @@ static Neighbour parse_discovery(struct specvm_flow *flow, ByteReader reader)
         memcpy(flow->local, icmp + 8, 16);
         return NEIGHBOUR_REPLY;
     }
-    return icmp[0] == SOLICITATION_TYPE && !is_zero(ip + 8, 16)
-               ? NEIGHBOUR_REQUEST
-               : NEIGHBOUR_NONE;
+    if (icmp[0] == SOLICITATION_TYPE && !is_zero(ip + 8, 16)) {
+        flow->ip_version = 6;
+        memcpy(flow->remote, icmp + 8, 16);
+        return NEIGHBOUR_REQUEST;
+    }
+    return NEIGHBOUR_NONE;
 }
 
-/* For a reply, fills in the address that it is about. */
+/* Fills in the address that it is about: as local for a reply, else remote. */
 static Neighbour parse_neighbour(struct specvm_flow *flow, uint16_t type,
                                  ByteReader reader)
 {

@@ -39,7 +39,9 @@ typedef enum PacketKind {
 
 typedef struct Packet {
     PacketKind kind;
-    bool is_reply; /* of a neighbour; the flow then has its address */
+    /* Of a neighbour.  The flow has a reply's own address, or the one sought.
+     */
+    bool is_reply;
 
     /* Only for TCP and UDP, which has just the link header and the flow */
     Segment segment;

@@ -9,6 +9,7 @@
 #include "disk.h"
 #include "explicit.h"
 #include "output.h"
+#include "policy/packets.h"
 #include "policy/policy.h"
 #include "predict/predict.h"
 #include "qmp.h"
@@ -48,7 +49,9 @@ static void qmp_begin_step(void *opaque)
 {
     BeginRequest *request = opaque;
 
+    /* First, since a standby would otherwise pass for a migration. */
     if (spec_qmp_check_object(request->errp) &&
+        spec_replica_can_begin(request->errp) &&
         spec_explicit_can_begin(request->errp)) {
         if (spec_ram()->prepare(&request->precopy)) {
             aio_bh_schedule_oneshot(iohandler_get_aio_context(), qmp_begin_step,
@@ -59,6 +62,9 @@ static void qmp_begin_step(void *opaque)
         request->id = spec_explicit_begin(request->deadline_ms, request->errp);
     }
     /* The guest runs again, but its output needs the lock that we hold. */
+    if (request->id) {
+        spec_packets_forget_unmatched();
+    }
     if (request->id && request->rules) {
         spec_policy_set(request->id, request->rules);
     } else {

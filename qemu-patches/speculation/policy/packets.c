@@ -5,6 +5,7 @@
 #include "qemu/bswap.h"
 #include "qemu/iov.h"
 #include "speculation/connections.h"
+#include "speculation/explicit.h"
 #include "speculation/hints.h"
 #include "speculation/items.h"
 #include "speculation/replica/status.h"
@@ -15,6 +16,8 @@
 /* Of input: the headers, and a DNS answer that has come in one piece. */
 #define INPUT_BYTES 4608
 #define MAX_UNMATCHED 16
+/* Linux and Windows give clients their ports from here on. */
+#define FIRST_CLIENT_PORT 32768
 
 /* In a key's IP version, these keep other queues apart from TCP's. */
 #define QUEUE_UDP 0x100
@@ -97,23 +100,47 @@ bool spec_packets_may_bypass(SpecChannel *channel, uint64_t nic, SpecItem *item,
                            spec_policy_decide(channel, &packet, mark), mark);
 }
 
+static char *flow_describe_peer(const struct specvm_flow *flow,
+                                const char *suffix)
+{
+    Address address = address_of(flow->ip_version, flow->remote);
+    g_autofree char *text = address_format(&address);
+
+    return g_strdup_printf(address.ip_version == 4 ? "%s:%d%s" : "[%s]:%d%s",
+                           text, be16_to_cpu(flow->remote_port), suffix);
+}
+
 /* What the guest is trying to reach, or NULL. */
 static char *packet_describe_attempt(const Packet *packet)
 {
     const Segment *segment = &packet->segment;
+    const struct specvm_flow *flow = &segment->flow;
     DnsQuestion question;
 
-    if (packet->kind == PACKET_TCP &&
-        (segment->flags & (SEGMENT_SYN | SEGMENT_ACK)) == SEGMENT_SYN) {
-        Address address =
-            address_of(segment->flow.ip_version, segment->flow.remote);
-        g_autofree char *text = address_format(&address);
-
-        return g_strdup_printf(address.ip_version == 4 ? "%s:%d" : "[%s]:%d",
-                               text, be16_to_cpu(segment->flow.remote_port));
+    if (packet->kind == PACKET_TCP) {
+        return (segment->flags & (SEGMENT_SYN | SEGMENT_ACK)) == SEGMENT_SYN
+                   ? flow_describe_peer(flow, "")
+                   : NULL;
     }
-    return packet_is_lookup(packet, &question) ? g_strdup(question.name.text)
-                                               : NULL;
+    if (packet_is_lookup(packet, &question)) {
+        return g_strdup(question.name.text);
+    }
+    if (packet->kind == PACKET_UDP &&
+        be16_to_cpu(flow->local_port) >= FIRST_CLIENT_PORT &&
+        be16_to_cpu(flow->remote_port) < FIRST_CLIENT_PORT) {
+        return flow_describe_peer(flow, "/udp");
+    }
+    /*
+     * Without the answer it sends no more.  To refresh an address that it
+     * knows, it asks that neighbour alone, not a group.
+     */
+    if (packet->kind == PACKET_NEIGHBOUR && !packet->is_reply &&
+        segment->link[0] & 1) {
+        Address address = address_of(flow->ip_version, flow->remote);
+
+        return address_format(&address);
+    }
+    return NULL;
 }
 
 static void packet_note_unmatched(const Packet *packet)
@@ -202,20 +229,25 @@ void spec_packets_hold(SpecChannel *channel, uint64_t nic, SpecItem *item)
     uint64_t mark = spec_source_current(MARK_EXPLICIT);
     Verdict verdict = channel->verdict;
     FlowKey key = { .nic = nic };
+    bool is_sorted =
+        spec_hints_have_table() || spec_packets_are_watched(channel);
+    bool is_tried = spec_explicit_is_undecided();
     Packet packet;
     Marks marks;
 
-    if (!spec_hints_have_table() && !spec_packets_are_watched(channel)) {
-        spec_output_hold(channel, item);
-        return;
+    if (is_sorted || is_tried) {
+        item_parse(&packet, item);
     }
-    item_parse(&packet, item);
     if (channel->by_packet) {
         verdict = spec_policy_decide(channel, &packet, mark);
-        if (verdict == VERDICT_UNRULED &&
-            !spec_policy_has_allow(channel, &packet)) {
-            packet_note_unmatched(&packet);
-        }
+    }
+    if (is_tried && verdict == VERDICT_UNRULED &&
+        !spec_policy_has_allow(channel, &packet)) {
+        packet_note_unmatched(&packet);
+    }
+    if (!is_sorted) {
+        spec_output_hold(channel, item);
+        return;
     }
     marks = spec_output_take_marks(verdict == VERDICT_EXEMPT);
 

@@ -43,7 +43,7 @@ def _rows(status: Status) -> Iterator[tuple[str, str]]:
         age, left = format_duration(each.age), format_duration(each.time_left)
         whose = "" if each.owner == "operator" else f" ({each.owner})"
         yield "open", f"{each.id}{whose}, began {age} ago, fails in {left}"
-    yield from _policy_rows(status.policy)
+    yield from _policy_rows(status.policy, bool(status.open))
     holding = [channel for channel in status.channels if channel.held_items]
     if not holding:
         yield "held", "nothing"
@@ -76,12 +76,12 @@ def _rows(status: Status) -> Iterator[tuple[str, str]]:
     yield from _replication_rows(status.replication)
 
 
-def _policy_rows(policy: Policy) -> Iterator[tuple[str, str]]:
+def _policy_rows(policy: Policy, is_open: bool) -> Iterator[tuple[str, str]]:
     for id, rules in policy.rules.items():
         for rule in rules:
             addresses = f" ({', '.join(rule.addresses)})" if rule.addresses else ""
             yield "rule", f"{id}, {rule}{addresses}"
-    if policy.rules and policy.unmatched:
+    if policy.unmatched and is_open:
         yield "no rule", ", ".join(policy.unmatched)
     if policy.allowed_packets:
         size, resets = format_size(policy.allowed_bytes), policy.reset_connections
