@@ -2,6 +2,7 @@
 """The specvm command."""
 
 import json
+import socket
 import sys
 
 import pytest
@@ -45,6 +46,11 @@ def test_fail(talker, options, first):
 
 def test_missing_socket(tmp_path):
     assert_fails(command("status", tmp_path / "gone"), 1, str(tmp_path / "gone"), "No such file")
+
+
+def test_silent_socket_is_given_up_long_before_a_command_would_be(tmp_path):
+    with socket.create_server(str(tmp_path / "other"), family=socket.AF_UNIX):
+        assert_fails(command("status", tmp_path / "other"), 1, "within 5 s", "not a QMP socket")
 
 
 def test_name_that_is_no_path():

@@ -5,6 +5,7 @@ import signal
 import socket
 import threading
 import time
+from contextlib import suppress
 
 import pytest
 from observe import open_ids
@@ -127,12 +128,27 @@ def test_socket_that_has_a_client_already_is_explained(stopped):
         assert time.monotonic() - started >= 0.2
 
 
-def test_socket_that_is_no_monitor_is_explained(tmp_path):
+@pytest.mark.parametrize(
+    "greeting",
+    [
+        b"login:\n",
+        b"login: ",
+        b"{}\n",
+        b'{"event": "up"}\n',
+        b'{"QMP": {"capabilities": 1}}\n',
+        b'{"QMP": {"capabilities": []}}\n{"error": "what?"}\n',
+        b'{"a":' * 10_000 + b"\n",
+    ],
+    ids=["line", "prompt", "object", "event", "greeting", "error", "deep"],
+)
+def test_socket_that_is_no_monitor_is_explained(tmp_path, greeting):
     def greet():
-        with server.accept()[0] as connection:
-            connection.sendall(b"login:\n")
+        with server.accept()[0] as connection, suppress(ConnectionError):
+            connection.sendall(greeting)
+            while connection.recv(4096):
+                pass
 
     with socket.create_server(str(tmp_path / "other"), family=socket.AF_UNIX) as server:
         threading.Thread(target=greet).start()
         with pytest.raises(specvm.MonitorError, match="does not speak QMP"):
-            specvm.connect(tmp_path / "other")
+            specvm.connect(tmp_path / "other", timeout=5)

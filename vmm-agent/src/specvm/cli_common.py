@@ -10,8 +10,13 @@ from typing import Any, TypeVar
 import click
 
 from specvm.completion import URI_KEY, complete_domain, complete_id
+from specvm.monitor import SocketMonitor
 from specvm.units import parse_duration, parse_size
 from specvm.vm import VM, check_deadline, connect
+
+_COMMAND_TIMEOUT = 60
+# QEMU greets at once, also while it is busy, unless the socket has another client.
+_GREETING_TIMEOUT = 5
 
 _JSON = "specvm.json"
 _REPORTED = "specvm.reported"
@@ -76,7 +81,9 @@ def libvirt_uri() -> str | None:
 
 
 def open_vm(domain: str) -> VM:
-    return connect(domain, uri=libvirt_uri())
+    if "/" in domain:
+        return VM(SocketMonitor(domain, _COMMAND_TIMEOUT, greeting_timeout=_GREETING_TIMEOUT))
+    return connect(domain, timeout=_COMMAND_TIMEOUT, uri=libvirt_uri())
 
 
 def wants_json() -> bool:

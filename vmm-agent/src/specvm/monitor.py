@@ -56,7 +56,7 @@ class SocketMonitor:
     QEMU takes for a checkpoint.
     """
 
-    def __init__(self, path: str, timeout: float) -> None:
+    def __init__(self, path: str, timeout: float, *, greeting_timeout: float | None = None) -> None:
         self._path = path
         self._timeout = timeout
         self._events: deque[Event] = deque(maxlen=UNREAD_EVENTS)
@@ -64,7 +64,7 @@ class SocketMonitor:
         self._received = bytearray()
         self._socket = socket.socket(socket.AF_UNIX)
         try:
-            self._connect()
+            self._connect(timeout if greeting_timeout is None else greeting_timeout)
         except BaseException:
             self.close()
             raise
@@ -117,11 +117,12 @@ class SocketMonitor:
                     return None
                 time.sleep(_RETRY_SECONDS)
         while (message := self._receive(deadline)) and "event" in message:
-            pass
+            if time.monotonic() > deadline:
+                return None
         return message
 
-    def _connect(self) -> None:
-        deadline = time.monotonic() + self._timeout
+    def _connect(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
         try:
             greeting = self._await_greeting(deadline)
         except OSError as error:
@@ -130,13 +131,17 @@ class SocketMonitor:
             raise self._unusable() from error
         if greeting is None:
             raise MonitorError(
-                f"{self._path}: no QMP greeting within {self._timeout:g} s. A QMP socket serves "
-                "one client at a time: close the other, or give QEMU a second -qmp."
+                f"{self._path}: no QMP greeting within {timeout:g} s. Either this is not a QMP "
+                "socket, or it is in use. One serves one client at a time: close the other, or "
+                "give QEMU a second -qmp."
             )
-        if not isinstance(greeting.get("QMP"), dict):
-            raise self._unusable()
+        match greeting:
+            case {"QMP": {"capabilities": list(capabilities)}}:
+                pass
+            case _:
+                raise self._unusable()
         # Without "oob", QEMU stops reading for each command, and wakes a thread to go on.
-        offered = "oob" in greeting["QMP"].get("capabilities", ())
+        offered = "oob" in capabilities
         self._call("qmp_capabilities", {"enable": ["oob"]} if offered else None)
 
     def _call(
@@ -184,7 +189,8 @@ class SocketMonitor:
         """The next message, or None at the deadline. An event is also kept."""
         searched = 0
         while (end := self._received.find(b"\n", searched)) < 0:
-            if (searched := len(self._received)) > LONGEST_MESSAGE:
+            searched = len(self._received)
+            if searched > LONGEST_MESSAGE or (searched and self._received[0] != ord("{")):
                 raise self._unusable()
             if not self._fill(deadline):
                 return None
@@ -192,14 +198,16 @@ class SocketMonitor:
         del self._received[: end + 1]
         try:
             message = json.loads(line.decode())
-        except ValueError:
+        except (ValueError, RecursionError):
             raise self._unusable() from None
-        if not isinstance(message, dict):
-            raise self._unusable()
-        if "event" in message:
-            sent = message["timestamp"]["seconds"] + message["timestamp"]["microseconds"] / 1e6
-            self._events.append(Event(message["event"], message.get("data", {}), sent))
-        return message
+        match message:
+            case {"event": str(name), "timestamp": {"seconds": int(s), "microseconds": int(us)}}:
+                self._events.append(Event(name, message.get("data", {}), s + us / 1e6))
+            case {"return": _} | {"error": {"class": str(), "desc": str()}} | {"QMP": _}:
+                pass
+            case _:
+                raise self._unusable()
+        return dict(message)
 
     def _fill(self, deadline: float | None) -> bool:
         self._wait_at_most(math.inf if deadline is None else deadline - time.monotonic())
