@@ -8,7 +8,7 @@ from lab.devices import Nic, Serial
 from lab.host import wait_for
 from lab.libvirt_guest import AGENT_CHANNEL, define_guest
 from lab.machine import Machine
-from lab.qemu_ga import QemuGa, files_that_start_qemu_ga, qemu_ga_files
+from lab.qemu_ga import START_QEMU_GA, QemuGa, files_that_start_qemu_ga, qemu_ga_files
 from lab.service import Service
 from lab.vm import LabVM, boot
 
@@ -19,6 +19,13 @@ WITNESS = "echo ran >/dev/port2"
 def has_agent(vm):
     ports = vm.qmp("query-chardev")
     return any(each["frontend-open"] for each in ports if each["label"] == "qga")
+
+
+def restart_agent(vm, blocked):
+    vm.agent.run("killall qemu-ga")
+    wait_for(lambda: not has_agent(vm), "the agent's end")
+    vm.agent.run(START_QEMU_GA.replace("--path", f"-b {blocked} --path"))
+    wait_for(lambda: has_agent(vm), "the agent")
 
 
 @dataclass
@@ -38,11 +45,11 @@ class Commanded:
         wait_for(lambda: self.has(path), f"{path} in the guest")
 
 
-def commanded_machine(allowed=True):
+def commanded_machine(allowed=True, devices=(), **properties):
     return Machine(
-        devices=[Nic("net"), Serial("witness", "virtio"), QemuGa()],
+        devices=[Nic("net"), Serial("witness", "virtio"), QemuGa(), *devices],
         files=qemu_ga_files(),
-        speculation={"allow": ["agent", "witness", *(["qga"] if allowed else [])]},
+        speculation={"allow": ["agent", "witness", *(["qga"] if allowed else [])], **properties},
     )
 
 

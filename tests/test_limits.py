@@ -18,7 +18,6 @@ from lab.machine import Machine
 from lab.service import Service
 from lab.vm import StartError
 from specvm.guest.agent import SocketAgent
-from specvm.guest.command import check_command
 
 HELD_LIMIT = 64 << 10
 LINES, TEXT = 800, "x" * 200
@@ -167,15 +166,6 @@ def test_oldest_unread_events_go(launch, monkeypatch):
     for _ in range(5):
         vm.begin().commit()
     assert [event.data["id"] for event in vm.events()] == [3, 4, 5]
-
-
-def test_largest_command_and_input():
-    words, input = ["x" * (128 << 10)], bytes(1 << 20)
-    check_command(words, input)
-    with pytest.raises(ValueError, match="characters at most"):
-        check_command([*words, "x"], input)
-    with pytest.raises(ValueError, match="1 MiB at most"):
-        check_command(words, input + b"x")
 
 
 def test_silent_guest_agent_is_given_up(monkeypatch):

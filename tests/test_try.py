@@ -10,8 +10,15 @@ import threading
 from contextlib import closing, contextmanager
 
 import pytest
-from commanded import WITNESS, commanded_guest, commanded_machine, has_agent, take_command
-from observe import assert_held, held_items, open_ids
+from commanded import (
+    WITNESS,
+    commanded_guest,
+    commanded_machine,
+    has_agent,
+    restart_agent,
+    take_command,
+)
+from observe import QUIET, assert_held, held_items, open_ids
 from specvm_command import SPECVM, assert_fails, command
 
 import specvm
@@ -122,7 +129,7 @@ def test_command_may_wreck_the_guest(guest):
     assert guest.vm.run(["ls", "/bin/sh"]).stdout == b"/bin/sh\n"
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT])
 def test_signal_rolls_back(guest, number):
     with under_way(guest) as process:
         process.send_signal(number)
@@ -242,6 +249,18 @@ def test_kept_output_is_bounded_but_listeners_get_all(guest, monkeypatch):
     assert (done.stdout, done.truncated, b"".join(heard)) == (b"abcd", True, b"abcdefgh\n")
 
 
+def test_output_that_fills_the_guests_folder_is_not_lost_quietly(guest):
+    with guest.vm.speculate() as outer:
+        guest.vm.agent.run("mount -t tmpfs -o size=1M none /run")
+        with specvm.connect(guest.vm.spare_qmp) as vm:
+            assert len(vm.run(["head", "-c", "900000", "/dev/zero"]).stdout) == 900_000
+            with pytest.raises(specvm.GuestError, match="output filled the guest's /run"):
+                vm.run(["sh", "-c", "head -c 2000000 /dev/zero; true"])
+            guest.vm.agent.run("cat /dev/zero >/run/full; true")
+            assert vm.run(["echo", "elsewhere"]).stdout == b"elsewhere\n"
+        outer.fail()
+
+
 def test_timeout_and_cancel_fail_the_block(guest):
     cancel = threading.Event()
     words = ["sh", "-c", "touch /tmp/made; echo; sleep 600"]
@@ -281,6 +300,28 @@ def test_paused_guest_is_refused(guest):
     done = attempt(guest, WITNESS)
     guest.vm.qmp("cont")
     assert_fails(done, 1, "paused")
+
+
+def test_pause_under_a_command_is_not_blamed_on_the_agent(guest, monkeypatch):
+    def pause(_):
+        guest.vm.qmp("stop")
+        monkeypatch.setattr("specvm.guest.agent.PATIENCE", QUIET)
+
+    with pytest.raises(specvm.GuestError, match="state 'paused' while"), guest.vm.speculate():
+        guest.vm.run(["sh", "-c", "echo; sleep 600"], on_stdout=pause)
+    guest.vm.qmp("cont")
+
+
+def test_agent_without_files_gives_live_output_and_owns_up_to_a_loss(guest):
+    with guest.vm.speculate() as outer:
+        restart_agent(guest.vm, "guest-file-open")
+        with under_way(guest) as process:
+            guest.vm.agent.run("touch /tmp/go")
+            assert process.wait(PATIENCE) == 0
+        assert "specvm" not in guest.vm.agent.run("ls /run")
+        done = attempt(guest, "rm -r /bin; exit 3")
+        assert (done.returncode, "could not be read" in done.stderr) == (3, True)
+        outer.fail()
 
 
 def test_socket_that_is_busy_or_another_vms_is_not_used(guest, monkeypatch):
@@ -326,7 +367,43 @@ def test_invalid_reply_is_an_error(reply, monkeypatch):
 
 @pytest.mark.parametrize(
     ("arguments", "word"),
-    [([], "COMMAND"), (["--", "\udcff"], "UTF-8"), (["--ask", "--stdin", "--", "true"], "--ask")],
+    [
+        ([], "COMMAND"),
+        (["--", "\udcff"], "UTF-8"),
+        (["--ask", "--stdin", "--", "true"], "--ask"),
+        (["--", "bash", "-i"], "no terminal"),
+        (["--", "/bin/sh"], "--stdin"),
+        (["--", "env", "A=b", "python3.11", "-"], "--stdin"),
+        (["--", "sudo", "-i"], "no terminal"),
+        (["--", "su", "-", "postgres"], "no terminal"),
+    ],
 )
 def test_wrong_usage(arguments, word):
     assert_fails(command("try", "./qmp", *arguments), 2, word)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["--stdin -- sh", "-- bash -ic ls", "-- bash --version", "-- sudo -i ls", "-- su me -lc ls"],
+)
+def test_shell_with_something_to_do_is_not_refused(arguments):
+    assert_fails(command("try", "./qmp", *arguments.split()), 1, "cannot connect")
+
+
+def test_reader_that_goes_away_is_told_of_the_rollback(guest):
+    script = "touch /tmp/made; echo begun; until [ -e /tmp/go ]; do sleep 0.1; done; echo more"
+    words = [SPECVM, "try", guest.vm.spare_qmp, "--", "sh", "-c", script]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(words, text=True, **pipes) as process:
+        assert process.stdout.readline() == "begun\n"
+        process.stdout.close()
+        guest.vm.agent.run("touch /tmp/go")
+        assert process.wait(PATIENCE) == 128 + signal.SIGPIPE
+        assert process.stderr.read().endswith("its output was closed; rolled back\n")
+    assert not guest.has("/tmp/made")
+
+
+def test_closed_input_and_output_are_as_empty_ones(guest):
+    script = 'exec "$0" try "$1" --stdin -- echo out <&- >&-'
+    done = subprocess.run(["sh", "-c", script, SPECVM, guest.vm.spare_qmp], check=False)
+    assert done.returncode == 0

@@ -3,6 +3,7 @@
 
 import os
 import sys
+from pathlib import Path
 from typing import NoReturn
 
 import click
@@ -91,8 +92,15 @@ def _exit(message: str, code: int) -> NoReturn:
     sys.exit(code)
 
 
+def _fill_closed_streams() -> None:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
+
+
 def main() -> None:
     """Exit with 0 on success, 1 on an error, 2 on wrong usage and 3 if the other side won."""
+    _fill_closed_streams()
     try:
         sys.exit(cli(prog_name="specvm", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:

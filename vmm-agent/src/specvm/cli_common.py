@@ -15,7 +15,7 @@ from specvm.units import parse_duration, parse_size
 from specvm.vm import VM, check_deadline, connect
 
 _COMMAND_TIMEOUT = 60
-# QEMU greets at once, also while it is busy, unless the socket has another client.
+# A running QEMU greets at once, also while it is busy, unless the socket has another client.
 _GREETING_TIMEOUT = 5
 
 _JSON = "specvm.json"

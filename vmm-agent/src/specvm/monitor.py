@@ -132,8 +132,8 @@ class SocketMonitor:
         if greeting is None:
             raise MonitorError(
                 f"{self._path}: no QMP greeting within {timeout:g} s. Either this is not a QMP "
-                "socket, or it is in use. One serves one client at a time: close the other, or "
-                "give QEMU a second -qmp."
+                "socket, or QEMU is still starting, or it is in use. One serves one client at a "
+                "time: close the other, or give QEMU a second -qmp."
             )
         match greeting:
             case {"QMP": {"capabilities": list(capabilities)}}:

@@ -1,24 +1,27 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """`specvm try`: run a command in the guest, then keep or undo all that happened."""
 
+import os
 import signal
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import BinaryIO
 
 import click
 
 from specvm.cli_common import deadline_option, domain_argument, open_vm, report, say, wants_json
 from specvm.errors import CommandError, Error, GuestError
-from specvm.guest.command import MOST_INPUT, Completed, Listener, check_command
+from specvm.guest.command import MOST_INPUT, MOST_KEPT, Completed, Listener, check_command
+from specvm.guest.interactive import awaits_commands
 from specvm.rules import Rule
 from specvm.rules_cli import rule_options
 from specvm.units import format_duration
 from specvm.vm import VM, Speculation
 
-_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 class _Interruption(threading.Event):
@@ -32,6 +35,10 @@ class _Interruption(threading.Event):
         self.set()
         if self.at_prompt:
             raise click.Abort
+
+    @property
+    def reason(self) -> str:
+        return "its output was closed" if self.signal == signal.SIGPIPE else "it was interrupted"
 
 
 @contextmanager
@@ -48,10 +55,16 @@ def _deferred_signals() -> Iterator[_Interruption]:
             signal.signal(number, handler)
 
 
-def _copy_to(stream: BinaryIO) -> Listener | None:
+def _copy_to(stream: BinaryIO, stop: _Interruption) -> Listener | None:
     def write(data: bytes) -> None:
-        stream.write(data)
-        stream.flush()
+        try:
+            stream.write(data)
+            stream.flush()
+        except BrokenPipeError:
+            # Later writes, and Python's last flush, must not fail too.
+            with Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), stream.fileno())
+            stop.handle(signal.SIGPIPE, None)
 
     return None if wants_json() else write
 
@@ -129,15 +142,25 @@ def _commit(attempt: Speculation, vm: VM, rollbacks: int) -> str:
     try:
         # Our word is output too: a power cut or a failover must not take it back.
         vm.check_agent()
-    except GuestError:
+    except GuestError as error:
+        say(str(error))
         return "committed, but the agent has not confirmed that it would outlast a crash"
     return "committed"
 
 
-def _tell_unmatched(vm: VM, rules: list[Rule]) -> None:
-    """A redirect or a proxy leads to a host that the user has not thought of."""
-    if rules and (unmatched := vm.status().policy.unmatched):
-        say(f"{vm.name}: no rule let the guest reach {', '.join(unmatched)}")
+def _tell_unmatched(vm: VM) -> None:
+    """The user may not know that the network is held, or of a redirect or a proxy."""
+    if unmatched := vm.status().policy.unmatched:
+        say(
+            f"{vm.name}: no rule let the guest reach {', '.join(unmatched)}. "
+            "If the command needs a host, give --allow HOST:PORT."
+        )
+
+
+def _read_input() -> bytes:
+    if sys.stdin.isatty():
+        say("type all of the command's input, then Ctrl-D. It starts only after that.")
+    return sys.stdin.buffer.read(MOST_INPUT + 1)
 
 
 def _report(vm: VM, attempt: Speculation, done: Completed, committed: bool, summary: str) -> None:
@@ -200,11 +223,17 @@ def try_command(
     context = click.get_current_context()
     if ask and (dry_run or stdin):
         raise click.UsageError("--ask goes with neither --dry-run nor --stdin", context)
-    input = sys.stdin.buffer.read(MOST_INPUT + 1) if stdin else None
+    input = _read_input() if stdin else None
     try:
         check_command(command, input)
     except ValueError as error:
         raise click.UsageError(str(error), context) from None
+    if not stdin and awaits_commands(command):
+        raise click.UsageError(
+            f"'{' '.join(command)}' would end at once, since a command has no terminal and no "
+            "input. Give it something to run, as in \"sh -c 'COMMANDS'\", or a script with --stdin",
+            context,
+        )
 
     with open_vm(domain) as vm:
         vm.check_agent()
@@ -216,22 +245,25 @@ def try_command(
                     command,
                     input=input,
                     cancel=stop,
-                    on_stdout=_copy_to(sys.stdout.buffer),
-                    on_stderr=_copy_to(sys.stderr.buffer),
+                    on_stdout=_copy_to(sys.stdout.buffer, stop),
+                    on_stderr=_copy_to(sys.stderr.buffer, stop),
                 )
             except GuestError as error:
                 outcome = _roll_back(attempt, vm, rollbacks)
-                _tell_unmatched(vm, rules)
+                _tell_unmatched(vm)
                 if stop.is_set():
-                    say(f"{vm.name}: interrupted; {outcome}")
+                    say(f"{vm.name}: {stop.reason}; {outcome}")
                     context.exit(128 + stop.signal)
                 raise GuestError(f"{error} Nothing was kept.") from None
 
+            if done.truncated and max(len(done.stdout), len(done.stderr)) < MOST_KEPT:
+                say(f"{vm.name}: the end of the command's output could not be read")
             if status := _exit_status(done):
-                _tell_unmatched(vm, rules)
+                _tell_unmatched(vm)
             ending = f"the command exited with {status}"
             keep = _operator_agrees(vm, attempt, ending, stop) if ask else not (status or dry_run)
-            keep &= not stop.is_set()
+            if stop.is_set():
+                keep, ending = False, f"{ending}, but {stop.reason}"
             outcome = (
                 _commit(attempt, vm, rollbacks) if keep else _roll_back(attempt, vm, rollbacks)
             )

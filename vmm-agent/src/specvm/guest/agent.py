@@ -24,6 +24,10 @@ PATIENCE = 30
 _WATCH_INTERVAL = 0.2
 # Two outputs of 16 MiB in base64, which is the most that the agent sends.
 _LONGEST_REPLY = 48 << 20
+# libvirt starts a request anew if the socket, of 208 KiB by default, does not take it at once.
+LONGEST_LIBVIRT_REQUEST = 192 << 10
+# Of a reply past libvirt's 4 MiB for a string, and past its 10 MiB for the agent.
+_OVERSIZE_SIGNS = ("Unable to encode message payload", "No complete agent response found")
 _LONGEST_COMPLAINT = 300
 # Not valid in JSON: it resets the agent's parser, and starts its reply to a sync.
 _RESET = b"\xff"
@@ -33,10 +37,18 @@ class RefusedError(GuestError):
     """The agent answered with an error."""
 
 
+class SilentError(GuestError):
+    """No answer has come, which need not be the agent's fault."""
+
+
+class OversizeError(GuestError):
+    """The request was not sent."""
+
+
 class Agent(ABC):
     """`watch` is called while a reply is awaited, and ends the wait by raising."""
 
-    def __init__(self, name: str, watch: Callable[[], None]) -> None:
+    def __init__(self, name: str, watch: Callable[[], object]) -> None:
         self.name = name
         self._watch = watch
 
@@ -70,9 +82,9 @@ class Agent(ABC):
     def _keep_waiting(self, since: float) -> None:
         self._watch()
         if time.monotonic() - since > PATIENCE:
-            raise GuestError(
+            raise SilentError(
                 f"{self.name}: the guest's agent did not answer in {PATIENCE} s. "
-                "See whether the guest runs, and whether 'specvm status' says that it waits."
+                "See on the console whether the guest hangs, or restart qemu-guest-agent there."
             )
 
 
@@ -84,7 +96,7 @@ def _parse(text: bytes | str) -> Any:
 
 
 class SocketAgent(Agent):
-    def __init__(self, name: str, watch: Callable[[], None], client: socket.socket) -> None:
+    def __init__(self, name: str, watch: Callable[[], object], client: socket.socket) -> None:
         super().__init__(name, watch)
         self._client = client
         self._received = bytearray()
@@ -152,7 +164,7 @@ class SocketAgent(Agent):
 class LibvirtAgent(Agent):
     """libvirt owns the socket, and keeps the stream in step."""
 
-    def __init__(self, name: str, watch: Callable[[], None], domain: Any) -> None:
+    def __init__(self, name: str, watch: Callable[[], object], domain: Any) -> None:
         super().__init__(name, watch)
         self._domain = domain
 
@@ -160,10 +172,12 @@ class LibvirtAgent(Agent):
         pass
 
     def _exchange(self, request: str) -> object:
+        if len(request) > LONGEST_LIBVIRT_REQUEST:
+            raise OversizeError(f"{self.name}: libvirt cannot send so large a request.")
+        since = time.monotonic()
         replies: queue.SimpleQueue[object] = queue.SimpleQueue()
         # libvirt's call cannot be interrupted, and a rollback can swallow its reply.
         threading.Thread(target=lambda: replies.put(self._ask(request)), daemon=True).start()
-        since = time.monotonic()
         while True:
             try:
                 reply = replies.get(timeout=_WATCH_INTERVAL)
@@ -171,7 +185,7 @@ class LibvirtAgent(Agent):
                 self._keep_waiting(since)
                 continue
             if isinstance(reply, GuestError):
-                self._watch()
+                self._keep_waiting(since)
                 raise reply
             return reply
 
@@ -185,6 +199,11 @@ class LibvirtAgent(Agent):
             _, refused, why = str(error).partition("unable to execute QEMU agent command ")
             if refused:
                 return {"error": {"desc": why.partition(": ")[2]}}
-            return GuestError(
+            if any(sign in str(error) for sign in _OVERSIZE_SIGNS):
+                return GuestError(
+                    f"{self.name}: the command's output is too large for libvirt to pass on at "
+                    "once. Send it to a file, and restart qemu-guest-agent if it is not heard."
+                )
+            return SilentError(
                 f"{self.name}: {str(error).rstrip('.')}. See whether qemu-guest-agent runs."
             )

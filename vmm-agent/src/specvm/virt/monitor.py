@@ -22,6 +22,9 @@ from specvm.virt.connection import (
     within,
 )
 
+# In seconds. Python's locks refuse an infinite timeout.
+_LONGEST_WAIT = 1e9
+
 
 class LibvirtMonitor:
     """One run of a domain's QEMU.
@@ -32,7 +35,7 @@ class LibvirtMonitor:
 
     def __init__(self, name: str, uri: str | None, timeout: float) -> None:
         self._name = name
-        self._timeout = timeout
+        self._timeout = min(timeout, _LONGEST_WAIT)
         self._events: deque[Event] = deque(maxlen=UNREAD_EVENTS)
         self._changed = threading.Condition()
         self._stopped = self._cut_off = self._closed = False
@@ -94,7 +97,8 @@ class LibvirtMonitor:
     def next_event(self, timeout: float | None) -> Event | None:
         with self._changed:
             self._changed.wait_for(
-                lambda: self._events or self._stopped or self._cut_off or self._closed, timeout
+                lambda: self._events or self._stopped or self._cut_off or self._closed,
+                timeout and min(timeout, _LONGEST_WAIT),
             )
             if self._events:
                 return self._events.popleft()
