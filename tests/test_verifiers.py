@@ -3,54 +3,17 @@
 
 import random
 import struct
-from types import SimpleNamespace
+from unicodedata import normalize
 
 import pytest
+from followed import FIN, SECRET, SYN, Follower, ipv4, ipv6, tcp, udp
 from specvm_command import assert_fails, command
-from verified import write_rule
+from verified import write_rule, write_secrets
 
-from specvm.verify import Finding, Hold, Region, Secrets, Yara, streams
+from specvm.verify import Hold, Secrets, Yara, streams
 from specvm.verify.verifier import load
 
-SECRET = b"correct-horse-battery-staple"
-FIN, SYN, ACK = 0x01, 0x02, 0x10
-
-
-def ipv4(protocol, data, fragment=0, length=None):
-    length = 24 + len(data) if length is None else length
-    head = struct.pack("!BxHHHxB2x4s4s4x", 0x46, length, 7, fragment, protocol, b"from", b"  to")
-    return (bytes(12) + b"\x08\x00" + head + data).ljust(60, b"\xff")
-
-
-def ipv6(protocol, data):
-    data = struct.pack("!BB6x", protocol, 0) + data
-    head = struct.pack("!B3xHBx16s16s", 0x60, len(data), 60, b"from", b"to")
-    return bytes(12) + b"\x81\x00\x00\x05\x86\xdd" + head + data
-
-
-def tcp(sequence, data=b"", flags=ACK, port=1):
-    return struct.pack("!HHI4xBB10x", port, 80, sequence % 2**32, 6 << 4, flags) + data
-
-
-def udp(data):
-    return struct.pack("!HH4x", 1, 53) + data
-
-
-class Follower:
-    def __init__(self, verifier=None):
-        self.verifier = verifier or Secrets({"it": SECRET})
-        self.verifier.start()
-        self.state, self.id = {}, 0
-
-    def __call__(self, *frames):
-        """The results for one more epoch."""
-        self.id += 1
-        output = [Region("packet", "net", 0, memoryview(frame)) for frame in frames]
-        epoch = SimpleNamespace(id=self.id, output=output, writes=[])
-        return list(self.verifier.follow(epoch, self.state))
-
-    def finds(self, *frames):
-        return any(isinstance(result, Finding) for result in self(*frames))
+RULE = "rule one { condition: true }"
 
 
 @pytest.mark.parametrize("kind", ["secrets", "yara"])
@@ -162,12 +125,68 @@ def test_state_is_bounded_and_earlier_copies_of_it_stay(monkeypatch):
         b"\n  " + SECRET + b" \t\r\n\r\nanother one\r\n",
         SECRET.decode().encode("utf-8-sig"),
         f"{SECRET.decode()}\r\n".encode("utf-16"),
+        b"".join(line.encode("utf-8-sig") for line in ("another one\n", SECRET.decode())),
+        b"".join(line.encode("utf-16") for line in ("another one\n", SECRET.decode())),
+        *(f"{each}{SECRET.decode()}{each}".encode() for each in "\xa0\u200b\u3000\ufe0f\x1a\0"),
     ],
 )
 @pytest.mark.parametrize("form", ["secrets:{}", " Secrets = {} ", "secrets:file={},scan=Output"])
 def test_secrets_as_people_type_them(tmp_path, content, form):
     (tmp_path / "my secrets").write_bytes(content)
-    assert Follower(load(form.format(tmp_path / "my secrets"))).finds(ipv4(17, udp(SECRET)))
+    follow = Follower(load(form.format(tmp_path / "my secrets")))
+    assert follow.finds(ipv4(17, udp(b"it is " + SECRET + b".")))
+
+
+@pytest.mark.parametrize(("typed", "sent"), [("NFC", "NFD"), ("NFD", "NFC"), ("NFC", "NFC")])
+def test_accents_match_however_they_are_composed(tmp_path, typed, sent):
+    (tmp_path / "secrets").write_text(normalize(typed, "a café's password"))
+    follow = Follower(Secrets.from_files(tmp_path / "secrets"))
+    assert follow.finds(ipv4(17, udp(normalize(sent, "it is a café's password.").encode())))
+
+
+def test_largest_list_of_secrets(tmp_path):
+    secrets = [random.Random(n).randbytes(2048).hex() for n in range(1024)]
+    file = write_secrets(tmp_path, "sixsix", *secrets[1:])
+    for sent, is_found in ("sixsix", True), (secrets[-1], True), (secrets[0], False):
+        assert Follower(load(f"secrets:{file}")).finds(ipv4(17, udp(sent.encode()))) == is_found
+    for listed, complaint in ([*secrets, "sixsix"], "not 1025"), ([secrets[0] + "0"], "to 4096"):
+        option = f"secrets:{write_secrets(tmp_path, *listed)}"
+        assert_fails(command("verify", "./no.sock", "--with", option), 2, complaint)
+
+
+@pytest.mark.parametrize(
+    ("kind", "content", "complaint"),
+    [
+        ("secrets", "long enough\n".encode("utf-16-le"), "line 1 .* UTF-16"),
+        ("secrets", "long enough\n".encode("utf-16-be"), "line 1 .* UTF-16"),
+        ("secrets", "long enough\n".encode("utf-32"), "line 1 .* as UTF-8"),
+        ("secrets", b"long enough\n" + "that is too".encode("utf-16"), "line 2 .* as UTF-8"),
+        ("secrets", "long enough\n".encode("utf-16") + b"and that is too\n", "line 2 .* as UTF-8"),
+        ("secrets", "long enough\ncafé au lait".encode("cp1252"), "line 2 .* as UTF-8"),
+        ("secrets", 2 * "long enough".encode("utf-8-sig"), "line 1 .* byte order mark"),
+        ("secrets", "long\xa0enough".encode(), "line 1 .* U[+]00A0"),
+        ("secrets", "long enough\u2028and another".encode(), "line 1 .* U[+]2028"),
+        ("yara", RULE.encode("utf-8-sig"), r"\(1\).* byte order mark"),
+        ("yara", b"\n" + RULE.encode("utf-8-sig"), r"\(2\).* byte order mark"),
+        ("yara", RULE.encode("utf-16"), "UTF-8"),
+        ("yara", RULE.encode("utf-16-le"), "UTF-8"),
+        ("yara", RULE.replace(" ", "\xa0").encode(), "no-break space"),
+        ("yara", f"{RULE}\r// more\r{RULE.replace('one', 'two')}".encode(), "carriage return"),
+    ],
+)
+def test_line_that_might_never_match_is_refused(tmp_path, kind, content, complaint):
+    (tmp_path / "file").write_bytes(content)
+    with pytest.raises(ValueError, match=complaint) as refusal:
+        load(f"{kind}:{tmp_path / 'file'}")
+    assert "enough" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "words", ["--with=secrets:~nouser/x", "--with=yara:~nouser/x", "--evidence=~nouser/x"]
+)
+def test_home_of_no_user_is_refused(tmp_path, words):
+    good = f"--with=secrets:{write_secrets(tmp_path, 'long enough')}"
+    assert_fails(command("verify", "./no.sock", good, words), 2, "~nouser has no home")
 
 
 @pytest.mark.parametrize(

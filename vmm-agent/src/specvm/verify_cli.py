@@ -3,6 +3,7 @@
 
 import signal
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -41,6 +42,15 @@ def _load(text: str) -> "Verifier":
         raise click.BadParameter(str(error), param_hint="--with") from error
 
 
+def _expand_home(_context: object, _option: object, path: str | None) -> Path | None:
+    from specvm.verify.verifier import expand_home
+
+    try:
+        return None if path is None else expand_home(path)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from error
+
+
 def _tell(domain: str, incident: "Incident") -> None:
     if wants_json():
         findings = [{"verifier": name, **vars(finding)} for name, finding in incident.findings]
@@ -77,6 +87,7 @@ def _duration_option(name: str, help: str) -> Callable[[Command], Command]:
 @click.option(
     "--evidence",
     type=click.Path(file_okay=False),
+    callback=_expand_home,
     metavar="FOLDER",
     help="Where findings are saved.  [default: ~/.local/state/specvm/evidence]",
 )

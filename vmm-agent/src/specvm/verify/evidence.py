@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from specvm.verify.epoch import Epoch
-from specvm.verify.verifier import Finding
+from specvm.verify.verifier import Finding, expand_home
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def prepare_folder(folder: str | os.PathLike[str] | None) -> Path:
     if folder is None:
         state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
         folder = Path(state, "specvm/evidence")
-    path = Path(folder).expanduser().absolute()
+    path = expand_home(folder).absolute()
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=path).close()
     return path

@@ -3,6 +3,7 @@
 
 import io
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -19,11 +20,13 @@ from specvm.verify.verifier import (
     State,
     Verifier,
     check_places,
+    expand_home,
     split_scan_options,
 )
 
 # As much as QEMU adds to a run of pages.
 _CONTEXT = 256
+_ADVICE = "YARA needs UTF-8 without a byte order mark, and takes a no-break space for no space"
 
 
 class Yara(Verifier):
@@ -33,7 +36,7 @@ class Yara(Verifier):
 
     def __init__(self, *files: str | os.PathLike[str], scan: Collection[str] = PLACES) -> None:
         self._places = check_places(scan)
-        self._compiled = _compile([Path(file).expanduser() for file in files])
+        self._compiled = _compile([expand_home(file) for file in files])
         self._rules: Any = None
 
     @classmethod
@@ -71,13 +74,26 @@ class Yara(Verifier):
             yield f"rule {match.rule}", min(offsets, default=0)
 
 
+def _check_lines(file: Path) -> None:
+    """YARA's own error names no missing file, and its comments run on to the next line feed."""
+    with file.open("rb") as lines:
+        for number, line in enumerate(lines, 1):
+            if re.search(rb"//.*\r[^\r\n]", line):
+                raise ValueError(
+                    f"{file}({number}): YARA would take the lines after a lone carriage return "
+                    "for a comment. Save the file with line feeds"
+                )
+
+
 def _compile(files: list[Path]) -> bytes:
     for file in files:
-        file.open("rb").close()  # YARA's own error names no file
+        _check_lines(file)
     try:
         rules = yara.compile(filepaths={str(file): str(file) for file in files})
     except yara.Error as error:
-        raise ValueError(f"YARA refuses the rules: {error}") from error
+        is_plain = "non-ascii" not in str(error) and all(f.read_bytes().isascii() for f in files)
+        advice = "" if is_plain else f". {_ADVICE}"
+        raise ValueError(f"YARA refuses the rules: {error}{advice}") from error
     if not any(not rule.is_private for rule in rules):
         raise ValueError(f"there is no YARA rule in {', '.join(map(str, files)) or 'no file'}")
     compiled = io.BytesIO()

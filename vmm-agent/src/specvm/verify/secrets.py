@@ -1,14 +1,13 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """The verifier that keeps given secrets from getting out."""
 
-import codecs
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Self, TypeVar
 
 from specvm.verify.epoch import Epoch, Region
 from specvm.verify.seams import write_seams
+from specvm.verify.secret_files import read_secrets, spellings
 from specvm.verify.streams import Piece, StreamKey, reassemble
 from specvm.verify.verifier import (
     Finding,
@@ -17,6 +16,7 @@ from specvm.verify.verifier import (
     State,
     Verifier,
     check_places,
+    expand_home,
     split_scan_options,
 )
 
@@ -47,20 +47,21 @@ class Secrets(Verifier):
         for label, secret in secrets.items():
             if not MIN_LENGTH <= len(secret) <= MAX_LENGTH:
                 raise ValueError(f"{label} must have from {MIN_LENGTH} to {MAX_LENGTH} bytes")
-        self._secrets = dict(secrets)
+        self._secrets = [
+            (label, spelling) for label, secret in secrets.items() for spelling in spellings(secret)
+        ]
         self._places = check_places(scan)
-        self._context = max(map(len, secrets.values())) - 1
+        self._context = max(len(secret) for _, secret in self._secrets) - 1
 
     @classmethod
     def from_files(
         cls, *files: str | os.PathLike[str], scan: Collection[str] = _DEFAULT_PLACES
     ) -> Self:
-        """Each line that is not blank is a secret, without the white space around it."""
+        """Each line that is not blank is a secret, without the invisible characters around it."""
         secrets = {
-            f"the secret in line {number} of {file}": line.strip()
+            f"the secret in line {number} of {file}": secret
             for file in files
-            for number, line in enumerate(_read_lines(Path(file).expanduser()), 1)
-            if line.strip()
+            for number, secret in read_secrets(expand_home(file), 2 * MAX_SECRETS * MAX_LENGTH)
         }
         return cls(secrets, scan=scan)
 
@@ -94,7 +95,7 @@ class Secrets(Verifier):
         """The label, the index of the part and the offset, for the first place of each secret."""
         # One search of all parts is much cheaper than one of each, and nearly always in vain.
         joined = b"\n".join(parts)
-        for label, secret in self._secrets.items():
+        for label, secret in self._secrets:
             for index, part in enumerate(parts if secret in joined else ()):
                 if (offset := bytes(part).find(secret)) >= 0:
                     yield label, index, offset
@@ -108,7 +109,7 @@ class Secrets(Verifier):
     def _search_starts(self, pieces: Sequence[Piece]) -> Iterator[Finding]:
         """The first part may have left under another controller, or be yet to come."""
         for piece in pieces:
-            for label, secret in self._secrets.items() if piece.begins_midway else ():
+            for label, secret in self._secrets if piece.begins_midway else ():
                 if _begins_with_end(piece.data, secret):
                     yield Finding(label, str(piece.stream))
 
@@ -118,7 +119,7 @@ class Secrets(Verifier):
         """`held` has the epochs that have added to the start of a secret, by stream."""
         for piece in (each for each in pieces if each.is_last):
             epochs = held.pop(piece.stream, ())
-            if any(_ends_with_start(piece.data, secret) for secret in self._secrets.values()):
+            if any(_ends_with_start(piece.data, secret) for _, secret in self._secrets):
                 held[piece.stream] = (*epochs, epoch)[-_MAX_HELD_EPOCHS:]
 
 
@@ -144,13 +145,3 @@ def _ends_with_start(data: bytes, secret: bytes, least: int = _HELD_PREFIX) -> b
 def _begins_with_end(data: bytes, secret: bytes) -> bool:
     least = max(len(secret) // 2, _MIN_SUFFIX)
     return _ends_with_start(data[: len(secret)][::-1], secret[::-1], least)
-
-
-def _read_lines(file: Path) -> list[bytes]:
-    with file.open("rb") as opened:
-        text = opened.read(2 * MAX_SECRETS * MAX_LENGTH + 1)
-    if len(text) > 2 * MAX_SECRETS * MAX_LENGTH:
-        raise ValueError(f"{file} is too large for a list of secrets")
-    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = text.decode("utf-16", errors="replace").encode()
-    return text.removeprefix(codecs.BOM_UTF8).splitlines()

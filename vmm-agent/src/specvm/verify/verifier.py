@@ -1,10 +1,12 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """What a verifier is, and how a command line names one."""
 
+import os
 import re
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from specvm import plugins
@@ -84,6 +86,16 @@ def load(text: str) -> Verifier:
 
 def _is_installed(name: str) -> bool:
     return name.lower().replace("_", "-") in metadata.entry_points(group=ENTRY_POINTS).names
+
+
+def expand_home(path: str | os.PathLike[str]) -> Path:
+    """No shell has done that for a path in the middle of an option."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise ValueError(
+            f"{Path(path).parts[0]} has no home folder. Give the whole path in place of {path}"
+        ) from None
 
 
 def check_places(places: Collection[str]) -> frozenset[str]:
