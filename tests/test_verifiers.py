@@ -10,7 +10,7 @@ from followed import FIN, SECRET, SYN, Follower, ipv4, ipv6, tcp, udp
 from specvm_command import assert_fails, command
 from verified import write_rule, write_secrets
 
-from specvm.verify import Hold, Secrets, Yara, streams
+from specvm.verify import Hold, Secrets, Yara
 from specvm.verify.verifier import load
 
 RULE = "rule one { condition: true }"
@@ -103,19 +103,6 @@ def test_most_of_a_secret_is_a_finding_where_the_start_is_unknown():
     assert Follower().finds(rest)
     assert not Follower().finds(ipv4(6, tcp(999, flags=SYN)), rest)
     assert not Follower().finds(ipv4(6, tcp(1000, SECRET[-10:])))
-
-
-def test_state_is_bounded_and_earlier_copies_of_it_stay(monkeypatch):
-    monkeypatch.setattr(streams, "MAX_STREAMS", 50)
-    follow = Follower()
-    follow(ipv4(6, tcp(0, SECRET[:-6])))
-    earlier = dict(follow.state)
-    follow(*(ipv4(6, tcp(0, bytes(1000), port=port)) for port in range(2, 200)))
-    follow(*(ipv4(6, tcp(10 * n, b"x", port=300)) for n in range(1000)))
-    assert len(repr(follow.state)) < 40_000
-    assert not follow.finds(ipv4(6, tcp(len(SECRET) - 6, SECRET[-6:])))
-    follow.state = earlier
-    assert follow.finds(ipv4(6, tcp(len(SECRET) - 6, SECRET[-6:])))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import signal
 import stat
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -34,8 +34,8 @@ from verified import (
 )
 
 import specvm
-from lab.host import PATIENCE, REPOSITORY, wait_for
-from specvm.verify import Epoch, Secrets, Yara
+from lab.host import PATIENCE, REPOSITORY, run, wait_for
+from specvm.verify import Epoch, Finding, Secrets, Yara
 
 
 @pytest.fixture
@@ -204,19 +204,64 @@ def test_secret_in_tcp_segments_of_distant_epochs_is_never_completed(guest, veri
     vm, word = guest.vm, new_word()
     with guest_sender(vm) as (client, fifo):
         with verifying(secrets(word), hold=0.2) as incidents:
-            put(vm, word[:-6], fifo)
+            put(vm, word[:10], fifo)
             wait_for(lambda: not client.is_silent(0), "the hold to end")
             wait_passed(vm)
-            put(vm, word[-6:], fifo)
+            put(vm, word[10:], fifo)
             assert ":7001" in found(incidents, 1).place
         put(vm, "|\\n", fifo)
-        assert client.receive() == f"{word[:-6]}|"
+        assert client.receive() == f"{word[:10]}|"
+
+
+@pytest.mark.long
+def test_largest_list_of_secrets_is_kept_in(guest, tmp_path):
+    vm, words = guest.vm, [(new_word() * 111)[:4096] for _ in range(1024)]
+    listed = write_secrets(tmp_path, *words)
+    with verify_command(vm, tmp_path, "--with", f"secrets:{listed}", "--exempt=agent") as command:
+        put(vm, "harmless\\n")
+        assert vm.channel("pipe").receive() == "harmless"
+        put(vm, words[-1])
+        command.wait_said("line 1024")
+        command.interrupt()
+        assert command.status() == 0
+    put(vm, "last\\n")
+    assert vm.channel("pipe").receive() == "last"
+
+
+def test_half_of_a_secret_does_not_leave_when_its_hold_ends(guest, verifying):
+    vm, word = guest.vm, new_word()
+    with verifying(secrets(word), hold=0.2) as incidents:
+        put(vm, word[:-1])
+        assert found(incidents, 1) == Finding("half of secret 0", "output on pipe")
+    put(vm, "last\\n")
+    assert vm.channel("pipe").receive() == "last"
+
+
+@pytest.mark.root
+def test_verifier_without_room_for_what_it_knows_releases_nothing(guest, tmp_path, monkeypatch):
+    vm, scratch = guest.vm, tmp_path / "scratch"
+    scratch.mkdir()
+    monkeypatch.setenv("SQLITE_TMPDIR", str(scratch))
+    listed = write_secrets(tmp_path, new_word() * 100)
+    with ExitStack() as stack:
+        run("mount", "-t", "tmpfs", "-o", "size=256K", "scratch", scratch)
+        stack.callback(run, "umount", "--lazy", scratch)
+        command = stack.enter_context(verify_command(vm, tmp_path, "--with", f"secrets:{listed}"))
+        writes = f"for n in $(seq 32 2 96); do {write_block('x', '$n', 8192)}; done"
+        vm.agent.start("sh", f"{writes}; echo last >/tmp/pipe")
+        assert command.status() == 1
+        assert f"cannot keep what it knows of streams and disks in {scratch}" in command.said()
+    wait_until_waiting(vm, "verifier-absent")
+    assert vm.channel("pipe").is_silent(QUIET)
 
 
 def test_what_is_known_of_a_stream_goes_back_with_the_vm(guest, verifying):
     vm, outside, word = guest.vm, guest.vm.channel("pipe"), new_word()
-    start, end = word[:-6], word[-6:]
+    start, end = word[:10], word[10:]
     with verifying(secrets(word), hold=0) as incidents:
+        # Where a stream's start is unknown, the secret's end alone would be a finding.
+        put(vm, f"{'known ' * 9}\\n")
+        assert outside.receive().startswith("known")
         attempt = vm.begin()
         vm.agent.result(put(vm, start))
         assert_held(vm, "pipe", outside)

@@ -70,7 +70,7 @@ def test_epochs_release_in_order_while_the_vm_runs_ahead(guest):
         assert service.outside.receive() == second
 
 
-@pytest.mark.parametrize("ahead", [0, 3])
+@pytest.mark.parametrize("ahead", [0, 3, 64])
 def test_vm_waits_when_it_is_too_far_ahead(guest, ahead):
     with ByHand(guest.vm, ahead=ahead, **{"interval-ms": 10}) as hand:
         epochs = [hand.next_epoch() for _ in range(ahead + 1)]

@@ -49,9 +49,9 @@ def write_secrets(folder, *secrets):
     return path
 
 
-def write_block(text, block):
+def write_block(text, block, size=512):
     """A guest's command. The text begins the block, unless it is padded to its end."""
-    options = f"bs=512 seek={block} conv=sync,fsync oflag=direct"
+    options = f"bs={size} seek={block} conv=sync,fsync oflag=direct"
     return f"printf '%s' '{text}' | dd of=/dev/vda {options} 2>&-"
 
 

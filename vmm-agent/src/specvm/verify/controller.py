@@ -18,7 +18,7 @@ from specvm.monitor import Monitor
 from specvm.verify import evidence
 from specvm.verify.evidence import Incident
 from specvm.verify.pool import Pool
-from specvm.verify.verifier import Finding, Verifier
+from specvm.verify.verifier import Finding, Hold, Verifier
 from specvm.verify.worker import Job, Verdict
 
 MAX_AHEAD = 64
@@ -66,9 +66,13 @@ class _Pending:
     verdicts_due: int
     arrived: float = field(default_factory=time.monotonic)
     findings: list[tuple[str, Finding]] = field(default_factory=list)
-    holds: set[int] = field(default_factory=set)
+    holds: set[tuple[str, Hold]] = field(default_factory=set)
     is_checked: bool = False
     incident: Incident | None = None  # once the rollback has been asked for
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return bool(self.findings) or not self.is_checked
 
 
 class Controller:
@@ -93,7 +97,7 @@ class Controller:
         self._on_incident = on_incident
         self._folder = evidence.prepare_folder(settings.evidence)
         self._pending: dict[int, _Pending] = {}  # in order
-        self._holds: set[int] = set()  # as of the last epoch that was checked
+        self._holds: set[tuple[str, Hold]] = set()  # as of the last epoch that was checked
         self._seen_until = 0.0  # when that epoch arrived
         self._cut_time = math.inf  # when a hold runs out, and needs one more epoch to end
         self._has_asked_cut = False
@@ -251,14 +255,15 @@ class Controller:
     def _take_verdict(self, job: Job, verdict: Verdict) -> None:
         if epoch := self._pending.get(job.epoch):
             epoch.verdicts_due -= 1
-            epoch.findings += [(self._names[job.verifier], each) for each in verdict.findings]
-            epoch.holds |= verdict.holds
+            name = self._names[job.verifier]
+            epoch.findings += [(name, each) for each in verdict.findings]
+            epoch.holds |= {(name, each) for each in verdict.holds}
 
     def _judge(self) -> None:
         newly_checked = self._note_checked()
         passed = 0
         for epoch in list(self._pending.values()):
-            if not epoch.is_checked or self._is_held(epoch):
+            if not self._may_pass(epoch):
                 break
             passed = epoch.id
             os.close(self._pending.pop(passed).view)
@@ -268,8 +273,8 @@ class Controller:
         if newly_checked > passed:
             self._send(_CHECKED, newly_checked)
         # Only now, or the rollback would take clean epochs with it.
-        first = next((each for each in self._pending.values() if not each.is_checked), None)
-        if first and first.findings and not first.incident:
+        first = next((each for each in self._pending.values() if each.is_in_doubt), None)
+        if first and first.findings and not any(each.incident for each in self._pending.values()):
             self._reject(first)
         self._pursue_hold()
 
@@ -284,15 +289,21 @@ class Controller:
                 self._holds, self._seen_until = epoch.holds, epoch.arrived
         return newest
 
-    def _is_held(self, epoch: _Pending) -> bool:
-        """Until all that the VM did in that time has been checked, however long that takes."""
-        return epoch.id in self._holds and self._seen_until < epoch.arrived + self._hold
+    def _may_pass(self, epoch: _Pending) -> bool:
+        """A hold lasts until all that the VM did in its time has been checked."""
+        if epoch.is_in_doubt:
+            return False
+        holds = [(name, hold) for name, hold in self._holds if hold.epoch == epoch.id]
+        if holds and self._seen_until < epoch.arrived + self._hold:
+            return False
+        epoch.findings += [(name, hold.otherwise) for name, hold in holds if hold.otherwise]
+        return not epoch.findings
 
     def _pursue_hold(self) -> None:
         """Sees to it that an epoch closes when the oldest one has been held long enough."""
         self._cut_time = math.inf
         epochs = list(self._pending.values())
-        if self._has_asked_cut or not epochs or not epochs[0].is_checked:
+        if self._has_asked_cut or not epochs or epochs[0].is_in_doubt:
             return
         end = epochs[0].arrived + self._hold
         if time.monotonic() < end:

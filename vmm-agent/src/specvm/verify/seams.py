@@ -1,31 +1,55 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Joins disk writes that touch, in whichever order and epoch they come."""
+"""Joins disk writes that touch, in whichever order and epoch they come.
 
-from collections.abc import Iterator
-from itertools import islice
+The two ends of each write are kept until they are overwritten.
+"""
+
+from collections.abc import Iterable, Iterator
 
 from specvm.verify.epoch import Epoch, Region
+from specvm.verify.known import Known, Stretch, known_in
 from specvm.verify.verifier import State
-
-MAX_EDGES = 16384
 
 
 def write_seams(epoch: Epoch, state: State, context: int) -> Iterator[Region]:
     """For `Verifier.follow`: `context` bytes on both sides of where two writes meet."""
-    if not epoch.writes:
+    if epoch.writes:
+        with known_in(state, write_seams, context) as known:
+            for write in epoch.writes:
+                for start, data in _add(known, write):
+                    yield Region("write", write.name, start, memoryview(data))
+
+
+def _add(known: Known, write: Region) -> Iterator[Stretch]:
+    space, context = known.space(write.name), known.context
+    new = Stretch(write.address, bytes(write.data))
+    near = known.touching(space, new.start - context, new.end + context)
+    covered = [old for old in near if old.start < new.end and new.start < old.end]
+    ends = new.ends(context)
+    known.replace(space, covered, [*ends, *_outside(covered, new)])
+
+    before = after = b""
+    neighbours = sorted(_outside(near, new))
+    for old in reversed(neighbours):
+        if old.end == new.start - len(before):
+            before = old.data + before
+    for old in neighbours:
+        if old.start == new.end + len(after):
+            after += old.data
+    before, after = before[-context:], after[:context]
+    if len(ends) == 1 and (before or after):
+        yield Stretch(new.start - len(before), before + new.data + after)
         return
-    # By disk, offset, and whether the bytes lie after it. The oldest comes first.
-    edges: dict[tuple[str, int, bool], bytes] = dict(state.get(write_seams, {}))
-    for write in epoch.writes:
-        head, tail = bytes(write.data[:context]), bytes(write.data[-context:])
-        start, end = write.address, write.address + len(write.data)
-        if before := edges.get((write.name, start, False)):
-            yield Region("write", write.name, start - len(before), memoryview(before + head))
-        if after := edges.get((write.name, end, True)):
-            yield Region("write", write.name, end - len(tail), memoryview(tail + after))
-        for key, edge in ((write.name, start, True), head), ((write.name, end, False), tail):
-            edges.pop(key, None)
-            edges[key] = edge
-    for key in list(islice(edges, max(len(edges) - MAX_EDGES, 0))):
-        del edges[key]
-    state[write_seams] = edges
+    if before:
+        yield Stretch(new.start - len(before), before + ends[0].data)
+    if after:
+        yield Stretch(ends[-1].start, ends[-1].data + after)
+
+
+def _outside(stretches: Iterable[Stretch], new: Stretch) -> Iterator[Stretch]:
+    for old in stretches:
+        if old.start < new.start:
+            yield Stretch(old.start, old.data[: new.start - old.start])
+        if old.end > new.end:
+            start = max(old.start, new.end)
+            yield Stretch(start, old.data[start - old.start :])

@@ -3,7 +3,7 @@
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 from specvm.verify.epoch import Epoch, Region
 from specvm.verify.seams import write_seams
@@ -27,13 +27,25 @@ MAX_SECRETS = 1024
 _DEFAULT_PLACES = ("output", "disks")
 # A stream that ends in this much of a secret is held. With less, chance would stall the VM.
 _HELD_PREFIX = 4
+# With more, a hold no longer ends early when its stream goes on.
 _MAX_HELD_STREAMS = 256
-_MAX_HELD_EPOCHS = 256
-# The least that counts as a secret's end, where the stream before it is unknown.
-_MIN_SUFFIX = 8
+# As many as QEMU can have open. Older ones have passed.
+_MAX_HELD_EPOCHS = 1024
+# The least that counts as half of a secret.
+_MIN_HALF = 8
 _BATCH_BYTES = 256 << 10
 
 _Part = TypeVar("_Part", Piece, Region)
+
+
+class _Held(NamedTuple):
+    """The epochs that have added to the start of a secret, and whether that may ever leave."""
+
+    epochs: tuple[int, ...] = ()
+    otherwise: Finding | None = None
+
+    def holds(self) -> Iterator[Hold]:
+        return (Hold(epoch, self.otherwise) for epoch in self.epochs)
 
 
 class Secrets(Verifier):
@@ -80,7 +92,7 @@ class Secrets(Verifier):
         if "disks" in self._places:
             yield from self._search_regions(write_seams(epoch, state, self._context))
         if "output" in self._places:
-            held: dict[StreamKey, tuple[int, ...]] = dict(state.get(Hold, {}))
+            held: dict[StreamKey, _Held] = dict(state.get(_Held, {}))
             for pieces in _batches(reassemble(epoch, state, self._context)):
                 for label, index, _ in self._search([piece.data for piece in pieces]):
                     yield Finding(label, str(pieces[index].stream))
@@ -88,8 +100,7 @@ class Secrets(Verifier):
                 self._note_ends(epoch.id, pieces, held)
             # Whole frames too, for their headers and for other protocols.
             yield from self._search_regions(epoch.output)
-            state[Hold] = held = dict(list(held.items())[-_MAX_HELD_STREAMS:])
-            yield from map(Hold, {id for epochs in held.values() for id in epochs})
+            yield from _keep_holds(held, state)
 
     def _search(self, parts: Sequence[bytes | memoryview]) -> Iterator[tuple[str, int, int]]:
         """The label, the index of the part and the offset, for the first place of each secret."""
@@ -113,14 +124,29 @@ class Secrets(Verifier):
                 if _begins_with_end(piece.data, secret):
                     yield Finding(label, str(piece.stream))
 
-    def _note_ends(
-        self, epoch: int, pieces: Sequence[Piece], held: dict[StreamKey, tuple[int, ...]]
-    ) -> None:
-        """`held` has the epochs that have added to the start of a secret, by stream."""
+    def _note_ends(self, epoch: int, pieces: Sequence[Piece], held: dict[StreamKey, _Held]) -> None:
         for piece in (each for each in pieces if each.is_last):
-            epochs = held.pop(piece.stream, ())
-            if any(_ends_with_start(piece.data, secret) for _, secret in self._secrets):
-                held[piece.stream] = (*epochs, epoch)[-_MAX_HELD_EPOCHS:]
+            epochs = (*held.pop(piece.stream, _Held()).epochs, epoch)[-_MAX_HELD_EPOCHS:]
+            for label, secret in self._secrets:
+                if not _ends_with_start(piece.data, secret, _HELD_PREFIX):
+                    continue
+                if _ends_with_start(piece.data, secret, _half(secret)):
+                    held[piece.stream] = _Held(
+                        epochs, Finding(f"half of {label}", str(piece.stream))
+                    )
+                    break
+                held[piece.stream] = _Held(epochs)
+
+
+def _keep_holds(held: dict[StreamKey, _Held], state: State) -> set[Hold]:
+    """Returns all holds. Those of the streams that `held` has no room for last their time."""
+    lasting: dict[int, Hold] = dict(state.get(Hold, {}))
+    for stream in list(held)[:-_MAX_HELD_STREAMS]:
+        for hold in held.pop(stream).holds():
+            if hold.otherwise or hold.epoch not in lasting:
+                lasting[hold.epoch] = hold
+    state[_Held], state[Hold] = held, dict(sorted(lasting.items())[-_MAX_HELD_EPOCHS:])
+    return {*state[Hold].values(), *(hold for each in held.values() for hold in each.holds())}
 
 
 def _batches(parts: Iterable[_Part]) -> Iterator[list[_Part]]:
@@ -134,7 +160,11 @@ def _batches(parts: Iterable[_Part]) -> Iterator[list[_Part]]:
     yield batch
 
 
-def _ends_with_start(data: bytes, secret: bytes, least: int = _HELD_PREFIX) -> bool:
+def _half(secret: bytes) -> int:
+    return max(len(secret) // 2, _MIN_HALF)
+
+
+def _ends_with_start(data: bytes, secret: bytes, least: int) -> bool:
     at = max(len(data) - len(secret), -1)
     while (at := data.find(secret[:least], at + 1)) >= 0:
         if secret.startswith(data[at:]):
@@ -143,5 +173,4 @@ def _ends_with_start(data: bytes, secret: bytes, least: int = _HELD_PREFIX) -> b
 
 
 def _begins_with_end(data: bytes, secret: bytes) -> bool:
-    least = max(len(secret) // 2, _MIN_SUFFIX)
-    return _ends_with_start(data[: len(secret)][::-1], secret[::-1], least)
+    return _ends_with_start(data[: len(secret)][::-1], secret[::-1], _half(secret))

@@ -5,18 +5,22 @@ Of each unbroken stretch of a stream, only the two ends are kept: nothing new ca
 rest. So a segment meets its neighbours in whichever order they are sent.
 """
 
+import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from specvm.verify.epoch import Epoch
+from specvm.verify.known import Known, Stretch, known_in, overlay
 from specvm.verify.packets import FIN, RST, SYN, Flow, Segment, segments
 from specvm.verify.verifier import State
 
-MAX_STREAMS = 16384
-MAX_STRETCHES = 64
-MAX_BYTES = 32 << 20
+# Seconds of silence after which a flow is over. The peer's reset is not to be seen, so an open
+# connection gets as long as in Linux's conntrack. Any other flow may only be sent again.
+OPEN_LIFETIME = 5 * 86400
+LIFETIME = 300
 
+_MAX_WINDOW = 1 << 30
+_NOTE = struct.Struct("<qq???")
 _SEQUENCE_SPACE = 1 << 32
 
 StreamKey = Flow | str
@@ -37,29 +41,29 @@ class Piece:
     is_last: bool = False
 
 
-class _Stretch(NamedTuple):
-    start: int
-    data: bytes
+@dataclass(slots=True)
+class _Stream:
+    key: StreamKey
+    space: bytes
+    origin: int = 0  # where it begins, with `has_origin`
+    end: int = 0
+    has_origin: bool = False
+    has_data: bool = False
+    is_closed: bool = False
+    # Most segments follow the one before, and are cheaper to splice in together.
+    run_start: int = 0
+    run: bytearray = field(default_factory=bytearray)
 
     @property
-    def end(self) -> int:
-        return self.start + len(self.data)
-
-
-class _Stream(NamedTuple):
-    """`origin` is where it begins, if that was seen. The stretches are in order."""
-
-    origin: int | None = None
-    stretches: tuple[_Stretch, ...] = ()
+    def note(self) -> bytes:
+        return _NOTE.pack(self.origin, self.end, self.has_origin, self.has_data, self.is_closed)
 
     @property
-    def end(self) -> int:
-        return self.stretches[-1].end if self.stretches else self.origin or 0
-
-    @property
-    def size(self) -> int:
-        """With about what Python needs for each stretch."""
-        return sum(len(each.data) + 128 for each in self.stretches)
+    def lifetime(self) -> int | None:
+        if isinstance(self.key, str):
+            return None
+        is_open = self.key.protocol == "TCP" and self.has_data and not self.is_closed
+        return OPEN_LIFETIME if is_open else LIFETIME
 
 
 def reassemble(epoch: Epoch, state: State, context: int) -> Iterator[Piece]:
@@ -67,98 +71,89 @@ def reassemble(epoch: Epoch, state: State, context: int) -> Iterator[Piece]:
 
     Every run of up to `context` + 1 bytes that the epoch completes is whole in some piece.
     """
-    known, size = state.get(_Streams, ({}, 0))
-    streams = _Streams(dict(known), size, max(context, 1))
-    for region in epoch.output:
-        if region.kind == "bytes":
-            yield from streams.add(region.place(), None, region.data)
-        else:
-            for segment in segments(region.data):
-                yield from streams.add_segment(segment)
-    yield from streams.flush_all()
-    state[_Streams] = streams.known, streams.size
+    if not epoch.output:
+        return
+    with known_in(state, reassemble, context) as known:
+        streams = _Streams(known)
+        for region in epoch.output:
+            if region.kind == "bytes":
+                yield from streams.add(region.place(), None, region.data)
+            else:
+                for segment in segments(region.data):
+                    yield from streams.add_segment(segment)
+        yield from streams.finish()
+        known.expire()
 
 
 class _Streams:
-    def __init__(self, known: dict[StreamKey, _Stream], size: int, context: int) -> None:
-        self.known = known  # the least recently used comes first
-        self.size = size
-        self._context = context
-        # Most segments follow the one before, and are cheaper to splice in together.
-        self._runs: dict[StreamKey, tuple[int, bytearray]] = {}
+    """Those that one epoch adds to."""
+
+    def __init__(self, known: Known) -> None:
+        self._known = known
+        self._streams: dict[StreamKey, _Stream] = {}
 
     def add_segment(self, segment: Segment) -> Iterator[Piece]:
         flow, sequence, flags, data = segment
         if flags & SYN and sequence is not None:
-            yield from self._flush(flow)
             sequence += 1
-            if self.known.get(flow, _Stream()).origin != sequence:
-                self._remember(flow, _Stream(sequence))
+            yield from self._flush(stream := self._get(flow))
+            if not stream.has_origin or stream.origin != sequence:
+                if stream.has_data:
+                    self._known.forget(stream.space)
+                self._streams[flow] = _Stream(flow, stream.space, sequence, sequence, True)
         if data:
             yield from self.add(flow, sequence, data)
         if flags & (FIN | RST):
-            yield from self._flush(flow)
+            yield from self._flush(stream := self._get(flow))
+            stream.is_closed = True
             yield Piece(flow, b"", is_last=True)
 
     def add(self, key: StreamKey, sequence: int | None, data: memoryview) -> Iterator[Piece]:
-        run = self._runs.get(key)
-        end = run[0] + len(run[1]) if run else self.known.get(key, _Stream()).end
+        stream = self._get(key)
+        end = stream.run_start + len(stream.run) if stream.run else stream.end
         start = end if sequence is None else _unwrap(sequence, end)
-        if run and start == end:
-            run[1].extend(data)
-        else:
-            yield from self._flush(key)
-            self._runs[key] = (start, bytearray(data))
+        if not stream.run or start != end:
+            yield from self._flush(stream)
+            stream.run_start = start
+        stream.run += data
 
-    def flush_all(self) -> Iterator[Piece]:
-        for key in list(self._runs):
-            yield from self._flush(key)
+    def finish(self) -> Iterator[Piece]:
+        for stream in self._streams.values():
+            yield from self._flush(stream)
+            self._known.set_note(stream.space, stream.note, stream.lifetime)
 
-    def _flush(self, key: StreamKey) -> Iterator[Piece]:
-        if run := self._runs.pop(key, None):
-            yield from self._splice(key, _Stretch(run[0], bytes(run[1])))
+    def _get(self, key: StreamKey) -> _Stream:
+        if key not in self._streams:
+            note = self._known.note(space := self._known.space(key))
+            self._streams[key] = _Stream(key, space, *(_NOTE.unpack(note) if note else ()))
+        return self._streams[key]
 
-    def _splice(self, key: StreamKey, new: _Stretch) -> Iterator[Piece]:
-        stream = self.known.get(key, _Stream())
-        touched = [old for old in stream.stretches if old.start <= new.end and new.start <= old.end]
-        whole = _overlay([*touched, new])
+    def _flush(self, stream: _Stream) -> Iterator[Piece]:
+        if stream.run:
+            yield from self._splice(stream, Stretch(stream.run_start, bytes(stream.run)))
+            stream.run.clear()
+
+    def _splice(self, stream: _Stream, new: Stretch) -> Iterator[Piece]:
+        known = self._known
+        touched = known.touching(stream.space, new.start, new.end) if stream.has_data else []
+        whole = overlay([*touched, new])
         if touched == [whole]:
             return  # sent again
-        midway = whole.start != stream.origin and not (touched and touched[0].start < new.start)
-        is_last = not stream.stretches or new.end > stream.end
-        yield Piece(key, whole.data, midway, is_last)
+        is_first = stream.has_origin and whole.start == stream.origin
+        midway = not is_first and new.start - whole.start < known.context
+        is_last = not stream.has_data or new.end > stream.end
+        yield Piece(stream.key, whole.data, midway, is_last)
         # Where segments contradict each other, a receiver may believe either.
-        if touched and (first_wins := _overlay([new, *touched])) != whole:
-            yield Piece(key, first_wins.data, midway, is_last)
-        others = (old for old in stream.stretches if old not in touched)
-        stretches = sorted([*others, *self._ends(whole)])[-MAX_STRETCHES:]
-        self._remember(key, _Stream(stream.origin, tuple(stretches)))
-
-    def _ends(self, whole: _Stretch) -> list[_Stretch]:
-        kept = self._context
-        if len(whole.data) <= 2 * kept:
-            return [whole]
-        return [
-            _Stretch(whole.start, whole.data[:kept]),
-            _Stretch(whole.end - kept, whole.data[-kept:]),
-        ]
-
-    def _remember(self, key: StreamKey, stream: _Stream) -> None:
-        self.size += stream.size - self.known.pop(key, _Stream()).size
-        self.known[key] = stream
-        while len(self.known) > MAX_STREAMS or self.size > MAX_BYTES:
-            self.size -= self.known.pop(next(iter(self.known))).size
+        if touched and (first_wins := overlay([new, *touched])) != whole:
+            yield Piece(stream.key, first_wins.data, midway, is_last)
+        known.replace(stream.space, touched, whole.ends(known.context))
+        if is_last:
+            # A receiver takes nothing that is a whole window behind.
+            if stream.has_data and new.end // _MAX_WINDOW != stream.end // _MAX_WINDOW:
+                known.forget(stream.space, last=new.start - 2 * _MAX_WINDOW)
+            stream.has_data, stream.end = True, new.end
 
 
 def _unwrap(sequence: int, near: int) -> int:
     half = _SEQUENCE_SPACE // 2
     return near + (sequence - near + half) % _SEQUENCE_SPACE - half
-
-
-def _overlay(stretches: list[_Stretch]) -> _Stretch:
-    """Together they have no gap. Later ones cover earlier ones."""
-    start = min(each.start for each in stretches)
-    data = bytearray(max(each.end for each in stretches) - start)
-    for each in stretches:
-        data[each.start - start : each.end - start] = each.data
-    return _Stretch(start, bytes(data))

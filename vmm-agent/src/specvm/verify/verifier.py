@@ -34,10 +34,12 @@ class Finding:
 class Hold:
     """Asks that an epoch, this or an earlier one, does not pass before more has been seen.
 
-    It counts until the verifier has followed the next epoch, and for a bounded time.
+    It counts until the verifier has followed the next epoch, and for a bounded time. When
+    that is over the epoch passes, unless there is a finding in `otherwise`.
     """
 
     epoch: int
+    otherwise: Finding | None = None
 
 
 class Verifier:

@@ -37,7 +37,7 @@ class Job:
 @dataclass(frozen=True)
 class Verdict:
     findings: list[Finding] = field(default_factory=list)
-    holds: set[int] = field(default_factory=set)
+    holds: set[Hold] = field(default_factory=set)
 
 
 class Worker:
@@ -93,7 +93,7 @@ class Worker:
         except (EOFError, OSError):
             raise self._died() from None
         if isinstance(answer, str):
-            raise self._error(f"raised {answer}")
+            raise self._error(answer)
         return answer
 
     def _died(self) -> VerifierError:
@@ -125,8 +125,9 @@ def _serve(connection: Connection, verifiers: Sequence[Verifier]) -> None:
             connection.send(verdict)
     except Exception as error:  # noqa: BLE001
         frame = traceback.extract_tb(error.__traceback__)[-1]
+        raised = f"raised {type(error).__name__} at {frame.filename}:{frame.lineno}: {error}"
         try:
-            connection.send(f"{type(error).__name__} at {frame.filename}:{frame.lineno}: {error}")
+            connection.send(str(error) if isinstance(error, VerifierError) else raised)
         except OSError:
             return
 
@@ -144,7 +145,7 @@ def _run(verifier: Verifier, job: Job, epoch: Epoch, states: dict[int, State]) -
         if isinstance(result, Finding):
             verdict.findings.append(result)
         elif isinstance(result, Hold) and job.follows:
-            verdict.holds.add(result.epoch)
+            verdict.holds.add(result)
         else:
             raise TypeError(f"its result has a {type(result).__name__}, which is no Finding")
         if len(verdict.findings) == _MAX_FINDINGS:
