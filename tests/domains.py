@@ -2,6 +2,7 @@
 """What the tests of libvirt domains share."""
 
 import secrets
+from contextlib import contextmanager
 
 import pytest
 
@@ -73,6 +74,31 @@ def read_image(guest, image=None):
         data[72] = 0
     guest.host.path(copy).write_bytes(data)
     return read_by_stock_tool(guest, copy)
+
+
+@contextmanager
+def without_hooks(host):
+    """Meanwhile, nothing but a domain's start recovers its journal."""
+    found = list(host.path("/etc/libvirt").glob("hooks/*.d/specvm-journal"))
+    for hook in found:
+        hook.chmod(0o644)
+    try:
+        yield
+    finally:
+        for hook in found:
+            hook.chmod(0o755)
+
+
+def crash_with_a_write_in_the_journal(guest, device="vda", image=None):
+    """With no hook to recover it. Write-back follows after 5 s, which a busy host may let pass."""
+    for _ in range(5):
+        guest.start()
+        written = write_disk(guest, device)
+        with without_hooks(guest.host):
+            guest.host.kill_qemu(guest.name)
+        if read_image(guest, image) != written:
+            return written
+    pytest.fail("each write was in the image already")
 
 
 def assert_rollback_works(guest):

@@ -5,6 +5,7 @@ import pytest
 from domains import (
     assert_rollback_works,
     complaint,
+    crash_with_a_write_in_the_journal,
     enable,
     one_line_error,
     read_disk,
@@ -21,17 +22,6 @@ from lab.network import network
 
 def marker(guest):
     return guest.host.path(f"{guest.image}.specvm-marker")
-
-
-def crash_with_a_write_in_the_journal(guest):
-    """Write-back follows after 5 s, which a busy host may let pass."""
-    for _ in range(5):
-        guest.start()
-        written = write_disk(guest)
-        guest.host.kill_qemu(guest.name)
-        if read_image(guest) != written:
-            return written
-    pytest.fail("each write was in the image already")
 
 
 def test_disable_recovers_the_journal_after_a_crash(libvirt, define):
@@ -83,7 +73,6 @@ def test_an_image_that_can_have_no_marker_is_recovered_by_its_path(libvirt, defi
     enable(guest, xsync=True)
     marker(guest).unlink()
     written = crash_with_a_write_in_the_journal(guest)
-    assert "gets no marker" in libvirt.logs()
 
     image = libvirt.path(guest.image)
     away = image.rename(image.with_suffix(".away"))
@@ -100,7 +89,11 @@ def test_recovery_by_root_leaves_the_marker_to_qemu(libvirt, define):
     enable(guest, xsync=True)
     written = crash_with_a_write_in_the_journal(guest)
     (journal,) = libvirt.path(IMAGES).glob("*.specvm/journal")
-    libvirt.specvm("journal", "recover", f"{IMAGES}/{journal.parent.name}/journal")
+    recover = ("journal", "recover", f"{IMAGES}/{journal.parent.name}/journal")
+    # libvirt has given the image back to root.
+    assert "--disk INDEX=PATH" in one_line_error(libvirt, *recover)
+    libvirt.specvm(*recover, "--disk", f"0={guest.image}")
+    assert libvirt.path(guest.image).stat().st_uid == 0
     assert (read_image(guest), marker(guest).read_text()) == (written, "")
 
 

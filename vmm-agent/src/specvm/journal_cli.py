@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from specvm.cli_common import report
-from specvm.journal import JournalFile, inspect, recover
+from specvm.journal import JournalFile, discard, inspect, recover
 from specvm.units import format_size
 
 _journal = click.argument("path", metavar="JOURNAL", type=click.Path(path_type=Path))
@@ -31,14 +31,20 @@ def _describe(found: JournalFile) -> str:
         rows.append(("tail", "torn, as is normal after a power cut"))
     for disk in found.disks:
         kind = "temporary" if disk.kind == "temporary" else disk.format
+        kind += ", encrypted" * disk.encrypted
         facts = f"{kind}, {format_size(disk.size)}, {disk.records} records"
-        rows.append((f"disk {disk.index}", f"{disk.location} ({facts})"))
+        text = f"{disk.location} ({facts})"
+        # Whoever wrote the journal must not steer the reader's terminal.
+        rows.append((f"disk {disk.index}", text if text.isprintable() else ascii(text)))
     return "\n".join(f"{label + ':':<12}{text}" for label, text in rows)
 
 
 @click.group()
 def journal() -> None:
-    """Inspect or recover the journal of a VM that is not running."""
+    """Inspect, recover or discard the journal of a VM that is not running.
+
+    Run by root, these have the rights of the journal's owner.
+    """
 
 
 @journal.command("inspect")
@@ -57,12 +63,28 @@ def inspect_command(path: Path) -> None:
     type=_disk_place,
     multiple=True,
     metavar="INDEX=PLACE",
-    help="The path or NBD URI of a disk that has moved or lost its marker.",
+    help="The path or NBD URI of a disk that has moved, has lost its marker, or is root's again.",
 )
-def recover_command(path: Path, disks: tuple[tuple[int, str], ...]) -> None:
+@click.option(
+    "--overwrite", is_flag=True, help="Replay even over what another program has written since."
+)
+def recover_command(path: Path, disks: tuple[tuple[int, str], ...], overwrite: bool) -> None:
     """Replay JOURNAL, so that any tool can use its images."""
-    found = recover(path, dict(disks))
+    found = recover(path, dict(disks), overwrite=overwrite)
     if found.state == "clean":
         report(found, "The journal is clean; there was nothing to replay.")
     else:
         report(found, f"Replayed {found.records} records, {format_size(found.bytes)}.")
+
+
+@journal.command("discard")
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+def discard_command(paths: tuple[str, ...]) -> None:
+    """Give up the writes that images lack, so that any tool opens them again.
+
+    PATH is a journal, which is emptied; or an image or NBD URI whose journal is lost.
+    """
+    images = discard(*paths)
+    lines = [f"Gave up the writes that {image!r} lacks." for image in images]
+    advice = "Check the guest's file systems." if images else "The journal is empty."
+    report({"images": images}, "\n".join([*lines, advice]))

@@ -1,0 +1,93 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""A specvm-qemu without a machine, which runs one command on journals and images."""
+
+import json
+import os
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from specvm.errors import Error
+from specvm.locations import find_qemu
+from specvm.ownership import User
+
+_BARE = ("-machine", "none", "-nodefaults", "-no-user-config", "-display", "none", "-qmp", "stdio")
+_SANDBOX = ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny")
+
+
+def escape(text: object) -> str:
+    """For the value of an option."""
+    return str(text).replace(",", ",,")
+
+
+@dataclass(frozen=True)
+class BareQemu:
+    """With `user` None, it has this process's rights. `secrets` has base64 text by object id."""
+
+    user: User | None
+    folder: Path = Path("/")
+    emulator: Path = field(default_factory=find_qemu)
+    timeout: float | None = None
+    secrets: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+
+    def execute(
+        self, command: str, parameters: Mapping[str, str], arguments: Sequence[str] = ()
+    ) -> Any:
+        requests = [
+            {"execute": "qmp_capabilities"},
+            {"execute": command, "arguments": parameters, "id": command},
+            {"execute": "quit"},
+        ]
+        try:
+            done, name = self._run(arguments, "\n".join(map(json.dumps, requests)))
+        except OSError as error:
+            raise Error(f"cannot run {self.emulator}: {error.strerror}") from error
+        except subprocess.TimeoutExpired:
+            raise Error(f"{self.emulator} ran out of time. Check the storage.") from None
+
+        replies = map(json.loads, done.stdout.splitlines())
+        reply = next((each for each in replies if each.get("id") == command), None)
+        if done.returncode or reply is None:
+            complaint = done.stderr.strip().removeprefix(f"{name}: ")
+            raise Error(complaint or f"{self.emulator} ended with status {done.returncode}")
+        if "error" in reply:
+            raise Error(reply["error"]["desc"])
+        return reply["return"]
+
+    def _run(
+        self, arguments: Sequence[str], requests: str
+    ) -> tuple["subprocess.CompletedProcess[str]", int]:
+        """Also returns the name by which QEMU calls itself."""
+        options: dict[str, Any] = {}
+        if user := self.user:
+            options = {"user": user.uid, "group": user.gid, "extra_groups": user.groups}
+            # That user can take the process over, so it has neither our variables nor our terminal.
+            options |= {"env": {}, "start_new_session": True}
+        with ExitStack() as stack:
+            # By descriptor, since the user may not be able to reach the emulator.
+            program = os.open(self.emulator, os.O_PATH)
+            stack.callback(os.close, program)
+            # Python would change the folder before it gives up root's rights.
+            words = ["/usr/bin/env", f"--chdir={self.folder}", f"/proc/self/fd/{program}"]
+            fds = [program]
+            for name, text in self.secrets.items():
+                file = stack.enter_context(os.fdopen(os.memfd_create(name), "wb", buffering=0))
+                file.write(text)
+                fds.append(file.fileno())
+                words += ["-object", f"secret,id={name},format=base64,file=/proc/self/fd/{fds[-1]}"]
+            done = subprocess.run(
+                [*words, *_BARE, *_SANDBOX, *arguments],
+                input=requests,
+                cwd="/",
+                pass_fds=fds,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=self.timeout,
+                check=False,
+                **options,
+            )
+        return done, program
