@@ -3,6 +3,7 @@
 
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -128,10 +129,19 @@ def test_halt_takes_effect_when_the_outermost_speculation_commits(launch, halt):
 
 
 @pytest.mark.parametrize(
-    ("command", "args"), [("poweroff -f", []), ("reboot -f", ["-no-reboot"])], ids=["off", "reboot"]
+    ("command", "args", "kernel_args"),
+    [
+        ("poweroff -f", [], ""),
+        ("reboot -f", ["-no-reboot"], ""),
+        # A vCPU reports this kind without QEMU's lock.
+        ("reboot -f", ["-no-reboot"], "reboot=t"),
+    ],
+    ids=["off", "reboot", "triple-fault"],
 )
-def test_qemu_exits_only_after_the_commit_and_the_guests_last_words(launch, command, args):
-    vm = launch(machine(*args))
+def test_qemu_exits_only_after_the_commit_and_the_guests_last_words(
+    launch, command, args, kernel_args
+):
+    vm = launch(replace(machine(*args), kernel_args=kernel_args))
     script = f"echo goodbye >/dev/port2; {command}"
     with vm.speculate() as attempt:
         vm.agent.start("sh", script)
@@ -166,3 +176,21 @@ def test_reboot_happens_at_once_and_its_event_waits_for_the_commit(launch):
     with vm.speculate():
         reboot()
     assert "RESET" in guest_events(vm)
+
+
+@pytest.mark.thorough
+def test_event_that_the_guest_causes_in_an_iothread_is_held(launch):
+    drive = [
+        *("-object", "iothread,id=thread", "-blockdev", "null-co,node-name=cd,read-zeroes=on"),
+        *("-device", "virtio-scsi-pci,iothread=thread", "-device", "scsi-cd,drive=cd,id=drive"),
+    ]
+    vm = launch(Machine(devices=[Args(drive, ["sr_mod", "virtio_scsi"])]))
+    vm.events()
+    with vm.speculate() as attempt:
+        vm.agent.call("eject", "/dev/sr0")
+        assert guest_events(vm) == []
+        attempt.fail()
+    with vm.speculate():
+        vm.agent.call("eject", "/dev/sr0")
+        assert guest_events(vm) == []
+    assert guest_events(vm) == ["DEVICE_TRAY_MOVED"]

@@ -5,8 +5,10 @@
 
 #include <fcntl.h>
 #include <inttypes.h>
+#include <linux/cdrom.h>
 #include <sched.h>
 #include <stdlib.h>
+#include <sys/ioctl.h>
 #include <sys/random.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -77,6 +79,17 @@ static int system_on_cpu(char **args, FILE *out)
     return verb_run(args + 1, out);
 }
 VERB("on-cpu", 2, system_on_cpu)
+
+/* eject DEVICE: opens the tray of a CD drive. */
+static int system_eject(char **args, FILE *out)
+{
+    int fd = open(args[0], O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+    int status = ioctl(fd, CDROMEJECT) < 0 ? complain(out, args[0]) : 0;
+
+    close(fd);
+    return status;
+}
+VERB("eject", 1, system_eject)
 
 /* random: prints 64 bits from the kernel's generator. */
 static int system_random(char **args, FILE *out)

@@ -14,11 +14,13 @@
 #include "qapi/qapi-emit-events.h"
 #include "qemu/main-loop.h"
 #include "qobject/qdict.h"
+#include "qobject/qjson.h"
 #include "system/cpus.h"
 #include "system/runstate-action.h"
 #include "system/runstate.h"
 #include "system/watchdog.h"
 #include "config.h"
+#include "gate-events.h"
 #include "hooks.h"
 #include "output.h"
 #include "replica/replica.h"
@@ -58,6 +60,8 @@ static int held_power;         /* items for which the vCPUs wait */
 static GSList *held_ejects;    /* of DeviceState, each with a reference */
 static GSList *due_ejects;     /* released ones */
 static GHashTable *open_ports; /* ids of serial ports last said to be open */
+static GAsyncQueue *arrivals;  /* of HeldEvent: messages from iothreads */
+static QEMUBH *arrivals_bh;
 
 static HeldEvent *event_of(SpecItem *item)
 {
@@ -66,8 +70,11 @@ static HeldEvent *event_of(SpecItem *item)
 
 static bool event_must_wait(void)
 {
-    return spec_config && bql_locked() && !releasing &&
-           !spec_output_is_open(&event_channel);
+    if (!spec_config) {
+        return false;
+    }
+    assert(bql_locked());
+    return !releasing && !spec_output_is_open(&event_channel);
 }
 
 static void event_count_power(int change)
@@ -131,10 +138,46 @@ static bool event_repeats_port_state(QDict *message)
     return !g_hash_table_remove(open_ports, id);
 }
 
+void spec_events_take_arrivals(void)
+{
+    HeldEvent *arrival;
+
+    while ((arrival = g_async_queue_try_pop(arrivals))) {
+        qapi_event_emit(arrival->event, arrival->message);
+        qobject_unref(arrival->message);
+        g_free(arrival);
+    }
+}
+
+static void event_arrivals_bh(void *opaque)
+{
+    spec_events_take_arrivals();
+}
+
+/* An iothread cannot take the BQL, whose holder may be waiting for it. */
+static void event_hand_to_main_loop(QAPIEvent event, QDict *message)
+{
+    g_autoptr(GString) json = qobject_to_json(QOBJECT(message));
+    HeldEvent *arrival = g_new0(HeldEvent, 1);
+
+    /* A copy, since reference counts are not atomic. */
+    arrival->message =
+        qobject_to(QDict, qobject_from_json(json->str, &error_abort));
+    arrival->event = event;
+    g_async_queue_push(arrivals, arrival);
+    qemu_bh_schedule(arrivals_bh);
+}
+
 bool speculation_hold_event(int event, QDict *message)
 {
-    if (!spec_config || !bql_locked()) {
+    if (!spec_config) {
         return false;
+    }
+    if (!bql_locked()) {
+        if (event_is_from_guest(event)) {
+            event_hand_to_main_loop(event, message);
+        }
+        return event_is_from_guest(event);
     }
     if (event_is_from_guest(event) && event_must_wait()) {
         event_hold((HeldEvent){
@@ -161,9 +204,13 @@ bool speculation_hold_event(int event, QDict *message)
 
 bool speculation_hold_shutdown(ShutdownCause cause)
 {
-    return shutdown_caused_by_guest(cause) &&
-           event_hold_if_gated(
-               (HeldEvent){ .kind = HELD_SHUTDOWN, .cause = cause });
+    if (!spec_config || !shutdown_caused_by_guest(cause)) {
+        return false;
+    }
+    /* A vCPU reports a triple fault without it. */
+    BQL_LOCK_GUARD();
+    return event_hold_if_gated(
+        (HeldEvent){ .kind = HELD_SHUTDOWN, .cause = cause });
 }
 
 bool speculation_hold_suspend(void)
@@ -322,6 +369,9 @@ bool spec_events_can_begin(Error **errp)
 void spec_events_init(void)
 {
     open_ports = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
+    arrivals = g_async_queue_new();
+    arrivals_bh =
+        aio_bh_new(iohandler_get_aio_context(), event_arrivals_bh, NULL);
     spec_channel_add(&event_channel, &event_ops, SPECULATION_CHANNEL_KIND_EVENT,
                      "events", NULL);
 }

@@ -91,8 +91,9 @@ void speculation_char_set_open(struct CharBackend *be, bool open);
 bool speculation_char_hold(struct CharBackend *be, const uint8_t *buf, int len);
 /* @event is NULL for the end of a group of events. */
 bool speculation_input_event(QemuConsole *src, struct InputEvent *event);
-/* @event is a QAPIEvent.  May be called without the BQL. */
+/* @event is a QAPIEvent.  Any thread may call this without the BQL. */
 bool speculation_hold_event(int event, QDict *message);
+/* A vCPU may call this without the BQL. */
 bool speculation_hold_shutdown(ShutdownCause cause);
 bool speculation_hold_suspend(void);
 bool speculation_hold_panic(GuestPanicInformation *info);

@@ -10,6 +10,7 @@
 #include "system/iothread.h"
 #include "system/runstate.h"
 #include "disk.h"
+#include "gate-events.h"
 #include "hints.h"
 #include "hooks.h"
 #include "output.h"
@@ -109,6 +110,7 @@ void spec_pause_drain(void)
         spec_pause_undrain();
         pause_drain_devices();
     }
+    spec_events_take_arrivals();
 }
 
 int64_t spec_pause_end(void)
