@@ -357,6 +357,17 @@ def test_shutdown_and_power_off_in_a_speculation_wait_for_its_outcome(domain, vm
         vm.status()
 
 
+@pytest.mark.thorough
+def test_power_off_after_a_reboot_that_was_undone_is_no_reboot(domain, vm):
+    with vm.speculate() as attempt:
+        domain.virsh("reboot", "--mode", "acpi")
+        wait_until_waiting(vm, "power-event")
+        attempt.fail()
+    written = write_disk(domain)
+    domain.agent.start("sh", "poweroff -f")
+    assert_drained(domain, written)
+
+
 @modes("plain", "xsync-alone")
 def test_guest_power_off(domain):
     written = write_disk(domain)

@@ -194,3 +194,31 @@ def test_event_that_the_guest_causes_in_an_iothread_is_held(launch):
         vm.agent.call("eject", "/dev/sr0")
         assert guest_events(vm) == []
     assert guest_events(vm) == ["DEVICE_TRAY_MOVED"]
+
+
+@pytest.mark.parametrize(
+    ("pressed", "events"),
+    [
+        ("inside", ["RESET", "SHUTDOWN"]),
+        pytest.param("before and inside", ["SHUTDOWN"], marks=pytest.mark.thorough),
+        pytest.param("inside and after", ["SHUTDOWN"], marks=pytest.mark.thorough),
+    ],
+)
+def test_reset_event_takes_back_a_power_button_that_was_undone(launch, pressed, events):
+    """That event is what keeps libvirt from turning the power-off into a reboot."""
+    vm = launch(lingering_machine())
+
+    def press(moment):
+        if moment in pressed:
+            vm.qmp("system_powerdown")
+            vm.wait_event("POWERDOWN")
+
+    press("before")
+    with vm.speculate() as attempt:
+        press("inside")
+        attempt.fail()
+    assert guest_events(vm) == []
+    press("after")
+    vm.agent.start("sh", "poweroff -f")
+    wait_for(lambda: run_state(vm) == "shutdown", "the power-off")
+    assert guest_events(vm) == [*events, "STOP"]

@@ -23,6 +23,7 @@
 #include "gate-events.h"
 #include "hooks.h"
 #include "output.h"
+#include "power-button.h"
 #include "replica/replica.h"
 #include "verify/verify.h"
 #include "wait.h"
@@ -138,6 +139,16 @@ static bool event_repeats_port_state(QDict *message)
     return !g_hash_table_remove(open_ports, id);
 }
 
+/* What it sends ahead of @event has passed the gate with that. */
+static void event_tell_power_button(QAPIEvent event, QDict *message)
+{
+    bool was_releasing = releasing;
+
+    releasing = true;
+    spec_power_button_see_event(event, message);
+    releasing = was_releasing;
+}
+
 void spec_events_take_arrivals(void)
 {
     HeldEvent *arrival;
@@ -187,6 +198,7 @@ bool speculation_hold_event(int event, QDict *message)
         });
         return true;
     }
+    event_tell_power_button(event, message);
     if (event == QAPI_EVENT_SHUTDOWN) {
         guest_powered_off |=
             qdict_get_bool(qdict_get_qdict(message, "data"), "guest");
@@ -372,6 +384,7 @@ void spec_events_init(void)
     arrivals = g_async_queue_new();
     arrivals_bh =
         aio_bh_new(iohandler_get_aio_context(), event_arrivals_bh, NULL);
+    spec_power_button_init();
     spec_channel_add(&event_channel, &event_ops, SPECULATION_CHANNEL_KIND_EVENT,
                      "events", NULL);
 }

@@ -30,6 +30,7 @@ system_ss.add(files(
   'output-query.c',
   'output.c',
   'pause.c',
+  'power-button.c',
   'push-back.c',
   'qmp.c',
   'quirks.c',
