@@ -4,9 +4,11 @@
 import time
 
 import pytest
+from observe import assert_kernel_is_healthy, wait_until_waiting
 
 from lab.devices import Args, Serial
-from lab.machine import Machine
+from lab.host import wait_for
+from lab.machine import Machine, uses_kvm
 
 # Longer than the ACPI timer takes to wrap, and than RAM stays copy-on-write.
 LONG = 12
@@ -82,3 +84,60 @@ def test_random_numbers_differ_after_a_rollback_with_vmgenid(launch):
 def test_random_numbers_repeat_without_vmgenid(talker):
     # Now and then the guest reseeds by itself.
     assert any(random_number_repeats(talker.vm) for _ in range(20))
+
+
+def clock_lag(vm):
+    """How far the guest's monotonic clock is behind ours: at least, and at most."""
+    before = time.monotonic()
+    guest = clocks(vm)[0]
+    return before - guest, time.monotonic() - guest
+
+
+def boot_with_clock(launch, source, **options):
+    hpet = "on" if source == "hpet" else "off"
+    vm = launch(Machine(f"q35,hpet={hpet}", kernel_args=f"clocksource={source}", **options))
+    in_use = "cat /sys/devices/system/clocksource/clocksource0/current_clocksource"
+    assert vm.agent.run(in_use) == source
+    return vm
+
+
+@pytest.mark.skipif(uses_kvm(), reason="a guest of KVM has kvmclock, which does not wrap")
+@pytest.mark.parametrize(
+    ("source", "duration", "meanwhile"),
+    [
+        ("acpi_pm", 6, "idles"),
+        pytest.param("acpi_pm", LONG, "spins", marks=pytest.mark.thorough),
+        pytest.param("acpi_pm", LONG, "powers off", marks=pytest.mark.thorough),
+        pytest.param("acpi_pm", 180, "idles", marks=pytest.mark.long),
+        pytest.param("hpet", 50, "idles", marks=pytest.mark.long),
+    ],
+)
+def test_clock_that_wraps_loses_no_time_in_a_rollback(launch, source, duration, meanwhile):
+    vm = boot_with_clock(launch, source)
+    if meanwhile == "spins":
+        vm.agent.start("spin")
+    _, lag_before = clock_lag(vm)
+    with vm.speculate(deadline=2 * duration + 60) as attempt:
+        if meanwhile == "powers off":
+            vm.agent.start("sh", "poweroff -f")
+        time.sleep(duration)
+        attempt.fail()
+    # The shortest wrap, and so the least loss, is 4.7 s.
+    wait_for(lambda: clock_lag(vm)[1] < lag_before + 1, "the clock to be right")
+    assert clock_lag(vm)[1] > lag_before - 2
+    vm.agent.call("sleep", 100)
+    assert_kernel_is_healthy(vm)
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif(uses_kvm(), reason="a guest of KVM has kvmclock, which does not wrap")
+def test_clock_that_wraps_loses_no_time_while_the_vm_waits(launch):
+    vm = boot_with_clock(launch, "acpi_pm", speculation={"layer-limit": 4 << 20})
+    vm.agent.call("hold", 16)
+    _, lag_before = clock_lag(vm)
+    with vm.speculate():
+        vm.agent.call("dirty", 4096)
+        with vm.speculate():
+            wait_until_waiting(vm, "layer-limit")
+            time.sleep(LONG)
+    wait_for(lambda: clock_lag(vm)[1] < lag_before + 1, "the clock to be right")

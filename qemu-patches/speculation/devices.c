@@ -21,9 +21,9 @@
 #include "qapi/error.h"
 #include "qemu/timer.h"
 #include "system/block-backend.h"
-#include "system/cpu-timers.h"
 #include "system/cpus.h"
 #include "system/runstate.h"
+#include "catch-up.h"
 #include "devices-internal.h"
 #include "hooks.h"
 #include "quirks.h"
@@ -111,6 +111,7 @@ SpecDevices *spec_devices_save(Error **errp)
     SpecDevices *saved = g_new0(SpecDevices, 1);
     Saver saver = { .saved = saved,
                     .origin = qemu_file_transferred(save_file) };
+    GuestTime time;
 
     saved->sections = g_array_sized_new(false, false, sizeof(Section), 64);
     saved->subsections =
@@ -121,8 +122,9 @@ SpecDevices *spec_devices_save(Error **errp)
 
     quirks_before_save();
     cpu_synchronize_all_states();
-    saved->guest_clock_ns = qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL);
-    saved->guest_ticks = cpu_get_ticks();
+    time = spec_guest_time();
+    saved->guest_clock_ns = time.ns;
+    saved->guest_ticks = time.ticks;
     save_buffer->usage = save_buffer->offset = 0;
     noted_subsections = saved->subsections;
     speculation_state_file = save_file;
@@ -294,6 +296,8 @@ bool devices_load_sections(SpecDevices *saved, Error **errp)
 
 void spec_devices_load(SpecDevices *saved)
 {
+    spec_catch_up_after_rollback(
+        (GuestTime){ saved->guest_clock_ns, saved->guest_ticks });
     /* Half a rollback must never run.  The disks are safe in the journal. */
     devices_load_sections(saved, &error_abort);
     spec_x86_loaded(qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL) -
@@ -311,6 +315,7 @@ void spec_devices_load(SpecDevices *saved)
 void spec_devices_init(void)
 {
     quirks_init();
+    spec_catch_up_init();
     save_buffer = qio_channel_buffer_new(0);
     save_file = qemu_file_new_output(QIO_CHANNEL(save_buffer));
 }

@@ -48,6 +48,14 @@ bool speculation_is_paused(void);
 /* Whether the present stop, reset or load is part of a rollback. */
 bool speculation_is_restoring(void);
 
+/* The guest reads a counter of time that soon wraps. */
+typedef enum SpecCounter {
+    SPEC_COUNTER_ACPI_PM,
+    SPEC_COUNTER_HPET,
+    SPEC_COUNTERS,
+} SpecCounter;
+void speculation_counter_read(SpecCounter counter);
+
 /* @block has its host memory and is about to be listed. */
 bool speculation_ram_add(RAMBlock *block, Error **errp);
 void speculation_ram_remove(RAMBlock *block);

@@ -12,6 +12,7 @@ system_ss.add(speculation_core_files, speculation_core_deps)
 
 system_ss.add(files(
   'admit.c',
+  'catch-up.c',
   'channels.c',
   'checkpoint.c',
   'connections.c',

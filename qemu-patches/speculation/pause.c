@@ -9,6 +9,7 @@
 #include "system/cpus.h"
 #include "system/iothread.h"
 #include "system/runstate.h"
+#include "catch-up.h"
 #include "disk.h"
 #include "gate-events.h"
 #include "hints.h"
@@ -124,6 +125,7 @@ int64_t spec_pause_end(void)
     /* Before the wake-up, after which a vCPU may take this thread's core. */
     length_ns = get_clock() - began_ns;
     total_ns += length_ns;
+    spec_catch_up_set_waiting(speculation_vcpus_wait());
     resume_all_vcpus();
     return length_ns;
 }

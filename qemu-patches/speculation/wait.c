@@ -5,6 +5,7 @@
 #include "qemu/main-loop.h"
 #include "system/cpus.h"
 #include "system/runstate.h"
+#include "catch-up.h"
 #include "hooks.h"
 #include "wait.h"
 #include "x86.h"
@@ -59,7 +60,9 @@ static void wait_apply(void *opaque)
 
     if (now) {
         pause_all_vcpus();
-    } else {
+    }
+    spec_catch_up_set_waiting(now);
+    if (!now) {
         if (announced) {
             spec_x86_tell_stopped();
         }

@@ -26,6 +26,19 @@ void spec_x86_forget_transient_state(void)
     }
 }
 
+bool spec_x86_has_pending_interrupt(void)
+{
+    CPUState *cpu;
+
+    CPU_FOREACH(cpu) {
+        if (cpu->interrupt_request &
+            (CPU_INTERRUPT_HARD | CPU_INTERRUPT_POLL)) {
+            return true;
+        }
+    }
+    return false;
+}
+
 bool spec_x86_check_remap(Error **errp)
 {
     CPUState *cpu;

@@ -22,6 +22,9 @@ bool spec_x86_check_remap(Error **errp);
  */
 void spec_x86_forget_transient_state(void);
 
+/* Whether a vCPU under TCG has yet to take an interrupt. */
+bool spec_x86_has_pending_interrupt(void);
+
 /*
  * Whether the guest has run VMs of its own under KVM.  Then only a reset makes
  * a vCPU fit for a load: KVM checks new registers against the old VMX mode, and

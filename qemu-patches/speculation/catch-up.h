@@ -1,0 +1,26 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* Lets a TCG guest live through time that it has missed.  BQL. */
+#ifndef SPECULATION_CATCH_UP_H
+#define SPECULATION_CATCH_UP_H
+
+typedef struct GuestTime {
+    int64_t ns;    /* the virtual clock */
+    int64_t ticks; /* what the TSC follows */
+} GuestTime;
+
+void spec_catch_up_init(void);
+
+/* The last time that the guest can have seen. */
+GuestTime spec_guest_time(void);
+
+/*
+ * The guest goes on from the time @seen.  If it could not follow a jump from
+ * there, sets the clocks back to it, and runs them fast until they are right.
+ * The vCPUs are paused.
+ */
+void spec_catch_up_after_rollback(GuestTime seen);
+
+/* The vCPUs begin or cease to wait while the clocks go on. */
+void spec_catch_up_set_waiting(bool waiting);
+
+#endif
