@@ -4,13 +4,9 @@
  *
  * loadvm resets the machine and loads every device, which takes many times
  * longer than the rest of a rollback.  Instead we save again, compare, and
- * load only the sections that differ.  Two things make that unsound, and are
- * dealt with:
- *
- * - An optional subsection that the checkpoint lacks stands for a device's
- *   reset value.  If one has appeared since, the machine is reset after all.
- * - Some devices keep state that follows from RAM, and rebuild it in a load.
- *   They are always loaded, some after a reset of their own.
+ * load only the sections that differ or follow from RAM.  The machine is reset
+ * after all if one of those is not exempt (resets.c), or has gained an optional
+ * subsection, whose absence stands for the device's reset value.
  */
 #include "qemu/osdep.h"
 #include "exec/memory.h"
@@ -27,6 +23,8 @@
 #include "devices-internal.h"
 #include "hooks.h"
 #include "quirks.h"
+#include "resets.h"
+#include "trace.h"
 #include "x86.h"
 
 typedef struct Saver {
@@ -184,27 +182,84 @@ static bool section_follows_ram(const Section *section)
            g_str_has_prefix(section->vmsd->name, "virtio");
 }
 
-/* Returns false if loading would not be enough. */
-static bool devices_mark_changed(SpecDevices *saved, SpecDevices *current)
+/* A rollback leaves the clock as it is. */
+static bool section_is_for_standby(const Section *section)
 {
-    if (saved->sections->len != current->sections->len) {
-        return false;
-    }
-    for (guint i = 0; i < saved->sections->len; i++) {
+    return g_str_equal(section->vmsd->name, "kvmclock");
+}
+
+/* Marks the sections of @saved to load.  Returns NULL if it cannot tell. */
+static SpecDevices *devices_mark_changed(SpecDevices *saved)
+{
+    SpecDevices *current = spec_devices_save(NULL);
+    bool comparable = current && saved->sections->len == current->sections->len;
+
+    for (guint i = 0; comparable && i < saved->sections->len; i++) {
         Section *then = devices_section(saved, i);
         Section *now = devices_section(current, i);
         size_t size = then->end - then->start;
 
-        if (then->opaque != now->opaque ||
-            section_has_grown(saved, then, current, now)) {
-            return false;
-        }
-        then->load = section_follows_ram(then) ||
-                     size != now->end - now->start ||
-                     memcmp(saved->bytes + then->start,
-                            current->bytes + now->start, size);
+        comparable = then->opaque == now->opaque;
+        then->load =
+            (section_follows_ram(then) || size != now->end - now->start ||
+             memcmp(saved->bytes + then->start, current->bytes + now->start,
+                    size)) &&
+            !section_is_for_standby(then);
     }
-    return true;
+    if (!comparable) {
+        g_clear_pointer(&current, spec_devices_free);
+    }
+    return current;
+}
+
+/* Returns whether there were any devices of that @kind to reset. */
+static bool devices_reset(SpecDevices *saved, SpecReset kind)
+{
+    bool any = false;
+
+    for (guint i = 0; i < saved->sections->len; i++) {
+        Section *section = devices_section(saved, i);
+
+        if ((section->load || kind == SPEC_RESET_DEVICE_ALWAYS) &&
+            spec_reset_for(section->vmsd) == kind) {
+            spec_reset_device(section->opaque);
+            any = true;
+        }
+    }
+    return any;
+}
+
+/*
+ * Resets single devices, and marks the sections to load.  Returns what calls
+ * for a reset of the machine, or NULL.
+ */
+static const char *devices_prepare_each(SpecDevices *saved)
+{
+    const char *cause = NULL;
+    SpecDevices *current;
+
+    devices_reset(saved, SPEC_RESET_DEVICE_ALWAYS);
+    current = devices_mark_changed(saved);
+
+    /* A reset may change other devices too, through an interrupt line. */
+    if (current && devices_reset(saved, SPEC_RESET_DEVICE)) {
+        spec_devices_free(current);
+        current = devices_mark_changed(saved);
+    }
+    if (!current) {
+        return "the devices cannot be compared";
+    }
+    for (guint i = 0; !cause && i < saved->sections->len; i++) {
+        Section *then = devices_section(saved, i);
+
+        if (then->load && (spec_reset_for(then->vmsd) == SPEC_RESET_MACHINE ||
+                           section_has_grown(saved, then, current,
+                                             devices_section(current, i)))) {
+            cause = then->name;
+        }
+    }
+    spec_devices_free(current);
+    return cause;
 }
 
 /* Also takes back a stop that a request of the discarded future asked for. */
@@ -226,37 +281,48 @@ static bool devices_had_io_error(void)
     return true;
 }
 
+/* Returns what calls for a reset of the machine, or NULL. */
+static const char *devices_prepare(SpecDevices *saved)
+{
+    /* The devices have requests then that a load would add to. */
+    if (devices_had_io_error()) {
+        return "an I/O error";
+    }
+    if (runstate_needs_reset()) {
+        return "the run state";
+    }
+    if (spec_x86_has_run_vms()) {
+        return "the guest's own VMs";
+    }
+    return devices_prepare_each(saved);
+}
+
 bool spec_devices_prepare_load(SpecDevices *saved)
 {
-    SpecDevices *current;
-    bool reset;
+    const char *reset_cause;
 
-    quirks_before_rollback();
-    spec_x86_forget_transient_state();
-
-    /* After an I/O error, devices have requests that a load would add to. */
-    current = spec_devices_save(NULL);
-    reset = devices_had_io_error() || !current || runstate_needs_reset() ||
-            spec_x86_has_run_vms() || !devices_mark_changed(saved, current);
-    spec_devices_free(current);
-
-    if (reset) {
+    spec_x86_before_reset();
+    reset_cause = devices_prepare(saved);
+    if (reset_cause) {
+        trace_speculation_reset_machine(reset_cause);
         qemu_system_reset(SHUTDOWN_CAUSE_SNAPSHOT_LOAD);
         cpu_synchronize_all_pre_loadvm();
     }
     for (guint i = 0; i < saved->sections->len; i++) {
         Section *section = devices_section(saved, i);
 
-        /* The clock is saved only for a standby. */
-        section->load = (section->load || reset) &&
-                        !g_str_equal(section->vmsd->name, "kvmclock");
+        if (reset_cause) {
+            section->load = !section_is_for_standby(section);
+        } else if (section->load) {
+            trace_speculation_load_section(section->vmsd->name);
+        }
     }
     for (guint i = 0; i < saved->block_sizes->len; i++) {
         BlockSize *then = &g_array_index(saved->block_sizes, BlockSize, i);
 
         memory_region_ram_resize(then->block->mr, then->size, &error_abort);
     }
-    return reset;
+    return reset_cause;
 }
 
 bool devices_load_sections(SpecDevices *saved, Error **errp)

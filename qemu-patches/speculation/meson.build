@@ -40,6 +40,7 @@ system_ss.add(files(
   'ram-module.c',
   'ram-portable.c',
   'ram-upkeep.c',
+  'resets.c',
   'sanitizers.c',
   'sources.c',
   'state-arrays.c',

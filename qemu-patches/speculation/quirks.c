@@ -11,11 +11,6 @@
 #include "hooks.h"
 #include "quirks.h"
 
-/* Controllers with transfers in progress, and the balloon's parked buffer. */
-static const char *const reset_types[] = {
-    "pci-ehci-usb", "pci-uhci-usb", "pci-xhci", "virtio-balloon-pci-base", NULL,
-};
-
 /* These may interrupt the guest through an eventfd. */
 static const char *const notifier_types[] = {
     "virtio-blk-device",
@@ -30,7 +25,6 @@ static const char *const write_cache_types[] = {
 };
 
 /* Of DeviceState. */
-static GSList *reset_devices;
 static GSList *notifier_devices;
 static GSList *generation_ids;
 
@@ -101,13 +95,6 @@ void quirks_before_save(void)
     quirks_raise_interrupts(false);
 }
 
-void quirks_before_rollback(void)
-{
-    for (GSList *link = reset_devices; link; link = link->next) {
-        device_cold_reset(link->data);
-    }
-}
-
 void quirks_after_load(void)
 {
     /* KVM may still have been injecting one.  A spurious one does no harm. */
@@ -138,9 +125,6 @@ static bool device_is_any(DeviceState *dev, const char *const *types)
 
 static void quirks_realized(DeviceListener *listener, DeviceState *dev)
 {
-    if (device_is_any(dev, reset_types)) {
-        reset_devices = g_slist_append(reset_devices, dev);
-    }
     if (device_is_any(dev, notifier_types)) {
         notifier_devices = g_slist_append(notifier_devices, dev);
     }
@@ -154,7 +138,6 @@ static void quirks_realized(DeviceListener *listener, DeviceState *dev)
 
 static void quirks_unrealized(DeviceListener *listener, DeviceState *dev)
 {
-    reset_devices = g_slist_remove(reset_devices, dev);
     notifier_devices = g_slist_remove(notifier_devices, dev);
     generation_ids = g_slist_remove(generation_ids, dev);
     vmstate_unregister(VMSTATE_IF(dev), &write_cache_vmstate, dev);

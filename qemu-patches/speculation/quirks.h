@@ -6,9 +6,8 @@
 /* Before any device exists. */
 void quirks_init(void);
 
-/* These are for a drained pause. */
+/* In a drained pause. */
 void quirks_before_save(void);
-void quirks_before_rollback(void);
 
 /* After a rollback's or takeover's load, once the vCPUs have their state. */
 void quirks_after_load(void);

@@ -10,7 +10,7 @@
 #include "system/kvm.h"
 #include "x86.h"
 
-void spec_x86_forget_transient_state(void)
+void spec_x86_before_reset(void)
 {
     CPUState *cpu;
 
@@ -18,11 +18,8 @@ void spec_x86_forget_transient_state(void)
     CPU_FOREACH(cpu) {
         CPUX86State *env = cpu_env(cpu);
 
-        env->tsc_deadline = 0;
-        env->fpop = env->fpip = env->fpdp = 0;
-        env->pkru = 0;
-        memset(env->opmask_regs, 0, sizeof(env->opmask_regs));
-        memset(env->xmm_regs, 0, sizeof(env->xmm_regs));
+        /* These outlast a reset, and are saved only while nonzero. */
+        env->xss = env->umwait = env->mcg_ext_ctl = 0;
     }
 }
 

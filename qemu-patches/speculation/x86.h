@@ -16,19 +16,16 @@ void spec_x86_forget_last_reading(void);
  */
 bool spec_x86_check_remap(Error **errp);
 
-/*
- * A load follows.  Clears the registers that come and go as the guest runs and
- * are saved only while nonzero, since they would call for a machine reset.
- */
-void spec_x86_forget_transient_state(void);
+/* Reads the vCPUs, which a rollback is about to reset and load. */
+void spec_x86_before_reset(void);
 
 /* Whether a vCPU under TCG has yet to take an interrupt. */
 bool spec_x86_has_pending_interrupt(void);
 
 /*
- * Whether the guest has run VMs of its own under KVM.  Then only a reset makes
- * a vCPU fit for a load: KVM checks new registers against the old VMX mode, and
- * overwrites them as it leaves that.  The registers must be synchronized.
+ * Whether the guest has run VMs of its own under KVM.  Then a vCPU is fit for a
+ * load only once KVM has been given all of its reset state: KVM overwrites new
+ * registers as it leaves such a VM.  The registers must be synchronized.
  */
 bool spec_x86_has_run_vms(void);
 
