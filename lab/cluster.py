@@ -152,7 +152,7 @@ class Cluster:
     def listen(self, *, relay: bool = False, **options: object) -> str:
         """Make `standby` listen. Returns the URI for the primary; with `relay`, of `link`."""
         address = self.host_of(self.standby).link_address
-        self.standby.qmp("speculation-standby", {"uri": f"tcp:{address}:0", **_dashed(options)})
+        self.standby.qmp("speculation-standby", _arguments(f"tcp:{address}:0", options))
         uri = str(replication(self.standby)["uri"])
         if not relay:
             return uri
@@ -162,7 +162,7 @@ class Cluster:
 
     def replicate(self, uri: str, **options: object) -> None:
         """Start the first sync. Options are QMP's, as in on_loss="wait"."""
-        arguments = {"uri": uri, "timeout-ms": PATIENT_TIMEOUT_MS, **_dashed(options)}
+        arguments = _arguments(uri, {"timeout-ms": PATIENT_TIMEOUT_MS, **options})
         self.primary.qmp("speculation-replicate", arguments)
 
     def start_replicate(self, uri: str) -> Future[None]:
@@ -171,7 +171,7 @@ class Cluster:
 
         def replicate() -> None:
             with specvm.connect(monitor, timeout=PATIENCE) as vm:
-                vm.qmp("speculation-replicate", {"uri": uri, "timeout-ms": PATIENT_TIMEOUT_MS})
+                vm.qmp("speculation-replicate", _arguments(uri, {"timeout-ms": PATIENT_TIMEOUT_MS}))
 
         executor = ThreadPoolExecutor(1)
         pending = executor.submit(replicate)
@@ -229,5 +229,8 @@ def cluster(
         yield pair
 
 
-def _dashed(options: Mapping[str, object]) -> dict[str, object]:
-    return {name.replace("_", "-"): value for name, value in options.items()}
+def _arguments(uri: str, options: Mapping[str, object]) -> dict[str, object]:
+    """The link's network has only the two servers, and a relay must be able to read frames."""
+    dashed = {name.replace("_", "-"): value for name, value in options.items()}
+    plain = {} if dashed.keys() & {"tls-key", "tls-creds"} else {"plain-text": True}
+    return {"uri": uri, **plain, **dashed}

@@ -10,6 +10,7 @@ from dataclasses import replace
 import pytest
 from observe import refusal
 from replicated import DISK_MIB, assert_takeover_is_refused
+from verified import ByHand
 
 from lab.cluster import replication
 from lab.devices import Args, Disk, Nic, create_image
@@ -42,6 +43,14 @@ DIFFERENCES = {
     "machine-version": (changed(type="pc-q35-9.0"), ["machine", "9.0"]),
     "cpu-model": (changed(cpu="Nehalem"), ["cpu", "nehalem"]),
     "cpu-feature": (changed(cpu="qemu64"), ["cpu", "rdrand"]),
+    "cpu-vendor": (changed(cpu="qemu64,+rdrand,vendor=HygonGenuine"), ["vendor", "hygon"]),
+    "address-width": (changed(cpu="qemu64,+rdrand,phys-bits=36"), ["phys-bits"]),
+    "room-for-cpus": (with_device("-smp", "maxcpus=2"), ["maxcpus=2"]),
+    "uuid": (with_device("-uuid", "5e1f0c3e-5b7a-49e2-a1c4-8d90f3b2e657"), ["uuid"]),
+    "mac": (
+        with_other("net", lambda _: Nic("net", properties={"mac": "52:54:00:00:00:77"})),
+        ["mac", ":77"],
+    ),
     "cpu-count": (changed(cpus=2), ["cpu"]),
     "ram": (changed(memory_mib=256), ["ram"]),
     "extra-device": (with_device("-device", "virtio-rng-pci"), ["virtio-rng"]),
@@ -88,6 +97,35 @@ def test_image_formats_and_backends_may_differ(guest, tmp_path):
     pair.wait_protected()
     guest.fail_over()
     guest.assert_note("converted")
+
+
+def test_standby_that_could_not_verify_is_refused_in_either_order(guest, tmp_path):
+    pair = guest.pair
+    machine = pair.with_blank_images(pair.machine, tmp_path)
+    pair.start_standby(replace(machine, speculation={**machine.speculation, "rollback": False}))
+    uri = pair.listen()
+    try:
+        with ByHand(guest.vm):
+            assert "rollback=off" in refusal(pair.replicate, uri)
+    finally:
+        guest.vm.unverify()
+
+    pair.replicate(pair.listen())
+    pair.wait_protected()
+    assert "rollback=off" in refusal(ByHand, guest.vm)
+    assert guest.vm.status().verification is None
+    guest.count()
+
+
+def test_standby_listens_again_while_the_goodbye_is_on_its_way(guest):
+    pair = guest.pair
+    pair.protect(relay=True)
+    assert "has a primary" in refusal(pair.listen)
+    pair.link.to_standby.delay = 0.2
+    guest.vm.unprotect()
+    pair.replicate(pair.listen())
+    pair.wait_protected()
+    guest.count()
 
 
 def test_bad_requests_are_refused_and_change_nothing(guest, tmp_path):

@@ -8,6 +8,9 @@ from authority import Authority
 from observe import refusal
 from replicated import assert_takeover_is_refused
 
+from lab.host import PATIENCE
+from specvm import ReplicationError
+
 STANDBY_NAME = "standby.test"
 
 _ids = itertools.count()
@@ -49,6 +52,55 @@ def test_unix_socket_with_an_awkward_name(guest):
     guest.pair.start_standby().qmp("speculation-standby", {"uri": uri})
     guest.pair.replicate(uri)
     assert_fails_over(guest)
+
+
+def test_plain_text_on_a_network_is_refused_by_each_side_unless_named(guest):
+    pair = guest.pair
+    standby = pair.start_standby()
+    for host in (pair.host_of(standby).link_address, "0.0.0.0", "[::]", ""):
+        assert "--plain-text" in refusal(standby.standby, f"tcp:{host}:0")
+    assert standby.status().replication.state == "off"
+    for host in ("127.0.0.1", "127.1.2.3", "localhost"):
+        standby.standby(f"tcp:{host}:0")
+    assert "not both" in refusal(pair.listen, plain_text=True, tls_key="5eed" * 8)
+
+    uri = pair.listen(relay=True)
+    assert "--plain-text" in refusal(guest.vm.replicate, uri)
+    assert pair.link.to_standby.passed == 0
+    assert "not both" in refusal(pair.replicate, uri, plain_text=True, tls_key="5eed" * 8)
+    guest.vm.replicate(pair.listen(), link_timeout=PATIENCE, plain_text=True)
+
+
+def test_loopback_needs_no_key(guest, tmp_path):
+    pair = guest.pair
+    machine = pair.with_blank_images(pair.machine, tmp_path)
+    standby = pair.start(machine, pair.host_of(guest.vm), as_standby=True)
+    guest.vm.replicate(standby.standby("tcp:127.0.0.1:0"), link_timeout=PATIENCE)
+    assert standby.status().replication.synced
+
+
+def test_key_file_is_made_once_and_a_bad_one_is_refused(guest, tmp_path):
+    pair, path = guest.pair, tmp_path / "pair.key"
+    standby = pair.start_standby()
+    anywhere = f"tcp:{pair.host_of(standby).link_address}:0"
+    standby.standby(anywhere, tls_key_file=path)
+    key = path.read_text()
+    uri = standby.standby(anywhere, tls_key_file=path)
+    assert (path.read_text(), path.stat().st_mode & 0o777) == (key, 0o600)
+
+    other = tmp_path / "other.key"
+    with pytest.raises(ReplicationError, match="Copy the standby's"):
+        guest.vm.replicate(uri, tls_key_file=other)
+    for text, mode, word in ((key, 0o644, "chmod"), (f"x{key}", 0o600, "hexadecimal")):
+        other.write_text(text)
+        other.chmod(mode)
+        with pytest.raises(ReplicationError, match=word) as refused:
+            guest.vm.replicate(uri, tls_key_file=other)
+        assert key.strip() not in str(refused.value)
+    other.write_text(key[::-1])
+    assert "TLS" in refusal(guest.vm.replicate, uri, tls_key_file=other)
+    other.write_text(key.upper(), encoding="utf-8-sig", newline="\r\n")
+    guest.vm.replicate(uri, link_timeout=PATIENCE, tls_key_file=other)
 
 
 def test_x509_admits_only_a_primary_that_is_trusted(guest, ours, tmp_path_factory):

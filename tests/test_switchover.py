@@ -95,7 +95,7 @@ def test_session_takes_its_supervisors_arbiter_and_the_other_complains(drill, tm
         lambda: (now := primary.status().replication.supervisor) and now.arbiter == identity,
         "the supervisor's report",
     )
-    primary.replicate(pair.listen(), on_loss="wait", link_timeout=120)
+    primary.replicate(pair.listen(), on_loss="wait", link_timeout=120, plain_text=True)
     assert standby.status().replication.arbiter == identity
     stray.wait_log("is not the arbiter of session")
     wait_for(lambda: standby.status().replication.supervisor.error, "the status to show it")

@@ -105,7 +105,7 @@ def test_options_after_the_program_are_its_own(guest):
 def test_commit_is_reported_once_the_standby_has_it(launch_cluster):
     pair = launch_cluster(commanded_machine())
     guest, standby = take_command(pair.primary), pair.start_standby()
-    guest.vm.replicate(pair.listen(), link_timeout=3600)
+    guest.vm.replicate(pair.listen(), link_timeout=3600, plain_text=True)
     with under_way(guest) as process:
         standby.process.send_signal(signal.SIGSTOP)
         guest.vm.agent.start("sh", "touch /tmp/go")

@@ -121,7 +121,7 @@ def test_ids_are_completed_and_every_verb_prints_json(talker):
 
 def test_age_of_the_last_epoch_is_shown(guest):
     guest.pair.start_standby()
-    guest.vm.replicate(guest.pair.listen(), link_timeout=120)
+    guest.vm.replicate(guest.pair.listen(), link_timeout=120, plain_text=True)
     guest.count()
     socket = guest.vm.spare_qmp
     assert re.search(r"epochs: +\d+, last [\d.]+ m?s ago", output("status", socket))

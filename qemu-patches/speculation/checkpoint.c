@@ -98,6 +98,25 @@ void checkpoint_restart_devices(void)
     }
 }
 
+bool checkpoint_try_load(bool (*load)(void *opaque, Error **errp), void *opaque,
+                         Error **errp)
+{
+    const uint64_t id = 1;
+    bool loaded;
+
+    if (spec_ram()->checkpoint(id, errp) < 0) {
+        return false;
+    }
+    restoring = true;
+    loaded = load(opaque, errp);
+    if (loaded) {
+        qemu_system_reset(SHUTDOWN_CAUSE_SNAPSHOT_LOAD);
+    }
+    spec_ram()->restore(id);
+    restoring = false;
+    return loaded && spec_ram()->settle(errp);
+}
+
 void checkpoint_release(Checkpoint *checkpoint)
 {
     spec_ram()->release(checkpoint->id);

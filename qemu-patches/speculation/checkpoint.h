@@ -42,6 +42,14 @@ bool checkpoint_renew(Checkpoint *checkpoint, uint64_t id, Error **errp);
 /* Follows checkpoint_restore(), once the marks that output takes are right. */
 void checkpoint_restart_devices(void);
 
+/*
+ * For a VM that has never run, and so needs no pause.  Calls @load, which may
+ * change any device, as a rollback would: the host sees nothing of it.  Then
+ * puts RAM back and, unless @load has failed half way, resets the machine.
+ */
+bool checkpoint_try_load(bool (*load)(void *opaque, Error **errp), void *opaque,
+                         Error **errp);
+
 /* Gives up going back to @checkpoint, and frees it.  Needs no pause. */
 void checkpoint_release(Checkpoint *checkpoint);
 

@@ -6,6 +6,7 @@
 #include "connections.h"
 #include "hints.h"
 #include "output.h"
+#include "replica/replica.h"
 
 /* Resets that are owed at about the same time share a pass over the table. */
 #define WAKE_MS 1
@@ -25,15 +26,20 @@ int64_t spec_connections_now_ms(void)
 
 static void connections_tick(void *opaque)
 {
-    int64_t next_ms = early_flows_tick(&early, spec_output_committed(),
-                                       spec_connections_now_ms());
+    int64_t next_ms;
 
+    /* The resets would be dropped, and there are only so many. */
+    if (spec_replica_may_run_elsewhere()) {
+        return;
+    }
+    next_ms = early_flows_tick(&early, spec_output_committed(),
+                               spec_connections_now_ms());
     if (next_ms != INT64_MAX) {
         timer_mod_anticipate(tick, next_ms);
     }
 }
 
-static void connections_wake(void)
+void spec_connections_wake(void)
 {
     timer_mod_anticipate(tick, spec_connections_now_ms() + WAKE_MS);
 }
@@ -67,7 +73,7 @@ void spec_connections_init(void)
     static const EarlyFlowsOps ops = {
         .send = connections_send,
         .doomed = spec_output_discard_flow,
-        .wake = connections_wake,
+        .wake = spec_connections_wake,
     };
 
     early_flows_init(&early, &ops);

@@ -10,6 +10,9 @@ void spec_connections_init(void);
 EarlyFlows *spec_connections(void);
 int64_t spec_connections_now_ms(void);
 
+/* Has the table see to its resets soon. */
+void spec_connections_wake(void);
+
 /* Fails if the guest would go on elsewhere with a doomed connection. */
 bool spec_connections_can_migrate(Error **errp);
 

@@ -19,6 +19,8 @@
 #include "mounts.h"
 #include "output.h"
 #include "policy/packets.h"
+#include "replica/addresses.h"
+#include "replica/replica.h"
 
 /* QEMU's own bound on packets for a busy backend from a NIC that can't wait. */
 #define BACKLOG_PACKETS 10000
@@ -76,9 +78,19 @@ static void net_backend_ready(NetClientState *nc, ssize_t len)
     spec_output_retry();
 }
 
+/*
+ * Any frame draws the guest's traffic to this host, even one that needs no
+ * standby.  So nothing leaves while the guest may run on another.
+ */
+static bool net_is_shut(SpecNetChannel *net)
+{
+    return net->backend_busy || spec_replica_may_run_elsewhere();
+}
+
 static void net_forward(SpecNetChannel *net, const struct iovec *iov,
                         int iovcnt)
 {
+    addresses_note(net->nic, iov, iovcnt, net->nc->peer->vnet_hdr_len);
     net->backend_busy = true;
     if (qemu_net_forward(net->nc, iov, iovcnt, net_backend_ready)) {
         net->backend_busy = false;
@@ -94,7 +106,7 @@ static bool net_send(SpecChannel *channel, SpecItem *item)
     if (!backend) {
         return true;
     }
-    if (net->backend_busy) {
+    if (net_is_shut(net)) {
         return false;
     }
     if (item->private == backend->vnet_hdr_len) {
@@ -140,7 +152,7 @@ ssize_t speculation_net_send(NetClientState *nc, unsigned flags,
         flags & QEMU_NET_PACKET_FLAG_RAW ? 0 : nc->peer->vnet_hdr_len;
     size_t size = iov_size(iov, iovcnt);
 
-    if (!net->backend_busy && header_len == nc->peer->vnet_hdr_len &&
+    if (!net_is_shut(net) && header_len == nc->peer->vnet_hdr_len &&
         !spec_packets_are_watched(&net->channel) &&
         spec_output_is_open(&net->channel)) {
         net_forward(net, iov, iovcnt);
@@ -305,7 +317,7 @@ void spec_net_give_peer(uint64_t nic, const void *frame, size_t size)
     struct iovec iov[2];
     SpecNetChannel *net = net_own_frame(nic, frame, size, iov);
 
-    if (net && !net->backend_busy) {
+    if (net && !net_is_shut(net)) {
         net_forward(net, iov, ARRAY_SIZE(iov));
     }
 }

@@ -3,29 +3,31 @@
 #ifndef SPECULATION_REPLICA_HELLO_H
 #define SPECULATION_REPLICA_HELLO_H
 
+#include "description.h"
 #include "status.h"
 
 #define HELLO_MIN_TIMEOUT_MS 100
 #define HELLO_MAX_TIMEOUT_MS 3600000
 
-/* The payload of a goodbye from a primary that quits and keeps its past. */
-#define GOODBYE_WILL_ASK 1
+/* The payload of an accept from a standby with rollback=off. */
+#define ACCEPT_NO_ROLLBACK 1
+
+/* The payload of a goodbye, unless it is the first. */
+typedef enum Goodbye {
+    GOODBYE_GOES_ON,
+    GOODBYE_WILL_ASK, /* it quits and keeps its past */
+    GOODBYE_QUITS,
+} Goodbye;
 
 typedef struct Hello {
     ReplicaTerms terms;
     int timeout_ms;
 } Hello;
 
-/* Before any device exists. */
-void hello_init(void);
+GByteArray *hello_encode(const Hello *hello, const Description *description);
 
-/* Lines of "what<TAB>value".  Needs the BQL; the others need none. */
-char *hello_describe_vm(void);
-
-GByteArray *hello_encode(const Hello *hello, const char *description);
-
-/* Fails, and names the differences, unless the primary's VM is like @ours. */
-bool hello_decode(const uint8_t *bytes, size_t length, const char *ours,
-                  Hello *hello, Error **errp);
+/* Returns the primary's VM. */
+Description *hello_decode(const uint8_t *bytes, size_t length, Hello *hello,
+                          Error **errp);
 
 #endif

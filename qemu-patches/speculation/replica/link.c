@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /* Frames over a connection. */
 #include "qemu/osdep.h"
+#include <poll.h>
 #include "block/aio-wait.h"
 #include "qapi/error.h"
 #include "qemu/iov.h"
@@ -38,12 +39,16 @@ struct Link {
     bool ended;
     int64_t busy_since_ms; /* while the reader handles a frame, else 0 */
     int64_t give_up_ms;    /* for blocked writes; 0 is never */
+    int64_t spoke_ms;      /* when the last frame was sent */
+    bool was_silent;       /* for so long that the peer may have given up */
 
     QemuMutex send_lock;
     uint64_t frames_sent;
     bool broken; /* part of a frame is missing */
 
-    Error *error; /* the reader's, until it has ended */
+    /* The reader's, until it has ended */
+    Error *error;
+    bool hung_up;
 };
 
 static bool link_poll(Link *link, GIOCondition condition, int timeout_ms)
@@ -90,6 +95,14 @@ static bool link_write(Link *link, struct iovec *iov, unsigned count,
     return true;
 }
 
+static bool link_is_overdue(Link *link)
+{
+    int timeout_ms = qatomic_read(&link->timeout_ms);
+
+    return timeout_ms &&
+           spec_now_ms() - qatomic_load_acquire(&link->spoke_ms) >= timeout_ms;
+}
+
 static void link_send_frame(Link *link, StreamFrameType type,
                             const void *payload, size_t length)
 {
@@ -106,6 +119,10 @@ static void link_send_frame(Link *link, StreamFrameType type,
     iov[0].iov_len += STREAM_HEAD_BYTES;
     link->broken = link->broken ||
                    !link_write(link, iov, length ? 2 : 1, type != STREAM_PING);
+    if (link_is_overdue(link)) {
+        qatomic_set(&link->was_silent, true);
+    }
+    qatomic_store_release(&link->spoke_ms, spec_now_ms());
 }
 
 void link_send(Link *link, StreamFrameType type, const void *payload,
@@ -168,6 +185,8 @@ static bool link_read(Link *link, void *buffer, size_t length, Error **errp)
             if (!got) {
                 error_setg(errp, "the peer closed the connection");
             }
+            link->hung_up =
+                !link_is_overdue(link) && !qatomic_read(&link->was_silent);
             return false;
         } else {
             stat64_add(&link->traffic, got);
@@ -282,6 +301,18 @@ void link_submit(Link *link, void *job)
 bool link_has_ended(Link *link)
 {
     return qatomic_load_acquire(&link->ended);
+}
+
+bool link_peer_has_hung_up(Link *link)
+{
+    return link_has_ended(link) && link->hung_up;
+}
+
+bool link_is_ending(Link *link)
+{
+    struct pollfd fd = { .fd = link->fd, .events = POLLRDHUP };
+
+    return link_has_ended(link) || poll(&fd, 1, 0) > 0;
 }
 
 uint64_t link_traffic(Link *link)

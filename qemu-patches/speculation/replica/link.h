@@ -44,6 +44,12 @@ void link_send(Link *link, StreamFrameType type, const void *payload,
 
 bool link_has_ended(Link *link);
 
+/* Without a last word, and not because this side had been silent. */
+bool link_peer_has_hung_up(Link *link);
+
+/* Also if frames from before the peer hung up have still to be read. */
+bool link_is_ending(Link *link);
+
 /* Bytes sent and received. */
 uint64_t link_traffic(Link *link);
 

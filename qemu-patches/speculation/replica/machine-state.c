@@ -11,6 +11,8 @@
 #include "system/cpu-timers-internal.h"
 #include "system/cpus.h"
 #include "system/runstate.h"
+#include "speculation/checkpoint.h"
+#include "speculation/config.h"
 #include "speculation/core/bytes.h"
 #include "speculation/core/page-pool.h"
 #include "speculation/devices-internal.h"
@@ -18,6 +20,7 @@
 #include "speculation/quirks.h"
 #include "speculation/verify/verify.h"
 #include "speculation/x86.h"
+#include "addresses.h"
 #include "machine-state.h"
 
 /*
@@ -29,6 +32,7 @@
 /* These follow the sections.  Older primaries put nothing there. */
 #define VERIFIED_TAG UINT64_C(0x6465696669726576) /* "verified" */
 #define AGE_TAG UINT64_C(0x3a736e2d2d656761)      /* "age--ns:" */
+#define SENDERS_TAG UINT64_C(0x3a737265646e6573)  /* "senders:" */
 #define MAX_AGE_NS (366 * 24 * 3600 * NANOSECONDS_PER_SECOND)
 
 typedef struct Clocks {
@@ -36,9 +40,15 @@ typedef struct Clocks {
     int64_t ticks;
 } Clocks;
 
+typedef struct Head {
+    Clocks clocks;
+    ShutdownCause pending_reset, guest_end;
+} Head;
+
 typedef struct Tail {
     bool verified;
     int64_t age_ns; /* a checkpoint is sent only when it becomes the oldest */
+    ByteReader senders; /* empty if there are none */
 } Tail;
 
 static void state_pad(GByteArray *state, size_t multiple)
@@ -96,6 +106,8 @@ GByteArray *machine_state_encode(SpecDevices *saved, ShutdownCause guest_end)
     bytes_append(state,
                  qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL) - saved->guest_clock_ns,
                  8);
+    bytes_append(state, SENDERS_TAG, 8);
+    addresses_encode(state);
     state_pad(state, POOL_PAGE_SIZE);
     return state;
 }
@@ -139,6 +151,9 @@ static Tail state_peek_tail(ByteReader reader, const uint8_t *state)
         uint64_t age_ns = bytes_get(&reader, 8);
 
         tail.age_ns = age_ns <= MAX_AGE_NS ? age_ns : 0;
+    }
+    if (bytes_get(&reader, 8) == SENDERS_TAG) {
+        tail.senders = reader;
     }
     return tail;
 }
@@ -235,37 +250,71 @@ static void clocks_set(Clocks clocks)
     timers_state.cpu_ticks_offset = timers_state.cpu_ticks_prev = clocks.ticks;
 }
 
-bool machine_state_run(const uint8_t *state, int64_t elapsed_ns, Error **errp)
+/* Leaves @reader at the sections. */
+static bool state_begin(ByteReader *reader, Head *head, Error **errp)
 {
-    ByteReader reader = { .at = state, .left = MACHINE_STATE_MAX_BYTES };
-    ShutdownCause pending_reset, guest_end;
-    Clocks clocks;
-    Tail tail;
-
-    clocks.guest_ns = bytes_get(&reader, 8);
-    clocks.ticks = bytes_get(&reader, 8);
-    pending_reset = bytes_get(&reader, 1);
-    guest_end = bytes_get(&reader, 1);
-    if (pending_reset >= SHUTDOWN_CAUSE__MAX ||
-        guest_end >= SHUTDOWN_CAUSE__MAX || clocks.guest_ns < 0 ||
-        clocks.guest_ns > INT64_MAX / 2 || clocks.ticks > INT64_MAX / 2) {
+    head->clocks.guest_ns = bytes_get(reader, 8);
+    head->clocks.ticks = bytes_get(reader, 8);
+    head->pending_reset = bytes_get(reader, 1);
+    head->guest_end = bytes_get(reader, 1);
+    if (head->pending_reset >= SHUTDOWN_CAUSE__MAX ||
+        head->guest_end >= SHUTDOWN_CAUSE__MAX || head->clocks.guest_ns < 0 ||
+        head->clocks.guest_ns > INT64_MAX / 2 ||
+        head->clocks.ticks > INT64_MAX / 2) {
         error_setg(errp, "its head is invalid");
         return false;
     }
-    if (!state_resize_blocks(&reader, errp)) {
+    return state_resize_blocks(reader, errp);
+}
+
+typedef struct Trial {
+    const uint8_t *state;
+    ByteReader reader;
+} Trial;
+
+static bool state_load_on_trial(void *opaque, Error **errp)
+{
+    Trial *trial = opaque;
+
+    if (!state_load_devices(&trial->reader, trial->state, errp)) {
+        return false;
+    }
+    /* QEMU exits if KVM refuses a register, which is better now than later. */
+    cpu_synchronize_all_post_init();
+    return true;
+}
+
+bool machine_state_try(const uint8_t *state, Error **errp)
+{
+    Trial trial = { state, { .at = state, .left = MACHINE_STATE_MAX_BYTES } };
+    Head head;
+
+    return state_begin(&trial.reader, &head, errp) &&
+           (!spec_config->rollback ||
+            checkpoint_try_load(state_load_on_trial, &trial, errp));
+}
+
+bool machine_state_run(const uint8_t *state, int64_t elapsed_ns, Error **errp)
+{
+    ByteReader reader = { .at = state, .left = MACHINE_STATE_MAX_BYTES };
+    Head head;
+    Tail tail;
+
+    if (!state_begin(&reader, &head, errp)) {
         return false;
     }
     tail = state_peek_tail(reader, state);
     elapsed_ns += tail.age_ns;
-    clocks.guest_ns += elapsed_ns;
-    clocks.ticks += host_ticks_in(elapsed_ns);
-    clocks_set(clocks);
+    head.clocks.guest_ns += elapsed_ns;
+    head.clocks.ticks += host_ticks_in(elapsed_ns);
+    clocks_set(head.clocks);
     if (!state_load_devices(&reader, state, errp)) {
         return false;
     }
     spec_x86_loaded(elapsed_ns);
     cpu_synchronize_all_post_init();
     quirks_after_load();
+    addresses_decode(&tail.senders);
 
     if (tail.verified) {
         spec_verify_inherit();
@@ -276,10 +325,10 @@ bool machine_state_run(const uint8_t *state, int64_t elapsed_ns, Error **errp)
         runstate_set(RUN_STATE_PAUSED);
     }
     spec_x86_advance_clock(elapsed_ns);
-    if (guest_end) {
-        spec_events_end_guest(guest_end);
-    } else if (pending_reset) {
-        qemu_system_reset_request(pending_reset);
+    if (head.guest_end) {
+        spec_events_end_guest(head.guest_end);
+    } else if (head.pending_reset) {
+        qemu_system_reset_request(head.pending_reset);
     }
     return true;
 }

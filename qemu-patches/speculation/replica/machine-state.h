@@ -15,6 +15,13 @@
 GByteArray *machine_state_encode(SpecDevices *saved, ShutdownCause guest_end);
 
 /*
+ * Whether @state would load, given the RAM that goes with it.  If not, the VM
+ * is fit only to quit.  With rollback=off, RAM could not be put back, and the
+ * devices are not tried.
+ */
+bool machine_state_try(const uint8_t *state, Error **errp);
+
+/*
  * Loads @state, of MACHINE_STATE_MAX_BYTES, into a VM that has never run, and
  * starts it with its clocks as they were @elapsed_ns after it was encoded.
  */

@@ -50,7 +50,8 @@ static struct {
     Phase phase;
     Hello hello;
     Transport *transport;
-    PrimaryDone *done; /* a command that waits */
+    bool needs_local_peer; /* it has no TLS, and no leave to do without */
+    PrimaryDone *done;     /* a command that waits */
     void *done_opaque;
     Error *failure;      /* ends the link at the next step */
     int64_t leave_by_ms; /* nonzero once the goodbye is on its way */
@@ -113,6 +114,16 @@ static bool primary_go_alone(Error **errp)
     return true;
 }
 
+/* One that goes on alone must not look like one that has died. */
+static StreamFrameType primary_last_word(void)
+{
+    if (primary.parting) {
+        return STREAM_BYE;
+    }
+    return primary.phase == PHASE_ARMED && !primary_must_ask() ? STREAM_REFUSE
+                                                               : 0;
+}
+
 /* Returns why the link ended, if not because of this call. */
 static Error *primary_tear_down(void)
 {
@@ -121,7 +132,7 @@ static Error *primary_tear_down(void)
     primary_refresh_status();
     g_clear_pointer(&primary.transport, transport_cancel);
     if (sender_link()) {
-        error = sender_close(primary.parting ? STREAM_BYE : 0);
+        error = sender_close(primary_last_word());
     }
     if (primary.phase >= PHASE_SYNCING) {
         first_sync_stop_streams();
@@ -136,7 +147,8 @@ static void primary_end(void)
     bool had_link = sender_link() != NULL;
     Error *error = primary_tear_down();
     SenderReport heard = sender_report();
-    bool armed = primary.phase == PHASE_ARMED;
+    /* A standby refuses the first whole epoch at the latest. */
+    bool armed = primary.phase == PHASE_ARMED && !heard.refused;
     bool connecting = primary.phase == PHASE_CONNECTING;
     bool lost = armed && !heard.goodbye_confirmed && !primary.parting;
     Error *verdict = NULL;
@@ -184,9 +196,20 @@ static void primary_end(void)
 
 /* Steps */
 
+bool primary_check_standby_can_verify(Error **errp)
+{
+    if (spec_verify_is_on() && sender_link() && sender_report().no_rollback) {
+        error_setg(errp, "The two VMs differ: the standby has rollback=off, so "
+                         "it could not go on verifying. Start it without that");
+        return false;
+    }
+    return true;
+}
+
 static void primary_start_sync(void)
 {
-    if ((primary_keeps_past() && !past_remember(&primary.failure)) ||
+    if (!primary_check_standby_can_verify(&primary.failure) ||
+        (primary_keeps_past() && !past_remember(&primary.failure)) ||
         !first_sync_start(&primary.failure)) {
         return;
     }
@@ -272,6 +295,10 @@ static void primary_step(void *opaque)
 static void primary_connected(QIOChannel *channel, int fd, Error *error)
 {
     primary.transport = NULL;
+    if (!error && primary.needs_local_peer &&
+        !transport_check_peer_is_local(channel, &error)) {
+        object_unref(channel);
+    }
     if (error) {
         primary.failure = error;
         spec_replica_notify();
@@ -297,6 +324,9 @@ static bool primary_check_start(const SpeculationReplicateOptions *options,
                    EPOCH_CEILING_MS);
     } else if (options->tls_hostname && !options->tls_creds) {
         error_setg(errp, "Parameter 'tls-hostname' needs 'tls-creds'");
+    } else if (options->plain_text &&
+               (options->tls_creds || options->tls_key)) {
+        error_setg(errp, "Give 'plain-text' or TLS, not both");
     } else if (options->arbiter && qemu_uuid_parse(options->arbiter, &uuid)) {
         error_setg(errp, "Parameter 'arbiter' must be a UUID");
     } else if (options->has_confirm_restart && options->confirm_restart &&
@@ -336,6 +366,7 @@ bool primary_start(const SpeculationReplicateOptions *options,
 
     memset(&primary, 0, sizeof(primary));
     primary.phase = PHASE_CONNECTING;
+    primary.needs_local_peer = !creds && !options->plain_text;
     qemu_uuid_generate(&terms->session);
     terms->on_loss =
         options->has_on_loss ? options->on_loss : SPECULATION_ON_LOSS_CONTINUE;
@@ -365,10 +396,10 @@ bool primary_start(const SpeculationReplicateOptions *options,
     return true;
 }
 
-static void primary_say_goodbye(void)
+static void primary_say_goodbye(Goodbye goodbye)
 {
     primary_renew_patience();
-    sender_say_goodbye(primary.will_ask);
+    sender_say_goodbye(goodbye);
 }
 
 void primary_leave(PrimaryDone *done, void *opaque)
@@ -387,7 +418,7 @@ void primary_leave(PrimaryDone *done, void *opaque)
     /* With confirm-restart, the standby should hear that it is dismissed. */
     if (primary.phase == PHASE_ARMED &&
         (primary_must_ask() || primary.hello.terms.confirm_restart)) {
-        primary_say_goodbye();
+        primary_say_goodbye(GOODBYE_GOES_ON);
     } else {
         primary.parting = true;
         primary_end();
@@ -450,7 +481,8 @@ void primary_shutdown(void)
         if (epochs_have_news() && !primary_is_over()) {
             epochs_cut(&primary.failure);
         }
-        primary_say_goodbye();
+        primary_say_goodbye(primary.will_ask ? GOODBYE_WILL_ASK
+                                             : GOODBYE_QUITS);
     }
     while (primary.phase == PHASE_ARMED && !primary_is_over()) {
         g_usleep(1000);

@@ -21,6 +21,9 @@ void primary_leave(PrimaryDone *done, void *opaque);
 bool primary_hand_over(PrimaryDone *done, void *opaque, Error **errp);
 void primary_cancel_hand_over(void);
 
+/* Fails if this VM is verified, and its standby could not be. */
+bool primary_check_standby_can_verify(Error **errp);
+
 void primary_shutdown(void);
 
 /* Brings what changes all the time up to date in replica_status. */

@@ -8,6 +8,7 @@
 #include "qemu/timer.h"
 #include "qemu/units.h"
 #include "speculation/clock.h"
+#include "speculation/config.h"
 #include "speculation/core/bytes.h"
 #include "speculation/core/epoch.h"
 #include "speculation/disk-stream.h"
@@ -15,6 +16,7 @@
 #include "machine-state.h"
 #include "ram-stream.h"
 #include "receiver.h"
+#include "same-vm.h"
 
 /* Disk writes beyond the journal's size that one epoch may bring. */
 #define DISK_SLACK (2 * GiB)
@@ -22,7 +24,6 @@
 /* The reader's own while there is a link. */
 static struct {
     QEMUBH *on_change;
-    char *description;
     GPtrArray *rams;
     EpochBlock *blocks; /* the RAM blocks, and then the machine's state */
     uint64_t *disk_sizes;
@@ -33,11 +34,14 @@ static struct {
 static GMutex report_lock;
 static ReceiverReport report; /* the reader alone writes, with the lock */
 
-typedef struct DiskHash {
+/* Work that the reader has the main loop do. */
+typedef struct MainCall {
+    bool (*function)(const void *argument, Error **errp);
+    const void *argument;
+    Error **errp;
+    bool result;
     QemuSemaphore done;
-    uint64_t value;
-    bool valid;
-} DiskHash;
+} MainCall;
 
 ReceiverReport receiver_report(void)
 {
@@ -56,23 +60,32 @@ static void receiver_update(const ReceiverReport *now)
     report = *now;
 }
 
-static void receiver_hash_disks(void *opaque)
+static void main_call_bh(void *opaque)
 {
-    DiskHash *hash = opaque;
+    MainCall *call = opaque;
 
-    hash->valid = spec_disk_stream_hash(&hash->value, NULL);
-    qemu_sem_post(&hash->done);
+    call->result = call->function(call->argument, call->errp);
+    qemu_sem_post(&call->done);
 }
 
-static bool receiver_disks_match(uint64_t expected)
+static bool in_main_loop(bool (*function)(const void *, Error **),
+                         const void *argument, Error **errp)
 {
-    DiskHash hash = {};
+    MainCall call = { function, argument, errp };
 
-    qemu_sem_init(&hash.done, 0);
-    aio_bh_schedule_oneshot(qemu_get_aio_context(), receiver_hash_disks, &hash);
-    qemu_sem_wait(&hash.done);
-    qemu_sem_destroy(&hash.done);
-    return hash.valid && hash.value == expected;
+    qemu_sem_init(&call.done, 0);
+    aio_bh_schedule_oneshot(qemu_get_aio_context(), main_call_bh, &call);
+    qemu_sem_wait(&call.done);
+    qemu_sem_destroy(&call.done);
+    return call.result;
+}
+
+static bool receiver_disks_match(const void *expected, Error **errp)
+{
+    uint64_t hash;
+
+    return spec_disk_stream_hash(&hash, errp) &&
+           hash == *(const uint64_t *)expected;
 }
 
 /* Compares with the hashes of the last whole epoch, if it had any. */
@@ -88,7 +101,7 @@ static bool receiver_verify(Error **errp)
     if (ram_stream_hash(receiver.rams, 0) != end->ram_hash) {
         differing = "RAM";
     } else if (end->flags & EPOCH_DISK_HASH &&
-               !receiver_disks_match(end->disk_hash)) {
+               !in_main_loop(receiver_disks_match, &end->disk_hash, NULL)) {
         differing = "a disk";
     }
     if (differing) {
@@ -103,22 +116,34 @@ static bool receiver_verify(Error **errp)
     return !differing;
 }
 
+static bool receiver_become(const void *primary, Error **errp)
+{
+    return same_vm_become(primary, errp);
+}
+
+static bool receiver_refuse(Link *link, const Error *error)
+{
+    const char *reason = error_get_pretty(error);
+
+    link_send(link, STREAM_REFUSE, reason, strlen(reason));
+    return false;
+}
+
 static bool receiver_greet(Link *link, const uint8_t *payload, size_t length,
                            Error **errp)
 {
     ERRP_GUARD();
     ReceiverReport now = report;
+    g_autoptr(Description) primary =
+        hello_decode(payload, length, &now.hello, errp);
+    static const uint8_t no_rollback = ACCEPT_NO_ROLLBACK;
 
-    if (!hello_decode(payload, length, receiver.description, &now.hello,
-                      errp)) {
-        const char *reason = error_get_pretty(*errp);
-
-        link_send(link, STREAM_REFUSE, reason, strlen(reason));
-        return false;
+    if (!primary || !in_main_loop(receiver_become, primary, errp)) {
+        return receiver_refuse(link, *errp);
     }
     now.accepted = true;
     receiver_update(&now);
-    link_send(link, STREAM_ACCEPT, NULL, 0);
+    link_send(link, STREAM_ACCEPT, &no_rollback, !spec_config->rollback);
     link_establish(link, now.hello.timeout_ms);
     return true;
 }
@@ -155,6 +180,33 @@ static bool receiver_apply(bool whole, Error **errp)
     return applied;
 }
 
+static bool receiver_load_on_trial(const void *state, Error **errp)
+{
+    return machine_state_try(state, errp);
+}
+
+/* Otherwise we would find out at the takeover, when the primary is gone. */
+static bool receiver_check_state(Link *link, Error **errp)
+{
+    ERRP_GUARD();
+    ReceiverReport now = report;
+    Error *cause = NULL;
+
+    if (in_main_loop(receiver_load_on_trial, receiver_machine_state(),
+                     &cause)) {
+        return true;
+    }
+    now.unloadable = true;
+    receiver_update(&now);
+    error_setg(errp,
+               "the primary's state does not load on the standby: %s. See the "
+               "standby's log, and start it again with the primary's command "
+               "line and release",
+               error_get_pretty(cause));
+    error_free(cause);
+    return receiver_refuse(link, *errp);
+}
+
 static bool receiver_finish_epoch(Link *link, const EpochEnd *end, Error **errp)
 {
     int64_t arrived_ns = spec_now_ns();
@@ -171,6 +223,9 @@ static bool receiver_finish_epoch(Link *link, const EpochEnd *end, Error **errp)
         return false;
     }
     if (first) {
+        if (!receiver_check_state(link, errp)) {
+            return false;
+        }
         receiver_acknowledge(link, end, arrived_ns);
     }
     return receiver_verify(errp);
@@ -196,10 +251,17 @@ static bool receiver_received(Link *link, StreamFrameType type,
     }
     if (report.accepted && type == STREAM_BYE) {
         ReceiverReport now = report;
+        Goodbye goodbye = length == 1 ? *payload : GOODBYE_GOES_ON;
 
-        now.goodbye = length != 1 || *payload != GOODBYE_WILL_ASK;
+        now.goodbye = goodbye != GOODBYE_WILL_ASK;
+        now.primary_quits =
+            goodbye == GOODBYE_WILL_ASK || goodbye == GOODBYE_QUITS;
         receiver_update(&now);
         link_send(link, STREAM_BYE, NULL, 0);
+        return false;
+    }
+    if (report.accepted && type == STREAM_REFUSE) {
+        error_setg(errp, "the primary has lost the link, and goes on alone");
         return false;
     }
     error_setg(errp, "the peer sent an unexpected frame of type %d", type);
@@ -229,7 +291,6 @@ void receiver_free(void)
         g_free(receiver.blocks);
         g_free(receiver.disk_sizes);
         g_ptr_array_unref(receiver.rams);
-        g_free(receiver.description);
         memset(&receiver, 0, sizeof(receiver));
     }
 }
@@ -253,7 +314,6 @@ void receiver_reset(QEMUBH *on_change)
     receiver_free();
     report = (ReceiverReport){};
     receiver.on_change = on_change;
-    receiver.description = hello_describe_vm();
     receiver.rams = ram_stream_list();
 
     target.block_count = receiver.rams->len + 1;

@@ -15,6 +15,8 @@ typedef struct ReceiverReport {
     Hello hello;  /* once accepted */
     bool synced;  /* RAM, disks and state are one whole epoch, or about to be */
     bool goodbye; /* from a primary that may go on unasked */
+    bool primary_quits;
+    bool unloadable;       /* the devices have been left with half a state */
     int64_t last_epoch_ns; /* on the realtime clock */
     SpeculationReplicationCounters counters;
 } ReceiverReport;

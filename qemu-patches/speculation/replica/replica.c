@@ -10,11 +10,13 @@
 #include "qemu/timer.h"
 #include "system/runstate.h"
 #include "speculation/clock.h"
+#include "speculation/connections.h"
+#include "speculation/output.h"
 #include "speculation/qmp.h"
 #include "speculation/wait.h"
-#include "hello.h"
 #include "past.h"
 #include "primary.h"
+#include "properties.h"
 #include "replica.h"
 #include "resume.h"
 #include "standby.h"
@@ -100,6 +102,8 @@ SpeculationReplicationInfo *spec_replica_query(void)
     info->start_pending = resume_is_pending();
     info->has_synced = status->role == SPECULATION_ROLE_STANDBY;
     info->synced = status->synced && !status->dismissed;
+    info->has_primary_ended = state_is(SPECULATION_REPLICATION_STATE_STANDBY);
+    info->primary_ended = status->primary_ended;
     info->has_epoch_age_ms = status->last_epoch_ms != 0;
     info->epoch_age_ms = spec_now_ms() - status->last_epoch_ms;
     if (state_is(SPECULATION_REPLICATION_STATE_SYNCING)) {
@@ -110,6 +114,13 @@ SpeculationReplicationInfo *spec_replica_query(void)
     return info;
 }
 
+bool spec_replica_may_run_elsewhere(void)
+{
+    return !state_is(SPECULATION_REPLICATION_STATE_OFF) &&
+           !state_is(SPECULATION_REPLICATION_STATE_SYNCING) &&
+           !state_is(SPECULATION_REPLICATION_STATE_PROTECTED);
+}
+
 void replica_status_publish(void)
 {
     static ReplicaStatus published;
@@ -118,6 +129,12 @@ void replica_status_publish(void)
                   state_is(SPECULATION_REPLICATION_STATE_DEPOSED) ||
                       state_is(SPECULATION_REPLICATION_STATE_UNCONFIRMED));
 
+    if (published.state != replica_status.state &&
+        state_is(SPECULATION_REPLICATION_STATE_OFF)) {
+        /* The NICs may speak again. */
+        spec_output_retry();
+        spec_connections_wake();
+    }
     if (published.state != replica_status.state ||
         published.link != replica_status.link ||
         published.synced != replica_status.synced) {
@@ -167,9 +184,9 @@ bool spec_replica_check_off(const char *action, Error **errp)
 
 bool spec_replica_can_begin(Error **errp)
 {
-    return state_is(SPECULATION_REPLICATION_STATE_SYNCING) ||
-           state_is(SPECULATION_REPLICATION_STATE_PROTECTED) ||
-           spec_replica_check_off("begin a speculation", errp);
+    return spec_replica_may_run_elsewhere()
+               ? spec_replica_check_off("begin a speculation", errp)
+               : primary_check_standby_can_verify(errp);
 }
 
 void spec_replica_shutdown(void)
@@ -180,7 +197,7 @@ void spec_replica_shutdown(void)
 
 void spec_replica_init(void)
 {
-    hello_init();
+    properties_init();
     primary_init();
     resume_init();
     standby_init();
@@ -205,7 +222,7 @@ static bool replica_check_session(const char *session, Error **errp)
 /* A command that waits for the peer, while the main loop runs. */
 typedef struct Waiter {
     Coroutine *co;
-    const SpeculationReplicateOptions *options;
+    const void *options;
     const char *session;
     bool only_with_goodbye;
     Error **errp;
@@ -326,11 +343,22 @@ void coroutine_fn qmp_speculation_hand_over(bool has_cancel, bool cancel,
     }
 }
 
-void qmp_speculation_standby(SpeculationStandbyOptions *arg, Error **errp)
+static void standby_bh(void *opaque)
 {
-    if (spec_qmp_check_object(errp)) {
-        standby_start(arg, errp);
+    Waiter *waiter = opaque;
+    Error *error = NULL;
+
+    if (spec_qmp_check_object(&error)) {
+        standby_start(waiter->options, &error);
     }
+    waiter_done(waiter, error);
+}
+
+void coroutine_fn qmp_speculation_standby(SpeculationStandbyOptions *arg,
+                                          Error **errp)
+{
+    standby_await_goodbye();
+    waiter_run(&(Waiter){ .options = arg, .errp = errp }, standby_bh);
 }
 
 void qmp_speculation_supervised(const char *arbiter, const char *error,

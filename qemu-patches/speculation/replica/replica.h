@@ -22,6 +22,9 @@ uint64_t spec_replica_close_mark(void);
 /* The oldest open speculation may have changed. */
 void spec_replica_notify(void);
 
+/* Whether another host may run this guest now, with its MAC addresses. */
+bool spec_replica_may_run_elsewhere(void);
+
 bool spec_replica_can_begin(Error **errp);
 
 /* Fails if there is a peer.  @action completes the sentence "Cannot ...". */

@@ -13,6 +13,7 @@
 #include "speculation/core/bytes.h"
 #include "speculation/output.h"
 #include "speculation/source.h"
+#include "same-vm.h"
 #include "sender.h"
 #include "status.h"
 
@@ -33,7 +34,7 @@ static struct {
     GByteArray *hello_bytes;
     EpochEncoder *encoder;
     uint16_t state_block;
-    bool will_ask;
+    uint8_t goodbye;
 
     /* To the link's threads; atomic */
     bool abandoning;
@@ -44,6 +45,7 @@ static struct {
     uint64_t acknowledged;
     bool accepted;
     bool refused;
+    bool no_rollback;
     bool goodbye_confirmed;
     bool deposed;
 } sender;
@@ -71,9 +73,8 @@ static void sender_work(void *job)
         return;
     }
     if (job == &goodbye_job) {
-        static const uint8_t will_ask = GOODBYE_WILL_ASK;
-
-        link_send(sender.link, STREAM_BYE, &will_ask, sender.will_ask);
+        link_send(sender.link, STREAM_BYE, &sender.goodbye,
+                  sender.goodbye != GOODBYE_GOES_ON);
         return;
     }
     capture_encode(epoch, sender.encoder, sender.state_block);
@@ -90,7 +91,7 @@ static bool sender_received(Link *link, StreamFrameType type,
     ByteReader reader = { .at = payload, .left = length };
     bool accepted = qatomic_read(&sender.accepted);
 
-    if (!accepted && type == STREAM_REFUSE) {
+    if (type == STREAM_REFUSE) {
         g_autofree char *reason =
             g_utf8_make_valid((const char *)payload, MIN(length, 1024));
 
@@ -99,7 +100,9 @@ static bool sender_received(Link *link, StreamFrameType type,
         return false;
     } else if (!accepted && type == STREAM_ACCEPT) {
         link_establish(link, sender.timeout_ms);
-        qatomic_set(&sender.accepted, true);
+        qatomic_set(&sender.no_rollback,
+                    length && *payload & ACCEPT_NO_ROLLBACK);
+        qatomic_store_release(&sender.accepted, true);
     } else if (accepted && type == STREAM_ACK &&
                bytes_get(&reader, 8) == sender.acknowledged + 1 &&
                sender.acknowledged < qatomic_load_acquire(&sender.encoded)) {
@@ -134,7 +137,7 @@ void sender_reset(void)
 void sender_open(QIOChannel *channel, int fd, const Hello *hello,
                  QEMUBH *on_change)
 {
-    g_autofree char *description = hello_describe_vm();
+    g_autoptr(Description) description = same_vm_describe();
 
     sender.on_change = on_change;
     sender.timeout_ms = hello->timeout_ms;
@@ -151,8 +154,9 @@ Link *sender_link(void)
 SenderReport sender_report(void)
 {
     return (SenderReport){
-        .accepted = qatomic_read(&sender.accepted),
+        .accepted = qatomic_load_acquire(&sender.accepted),
         .refused = qatomic_read(&sender.refused),
+        .no_rollback = qatomic_read(&sender.no_rollback),
         .goodbye_confirmed = qatomic_read(&sender.goodbye_confirmed),
         .deposed = qatomic_read(&sender.deposed),
         .mark = sender.reaped_mark,
@@ -229,9 +233,9 @@ void sender_abandon_epochs(void)
     qatomic_set(&sender.abandoning, true);
 }
 
-void sender_say_goodbye(bool will_ask)
+void sender_say_goodbye(Goodbye goodbye)
 {
-    sender.will_ask = will_ask;
+    sender.goodbye = goodbye;
     qatomic_set(&sender.leaving, true);
     link_submit(sender.link, &goodbye_job);
 }

@@ -11,6 +11,7 @@
 typedef struct SenderReport {
     bool accepted;
     bool refused;
+    bool no_rollback;
     bool goodbye_confirmed;
     bool deposed;
     uint64_t mark; /* of the last whole epoch that was reaped; 0 if none */
@@ -44,8 +45,7 @@ uint64_t sender_bytes_in_flight(void);
 /* Lets a goodbye overtake the epochs that have not been sent. */
 void sender_abandon_epochs(void);
 
-/* With @will_ask, the standby may still take over. */
-void sender_say_goodbye(bool will_ask);
+void sender_say_goodbye(Goodbye goodbye);
 
 /* As link_close().  Reaps, and drops the epochs that are left. */
 Error *sender_close(StreamFrameType last_word);

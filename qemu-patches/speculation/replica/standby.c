@@ -10,23 +10,26 @@
 #include "block/block-global-state.h"
 #include "io/net-listener.h"
 #include "migration/migration.h"
-#include "migration/misc.h"
-#include "net/announce.h"
 #include "qapi/clone-visitor.h"
 #include "qapi/error.h"
 #include "qapi/qapi-builtin-visit.h"
+#include "qemu/coroutine.h"
 #include "qemu/error-report.h"
 #include "qemu/main-loop.h"
 #include "qemu/timer.h"
 #include "system/runstate.h"
 #include "speculation/clock.h"
 #include "speculation/disk-stream.h"
+#include "addresses.h"
 #include "machine-state.h"
 #include "past.h"
 #include "receiver.h"
 #include "resume.h"
 #include "standby.h"
 #include "transport.h"
+
+/* How long a goodbye may be on its way. */
+#define GOODBYE_DELAY_MS 2000
 
 static struct {
     QIONetListener *listener;
@@ -37,11 +40,10 @@ static struct {
     Link *link;
     Link *refusal; /* tells a second primary why not */
     bool touched;  /* RAM has changed since receiver_reset() */
-    bool unusable; /* a takeover has failed half way */
+    bool unusable; /* a load of the devices has failed half way */
 } standby;
 
 static QEMUBH *step_bh;
-static AnnounceTimer announce_timer;
 
 static bool standby_is_active(void)
 {
@@ -90,6 +92,7 @@ static void standby_follow_receiver(SpeculationLinkState link)
 static void standby_close_link(StreamFrameType last_word)
 {
     uint64_t traffic = link_traffic(standby.link);
+    bool hung_up = link_peer_has_hung_up(standby.link);
     ReceiverReport report;
     Error *error;
 
@@ -99,6 +102,8 @@ static void standby_close_link(StreamFrameType last_word)
         replica_status.last_epoch_ms = report.last_epoch_ns / SCALE_MS;
         replica_status.counters = report.counters;
         replica_status.counters.wire_bytes = traffic;
+        standby.unusable |= report.unloadable;
+        replica_status.primary_ended = hung_up || report.primary_quits;
     }
     standby_follow_receiver(!report.last_epoch_ns ? SPECULATION_LINK_STATE_NONE
                             : error ? SPECULATION_LINK_STATE_LOST
@@ -218,6 +223,21 @@ static char *standby_listen(SocketAddress *address, Error **errp)
     return transport_format_uri(bound);
 }
 
+static bool standby_has_primary(void)
+{
+    return standby.link && receiver_report().accepted;
+}
+
+void coroutine_fn standby_await_goodbye(void)
+{
+    int64_t until_ms = spec_now_ms() + GOODBYE_DELAY_MS;
+
+    while (standby_has_primary() &&
+           (spec_now_ms() < until_ms || link_is_ending(standby.link))) {
+        qemu_co_sleep_ns(QEMU_CLOCK_REALTIME, SCALE_MS);
+    }
+}
+
 static bool standby_check_start(const SpeculationStandbyOptions *options,
                                 Error **errp)
 {
@@ -229,12 +249,16 @@ static bool standby_check_start(const SpeculationStandbyOptions *options,
         error_setg(errp, "Only a VM that has not run can be a standby. Start "
                          "QEMU with -incoming defer");
     } else if (standby.unusable) {
-        error_setg(errp, "A takeover has failed half way. Start QEMU again");
-    } else if (standby.link && receiver_report().accepted) {
+        error_setg(errp, "A load of the primary's state has failed half way. "
+                         "Start QEMU again");
+    } else if (standby_has_primary()) {
         error_setg(errp, "This standby has a primary. Run "
                          "speculation-unprotect there first");
     } else if (options->tls_authz && !options->tls_creds) {
         error_setg(errp, "Parameter 'tls-authz' needs 'tls-creds'");
+    } else if (options->plain_text &&
+               (options->tls_creds || options->tls_key)) {
+        error_setg(errp, "Give 'plain-text' or TLS, not both");
     } else {
         return true;
     }
@@ -250,7 +274,9 @@ void standby_start(const SpeculationStandbyOptions *options, Error **errp)
     if (!standby_check_start(options, errp) ||
         !(address = transport_parse_uri(options->uri, errp)) ||
         !transport_get_creds(options->tls_creds, options->tls_key,
-                             QCRYPTO_TLS_CREDS_ENDPOINT_SERVER, &creds, errp)) {
+                             QCRYPTO_TLS_CREDS_ENDPOINT_SERVER, &creds, errp) ||
+        (!creds && !options->plain_text &&
+         !transport_check_listener_is_local(address, errp))) {
         return;
     }
     if (standby.link) {
@@ -341,8 +367,8 @@ void standby_take_over(bool only_in_session, Error **errp)
         error_setg(errp, "The primary has ended this session, and may run on "
                          "alone. To take over anyway, name no session");
     } else if (standby_check_synced(errp) && standby_run(errp)) {
-        qemu_announce_self(&announce_timer, migrate_announce_params());
         replica_status.state = SPECULATION_REPLICATION_STATE_OFF;
+        addresses_announce();
         standby_stop_listening();
         receiver_free();
     }

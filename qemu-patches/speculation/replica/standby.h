@@ -12,6 +12,9 @@ void standby_start(const SpeculationStandbyOptions *options, Error **errp);
 /* With @only_in_session, fails if the primary may go on unasked. */
 void standby_take_over(bool only_in_session, Error **errp);
 
+/* A primary that goes on alone need not wait until we have heard of it. */
+void coroutine_fn standby_await_goodbye(void);
+
 void standby_shutdown(void);
 
 /* NULL unless it listens on all addresses of this host. */

@@ -23,7 +23,8 @@ typedef struct ReplicaStatus {
     SpeculationLinkState link;
     char *uri;
     bool synced;
-    bool dismissed;        /* a standby whose primary will go on unasked */
+    bool dismissed; /* a standby whose primary will go on unasked */
+    bool primary_ended;
     int64_t last_epoch_ms; /* on the realtime clock; 0 before the first */
     SpeculationSyncProgress sync;
     SpeculationReplicationCounters counters;

@@ -4,6 +4,7 @@
 #include <ifaddrs.h>
 #include <net/if.h>
 #include "io/channel-tls.h"
+#include "io/dns-resolver.h"
 #include "qapi/error.h"
 #include "qemu/cutils.h"
 #include "qemu/main-loop.h"
@@ -120,6 +121,50 @@ bool transport_get_creds(const char *id, const char *key,
              : key ? tls_key_creds(key, endpoint, errp)
                    : NULL;
     return *creds || (!id && !key);
+}
+
+static bool host_is_loopback(const char *numeric)
+{
+    return g_str_equal(numeric, "::1") || g_str_has_prefix(numeric, "127.") ||
+           g_str_has_prefix(numeric, "::ffff:127.");
+}
+
+/* @address has been resolved. */
+static bool transport_check_local(const SocketAddress *address, Error **errp)
+{
+    if (address->type == SOCKET_ADDRESS_TYPE_INET &&
+        !host_is_loopback(address->u.inet.host)) {
+        error_setg(errp,
+                   "%s is on a network, where others could read the guest's "
+                   "memory or pose as a side. Use TLS on both sides "
+                   "(--tls-key-file; in QMP, 'tls-key'), or say that the "
+                   "network is safe (--plain-text; 'plain-text')",
+                   address->u.inet.host);
+        return false;
+    }
+    return true;
+}
+
+bool transport_check_listener_is_local(SocketAddress *address, Error **errp)
+{
+    g_autofree SocketAddress **all = NULL;
+    size_t count = 0;
+    bool local = !qio_dns_resolver_lookup_sync(qio_dns_resolver_get_instance(),
+                                               address, &count, &all, errp);
+
+    for (size_t i = 0; i < count; i++) {
+        local = local && transport_check_local(all[i], errp);
+        qapi_free_SocketAddress(all[i]);
+    }
+    return local;
+}
+
+bool transport_check_peer_is_local(QIOChannel *plain, Error **errp)
+{
+    g_autoptr(SocketAddress) peer =
+        qio_channel_socket_get_remote_address(QIO_CHANNEL_SOCKET(plain), errp);
+
+    return peer && transport_check_local(peer, errp);
 }
 
 void transport_cancel(Transport *transport)

@@ -20,6 +20,10 @@ bool transport_get_creds(const char *id, const char *key,
                          QCryptoTLSCredsEndpoint endpoint,
                          QCryptoTLSCreds **creds, Error **errp);
 
+/* These fail unless no other host can be at the other end.  They name TLS. */
+bool transport_check_listener_is_local(SocketAddress *address, Error **errp);
+bool transport_check_peer_is_local(QIOChannel *plain, Error **errp);
+
 /* An attempt that is under way.  It ends with its callback or a cancel. */
 typedef struct Transport Transport;
 

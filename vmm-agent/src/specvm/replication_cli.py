@@ -24,6 +24,9 @@ _LOG_INTERVAL = 10.0
 
 _uri = click.argument("uri")
 _tls_creds = click.option("--tls-creds", metavar="ID", help="A tls-creds object of this QEMU.")
+_plain_text = click.option(
+    "--plain-text", is_flag=True, help="Do without TLS on a network that only you can reach."
+)
 _arbiter = click.option("--arbiter", metavar="ARBITER", help=f"Claim there first: {_ARBITER}")
 _link_timeout = click.option(
     "--link-timeout",
@@ -139,16 +142,35 @@ def protect(
 @click.command()
 @domain_argument
 @_uri
+@click.option(
+    "--tls-key-file",
+    metavar="FILE",
+    help="The key that the primary must have. A missing file gets a new one; - is standard input.",
+)
 @_tls_creds
 @click.option("--tls-authz", metavar="ID", help="An authz object that checks the primary's name.")
-def standby(domain: str, uri: str, tls_creds: str | None, tls_authz: str | None) -> None:
+@_plain_text
+def standby(
+    domain: str,
+    uri: str,
+    tls_key_file: str | None,
+    tls_creds: str | None,
+    tls_authz: str | None,
+    plain_text: bool,
+) -> None:
     """Listen for a primary at URI, and print that.
 
     URI is tcp:HOST:PORT or unix:PATH. The VM needs '-incoming defer', and the first
-    sync overwrites its disks.
+    sync overwrites its disks. An address on a network needs TLS, or --plain-text.
     """
     with open_vm(domain) as vm:
-        uri = vm.standby(uri, tls_creds=tls_creds, tls_authz=tls_authz)
+        uri = vm.standby(
+            uri,
+            tls_key_file=tls_key_file,
+            tls_creds=tls_creds,
+            tls_authz=tls_authz,
+            plain_text=plain_text,
+        )
     report({"uri": uri}, uri)
 
 
@@ -162,16 +184,22 @@ def standby(domain: str, uri: str, tls_creds: str | None, tls_authz: str | None)
 )
 @click.option("--arbiter", metavar="ARBITER", help=f"The only one for this session: {_ARBITER}")
 @_link_timeout
+@click.option(
+    "--tls-key-file", metavar="FILE", help="A copy of the standby's; - is standard input."
+)
 @_tls_creds
 @click.option("--tls-hostname", metavar="NAME", help="The name in the standby's certificate.")
+@_plain_text
 def replicate(
     domain: str,
     uri: str,
     on_loss: OnLoss | None,
     arbiter: str | None,
     link_timeout: float | None,
+    tls_key_file: str | None,
     tls_creds: str | None,
     tls_hostname: str | None,
+    plain_text: bool,
 ) -> None:
     """Sync the standby at URI, and wait until the VM is protected."""
     if arbiter is not None and on_loss == "continue":
@@ -182,8 +210,10 @@ def replicate(
             on_loss=on_loss or ("continue" if arbiter is None else "wait"),
             link_timeout=link_timeout,
             arbiter=arbiter,
+            tls_key_file=tls_key_file,
             tls_creds=tls_creds,
             tls_hostname=tls_hostname,
+            plain_text=plain_text,
             progress=progress,
         )
 
@@ -205,7 +235,7 @@ def unprotect(
 
     Ends replication, or lets a VM go on that is lost or unconfirmed. A domain that
     'specvm protect' has set up asks its arbiter or its other host first, and deletes
-    the standby. For any other VM, giving neither --arbiter nor --peer is like --force.
+    the standby. Any other VM that has an arbiter needs --arbiter, --peer or --force.
     """
     if arbiter is not None and peer is not None:
         raise _refuse_usage("Give --arbiter or --peer, not both")
@@ -222,7 +252,7 @@ def takeover(domain: str, arbiter: str | None, force: bool) -> None:
     """Run a standby from its last whole epoch.
 
     A domain that 'specvm protect' has set up asks its arbiter, or else the primary's
-    host if that answers. For any other VM, giving no --arbiter is like --force.
+    host. A primary that is merely silent may be running, so that takes --force.
     """
     with open_vm(domain) as vm:
         notes = vm.takeover(arbiter=arbiter, force=force)

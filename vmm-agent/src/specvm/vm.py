@@ -11,6 +11,7 @@ from specvm import pairs, replication
 from specvm.arbiter import open_arbiter
 from specvm.errors import Error
 from specvm.guest.command import Command, Completed, Listener, check_command, ping
+from specvm.key_file import read_key
 from specvm.monitor import Event, Monitor, SocketMonitor
 from specvm.predict.controller import Controller
 from specvm.predict.resolver import Resolver
@@ -187,13 +188,27 @@ class VM:
         self.qmp("speculation-unverify", {"input": input})
 
     def standby(
-        self, uri: str, *, tls_creds: str | None = None, tls_authz: str | None = None
+        self,
+        uri: str,
+        *,
+        tls_key_file: str | os.PathLike[str] | None = None,
+        tls_creds: str | None = None,
+        tls_authz: str | None = None,
+        plain_text: bool = False,
     ) -> str:
         """Listen for a primary, whose first sync overwrites the disks. Needs -incoming defer.
 
-        Returns `uri`, with a port of 0 filled in.
+        An address on a network needs TLS, or `plain_text`. A `tls_key_file` that does not exist
+        gets a new key, which the primary needs too. Returns `uri`, with a port of 0 filled in.
         """
-        return replication.listen(self._monitor, uri, tls_creds=tls_creds, tls_authz=tls_authz)
+        return replication.listen(
+            self._monitor,
+            uri,
+            tls_key=None if tls_key_file is None else read_key(tls_key_file, create=True),
+            tls_creds=tls_creds,
+            tls_authz=tls_authz,
+            plain_text=plain_text or None,
+        )
 
     def replicate(
         self,
@@ -202,16 +217,24 @@ class VM:
         on_loss: replication.OnLoss = "continue",
         link_timeout: float | None = None,
         arbiter: str | None = None,
+        tls_key_file: str | os.PathLike[str] | None = None,
         tls_creds: str | None = None,
         tls_hostname: str | None = None,
+        plain_text: bool = False,
         progress: replication.Progress = None,
     ) -> None:
         """Sync the standby that listens at `uri`, and return once the VM is protected.
 
+        An address on a network needs TLS, as with the standby's `tls_key_file`, or `plain_text`.
         Neither side will claim anywhere but at `arbiter`, by default that of this VM's
         supervisor. If this is interrupted, the sync goes on; `unprotect` ends it.
         """
-        tls = {"tls_creds": tls_creds, "tls_hostname": tls_hostname}
+        tls = {
+            "tls_key": None if tls_key_file is None else read_key(tls_key_file),
+            "tls_creds": tls_creds,
+            "tls_hostname": tls_hostname,
+            "plain_text": plain_text or None,
+        }
         chosen = None if arbiter is None else open_arbiter(arbiter)
         replication.start(self._monitor, uri, on_loss, link_timeout, chosen, **tls)
         replication.await_protection(self._monitor, progress)
@@ -252,7 +275,8 @@ class VM:
         """Go on without the standby: end replication, or let a VM that waits go on.
 
         If the standby may have taken over, the `arbiter` or the `peer` itself is asked
-        first. With neither, the caller vouches that it has not, and never will.
+        first. With neither, the caller vouches that it has not, and never will. For a VM that
+        has an arbiter, that takes `force`.
 
         A domain that `protect` has set up knows whom to ask, and only `force` vouches; `peer`
         is then a libvirt URI. Its standby is deleted, and remarks tell of what is left.
@@ -265,9 +289,9 @@ class VM:
     def takeover(self, *, arbiter: str | None = None, force: bool = False) -> tuple[str, ...]:
         """Run this standby from its last whole epoch, after winning at the `arbiter`.
 
-        With no arbiter, the caller vouches that the primary does not go on. A domain that
-        `protect` has set up asks its own arbiter, or else the primary's host, unless `force`.
-        A remark tells if that host was silent.
+        A domain that `protect` has set up asks its own arbiter, or else the primary's host.
+        If the primary may be running alone, only `force` vouches that it is not.
+        A remark tells if the old primary could not be ended.
         """
         return pairs.takeover(self._monitor, arbiter, force=force)
 

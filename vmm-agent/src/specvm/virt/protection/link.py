@@ -3,18 +3,17 @@
 
 import ipaddress
 import re
-import secrets
 from dataclasses import dataclass
 
 from specvm import replication
 from specvm.arbiter import Arbiter
 from specvm.errors import CommandError, ReplicationError
+from specvm.key_file import new_key
 from specvm.monitor import Monitor
 from specvm.virt.protection.hosts import bracketed
 from specvm.virt.protection.record import Record
 
 PORTS = range(7400, 7500)
-_KEY_BYTES = 32
 # One that leads nowhere costs 5 s.
 _MOST_ADDRESSES = 8
 
@@ -49,7 +48,7 @@ def _is_literal(host: str) -> bool:
 class Link:
     def __init__(self, standby: Monitor, address: Address) -> None:
         """Make it a standby, which listens for whoever has the key."""
-        self._key = secrets.token_hex(_KEY_BYTES)
+        self._key = new_key()
         self._address = address
         self._port = self._listen(standby)
         self._reported = replication.query(standby).addresses
