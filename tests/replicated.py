@@ -86,7 +86,7 @@ class Replicated:
             if vm is not self.vm:
                 self.pair.discard(vm)
         wait_for(lambda: replication(self.vm).get("link") != "up", "the link to end")
-        self.vm.unprotect()
+        self.vm.unprotect(force=True)
         if "supervisor" in replication(self.vm):
             # For some seconds, a new session would get the arbiter of the last test's supervisor.
             self.vm.qmp("speculation-supervised")

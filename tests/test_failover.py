@@ -76,7 +76,7 @@ def test_primary_that_does_not_wait_is_never_replaced_but_by_a_person(drill):
     assert run_state(standby) == "inmigrate"
     assert drill.winner(standby) is None
 
-    standby.takeover()
+    standby.takeover(force=True)
     drill.wait_ticks(standby)
     drill.wait_ticks(primary)
     with pytest.raises(AssertionError, match="two sides"):

@@ -10,20 +10,26 @@ from specvm_command import assert_fails, command, output
 from supervision import SHORT_TIMEOUT_MS, SUPERSEDED, assert_superseded
 
 import specvm
-from lab.cluster import wait_state
+from lab.cluster import frozen, wait_state
+from lab.devices import Args
+from lab.host import wait_for
+from lab.machine import Machine
 from specvm.arbiter import open_arbiter
 
 
-def test_commands_protect_and_switch_over(drill):
+def test_commands_protect_and_switch_over(drill, tmp_path):
     pair = drill.pair
     primary, standby = pair.primary, pair.start_standby()
     address = pair.host_of(standby).link_address
-    uri = output("standby", standby.spare_qmp, f"tcp:{address}:0").strip()
+    key = ("--tls-key-file", tmp_path / "pair.key")
+    uri = output("standby", standby.spare_qmp, f"tcp:{address}:0", *key).strip()
     assert "has no whole epoch" in output("status", standby.spare_qmp)
     early = command("takeover", standby.spare_qmp, "--arbiter", drill.arbiter)
     assert_fails(early, 1, "whole epoch")
 
-    done = command("replicate", primary.spare_qmp, uri, "--on-loss=wait", "--link-timeout=2m")
+    assert_fails(command("replicate", primary.spare_qmp, uri, "--plain-text"), 1, "TLS")
+    terms = ("--on-loss=wait", "--link-timeout=2m", "--tls-key-file=-")
+    done = command("replicate", primary.spare_qmp, uri, *terms, input=key[1].read_text())
     assert (done.returncode, done.stdout) == (0, "")
     assert all(line.startswith("Syncing: ") for line in done.stderr.splitlines())
     text = output("status", primary.spare_qmp)
@@ -53,11 +59,11 @@ def test_replicate_reports_progress_and_a_failed_sync(guest):
         pair.link.close()
 
     with pytest.raises(specvm.ReplicationError, match="first sync ended"):
-        guest.vm.replicate(uri, link_timeout=120, progress=progress)
+        guest.vm.replicate(uri, link_timeout=120, plain_text=True, progress=progress)
     assert 0 < seen[0].remaining <= seen[0].total
 
     pair.start_standby()
-    guest.vm.replicate(pair.listen(), link_timeout=120)
+    guest.vm.replicate(pair.listen(), link_timeout=120, plain_text=True)
     now = guest.vm.status().replication
     assert (now.state, now.role, now.link, now.sync) == ("protected", "primary", "up", None)
     assert 0 < now.counters.wire_bytes < now.counters.raw_bytes
@@ -112,6 +118,61 @@ def test_arbiter_cannot_vouch_for_a_primary_that_does_not_wait(drill):
     with pytest.raises(specvm.ReplicationError, match="on-loss=continue"):
         standby.takeover(arbiter=drill.arbiter)
     assert run_state(standby) == "inmigrate"
+
+
+def partition(pair):
+    pair.link.cut()
+
+
+def lose_acknowledgements(pair):
+    pair.link.to_primary.cut()
+    wait_state(pair.primary, "off")
+
+
+def stall_standby(pair):
+    with frozen(pair.standby):
+        wait_state(pair.primary, "off")
+
+
+def unprotect(pair):
+    pair.primary.unprotect()
+
+
+@pytest.mark.parametrize("fault", [partition, lose_acknowledgements, stall_standby, unprotect])
+def test_takeover_from_a_primary_that_may_run_alone_takes_force(guest, fault):
+    standby = guest.pair.protect(relay=True, timeout_ms=2000)
+    fault(guest.pair)
+    wait_for(lambda: standby.status().replication.link != "up", "the link to end")
+    assert_fails(command("takeover", standby.spare_qmp), 1, "may be running", "--force")
+    assert run_state(standby) == "inmigrate"
+
+
+@pytest.mark.parametrize("end", ["kill", "quit", "force"])
+def test_takeover_from_a_primary_that_has_ended_needs_no_force(launch_cluster, end):
+    pair = launch_cluster(Machine(devices=[Args(["-S"])]), booted=False)
+    standby = pair.protect()
+    if end == "force":
+        pair.primary.unprotect()
+    if end == "quit":
+        pair.primary.qmp("quit")
+    else:
+        pair.primary.kill()
+    wait_for(lambda: standby.status().replication.link != "up", "the link to end")
+    standby.takeover(force=end == "force")
+    assert run_state(standby) == "running"
+
+
+def test_neither_side_goes_on_past_its_arbiter_unless_forced(drill):
+    identity = open_arbiter(drill.arbiter).identity()
+    primary, standby = drill.protect(relay=True, arbiter=identity)
+    drill.pair.link.close()
+    wait_state(primary, "lost")
+    for go_on in (primary.unprotect, standby.takeover):
+        with pytest.raises(specvm.ReplicationError, match=r"--arbiter.*--force"):
+            go_on()
+    drill.assert_both_wait(primary, standby)
+    primary.unprotect(force=True)
+    drill.guest.expect_reply()
 
 
 def test_of_two_people_one_wins_and_none_without_the_arbiter(drill, tmp_path):

@@ -334,7 +334,7 @@ def test_takeover_is_refused_once_the_primary_has_gone_on_alone(sites):
     sites.there.host.signal_qemu(NAME, "CONT")
     wait_replication(sites.there, link="lost")
     assert_fails(specvm(sites.there, "takeover"), 1, "gone on alone")
-    # A host that answers in the wrong way is not dead.
+    # Neither a host that answers in the wrong way nor a silent one is known to be dead.
     record = ("metadata", "--uri", "urn:specvm:protection:1")
     saved, uri = sites.there.virsh(*record), sites.here.host.peer_uri
     sites.there.virsh(*record, "--key", "p", "--set", saved.replace(uri, f"{uri}-typo"))
@@ -343,7 +343,8 @@ def test_takeover_is_refused_once_the_primary_has_gone_on_alone(sites):
     assert sites.protect()["link"].endswith(f":{port}")
 
     sites.here.host.close()
-    assert "did not answer" in sites.there.host.specvm("takeover", NAME)
+    assert_fails(specvm(sites.there, "takeover"), 1, "may be running", "--force")
+    assert "did not answer" in sites.there.host.specvm("takeover", NAME, "--force")
     sites.follow()
     sites.there.host.boot()
     sites.there.host.start_supervisor()

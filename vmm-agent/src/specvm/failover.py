@@ -23,6 +23,8 @@ from specvm.status import Replication
 
 _LINKED = ("syncing", "protected")
 _IN_DOUBT = ("lost", "unconfirmed")
+# A running primary sends an epoch every second, but its link's timeout may be an hour.
+_SILENCE = 3.0
 
 
 def unprotect(monitor: Monitor, arbiter: Arbiter | None, peer: Monitor | None) -> None:
@@ -47,11 +49,13 @@ def unprotect(monitor: Monitor, arbiter: Arbiter | None, peer: Monitor | None) -
         return
     if peer:
         _dismiss(peer, monitor, now)
-    elif not arbiter and before.state in _LINKED:
-        raise ReplicationError(
-            f"{monitor.name}: the standby did not confirm the end of replication and may take "
-            "over, so output is held. Unprotect again, with its arbiter if it has one."
-        )
+    elif not arbiter:
+        _check_has_no_arbiter(monitor, now)
+        if before.state in _LINKED:
+            raise ReplicationError(
+                f"{monitor.name}: the standby did not confirm the end of replication and may take "
+                "over, so output is held. Make sure that it cannot, then unprotect again."
+            )
     monitor.execute("speculation-unprotect", {"session": now.session})
 
 
@@ -60,9 +64,40 @@ def go_on_regardless(monitor: Monitor) -> None:
     try:
         unprotect(monitor, None, None)
     except ReplicationError:
-        if query(monitor).state != "lost":
+        if (now := query(monitor)).state not in _IN_DOUBT:
             raise
-        unprotect(monitor, None, None)
+        monitor.execute("speculation-unprotect", {"session": now.session} if now.session else None)
+
+
+def take_over_unasked(monitor: Monitor) -> None:
+    """Only from a primary that has ended, or that will hear of it."""
+    now = query(monitor)
+    # Otherwise QEMU refuses, and says why.
+    if now.state == "standby" and now.synced:
+        _check_has_no_arbiter(monitor, now)
+        is_heard = now.link == "up" and (now.epoch_age or 0) < _SILENCE
+        ended = monitor.execute("query-speculation", None)["replication"].get("primary-ended")
+        if not is_heard and not ended:
+            why = "it has unprotected" if now.link == "closed" else now.error or "it is silent"
+            raise ReplicationError(
+                f"{monitor.name}: the primary may be running ({why}). Make sure that it is not, "
+                "then take over with --force."
+            )
+    monitor.execute("speculation-takeover", None)
+
+
+def _has_arbiter(now: Replication) -> bool:
+    return bool(
+        now.arbiter or (now.on_loss == "wait" and now.supervisor and now.supervisor.arbiter)
+    )
+
+
+def _check_has_no_arbiter(monitor: Monitor, now: Replication) -> None:
+    if _has_arbiter(now):
+        raise ReplicationError(
+            f"{monitor.name}: this VM has an arbiter, where the other side can still win. Name it "
+            "with --arbiter. If that side is gone for good, use --force."
+        )
 
 
 def takeover(monitor: Monitor, arbiter: Arbiter | None) -> None:
@@ -82,7 +117,7 @@ def takeover(monitor: Monitor, arbiter: Arbiter | None) -> None:
         why = "ended the session" if now.link == "closed" else "has on-loss=continue"
         raise ReplicationError(
             f"{monitor.name}: the primary {why}, so it may be running without the arbiter's "
-            "leave. Make sure that it is not, then take over without an arbiter."
+            "leave. Make sure that it is not, then take over with --force."
         )
     claim(monitor, now, arbiter)
     monitor.execute("speculation-takeover", {"session": now.session})
@@ -110,7 +145,7 @@ def switchover(primary: Monitor, standby: Monitor, arbiter: Arbiter | None) -> f
         )
     if arbiter:
         check_arbiter(primary, ours, arbiter)
-    elif ours.arbiter or (ours.on_loss == "wait" and ours.supervisor and ours.supervisor.arbiter):
+    elif _has_arbiter(ours):
         raise ReplicationError(
             f"{primary.name}: this VM has an arbiter, which must hear of a switchover. Name it."
         )
@@ -173,7 +208,7 @@ def claim(monitor: Monitor, now: Replication, arbiter: Arbiter) -> None:
     if not now.session or not now.role:
         raise ReplicationError(
             f"{monitor.name}: QEMU does not know its last session, so no arbiter can tell whether "
-            "the other side runs. Make sure that it does not, then unprotect without an arbiter."
+            "the other side runs. Make sure that it does not, then unprotect with --force."
         )
     check_arbiter(monitor, now, arbiter)
     if arbiter.claim(now.session, now.role) != now.role:
@@ -186,7 +221,7 @@ def _check_has_guest(monitor: Monitor, now: Replication) -> None:
         raise ReplicationError(
             f"{monitor.name}: this side was the standby, and nobody can tell whether its images "
             "have all that the primary released. If the primary is gone for good, unprotect "
-            "with neither arbiter nor peer."
+            "with --force."
         )
     if awaits_incoming(monitor):
         raise ReplicationError(

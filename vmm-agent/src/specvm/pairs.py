@@ -88,7 +88,10 @@ def takeover(monitor: Monitor, arbiter: str | None, *, force: bool) -> tuple[str
         from specvm.virt.protection import moves
 
         return moves.takeover(*managed, force=force)
-    failover.takeover(monitor, None if force else _open(arbiter))
+    if force or arbiter is not None:
+        failover.takeover(monitor, None if force else _open(arbiter))
+    else:
+        failover.take_over_unasked(monitor)
     return ()
 
 

@@ -15,7 +15,7 @@ from specvm.status import Replication
 from specvm.virt.connection import explained
 from specvm.virt.monitor import LibvirtMonitor
 from specvm.virt.protection.alone import go_on_alone
-from specvm.virt.protection.peer import Peer, SilentHostError, open_peer
+from specvm.virt.protection.peer import Peer, open_peer
 from specvm.virt.protection.protect import protect
 from specvm.virt.protection.record import Record, read_record, set_renewal, write_record
 from specvm.virt.protection.standby import remove_standby
@@ -57,8 +57,7 @@ def unprotect(ours: LibvirtMonitor, record: Record, *, force: bool, keep: bool) 
 
 
 def takeover(ours: LibvirtMonitor, record: Record, *, force: bool) -> tuple[str, ...]:
-    """Returns a remark if nobody could be asked."""
-    notes: tuple[str, ...] = ()
+    """Returns a remark if the old primary could not be ended."""
     now = query(ours)
     if now.state != "standby":
         where = f" Its other side is at {record.peer}." if record.peer else ""
@@ -76,13 +75,16 @@ def takeover(ours: LibvirtMonitor, record: Record, *, force: bool) -> tuple[str,
     elif record.arbiter:
         failover.takeover(ours, record.open_arbiter())
     else:
-        notes = _ask_primary(ours, record, now)
+        _ask_primary(ours, record, now)
         failover.takeover(ours, None)
-    with suppress(Error), open_peer(ours, record.peer, _BRIEF_TIMEOUT) as peer:
-        theirs = peer.replication()
-        if theirs and (theirs.session, theirs.role) == (now.session, "primary"):
-            peer.destroy()
-    return notes
+    try:
+        with open_peer(ours, record.peer, _BRIEF_TIMEOUT) as peer:
+            theirs = peer.replication()
+            if theirs and (theirs.session, theirs.role) == (now.session, "primary"):
+                peer.destroy()
+    except Error:
+        return (f"{record.peer} did not answer, so the old primary was not ended there.",)
+    return ()
 
 
 def switchover(
@@ -130,13 +132,11 @@ def _end_if_fenced(peer: Peer) -> None:
         peer.destroy()
 
 
-def _ask_primary(ours: LibvirtMonitor, record: Record, now: Replication) -> tuple[str, ...]:
-    """If its host is silent, the person who asks for a takeover has decided."""
+def _ask_primary(ours: LibvirtMonitor, record: Record, now: Replication) -> None:
+    """A silent host may be cut off from us alone, and run the guest on."""
     try:
         with open_peer(ours, record.peer, _BRIEF_TIMEOUT) as peer:
             alone = _has_gone_on(peer, now)
-    except SilentHostError:
-        return (f"{record.peer} did not answer. Make sure that the VM does not run there.",)
     except Error as error:
         raise ReplicationError(
             f"{error} So the primary may be running. If it is not, take over with --force."
@@ -146,7 +146,6 @@ def _ask_primary(ours: LibvirtMonitor, record: Record, now: Replication) -> tupl
             f"{ours.name}: the primary at {record.peer} has gone on alone, so this copy is out "
             "of date. Protect it again, or remove it there and take over with --force."
         )
-    return ()
 
 
 def _has_gone_on(peer: Peer, now: Replication) -> bool:

@@ -2,7 +2,6 @@
 """A domain on the other host of its pair, whether it runs there or not."""
 
 import configparser
-import re
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -29,20 +28,11 @@ from specvm.virt.settings import read_settings
 # The states in which QEMU does not let the guest be heard.
 FENCED = ("standby", "unconfirmed", "deposed", "lost")
 
-# libvirt has one code for all of these and for a refused ssh key.
-_SILENCE = re.compile(
-    "no answer within|timed out|No route to host|Network is unreachable|Host is down"
-    "|Connection refused|connect socket.*No such file"
-)
 _COMMAND_TIMEOUT = 60
 _LONGEST_PAST = 4096
 # How long libvirt may take to notice that QEMU has exited.
 _EXIT_TIME = 5.0
 _POLL_INTERVAL = 0.1
-
-
-class SilentHostError(MonitorError):
-    """Nothing answers there, as when the host is dead. A host that refuses our login lives."""
 
 
 @dataclass(frozen=True)
@@ -158,8 +148,7 @@ def open_peer(
     try:
         connection = open_connection(uri, timeout)
     except Error as error:
-        kind = SilentHostError if _SILENCE.search(str(error)) else MonitorError
-        raise kind(f"{ours.name}: {error}") from error
+        raise MonitorError(f"{ours.name}: {error}") from error
     try:
         with explained(f"{ours.name} at {uri}"):
             yield Peer(connection, uri, ours)
