@@ -29,6 +29,8 @@ MARKERS = "*.specvm-marker"
 
 _PORT = 7000
 _LEAKED_CLUSTERS = 3
+_QCOW2_MAGIC = b"QFI\xfb"
+_QCOW2_INCOMPATIBLE_FEATURES = 72
 _NAME_DISK = """
 until found=$(grep -l {id} /sys/block/*/serial /sys/block/*/device/serial \
     /sys/block/*/device/vpd_pg80 2>/dev/null | cut -d/ -f4 | head -1); [ -b "/dev/$found" ]
@@ -50,6 +52,7 @@ class Drive:
     cache: Literal["writeback", "writethrough", "none", "unsafe"] = "writeback"
     iothread: bool = False
     size_mib: int = 4
+    reconnect_delay: int = 0
 
     @property
     def file_format(self) -> str:
@@ -98,12 +101,14 @@ class Rig:
         self.folder = folder
         self.drives = drives
         self.journal: Path | None = None  # None for the default
+        self.servers: list[nbd.Server] = []  # while they run
         self._scratch = scratch
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         for index, drive in enumerate(drives):
             create_image(self.image(index), drive.size_mib, drive.file_format)
-        if all(drive.format == "nbd" for drive in drives):
+        if any(drive.format == "nbd" for drive in drives):
             self.journal = folder / "vm.specvm-journal"
+            self.journal.touch()
         storage.settle()
 
     def image(self, index: int) -> Path:
@@ -111,15 +116,15 @@ class Rig:
 
     @property
     def journal_path(self) -> Path:
-        files = (self.image(i) for i, drive in enumerate(self.drives) if drive.format != "nbd")
-        return self.journal or Path(f"{next(files)}.specvm-journal")
+        return self.journal or Path(f"{self.image(0)}.specvm-journal")
 
     def machine(self, properties: Mapping[str, object] | None, *more: Device) -> Machine:
-        """With these properties of the speculation object, or with None for no object."""
+        """With these properties of the object, or None for no object. A None drops a default."""
         if properties is not None:
             journal = {"journal": str(self.journal)} if self.journal else {}
             defaults = {"allow": ["agent", "control"], "journal-size": 16 << 20, **journal}
-            properties = {**defaults, **properties}
+            given = {**defaults, **properties}
+            properties = {name: value for name, value in given.items() if value is not None}
         disks = [drive.disk(f"disk{i}", self._source(i)) for i, drive in enumerate(self.drives)]
         return _machine([*disks, self.storage, *more], properties)
 
@@ -142,10 +147,12 @@ class Rig:
     @contextmanager
     def nbd_servers(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for index, drive in enumerate(self.drives):
-                if drive.format == "nbd":
-                    address, environment = self._address(index), self.storage.environment
-                    stack.enter_context(nbd.serve(self.image(index), address, environment))
+            environment = self.storage.environment
+            self.servers = [
+                stack.enter_context(nbd.serve(self.image(index), self._address(index), environment))
+                for index, drive in enumerate(self.drives)
+                if drive.format == "nbd"
+            ]
             yield
 
     def cut(self, guest: Guest, seed: int = 0, keep: float | None = 0.0) -> None:
@@ -166,13 +173,14 @@ class Rig:
         """Raise if a qcow2 image is corrupt. A power cut may leak clusters, which is harmless."""
         for index, drive in enumerate(self.drives):
             if drive.format == "qcow2":
-                command = ["qemu-img", "check", "-f", "qcow2", str(self.image(index))]
+                copy = unflagged_copy(self.image(index), self._scratch / "unflagged")
+                command = ["qemu-img", "check", "-f", "qcow2", str(copy)]
                 done = subprocess.run(command, capture_output=True, text=True, check=False)
                 if done.returncode not in (0, _LEAKED_CLUSTERS):
                     raise LabError(f"{self.image(index)} is corrupt: {done.stderr}")
 
     def images(self) -> list[Stamps]:
-        """The images, as a tool that knows nothing of journals sees them."""
+        """What the images hold without their journal."""
         return [
             read_image(self.image(index), drive.file_format, self._scratch)
             for index, drive in enumerate(self.drives)
@@ -205,14 +213,25 @@ class Rig:
 
     def _source(self, index: int) -> Mapping[str, object]:
         if self.drives[index].format == "nbd":
-            return nbd.client_options(self._address(index))
+            delay = {"reconnect-delay": self.drives[index].reconnect_delay}
+            return nbd.client_options(self._address(index)) | delay
         return {"driver": "file", "filename": str(self.image(index))}
+
+
+def unflagged_copy(image: Path, copy: Path) -> Path:
+    """A copy that stock tools open, even if the image says that it lacks writes."""
+    data = bytearray(image.read_bytes())
+    if data.startswith(_QCOW2_MAGIC):
+        data[_QCOW2_INCOMPATIBLE_FEATURES] = 0
+    copy.write_bytes(data)
+    return copy
 
 
 def read_image(image: Path, format: str, scratch: Path) -> Stamps:
     if format != "raw":
         raw = scratch / "converted.raw"
-        run("qemu-img", "convert", "-U", "-f", format, "-O", "raw", image, raw)
+        copy = unflagged_copy(image, scratch / "unflagged")
+        run("qemu-img", "convert", "-f", format, "-O", "raw", copy, raw)
         image = raw
     return stamps_of(image.read_bytes())
 
@@ -236,7 +255,10 @@ def _saved_state(drives: Sequence[Drive]) -> Path:
     # Without what the guest cannot see.
     shapes = [
         replace(
-            drive, format="raw", cache=drive.cache if drive.cache == "writethrough" else "writeback"
+            drive,
+            format="raw",
+            cache=drive.cache if drive.cache == "writethrough" else "writeback",
+            reconnect_delay=0,
         )
         for drive in drives
     ]

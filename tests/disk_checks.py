@@ -1,14 +1,17 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """What the tests of disks, xsync and the journal share."""
 
+import hashlib
 import itertools
+import subprocess
+from contextlib import contextmanager
 
 import pytest
 
 from lab.devices import Args
 from lab.disk_rig import IMAGES, Drive
 from lab.host import wait_for
-from lab.vm import start
+from lab.vm import StartError, start
 
 XSYNC = {"xsync": True}
 MIB = 1 << 20
@@ -69,3 +72,41 @@ def crash(rig, seed=0):
         rig.cut(guest)
     assert_same(rig.images(), history.start)
     return history
+
+
+@contextmanager
+def nothing_written(rig):
+    def digests():
+        files = (path for path in rig.folder.parent.rglob("*") if path.is_file())
+        return {path: hashlib.sha1(path.read_bytes()).digest() for path in files}
+
+    before = digests()
+    yield
+    assert digests() == before
+
+
+def start_up_refusal(rig, properties=XSYNC):
+    with nothing_written(rig), pytest.raises(StartError) as refused, rig.run(properties):
+        pass
+    assert refused.value.status == 1
+    return refused.value.output
+
+
+def command_refusal(rig, verb="recover"):
+    with nothing_written(rig):
+        done = rig.journal_command(verb)
+    assert done.returncode == 1
+    assert "Traceback" not in done.stderr
+    return done.stderr
+
+
+def assert_refused(rig, cause):
+    assert cause in start_up_refusal(rig)
+    assert cause in command_refusal(rig)
+
+
+def stock_io(image, format, command):
+    """What a stock qemu-io complains of, or nothing."""
+    words = ["qemu-io", "-f", format, "-c", command, image]
+    done = subprocess.run(words, capture_output=True, text=True, check=False)
+    return (done.stderr or done.stdout) if done.returncode else ""

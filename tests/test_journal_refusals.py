@@ -1,14 +1,22 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """What must not be recovered or started is refused with the cause, and nothing is written."""
 
-import hashlib
 import os
 import shutil
 import struct
-from contextlib import contextmanager
 
 import pytest
-from disk_checks import MIB, XSYNC, assert_same, crash, start_and_quit
+from disk_checks import (
+    MIB,
+    XSYNC,
+    assert_refused,
+    assert_same,
+    command_refusal,
+    crash,
+    nothing_written,
+    start_and_quit,
+    start_up_refusal,
+)
 
 from lab.disk_rig import Drive
 from lab.vm import StartError
@@ -20,37 +28,6 @@ HEADER_COPIES = (0, 128 * 1024)
 def rig(make_rig):
     """Two disks that nothing but their markers tells apart."""
     return make_rig(Drive(), Drive())
-
-
-@contextmanager
-def nothing_written(storage):
-    def digests():
-        files = (path for path in storage.path.rglob("*") if path.is_file())
-        return {path: hashlib.sha1(path.read_bytes()).digest() for path in files}
-
-    before = digests()
-    yield
-    assert digests() == before
-
-
-def start_up_refusal(rig, properties=XSYNC):
-    with nothing_written(rig.storage), pytest.raises(StartError) as refused, rig.run(properties):
-        pass
-    assert refused.value.status == 1
-    return refused.value.output
-
-
-def command_refusal(rig, verb="recover"):
-    with nothing_written(rig.storage):
-        done = rig.journal_command(verb)
-    assert done.returncode == 1
-    assert "Traceback" not in done.stderr
-    return done.stderr
-
-
-def assert_refused(rig, cause):
-    assert cause in start_up_refusal(rig)
-    assert cause in command_refusal(rig)
 
 
 def patch(path, offset, data):
@@ -130,7 +107,7 @@ def test_a_resized_disk(rig):
 def test_a_disk_that_is_left_out(rig):
     crash(rig)
     rig.drives = rig.drives[:1]
-    with nothing_written(rig.storage), pytest.raises(StartError, match="disk1"):
+    with nothing_written(rig), pytest.raises(StartError, match="disk1"):
         start_and_quit(rig)
 
 

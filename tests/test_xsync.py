@@ -187,6 +187,7 @@ def test_the_journal_can_be_on_a_faster_device_than_remote_images(make_rig, stor
     history = rig.history()
     with powercut.mount(tmp_path / "fast") as fast:
         rig.journal = fast.path / "vm.specvm-journal"
+        rig.journal.touch()
         with rig.run(XSYNC) as guest, storage.stalled_syncs():
             for _ in range(10):
                 guest.client.run(history.extend(5))

@@ -127,6 +127,10 @@ class Storage:
         """Limit all writes together; 0 lifts the limit."""
         self._ask("write-rate", bytes_per_second)
 
+    def set_free_space(self, size: int) -> None:
+        """What statfs() reports. Writes succeed all the same."""
+        self._ask("free-space", size)
+
     @contextlib.contextmanager
     def stalled_syncs(self, pattern: str = "*") -> Iterator[None]:
         """Within the block, only a cut ends a sync of these files; not even SIGKILL does."""

@@ -40,6 +40,7 @@ typedef struct Device {
     uint64_t off_at;     /* if not 0, counts changes and syncs down to a cut */
     uint64_t sync_ns;    /* what every sync takes */
     uint64_t write_rate; /* bytes a second; 0 for no limit */
+    uint64_t taken;      /* bytes that statfs() does not report as free */
     char *stall_pattern;
     Fault write_fault;
     Fault sync_fault;

@@ -47,6 +47,9 @@ static void obey(const Command *command)
         device.sync_ns = command->first;
     } else if (g_str_equal(verb, "write-rate")) {
         device.write_rate = command->first;
+    } else if (g_str_equal(verb, "free-space")) {
+        device.taken =
+            CONTENTS_MAX_SIZE - MIN(command->first, CONTENTS_MAX_SIZE);
     } else if (g_str_equal(verb, "stall")) {
         set_pattern(&device.stall_pattern, command);
         g_cond_broadcast(&device.changed);

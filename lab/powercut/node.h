@@ -17,7 +17,8 @@ typedef struct Node {
     mode_t mode;
     uid_t owner; /* only for stat(): nothing checks permissions */
     gid_t group;
-    char *name; /* its latest, which faults and counters go by */
+    int64_t written_at; /* in microseconds; a cut does not take it back */
+    char *name;         /* its latest, which faults and counters go by */
 
     Contents *contents; /* files only */
 

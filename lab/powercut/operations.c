@@ -28,14 +28,31 @@ static Node *child_of(fuse_ino_t parent, const char *name)
     return g_hash_table_lookup(node_of(parent)->entries, name);
 }
 
+static nlink_t count_names(const Node *directory, const Node *node)
+{
+    GHashTableIter entries;
+    nlink_t count = 0;
+    void *entry;
+
+    g_hash_table_iter_init(&entries, directory->entries);
+    while (g_hash_table_iter_next(&entries, NULL, &entry)) {
+        const Node *child = entry;
+
+        count += child->entries ? count_names(child, node) : child == node;
+    }
+    return count;
+}
+
 static struct stat attributes_of(const Node *node)
 {
     return (struct stat){
         .st_ino = node->number,
         .st_mode = node->mode,
-        .st_nlink = 1,
+        .st_nlink = MAX(count_names(device.root, node), 1),
         .st_uid = node->owner,
         .st_gid = node->group,
+        .st_mtim = { node->written_at / G_USEC_PER_SEC,
+                     node->written_at % G_USEC_PER_SEC * 1000 },
         .st_size = node->contents ? contents_size(node->contents) : 0,
         .st_blocks =
             node->contents ? contents_allocated(node->contents) / 512 : 0,
@@ -270,6 +287,7 @@ static int write_file(Node *node, const char *data, size_t length, off_t offset,
     if (error) {
         return error;
     }
+    node->written_at = g_get_real_time();
     contents_write(node->contents, offset, data, length);
     return file->flags & O_DSYNC ? device_sync(node, offset, length) : 0;
 }
@@ -293,6 +311,7 @@ static void op_fallocate(fuse_req_t req, fuse_ino_t ino, int mode, off_t offset,
         refused(req, device_admit_write(node_of(ino), 0))) {
         return;
     }
+    node_of(ino)->written_at = g_get_real_time();
     size = contents_size(contents);
     if (mode & (FALLOC_FL_PUNCH_HOLE | FALLOC_FL_ZERO_RANGE) && start < size) {
         contents_write(contents, start, NULL, MIN(end, size) - start);
@@ -409,13 +428,15 @@ static void op_releasedir(fuse_req_t req, fuse_ino_t ino,
 
 static void op_statfs(fuse_req_t req, fuse_ino_t ino)
 {
+    DEVICE_LOCK_GUARD();
     fsblkcnt_t blocks = CONTENTS_MAX_SIZE / 4096;
+    fsblkcnt_t free = blocks - device.taken / 4096;
 
     fuse_reply_statfs(req, &(struct statvfs){ .f_bsize = 4096,
                                               .f_frsize = 4096,
                                               .f_blocks = blocks,
-                                              .f_bfree = blocks,
-                                              .f_bavail = blocks,
+                                              .f_bfree = free,
+                                              .f_bavail = free,
                                               .f_namemax = 255 });
 }
 

@@ -11,7 +11,7 @@
 
 typedef struct Window {
     JournalFile *file;
-    uint64_t capacity;
+    const JournalHeader *header;
     JournalImages *images;
     JournalFault *fault;
 
@@ -94,12 +94,14 @@ static bool window_add(Window *w, const Extent *extent)
             uint64_t position = record->position + (at - record->offset);
 
             length = MIN(extent->end - at, WINDOW_BYTES - w->filled);
-            if (!journal_check(journal_ring_read(w->file, w->capacity,
+            if (!journal_check(journal_ring_read(w->file, w->header->capacity,
                                                  w->buffer + w->filled, length,
                                                  position),
                                JOURNAL_ITSELF, JOURNAL_OP_READ, w->fault)) {
                 return false;
             }
+            journal_crypt(w->header, w->images, record->disk,
+                          w->buffer + w->filled, length, position);
             w->filled += length;
             w->written += length;
         } else {
@@ -123,22 +125,20 @@ static bool window_add_map(Window *w, ExtentMap *map)
     return true;
 }
 
-bool journal_apply(JournalFile *file, const JournalHeader *header,
-                   JournalImages *images, const GArray *records,
-                   uint64_t *written, JournalFault *fault)
+bool journal_apply_writes(JournalFile *file, const JournalHeader *header,
+                          JournalImages *images, const GArray *records,
+                          uint64_t *written, JournalFault *fault)
 {
     unsigned disks = header->disks->len;
     g_autofree ExtentMap **maps = g_new0(ExtentMap *, disks);
-    g_autofree JournalRequest *flushes = g_new(JournalRequest, disks);
     g_autofree uint8_t *memory = g_malloc(WINDOW_BYTES + JOURNAL_BLOCK);
     Window w = {
         .file = file,
-        .capacity = header->capacity,
+        .header = header,
         .images = images,
         .fault = fault,
         .buffer = memory + -(uintptr_t)memory % JOURNAL_BLOCK,
     };
-    size_t touched = 0;
     bool ok = true;
 
     for (unsigned i = 0; i < records->len; i++) {
@@ -156,12 +156,38 @@ bool journal_apply(JournalFile *file, const JournalHeader *header,
         if (maps[disk]) {
             ok = ok && window_add_map(&w, maps[disk]);
             extent_map_free(maps[disk]);
-            flushes[touched++] =
+        }
+    }
+    ok = ok && window_send(&w);
+    *written += w.written;
+    return ok;
+}
+
+bool journal_apply_flushes(const JournalHeader *header, JournalImages *images,
+                           const GArray *records, JournalFault *fault)
+{
+    unsigned disks = header->disks->len;
+    g_autofree JournalRequest *flushes = g_new(JournalRequest, disks);
+    g_autofree bool *touched = g_new0(bool, disks);
+    size_t count = 0;
+
+    for (unsigned i = 0; i < records->len; i++) {
+        touched[g_array_index(records, JournalRecord, i).disk] = true;
+    }
+    for (unsigned disk = 0; disk < disks; disk++) {
+        if (touched[disk]) {
+            flushes[count++] =
                 (JournalRequest){ .action = JOURNAL_FLUSH, .disk = disk };
         }
     }
-    ok = ok && window_send(&w) &&
-         journal_run_requests(images, flushes, touched, fault);
-    *written += w.written;
-    return ok;
+    return journal_run_requests(images, flushes, count, fault);
+}
+
+bool journal_apply(JournalFile *file, const JournalHeader *header,
+                   JournalImages *images, const GArray *records,
+                   uint64_t *written, JournalFault *fault)
+{
+    return journal_apply_writes(file, header, images, records, written,
+                                fault) &&
+           journal_apply_flushes(header, images, records, fault);
 }

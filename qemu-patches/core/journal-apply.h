@@ -15,6 +15,24 @@ bool journal_apply(JournalFile *file, const JournalHeader *header,
                    JournalImages *images, const GArray *records,
                    uint64_t *written, JournalFault *fault);
 
+/* The two halves of that. */
+bool journal_apply_writes(JournalFile *file, const JournalHeader *header,
+                          JournalImages *images, const GArray *records,
+                          uint64_t *written, JournalFault *fault);
+bool journal_apply_flushes(const JournalHeader *header, JournalImages *images,
+                           const GArray *records, JournalFault *fault);
+
+/* Encrypts or decrypts data at @position, if @disk has a key. */
+static inline void journal_crypt(const JournalHeader *header,
+                                 JournalImages *images, uint32_t disk,
+                                 uint8_t *data, size_t length,
+                                 uint64_t position)
+{
+    if (journal_disk(header, disk)->key_check) {
+        images->crypt(images, disk, data, length, position);
+    }
+}
+
 /* Runs @requests, and describes the first that failed in @fault. */
 bool journal_run_requests(JournalImages *images, JournalRequest *requests,
                           size_t count, JournalFault *fault);

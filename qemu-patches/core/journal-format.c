@@ -69,13 +69,17 @@ GByteArray *journal_header_encode(const JournalHeader *header)
     bytes_append(out, header->applied, 8);
     bytes_append(out, header->committed, 8);
     bytes_append(out, header->drained ? HEADER_FLAG_DRAINED : 0, 4);
+    bytes_append(out, header->usual_capacity, 8);
     bytes_append(out, header->disks->len, 4);
     for (unsigned i = 0; i < header->disks->len; i++) {
-        const JournalDisk *disk = &g_array_index(header->disks, JournalDisk, i);
+        const JournalDisk *disk = journal_disk(header, i);
 
         bytes_append(out, disk->size, 8);
         bytes_append(out, disk->stamp, 8);
         bytes_append(out, disk->kind, 4);
+        bytes_append(out, disk->key_check, 8);
+        bytes_append(out, disk->inode, 8);
+        bytes_append(out, disk->written_until, 8);
         append_string(out, disk->name);
         append_string(out, disk->format);
         append_string(out, disk->location);
@@ -98,14 +102,20 @@ GByteArray *journal_header_encode(const JournalHeader *header)
     return g_steal_pointer(&out);
 }
 
-static bool header_take_disks(ByteReader *reader, GArray *disks)
+static bool header_take_disks(ByteReader *reader, uint32_t version,
+                              GArray *disks)
 {
     for (uint32_t count = bytes_get(reader, 4); count; count--) {
-        JournalDisk disk;
+        JournalDisk disk = { 0 };
 
         disk.size = bytes_get(reader, 8);
         disk.stamp = bytes_get(reader, 8);
         disk.kind = bytes_get(reader, 4);
+        if (version >= 2) {
+            disk.key_check = bytes_get(reader, 8);
+            disk.inode = bytes_get(reader, 8);
+            disk.written_until = bytes_get(reader, 8);
+        }
         disk.name = take_string(reader);
         disk.format = take_string(reader);
         disk.location = take_string(reader);
@@ -116,6 +126,12 @@ static bool header_take_disks(ByteReader *reader, GArray *disks)
         }
     }
     return !reader->overrun && !reader->left;
+}
+
+static bool header_capacity_is_valid(uint64_t capacity)
+{
+    return capacity >= JOURNAL_MIN_CAPACITY &&
+           capacity <= JOURNAL_MAX_CAPACITY && !(capacity % JOURNAL_BLOCK);
 }
 
 static bool header_take_body(ByteReader *reader, JournalHeader *header)
@@ -135,13 +151,14 @@ static bool header_take_body(ByteReader *reader, JournalHeader *header)
     header->committed = bytes_get(reader, 8);
     flags = bytes_get(reader, 4);
     header->drained = flags & HEADER_FLAG_DRAINED;
+    header->usual_capacity =
+        header->version >= 2 ? bytes_get(reader, 8) : header->capacity;
 
-    if (!header_take_disks(reader, disks) || (flags & ~HEADER_FLAG_DRAINED) ||
-        header->generation > INT64_MAX ||
-        header->capacity < JOURNAL_MIN_CAPACITY ||
-        header->capacity > JOURNAL_MAX_CAPACITY ||
-        header->capacity % JOURNAL_BLOCK || header->tail > INT64_MAX ||
-        header->tail % JOURNAL_BLOCK) {
+    if (!header_take_disks(reader, header->version, disks) ||
+        (flags & ~HEADER_FLAG_DRAINED) || header->generation > INT64_MAX ||
+        !header_capacity_is_valid(header->capacity) ||
+        !header_capacity_is_valid(header->usual_capacity) ||
+        header->tail > INT64_MAX || header->tail % JOURNAL_BLOCK) {
         return false;
     }
     header->disks = g_steal_pointer(&disks);
@@ -169,8 +186,8 @@ bool journal_header_decode(const uint8_t *bytes, size_t length,
     }
 
     used = bytes_peek(bytes + HEADER_LENGTH_AT, 4);
-    if (version == JOURNAL_VERSION && used >= HEADER_BODY_AT &&
-        used <= length) {
+    header->version = version;
+    if (version && used >= HEADER_BODY_AT && used <= length) {
         ByteReader body = { bytes + HEADER_BODY_AT, used - HEADER_BODY_AT,
                             false };
 

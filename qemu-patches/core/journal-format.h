@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /*
- * The bytes of a journal file, version 1: two copies of a header, then a ring
+ * The bytes of a journal file: two copies of a header, then a ring
  * of batches.  docs/journal.md describes them.
  *
  * A position counts the bytes that were ever put into the ring, so it tells
@@ -11,7 +11,7 @@
 
 #include "journal-io.h"
 
-#define JOURNAL_VERSION 1
+#define JOURNAL_VERSION 2
 #define JOURNAL_BLOCK 4096
 #define JOURNAL_HEADER_ROOM (128 * 1024)
 #define JOURNAL_RING_OFFSET (2 * JOURNAL_HEADER_ROOM)
@@ -46,7 +46,13 @@ typedef enum JournalDiskKind {
 typedef struct JournalDisk {
     JournalDiskKind kind;
     uint64_t size;
-    uint64_t stamp; /* see journal_file_stamp() */
+    uint64_t stamp;     /* see journal_file_stamp() */
+    uint64_t key_check; /* 0 unless the data of its records is encrypted */
+
+    /* Unless 0: the file whose mtime tells of another program's writes. */
+    uint64_t inode;
+    uint64_t written_until; /* unless 0, no later mtime is the session's */
+
     char *name;
     char *format;
     char *location;
@@ -56,17 +62,25 @@ typedef struct JournalDisk {
 GArray *journal_disks_new(void);
 
 typedef struct JournalHeader {
+    uint32_t version;    /* as read; it is always written as the newest */
     uint64_t generation; /* the copy with the higher one counts */
     uint8_t session[JOURNAL_SESSION_BYTES];
-    uint64_t salt;      /* seeds the checksums of this session's batches */
-    uint64_t capacity;  /* of the ring */
-    uint64_t tail;      /* position of the first batch that is needed */
+    uint64_t salt;           /* seeds the checksums of this session's batches */
+    uint64_t capacity;       /* of the ring */
+    uint64_t usual_capacity; /* to which it returns after it has grown */
+    uint64_t tail;           /* position of the first batch that is needed */
     uint64_t synced;    /* the ring is whole at least up to this position */
     uint64_t applied;   /* records below this sequence are in the images */
     uint64_t committed; /* records below this sequence are committed */
-    bool drained;       /* the session is over, and the ring means nothing */
+    bool drained;       /* the images need nothing from the ring */
     GArray *disks;
 } JournalHeader;
+
+static inline JournalDisk *journal_disk(const JournalHeader *header,
+                                        uint32_t index)
+{
+    return &g_array_index(header->disks, JournalDisk, index);
+}
 
 /* NULL if it needs more than JOURNAL_HEADER_ROOM. */
 GByteArray *journal_header_encode(const JournalHeader *header);

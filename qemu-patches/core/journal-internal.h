@@ -8,6 +8,7 @@
 #include "journal.h"
 
 #define JOURNAL_MIB (UINT64_C(1) << 20)
+#define JOURNAL_MIN_ENTRIES 16384
 #define JOURNAL_NEVER INT64_MAX
 #define JOURNAL_RETRY_DELAY (500 * G_TIME_SPAN_MILLISECOND)
 
@@ -18,10 +19,11 @@
 typedef struct Entry {
     JournalRecord record;
     uint64_t
-        unit;   /* sequence from which it should replay whole or not at all */
-    GList link; /* in Journal.entries */
-    unsigned refs; /* that list, and the round */
-    bool placed;   /* stays set once it is synced */
+        unit; /* sequence from which it should replay whole or not at all */
+    uint64_t flushes; /* how many the guest had made before it */
+    GList link;       /* in Journal.entries */
+    unsigned refs;    /* that list, and the round */
+    bool placed;      /* stays set once it is synced */
     bool synced;
     uint64_t batch;    /* position of its batch, once placed */
     void *data;        /* until synced: a failed sync means writing it again */
@@ -71,11 +73,46 @@ typedef struct Worker {
     int64_t since;    /* when there was first something to do, or NEVER */
 } Worker;
 
+typedef enum FlagState {
+    FLAGS_CLEAR,
+    FLAGS_MIXED, /* while they change, and after a failure */
+    FLAGS_SET,
+} FlagState;
+
+/* See journal-through.c. */
+typedef struct Through {
+    bool asked;
+    bool misplaced;
+    uint64_t from;    /* output may rely on the ring for entries below this */
+    uint64_t reached; /* the highest mark that journal_safe() has given */
+    FlagState flags;
+    int64_t flags_idle_since; /* they are no longer needed; or NEVER */
+    int64_t check_place_at;
+} Through;
+
+/* See journal-lease.c.  Times are monotonic. */
+typedef struct Lease {
+    bool needed; /* some disk has an inode */
+    /* In both copies of the header, and in the one on its way.  0: none. */
+    int64_t until;
+    int64_t storing_until;
+    bool described; /* the header's disks say what @storing_until means */
+    /* For how long each kind of writer wants it. */
+    int64_t straight_until;
+    int64_t write_back_until;
+} Lease;
+
+/* See journal-resize.c. */
+typedef struct Resize {
+    uint64_t capacity; /* the new one, while the ring moves; or 0 */
+    bool copied;       /* there is no way back: a header may have it */
+    int64_t retry_at;  /* storage has refused the last one; or 0 */
+    uint64_t count;
+} Resize;
+
 struct Journal {
     /* Constant */
     JournalOptions options;
-    uint64_t capacity;
-    uint64_t max_entries;
     uint64_t sync_bytes; /* this much in memory starts a round */
 
     GMutex lock; /* for all below; never held during I/O */
@@ -91,8 +128,8 @@ struct Journal {
     uint64_t next;
     uint64_t acknowledged; /* the guest believes that this is durable */
     uint64_t wanted;       /* something waits for this */
-    uint64_t durable;
-    uint64_t recorded; /* the file says: committed below this */
+    uint64_t durable;      /* with the help of the ring; see journal_safe() */
+    uint64_t recorded;     /* the file says: committed below this */
     uint64_t
         aborted; /* placed records from here are dead; not yet in a batch */
     uint64_t retired; /* entries below this are in the images, and gone */
@@ -101,11 +138,15 @@ struct Journal {
 
     Rhythm rhythm;
 
+    Through through;
+    Lease lease;
+    Resize resize;
+
     DiskQueue *stream;     /* for a standby, or NULL */
     uint64_t stream_first; /* sequence number */
 
     /* The ring holds header.tail up to @head, and then the round. */
-    JournalHeader header; /* as both copies have it; its disks are constant */
+    JournalHeader header; /* as both copies have it */
     uint64_t head;
     bool no_room; /* for the first pending entry */
 
@@ -124,6 +165,7 @@ struct Journal {
     uint8_t *buffer; /* the syncer's own: one batch */
 
     Worker write_back;
+    bool copying;   /* it is reading the ring */
     uint64_t urged; /* something waits for the entries below this to retire */
 
     JournalFault lost; /* permanent */
@@ -146,18 +188,49 @@ static inline uint64_t journal_committed(Journal *j)
                         : j->next;
 }
 
-/* Whether records are the exception, and should leave the journal soon. */
-static inline bool journal_is_transient(Journal *j)
-{
-    return !j->options.xsync && !j->stream;
-}
-
 /* The position before which no entry needs the ring. */
 static inline uint64_t journal_needed_from(Journal *j)
 {
     Entry *oldest = journal_oldest(j);
 
     return oldest && oldest->synced ? oldest->batch : j->head;
+}
+
+static inline uint64_t journal_max_entries(uint64_t capacity)
+{
+    return MAX(capacity / JOURNAL_BLOCK, JOURNAL_MIN_ENTRIES);
+}
+
+/* Whether the entries have reached one in @parts of their limit. */
+static inline bool journal_has_entries(Journal *j, unsigned parts)
+{
+    return j->entries.length >= journal_max_entries(j->header.capacity) / parts;
+}
+
+/* Whether write-back has copied every entry. */
+static inline bool journal_is_copied(Journal *j)
+{
+    Entry *newest = g_queue_peek_tail(&j->entries);
+
+    return !newest || newest->record.sequence < j->new_applied;
+}
+
+/* Whether only the end of a speculation can make room in this ring. */
+static inline bool journal_is_crammed(Journal *j)
+{
+    Entry *oldest = journal_oldest(j);
+
+    if (!oldest || oldest->record.sequence < journal_committed(j)) {
+        return false;
+    }
+    return journal_has_entries(j, 1) ||
+           (j->no_room && journal_needed_from(j) == j->header.tail);
+}
+
+/* Whether records are the exception, and should leave the journal soon. */
+static inline bool journal_is_transient(Journal *j)
+{
+    return !j->options.xsync && !j->stream;
 }
 
 static inline uint64_t journal_entry_bytes(const Entry *entry)
@@ -167,11 +240,43 @@ static inline uint64_t journal_entry_bytes(const Entry *entry)
 
 void journal_entry_unref(Entry *entry);
 
+/* Has the writes below @mark synced without delay. */
+void journal_want(Journal *j, uint64_t mark);
+
 /* Has the entries below @mark synced and written back without delay. */
 void journal_urge_write_back(Journal *j, uint64_t mark);
 
 /* Wakes write-back if it is due, or has to start its clock. */
 void journal_wake_write_back(Journal *j);
+
+/*
+ * The syncer's further duties.  Each has a function that says when it is due,
+ * and one that does it.  Those that can fail drop the lock while they wait.
+ */
+
+bool journal_is_through(Journal *j);
+/* The mark up to which output may leave. */
+uint64_t journal_safe(Journal *j);
+/* What the next header has to say. */
+bool journal_wants_drained(Journal *j);
+int64_t journal_flags_due(Journal *j);
+bool journal_update_flags(Journal *j, JournalFault *fault);
+void journal_check_place(Journal *j); /* drops the lock too */
+
+/* Each asks for the lease, and returns whether writing may begin now. */
+bool journal_lease_straight(Journal *j, uint32_t disk);
+bool journal_lease_write_back(Journal *j);
+bool journal_lease_allows(Journal *j);
+/* Write-back has only its flushes left. */
+void journal_lease_flushing(Journal *j);
+int64_t journal_lease_due(Journal *j);
+/* For j->storing: decides; and later, after the round's flushes, fills in. */
+void journal_lease_plan(Journal *j);
+void journal_lease_describe(Journal *j); /* needs no lock */
+
+bool journal_may_grow(Journal *j);
+int64_t journal_resize_due(Journal *j);
+void journal_resize(Journal *j, JournalFault *fault);
 
 /* Notes how a worker's turn ended. */
 void journal_end_turn(Journal *j, Worker *worker, const JournalFault *fault);

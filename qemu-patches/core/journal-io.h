@@ -23,6 +23,13 @@ struct JournalFile {
     int64_t (*size)(JournalFile *file);
     /* Optional: skips a hole at @offset.  UINT64_MAX if only holes follow. */
     uint64_t (*next_data)(JournalFile *file, uint64_t offset);
+    /* Optional: by how many bytes it could grow. */
+    uint64_t (*room)(JournalFile *file);
+    /*
+     * Optional, for the one that writes.  If the file has lost its name, gives
+     * that to a durable copy and goes on with the copy.
+     */
+    int (*put_back)(JournalFile *file);
 };
 
 /* The first four are stored in records. */
@@ -32,6 +39,9 @@ typedef enum JournalAction {
     JOURNAL_ZERO_UNMAP = 3,
     JOURNAL_DISCARD = 4,
     JOURNAL_FLUSH,
+    /* Durably: the image may lack writes, or it no longer does. */
+    JOURNAL_FLAG,
+    JOURNAL_UNFLAG,
 } JournalAction;
 
 typedef struct JournalRequest {
@@ -48,6 +58,11 @@ typedef struct JournalImages JournalImages;
 struct JournalImages {
     /* Runs the requests in any order, or all at once, and sets each result. */
     void (*run)(JournalImages *images, JournalRequest *requests, size_t count);
+    /* For a disk with an inode: its mtime in nanoseconds. */
+    int64_t (*written_at)(JournalImages *images, uint32_t disk);
+    /* For a disk with a key: encrypts or decrypts data at a ring's position. */
+    void (*crypt)(JournalImages *images, uint32_t disk, uint8_t *data,
+                  size_t length, uint64_t position);
 };
 
 /* Stands for the journal's own file where a disk is named. */

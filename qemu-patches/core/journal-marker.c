@@ -11,6 +11,7 @@
 #include "journal-file.h"
 
 #define GROUP "specvm"
+#define VERSION 1
 #define MAX_BYTES 16384
 #define EXPLANATION                                                   \
     " The image beside this file is not whole without its journal.\n" \
@@ -38,15 +39,14 @@ void journal_marker_free(JournalMarker *marker)
     g_free(marker);
 }
 
-static JournalMarker *marker_parse(const char *text, size_t length)
+JournalMarker *journal_marker_parse(const char *text, size_t length)
 {
     g_autoptr(GKeyFile) keys = g_key_file_new();
     g_autoptr(JournalMarker) marker = g_new0(JournalMarker, 1);
     g_autoptr(GError) no_disk = NULL;
 
     if (!g_key_file_load_from_data(keys, text, length, G_KEY_FILE_NONE, NULL) ||
-        g_key_file_get_integer(keys, GROUP, "version", NULL) !=
-            JOURNAL_VERSION) {
+        g_key_file_get_integer(keys, GROUP, "version", NULL) != VERSION) {
         return NULL;
     }
     marker->session = g_key_file_get_string(keys, GROUP, "session", NULL);
@@ -90,7 +90,7 @@ JournalMarker *journal_marker_read(const char *image, GError **error)
         return NULL;
     }
 
-    marker = marker_parse(text, length);
+    marker = journal_marker_parse(text, length);
     if (!marker) {
         g_set_error(error, JOURNAL_ERROR, JOURNAL_ERROR_DAMAGED,
                     "marker '%s' is damaged or has a newer format, so its "
@@ -127,23 +127,25 @@ static int marker_sync_folder(const char *path)
     return result == -EACCES ? 0 : result;
 }
 
-int journal_marker_write(const char *image, const JournalMarker *marker)
+char *journal_marker_format(const JournalMarker *marker)
 {
-    g_autofree char *path = journal_marker_path(image);
     g_autofree char *journal = g_utf8_make_valid(marker->journal, -1);
     g_autoptr(GKeyFile) keys = g_key_file_new();
-    g_autofree char *text = NULL;
-    gsize length;
-    int result;
 
-    g_key_file_set_integer(keys, GROUP, "version", JOURNAL_VERSION);
+    g_key_file_set_integer(keys, GROUP, "version", VERSION);
     g_key_file_set_string(keys, GROUP, "session", marker->session);
     g_key_file_set_integer(keys, GROUP, "disk", marker->disk);
     g_key_file_set_string(keys, GROUP, "journal", journal);
     g_key_file_set_comment(keys, NULL, NULL, EXPLANATION, NULL);
-    text = g_key_file_to_data(keys, &length, NULL);
+    return g_key_file_to_data(keys, NULL, NULL);
+}
 
-    result = marker_store(path, text, length);
+int journal_marker_write(const char *image, const JournalMarker *marker)
+{
+    g_autofree char *path = journal_marker_path(image);
+    g_autofree char *text = journal_marker_format(marker);
+    int result = marker_store(path, text, strlen(text));
+
     return result < 0 ? result : marker_sync_folder(path);
 }
 

@@ -23,6 +23,10 @@ JournalMarker *journal_marker_read(const char *image, GError **error);
 void journal_marker_free(JournalMarker *marker);
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(JournalMarker, journal_marker_free)
 
+/* A marker's text, and the reverse.  NULL if that is no marker. */
+char *journal_marker_format(const JournalMarker *marker);
+JournalMarker *journal_marker_parse(const char *text, size_t length);
+
 /* Whether @image has a marker, be it empty, or its folder can take one. */
 bool journal_marker_is_possible(const char *image);
 

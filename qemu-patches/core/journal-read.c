@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <string.h>
 
+#include "journal-apply.h"
 #include "journal-internal.h"
 
 bool journal_overlaps(Journal *j, uint32_t disk, uint64_t offset,
@@ -53,6 +54,9 @@ JournalRead *journal_read_new(Journal *j, uint32_t disk, uint64_t offset,
     const Extent *extent;
 
     read->journal = j;
+    read->disk = disk;
+    read->capacity = j->header.capacity;
+    read->resizes = j->resize.count;
     read->offset = offset;
     read->data = g_malloc(length);
     read->pieces = g_array_new(FALSE, FALSE, sizeof(JournalPiece));
@@ -77,29 +81,28 @@ int journal_read_fetch(JournalRead *read)
 {
     Journal *j = read->journal;
     uint64_t oldest = UINT64_MAX;
+    int result = 0;
     bool moved;
 
-    for (unsigned i = 0; i < read->pieces->len; i++) {
+    for (unsigned i = 0; result >= 0 && i < read->pieces->len; i++) {
         JournalPiece *piece = &g_array_index(read->pieces, JournalPiece, i);
-        int result;
+        uint8_t *data = read->data + (piece->start - read->offset);
+        size_t length = piece->end - piece->start;
 
-        if (!piece->in_ring) {
-            continue;
+        if (piece->in_ring) {
+            result = journal_ring_read(j->options.file, read->capacity, data,
+                                       length, piece->position);
+            journal_crypt(&j->header, j->options.images, read->disk, data,
+                          length, piece->position);
+            oldest = MIN(oldest, piece->sequence);
         }
-        result = journal_ring_read(j->options.file, j->capacity,
-                                   read->data + (piece->start - read->offset),
-                                   piece->end - piece->start, piece->position);
-        if (result < 0) {
-            return result == -EAGAIN ? -EIO : result;
-        }
-        oldest = MIN(oldest, piece->sequence);
     }
 
     /* The ring is reused only where the header says that it was applied. */
     g_mutex_lock(&j->lock);
-    moved = oldest < j->header.applied;
+    moved = oldest < j->header.applied || read->resizes != j->resize.count;
     g_mutex_unlock(&j->lock);
-    return moved ? -EAGAIN : 0;
+    return moved ? -EAGAIN : result == -EAGAIN ? -EIO : result;
 }
 
 void journal_read_free(JournalRead *read)

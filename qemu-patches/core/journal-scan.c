@@ -33,8 +33,8 @@ static bool scan_damaged(Scanner *s, const char *why, GError **error)
 {
     g_set_error(error, JOURNAL_ERROR, JOURNAL_ERROR_DAMAGED,
                 "is damaged: the batch at byte %" PRIu64 " %s. Nothing was "
-                "replayed. Restore the journal from a copy, or remove it and "
-                "the markers to give up the writes in it",
+                "replayed. Restore the journal from a copy, or give up the "
+                "writes in it with 'specvm journal discard'",
                 JOURNAL_RING_OFFSET + s->scan->head % s->scan->header.capacity,
                 why);
     return false;
@@ -110,14 +110,15 @@ static bool scan_headers(Scanner *s, GError **error)
 
 static bool scan_record_is_valid(Scanner *s, const JournalRecord *record)
 {
-    GArray *disks = s->scan->header.disks;
+    const JournalHeader *header = &s->scan->header;
     uint64_t size;
 
-    if (record->sequence <= s->last_sequence || record->disk >= disks->len ||
-        record->action < JOURNAL_WRITE || record->action > JOURNAL_DISCARD) {
+    if (record->sequence <= s->last_sequence ||
+        record->disk >= header->disks->len || record->action < JOURNAL_WRITE ||
+        record->action > JOURNAL_DISCARD) {
         return false;
     }
-    size = g_array_index(disks, JournalDisk, record->disk).size;
+    size = journal_disk(header, record->disk)->size;
     return record->length && record->length <= size &&
            record->offset <= size - record->length;
 }
@@ -161,8 +162,7 @@ static bool scan_records(Scanner *s, const JournalBatch *batch)
         s->last_sequence = record.sequence;
 
         if (record.sequence >= header->applied &&
-            g_array_index(header->disks, JournalDisk, record.disk).kind !=
-                JOURNAL_DISK_TEMPORARY) {
+            journal_disk(header, record.disk)->kind != JOURNAL_DISK_TEMPORARY) {
             g_array_append_val(s->scan->records, record);
         }
     }

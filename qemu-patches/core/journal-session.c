@@ -44,8 +44,8 @@ bool journal_create(JournalFile *file, uint64_t size, JournalFault *fault)
 {
     g_autoptr(GArray) disks = journal_disks_new();
     JournalHeader header = {
-        .capacity =
-            (size - JOURNAL_RING_OFFSET) / JOURNAL_BLOCK * JOURNAL_BLOCK,
+        .capacity = journal_capacity_of(size),
+        .usual_capacity = journal_capacity_of(size),
         .drained = true,
         .disks = disks,
     };
@@ -53,6 +53,27 @@ bool journal_create(JournalFile *file, uint64_t size, JournalFault *fault)
     g_assert(size >= JOURNAL_RING_OFFSET + JOURNAL_MIN_CAPACITY &&
              size <= JOURNAL_MAX_CAPACITY);
     return store_copy(file, &header, 0, fault);
+}
+
+bool journal_copy_ring(JournalFile *file, const JournalHeader *header,
+                       uint64_t capacity, uint64_t start, uint64_t end,
+                       JournalFault *fault)
+{
+    g_autofree uint8_t *buffer = g_malloc(JOURNAL_MAX_BATCH);
+    size_t length;
+
+    for (uint64_t at = start; at < end; at += length) {
+        length = MIN(end - at, JOURNAL_MAX_BATCH);
+        if (!journal_check(
+                journal_ring_read(file, header->capacity, buffer, length, at),
+                JOURNAL_ITSELF, JOURNAL_OP_READ, fault) ||
+            !journal_check(
+                journal_ring_write(file, capacity, buffer, length, at),
+                JOURNAL_ITSELF, JOURNAL_OP_WRITE, fault)) {
+            return false;
+        }
+    }
+    return true;
 }
 
 /*
@@ -63,22 +84,8 @@ bool journal_create(JournalFile *file, uint64_t size, JournalFault *fault)
 static bool settle_ring(JournalFile *file, const JournalScan *scan,
                         JournalFault *fault)
 {
-    g_autofree uint8_t *buffer = g_malloc(JOURNAL_MAX_BATCH);
-    uint64_t capacity = scan->header.capacity;
-    size_t length;
-
-    for (uint64_t at = scan->synced; at < scan->head; at += length) {
-        length = MIN(scan->head - at, JOURNAL_MAX_BATCH);
-        if (!journal_check(
-                journal_ring_read(file, capacity, buffer, length, at),
-                JOURNAL_ITSELF, JOURNAL_OP_READ, fault) ||
-            !journal_check(
-                journal_ring_write(file, capacity, buffer, length, at),
-                JOURNAL_ITSELF, JOURNAL_OP_WRITE, fault)) {
-            return false;
-        }
-    }
-    return true;
+    return journal_copy_ring(file, &scan->header, scan->header.capacity,
+                             scan->synced, scan->head, fault);
 }
 
 /* Makes both copies say, durably, what the scan went by. */
@@ -94,6 +101,19 @@ static bool settle_header(JournalFile *file, JournalScan *scan,
     return true;
 }
 
+/* A recovery that is repeated must not take the last one for a stranger. */
+static bool allow_writes(JournalFile *file, JournalScan *scan,
+                         JournalFault *fault)
+{
+    bool limited = false;
+
+    for (unsigned i = 0; i < scan->header.disks->len; i++) {
+        limited |= journal_disk(&scan->header, i)->written_until != 0;
+        journal_disk(&scan->header, i)->written_until = 0;
+    }
+    return !limited || journal_store_header(file, &scan->header, fault);
+}
+
 bool journal_recover(JournalFile *file, JournalScan *scan,
                      JournalImages *images, JournalFault *fault)
 {
@@ -105,7 +125,8 @@ bool journal_recover(JournalFile *file, JournalScan *scan,
     if (scan->header.drained) {
         return true;
     }
-    if (!journal_apply(file, &scan->header, images, scan->records, &written,
+    if (!allow_writes(file, scan, fault) ||
+        !journal_apply(file, &scan->header, images, scan->records, &written,
                        fault)) {
         return false;
     }
@@ -113,25 +134,42 @@ bool journal_recover(JournalFile *file, JournalScan *scan,
     return journal_store_header(file, &scan->header, fault);
 }
 
+static bool resize_file(JournalFile *file, int64_t size, JournalFault *fault)
+{
+    return file->size(file) == size ||
+           journal_check(file->resize(file, size), JOURNAL_ITSELF,
+                         JOURNAL_OP_WRITE, fault);
+}
+
+static bool has_encrypted_disk(const JournalHeader *header)
+{
+    bool encrypted = false;
+
+    for (unsigned i = 0; i < header->disks->len; i++) {
+        encrypted |= journal_disk(header, i)->key_check != 0;
+    }
+    return encrypted;
+}
+
 bool journal_start_session(JournalFile *file, JournalScan *scan,
                            JournalHeader *header, JournalFault *fault)
 {
-    int64_t size = JOURNAL_RING_OFFSET + scan->header.capacity;
+    uint64_t capacity = scan->header.usual_capacity;
 
     g_assert(scan->header.drained);
-    if (file->size(file) != size &&
-        !journal_check(file->resize(file, size), JOURNAL_ITSELF,
-                       JOURNAL_OP_WRITE, fault)) {
+    /* An earlier session may have left that disk's data in plain text. */
+    if (has_encrypted_disk(header) &&
+        !resize_file(file, JOURNAL_RING_OFFSET, fault)) {
         return false;
     }
-    if (!journal_sync_file(file, fault)) {
+    if (!resize_file(file, JOURNAL_RING_OFFSET + capacity, fault) ||
+        !journal_sync_file(file, fault)) {
         return false;
     }
 
     header->generation = scan->header.generation + 1;
-    header->capacity = scan->header.capacity;
+    header->capacity = header->usual_capacity = capacity;
     header->tail = header->synced = 0;
-    header->drained = false;
     /* The copy that does not count goes first: it may be torn already. */
     return store_copy(file, header, !scan->header_copy, fault) &&
            store_copy(file, header, scan->header_copy, fault);

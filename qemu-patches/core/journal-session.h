@@ -9,6 +9,11 @@
 
 #include "journal-scan.h"
 
+static inline uint64_t journal_capacity_of(uint64_t size)
+{
+    return (size - JOURNAL_RING_OFFSET) / JOURNAL_BLOCK * JOURNAL_BLOCK;
+}
+
 /* Turns a blank file into a drained journal of about @size bytes. */
 bool journal_create(JournalFile *file, uint64_t size, JournalFault *fault);
 
@@ -19,7 +24,8 @@ bool journal_recover(JournalFile *file, JournalScan *scan,
 /*
  * Starts a session in the drained journal of @scan.  @header brings the
  * disks, a random session and salt, and the first sequence number in both
- * @applied and @committed; the rest is filled in.
+ * @applied and @committed; and @drained if the session starts by writing
+ * through.  The rest is filled in.
  */
 bool journal_start_session(JournalFile *file, JournalScan *scan,
                            JournalHeader *header, JournalFault *fault);
@@ -30,6 +36,14 @@ bool journal_start_session(JournalFile *file, JournalScan *scan,
  */
 bool journal_store_header(JournalFile *file, JournalHeader *header,
                           JournalFault *fault);
+
+/*
+ * Copies the ring's bytes between two positions to where they belong in a ring
+ * of @capacity.  Does not sync.
+ */
+bool journal_copy_ring(JournalFile *file, const JournalHeader *header,
+                       uint64_t capacity, uint64_t start, uint64_t end,
+                       JournalFault *fault);
 
 /* Writes one copy, and does not sync. */
 bool journal_write_header(JournalFile *file, const JournalHeader *header,

@@ -4,8 +4,7 @@
 
 void journal_stream_start(Journal *j)
 {
-    g_autoptr(GMutexLocker) locked = g_mutex_locker_new(&j->lock);
-
+    g_mutex_lock(&j->lock);
     g_assert(!j->stream);
     j->stream = disk_queue_new(j->header.disks->len);
     j->stream_first = j->next;
@@ -13,6 +12,9 @@ void journal_stream_start(Journal *j)
     for (unsigned i = 0; i < j->open->len; i++) {
         g_array_index(j->open, Speculation, i).streamed = 0;
     }
+    g_mutex_unlock(&j->lock);
+    /* The ring can no longer grow, so it may be full. */
+    j->options.changed();
 }
 
 void journal_stream_stop(Journal *j)
@@ -21,6 +23,7 @@ void journal_stream_stop(Journal *j)
 
     g_mutex_lock(&j->lock);
     stream = g_steal_pointer(&j->stream);
+    g_cond_signal(&j->syncer.wake);
     g_mutex_unlock(&j->lock);
     disk_queue_free(stream);
 }

@@ -5,8 +5,9 @@
  *   1. plan: put all pending entries that fit into batches;
  *   2. flush the images that took writes straight, so that no batch can be
  *      found after a cut without the writes that came before it;
- *   3. write the batches, and one copy of the header if that has changed;
- *   4. sync.
+ *   3. flag the images, if they are about to lack committed writes;
+ *   4. write the batches, and one copy of the header if that has changed;
+ *   5. sync, and see that the file still has its name.
  *
  * The guest fills the next round meanwhile.  A round that failed is written
  * again, byte for byte, before the sync is tried again.
@@ -23,7 +24,7 @@
 
 static uint64_t sync_room(Journal *j, uint64_t position)
 {
-    return j->header.tail + j->capacity - position;
+    return j->header.tail + j->header.capacity - position;
 }
 
 static uint64_t sync_first_pending(Journal *j)
@@ -65,13 +66,16 @@ static bool sync_can_place(Journal *j)
 static bool sync_header_is_stale(Journal *j)
 {
     return j->copies_left || j->new_tail != j->header.tail ||
-           j->new_applied != j->header.applied;
+           j->new_applied != j->header.applied ||
+           journal_wants_drained(j) != j->header.drained ||
+           journal_lease_due(j) <= g_get_monotonic_time();
 }
 
 static bool sync_has_work(Journal *j)
 {
     return j->round_open || sync_can_place(j) || sync_header_is_stale(j) ||
-           j->durable < sync_reachable(j);
+           j->durable < sync_reachable(j) ||
+           journal_flags_due(j) <= g_get_monotonic_time();
 }
 
 /* Whether a record in the ring is committed, and the file does not say so. */
@@ -129,7 +133,9 @@ static void sync_start_header(Journal *j, uint64_t committed)
     j->storing.applied = j->new_applied;
     j->storing.synced = j->head;
     j->storing.committed = committed;
+    j->storing.drained = journal_wants_drained(j);
     j->copies_left = 2;
+    journal_lease_plan(j);
 }
 
 static void sync_plan(Journal *j)
@@ -206,7 +212,7 @@ static bool sync_write_batch(Journal *j, const JournalBatch *batch,
     size_t length = journal_padded(MAX(batch->length, JOURNAL_BATCH_HEAD));
 
     journal_batch_seal(j->buffer, batch, j->header.salt);
-    return journal_check(journal_ring_write(j->options.file, j->capacity,
+    return journal_check(journal_ring_write(j->options.file, j->header.capacity,
                                             j->buffer, length, batch->position),
                          JOURNAL_ITSELF, JOURNAL_OP_WRITE, fault);
 }
@@ -221,11 +227,11 @@ static void sync_fill_ahead(Journal *j)
     uint64_t start = j->round.head, offset = JOURNAL_RING_OFFSET + start;
     size_t length;
 
-    if (!file->next_data || start >= j->capacity || start < j->filled ||
+    if (!file->next_data || start >= j->header.capacity || start < j->filled ||
         start - j->head >= FILL_FOR_ROUNDS_BELOW) {
         return;
     }
-    length = MIN(j->capacity - start, FILL_BYTES);
+    length = MIN(j->header.capacity - start, FILL_BYTES);
     j->filled = start + length;
     /* The first block may hold a receipt of an earlier session. */
     if (file->next_data(file, offset + JOURNAL_BLOCK) >= offset + length) {
@@ -247,17 +253,24 @@ static bool sync_write_round(Journal *j, JournalFault *fault)
 
         for (unsigned left = batch->count; left; left--) {
             Entry *entry = round->entries->pdata[next++];
+            const JournalRecord *record = &entry->record;
+            size_t length = journal_record_encode(at, record, entry->data);
 
-            at += journal_record_encode(at, &entry->record, entry->data);
+            journal_crypt(&j->header, j->options.images, record->disk,
+                          at + JOURNAL_RECORD_HEAD,
+                          length - JOURNAL_RECORD_HEAD, record->position);
+            at += length;
         }
         if (!sync_write_batch(j, batch, fault)) {
             return false;
         }
     }
-    if (round->with_header &&
-        !journal_write_header(j->options.file, &j->storing, round->header_copy,
-                              fault)) {
-        return false;
+    if (round->with_header) {
+        journal_lease_describe(j);
+        if (!journal_write_header(j->options.file, &j->storing,
+                                  round->header_copy, fault)) {
+            return false;
+        }
     }
     if (round->batches->len) {
         sync_fill_ahead(j);
@@ -282,6 +295,8 @@ static void sync_complete(Journal *j, GPtrArray *garbage)
         j->header.generation = j->storing.generation;
         j->header.tail = j->storing.tail;
         j->header.applied = j->storing.applied;
+        j->header.drained = j->storing.drained;
+        j->lease.until = j->lease.storing_until;
     }
     if (round->batches->len) {
         j->receipt_at = g_get_monotonic_time() + RECEIPT_DELAY;
@@ -295,38 +310,56 @@ static void sync_complete(Journal *j, GPtrArray *garbage)
     j->round_open = false;
 }
 
-bool journal_sync_step(Journal *j)
+/* Drops the lock while it waits. */
+static void sync_round(Journal *j, GPtrArray *garbage, JournalFault *fault)
 {
-    g_autoptr(GPtrArray) garbage = g_ptr_array_new_with_free_func(g_free);
-    JournalFault fault = { 0 };
     bool ok;
 
-    g_mutex_lock(&j->lock);
-    if (j->lost.error || !sync_has_work(j)) {
-        g_mutex_unlock(&j->lock);
-        return false;
-    }
     if (!j->round_open) {
         sync_plan(j);
     }
 
     /* A guest's own flush may have failed first, and made ours look good. */
-    ok = sync_flush_images(j, &fault) && !j->lost.error;
+    ok = sync_flush_images(j, fault) && journal_update_flags(j, fault) &&
+         !j->lost.error;
     if (ok && (j->round.batches->len || j->round.with_header)) {
         j->counters.syncs++;
         g_mutex_unlock(&j->lock);
-        ok = sync_write_round(j, &fault);
+        ok = sync_write_round(j, fault);
         g_mutex_lock(&j->lock);
+        if (ok) {
+            journal_check_place(j);
+        }
     }
     if (ok) {
         sync_complete(j, garbage);
     }
-    journal_end_turn(j, &j->syncer, &fault);
-    journal_wake_write_back(j);
+}
+
+bool journal_sync_step(Journal *j)
+{
+    g_autoptr(GPtrArray) garbage = g_ptr_array_new_with_free_func(g_free);
+    JournalFault fault = { 0 };
+    bool resize, worked;
+
+    g_mutex_lock(&j->lock);
+    resize = journal_resize_due(j) <= g_get_monotonic_time();
+    worked = !j->lost.error && (resize || sync_has_work(j));
+    if (worked && resize) {
+        journal_resize(j, &fault);
+    } else if (worked) {
+        sync_round(j, garbage, &fault);
+    }
+    if (worked) {
+        journal_end_turn(j, &j->syncer, &fault);
+        journal_wake_write_back(j);
+    }
     g_mutex_unlock(&j->lock);
 
-    j->options.changed();
-    return true;
+    if (worked) {
+        j->options.changed();
+    }
+    return worked;
 }
 
 /*
@@ -360,7 +393,7 @@ static int64_t sync_round_due(Journal *j)
     }
     if (j->draining || j->no_room || sync_header_is_stale(j) ||
         j->durable < MIN(j->wanted, journal_committed(j)) ||
-        j->memory >= j->sync_bytes || j->entries.length >= j->max_entries) {
+        j->memory >= j->sync_bytes || journal_has_entries(j, 1)) {
         return 0;
     }
     /* Writes that went straight and that nobody flushed can stay as they are */
@@ -375,24 +408,37 @@ static int64_t sync_round_due(Journal *j)
     return syncer->since + SYNC_DELAY;
 }
 
+static int64_t sync_step_due(Journal *j)
+{
+    int64_t round = sync_round_due(j), resize = journal_resize_due(j);
+    int64_t flags = journal_flags_due(j), lease = journal_lease_due(j);
+
+    return MIN(MIN(round, resize), MIN(flags, lease));
+}
+
 static int64_t sync_due(Journal *j)
 {
-    int64_t round = sync_round_due(j);
+    int64_t step = sync_step_due(j);
 
-    return MIN(round, j->receipt_at);
+    return MIN(step, MIN(j->receipt_at, j->through.check_place_at));
 }
 
 static void sync_turn(Journal *j)
 {
-    bool round;
+    int64_t now = g_get_monotonic_time();
+    bool step, receipt;
 
     g_mutex_lock(&j->lock);
-    round = j->round_open || sync_round_due(j) <= g_get_monotonic_time();
+    step = j->round_open || sync_step_due(j) <= now;
+    receipt = j->receipt_at <= now;
+    if (!step && j->through.check_place_at <= now) {
+        journal_check_place(j);
+    }
     g_mutex_unlock(&j->lock);
 
-    if (round) {
+    if (step) {
         journal_sync_step(j);
-    } else {
+    } else if (receipt) {
         journal_write_receipt(j);
     }
 }

@@ -17,6 +17,7 @@
 
 #define TURN_BYTES (256 * JOURNAL_MIB)
 #define TURN_ENTRIES 65536
+#define TURN_PARTS 64
 /* Guest requests and checkpoints get the lock after this many entries. */
 #define LOCKED_ENTRIES 128
 
@@ -33,7 +34,7 @@ static bool write_back_is_waiting(Journal *j)
 
 static bool write_back_has_work(Journal *j)
 {
-    return !write_back_is_waiting(j) &&
+    return !write_back_is_waiting(j) && !j->resize.capacity &&
            (j->retired != j->header.applied ||
             write_back_may_copy(j, journal_oldest(j)) ||
             journal_needed_from(j) != j->header.tail);
@@ -72,20 +73,28 @@ static void write_back_retire(Journal *j)
         write_back_retire_oldest(j);
         write_back_let_others_in(j, done);
     }
-    /* A commit that the ring has no room for may have waited for this. */
-    if (j->no_room) {
-        g_cond_signal(&j->syncer.wake);
-    }
+    /* A commit that has no room, a flag or a resize may have waited for it. */
+    g_cond_signal(&j->syncer.wake);
 }
 
-/* Committed entries leave the list only here, so it may drop the lock. */
-static GList *write_back_collect(Journal *j, GArray *records)
+/* Whether a crash must not leave any of @next without all of @last. */
+static bool write_back_is_barrier(Journal *j, const Entry *last,
+                                  const Entry *next)
 {
-    GList *last = NULL, *next = j->entries.head;
-    uint64_t bytes = 0;
+    return journal_is_through(j) && next->record.sequence >= j->through.from &&
+           next->flushes != last->flushes;
+}
 
-    while (next && write_back_may_copy(j, next->data) && bytes < TURN_BYTES &&
-           records->len < TURN_ENTRIES) {
+/*
+ * Takes the entries from @next on that can be written in any order, and returns
+ * the last.  Committed ones leave the list only here, so it may drop the lock.
+ */
+static GList *write_back_collect(Journal *j, GList *next, GArray *records)
+{
+    uint64_t bytes = 0;
+    GList *last;
+
+    do {
         Entry *entry = next->data;
 
         g_array_append_val(records, entry->record);
@@ -93,7 +102,9 @@ static GList *write_back_collect(Journal *j, GArray *records)
         write_back_let_others_in(j, records->len);
         last = next;
         next = last->next;
-    }
+    } while (next && write_back_may_copy(j, next->data) && bytes < TURN_BYTES &&
+             records->len < TURN_ENTRIES &&
+             !write_back_is_barrier(j, last->data, next->data));
     return last;
 }
 
@@ -109,10 +120,15 @@ static bool write_back_copy(Journal *j, GArray *records, JournalFault *fault)
         failed[disk] = j->disks[disk].failed_flushes;
     }
     g_mutex_unlock(&j->lock);
-    ok = journal_apply(j->options.file, &header, j->options.images, records,
-                       &written, fault);
+    ok = journal_apply_writes(j->options.file, &header, j->options.images,
+                              records, &written, fault);
     g_mutex_lock(&j->lock);
     j->counters.written_back_bytes += written;
+    journal_lease_flushing(j);
+    g_mutex_unlock(&j->lock);
+    ok =
+        ok && journal_apply_flushes(&header, j->options.images, records, fault);
+    g_mutex_lock(&j->lock);
 
     /* Someone else's flush may have lost our writes, and taken the error. */
     for (unsigned disk = 0; ok && disk < header.disks->len; disk++) {
@@ -123,21 +139,43 @@ static bool write_back_copy(Journal *j, GArray *records, JournalFault *fault)
     return ok;
 }
 
-static void write_back_advance(Journal *j, JournalFault *fault)
+/* Returns the entry behind a barrier if the turn can go on there, or NULL. */
+static GList *write_back_part(Journal *j, GList *first, JournalFault *fault)
 {
     g_autoptr(GArray) records =
         g_array_new(FALSE, FALSE, sizeof(JournalRecord));
-    GList *last = write_back_collect(j, records);
+    GList *last = write_back_collect(j, first, records);
     Entry *next;
 
+    if (!write_back_copy(j, records, fault)) {
+        return NULL;
+    }
+    next = last->next ? last->next->data : NULL;
+    j->new_tail = next && next->synced ? next->batch : j->head;
+    j->new_applied = ((Entry *)last->data)->record.sequence + 1;
+    return write_back_may_copy(j, next) &&
+                   write_back_is_barrier(j, last->data, next)
+               ? last->next
+               : NULL;
+}
+
+static void write_back_advance(Journal *j, JournalFault *fault)
+{
+    GList *next = j->entries.head;
+
     j->write_back.since = JOURNAL_NEVER;
-    if (!last) {
+    if (!write_back_may_copy(j, journal_oldest(j))) {
         /* Aborted records alone were in the way. */
         j->new_tail = journal_needed_from(j);
-    } else if (write_back_copy(j, records, fault)) {
-        next = last->next ? last->next->data : NULL;
-        j->new_tail = next && next->synced ? next->batch : j->head;
-        j->new_applied = ((Entry *)last->data)->record.sequence + 1;
+    } else if (journal_lease_write_back(j)) {
+        j->copying = true;
+        for (unsigned left = TURN_PARTS; next && left; left--) {
+            next = journal_lease_write_back(j) ? write_back_part(j, next, fault)
+                                               : NULL;
+        }
+        j->copying = false;
+        /* After a fault it stays wanted, so that the next try need not wait. */
+        j->lease.write_back_until = fault->error ? JOURNAL_NEVER : 0;
     }
     g_cond_signal(&j->syncer.wake);
 }
@@ -165,16 +203,19 @@ static int64_t write_back_due(Journal *j)
 {
     Worker *worker = &j->write_back;
     Entry *oldest = journal_oldest(j);
-    uint64_t start_bytes = MIN(j->capacity / 4, START_BYTES);
+    uint64_t start_bytes = MIN(j->header.capacity / 4, START_BYTES);
 
     if (!write_back_has_work(j)) {
         worker->since = JOURNAL_NEVER;
         return JOURNAL_NEVER;
     }
+    if (j->lease.write_back_until) {
+        return journal_lease_allows(j) ? 0 : JOURNAL_NEVER;
+    }
     if (j->retired != j->header.applied || j->draining || j->no_room ||
+        journal_is_through(j) ||
         (oldest && oldest->record.sequence < j->urged) ||
-        j->head - j->header.tail >= start_bytes ||
-        j->entries.length >= j->max_entries / 4) {
+        j->head - j->header.tail >= start_bytes || journal_has_entries(j, 4)) {
         return 0;
     }
     if (worker->since == JOURNAL_NEVER) {

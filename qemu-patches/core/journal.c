@@ -1,13 +1,11 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /* The front of a journal: writes, flushes and speculations, all in memory. */
 #include "journal-internal.h"
-#include "journal-session.h"
 
 /* Writes wait for the syncer when this much is in memory. */
 #define MEMORY_LIMIT (32 * JOURNAL_MIB)
 /* Those that cannot wait, because the vCPUs are about to, are kept so far. */
 #define MEMORY_HARD_LIMIT (1024 * JOURNAL_MIB)
-#define MIN_ENTRIES 16384
 
 /*
  * A write that goes straight to its image costs the next commit a flush of
@@ -37,19 +35,24 @@ Journal *journal_new(const JournalOptions *options, const JournalHeader *header)
     j->counters = options->counters;
     j->header = *header;
     g_array_ref(j->header.disks);
-    j->capacity = header->capacity;
-    j->max_entries = MAX(header->capacity / JOURNAL_BLOCK, MIN_ENTRIES);
     j->sync_bytes = MIN(header->capacity / 8, MEMORY_LIMIT / 4);
 
     g_mutex_init(&j->lock);
     j->disks = g_new0(DiskState, header->disks->len);
     for (unsigned i = 0; i < header->disks->len; i++) {
         j->disks[i].view = extent_map_new();
+        j->lease.needed |= journal_disk(header, i)->inode != 0;
     }
     j->open = g_array_new(FALSE, FALSE, sizeof(Speculation));
     j->durable = j->recorded = j->retired = j->new_applied = header->applied;
     j->next = header->applied;
     j->head = j->new_tail = header->tail;
+    j->through = (Through){
+        .asked = header->drained,
+        .flags_idle_since = JOURNAL_NEVER,
+        .check_place_at = options->file->put_back ? 0 : JOURNAL_NEVER,
+    };
+    j->lease.until = JOURNAL_NEVER;
 
     worker_init(&j->syncer);
     worker_init(&j->write_back);
@@ -94,13 +97,7 @@ void journal_free(Journal *j)
 /* Whether only the end of a speculation can make room. */
 static bool journal_is_full(Journal *j)
 {
-    Entry *oldest = journal_oldest(j);
-
-    if (!oldest || oldest->record.sequence < journal_committed(j)) {
-        return false;
-    }
-    return j->entries.length >= j->max_entries ||
-           (j->no_room && journal_needed_from(j) == j->header.tail);
+    return journal_is_crammed(j) && !journal_may_grow(j);
 }
 
 static const JournalFault *journal_fault(Journal *j)
@@ -117,21 +114,28 @@ JournalStatus journal_status(Journal *j)
 
     return (JournalStatus){
         .next = j->next,
-        .durable = j->durable,
+        .durable = journal_safe(j),
+        .committed = journal_committed(j),
+        .size = JOURNAL_RING_OFFSET + j->header.capacity,
         .used = journal_oldest(j) ? j->head - journal_needed_from(j) + j->memory
                                   : 0,
         .pending = j->memory,
         .empty = !journal_oldest(j) && j->durable == j->next &&
-                 !j->round_open && !j->copies_left &&
+                 !j->round_open && !j->copies_left && !j->resize.capacity &&
                  j->header.applied == j->retired,
         .full = journal_is_full(j),
+        .through = journal_is_through(j),
+        .whole = j->header.drained && journal_wants_drained(j) &&
+                 (!j->copies_left || j->storing.drained) &&
+                 j->through.flags == FLAGS_CLEAR,
+        .misplaced = j->through.misplaced,
         .fault = *journal_fault(j),
         .failures = j->failures,
         .counters = j->counters,
     };
 }
 
-static void journal_want(Journal *j, uint64_t mark)
+void journal_want(Journal *j, uint64_t mark)
 {
     if (mark > j->wanted) {
         j->wanted = mark;
@@ -270,11 +274,12 @@ JournalRoute journal_route(Journal *j, const JournalRequest *write,
     may_wait &= !stuck;
     if (!j->open->len && !j->stream && !stuck &&
         (!j->options.xsync || j->streak + data >= STREAK_BYTES)) {
-        if (j->acknowledged > j->durable) {
+        if (j->acknowledged > journal_safe(j)) {
             /* It could overtake writes that the guest takes for durable. */
             journal_want(j, j->acknowledged);
         } else if (!extent_map_first(j->disks[write->disk].view, write->offset,
-                                     write->offset + write->length)) {
+                                     write->offset + write->length) &&
+                   journal_lease_straight(j, write->disk)) {
             j->streak += data;
             j->disks[write->disk].direct_under_way++;
             return JOURNAL_ROUTE_IMAGE;
@@ -284,7 +289,7 @@ JournalRoute journal_route(Journal *j, const JournalRequest *write,
         }
     }
 
-    if (j->memory < MEMORY_LIMIT && j->entries.length < j->max_entries) {
+    if (j->memory < MEMORY_LIMIT && !journal_has_entries(j, 1)) {
         return JOURNAL_ROUTE_APPEND;
     }
     if (may_wait) {
@@ -331,6 +336,7 @@ void journal_append(Journal *j, const JournalRequest *write)
     g_mutex_lock(&j->lock);
     was_full = journal_is_full(j);
     entry->unit = journal_committed(j);
+    entry->flushes = j->counters.guest_flushes;
     record->sequence = j->next++;
     if (j->stream) {
         JournalRequest change = *write;
@@ -355,10 +361,10 @@ void journal_append(Journal *j, const JournalRequest *write)
     }
     /* The syncer's clock starts with the first entry; it needs no others. */
     if (j->syncer.since == JOURNAL_NEVER || j->memory >= j->sync_bytes ||
-        j->entries.length >= j->max_entries) {
+        journal_has_entries(j, 1)) {
         g_cond_signal(&j->syncer.wake);
     }
-    if (j->entries.length == j->max_entries / 4) {
+    if (j->entries.length == journal_max_entries(j->header.capacity) / 4) {
         g_cond_signal(&j->write_back.wake);
     }
     filled = journal_is_full(j) && !was_full;
@@ -375,11 +381,15 @@ uint64_t journal_flush(Journal *j, bool *image_suffices)
 {
     g_autoptr(GMutexLocker) locked = g_mutex_locker_new(&j->lock);
     Entry *newest = g_queue_peek_tail(&j->entries);
+    uint64_t safe = journal_safe(j);
 
     j->counters.guest_flushes++;
     j->streak = 0;
-    *image_suffices = j->acknowledged <= j->durable &&
-                      (!newest || newest->record.sequence < j->durable);
+    if (j->options.xsync) {
+        j->lease.straight_until = 0;
+    }
+    *image_suffices =
+        j->acknowledged <= safe && (!newest || newest->record.sequence < safe);
     return j->next;
 }
 
@@ -392,7 +402,8 @@ void journal_acknowledge(Journal *j, uint64_t mark)
 
     j->counters.early_flushes++;
     j->acknowledged = MAX(j->acknowledged, mark);
-    if (j->options.eager || !j->options.xsync || reply_is_due) {
+    if (j->options.eager || !j->options.xsync || reply_is_due ||
+        journal_is_through(j)) {
         journal_want(j, mark);
     } else if (j->syncer.since == JOURNAL_NEVER && mark > j->durable) {
         g_cond_signal(&j->syncer.wake);
@@ -515,15 +526,4 @@ void journal_set_draining(Journal *j, bool draining)
         g_cond_signal(&j->syncer.wake);
         g_cond_signal(&j->write_back.wake);
     }
-}
-
-bool journal_finish(Journal *j, JournalFault *fault)
-{
-    JournalHeader header = j->header;
-
-    g_assert(!journal_oldest(j));
-    /* Above any generation that a worker has left half stored. */
-    header.generation++;
-    header.drained = true;
-    return journal_store_header(j->options.file, &header, fault);
 }

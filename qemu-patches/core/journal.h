@@ -7,7 +7,8 @@
  *
  * Writes are numbered in one sequence.  A disk mark is such a number, and is
  * durable when every write below it is committed and would survive a power
- * cut, or was aborted.
+ * cut, or was aborted.  While the journal writes through, that takes the images
+ * themselves.
  *
  * Thread-safe.  No function waits for storage unless it says so.
  */
@@ -34,6 +35,8 @@ typedef struct JournalOptions {
     JournalImages *images;
     bool xsync;
     bool eager;               /* sync after each early flush, asked or not */
+    bool may_grow;            /* for a speculation that does not fit */
+    bool flushes_write;       /* a flush can change an image's mtime */
     JournalCounters counters; /* to go on from */
 
     /*
@@ -43,26 +46,41 @@ typedef struct JournalOptions {
     void (*changed)(void);
 } JournalOptions;
 
-/* @header is that of a session that has just started, on flushed images. */
+/*
+ * @header is that of a session that has just started, on flushed images without
+ * flags.  If it is drained, the journal writes through.
+ */
 Journal *journal_new(const JournalOptions *options,
                      const JournalHeader *header);
 
-/* The workers have returned.  Writes nothing. */
+/* The workers have returned.  Writes nothing: end it empty and whole. */
 void journal_free(Journal *journal);
 
 typedef struct JournalStatus {
-    uint64_t next;    /* sequence number */
-    uint64_t durable; /* mark */
-    uint64_t used;    /* bytes of the ring, and those waiting to enter it */
-    uint64_t pending; /* bytes in memory */
-    bool empty;       /* the images hold every write */
-    bool full;        /* until a speculation commits or fails */
+    uint64_t next;      /* sequence number */
+    uint64_t durable;   /* mark */
+    uint64_t committed; /* mark: no open speculation has a write below it */
+    uint64_t size;      /* of the file */
+    uint64_t used;      /* bytes of the ring, and those waiting to enter it */
+    uint64_t pending;   /* bytes in memory */
+    bool empty;         /* the images hold every write */
+    bool full;          /* until a speculation commits or fails */
+    bool through;       /* it writes through, or is about to */
+    bool whole;         /* and the images need no recovery, and say so */
+    bool misplaced;     /* the file has lost its name, so it writes through */
     JournalFault fault;
     uint64_t failures; /* attempts that ended in a fault */
     JournalCounters counters;
 } JournalStatus;
 
 JournalStatus journal_status(Journal *journal);
+
+/*
+ * Writing through is for images that may be used without the journal.  Write-
+ * back then starts at once and keeps the order of the guest's flushes, so that
+ * a crash leaves what it would leave of ordinary disks.  Nothing is replayed.
+ */
+void journal_write_through(Journal *journal, bool through);
 
 /* Speculations.  No request may be under way at begin and abort. */
 
@@ -107,6 +125,9 @@ typedef struct JournalPiece {
 /* What the journal lays over the image in one range. */
 typedef struct JournalRead {
     Journal *journal;
+    uint32_t disk;
+    uint64_t capacity; /* of the ring, after this many resizes */
+    uint64_t resizes;
     uint64_t offset;
     uint8_t *data;  /* for the whole range; only the pieces are filled in */
     GArray *pieces; /* JournalPiece, in order */
@@ -124,7 +145,7 @@ bool journal_overlaps(Journal *journal, uint32_t disk, uint64_t offset,
 JournalRead *journal_read_new(Journal *journal, uint32_t disk, uint64_t offset,
                               size_t length);
 
-/* Waits for storage.  -EAGAIN: a piece has moved to the image; start over. */
+/* Waits for storage.  -EAGAIN: a piece has moved; start over. */
 int journal_read_fetch(JournalRead *read);
 
 void journal_read_free(JournalRead *read);
@@ -188,12 +209,6 @@ void journal_stop(Journal *journal);
 
 /* While set, the workers hold nothing back, and try again without delay. */
 void journal_set_draining(Journal *journal, bool draining);
-
-/*
- * Ends the session of an empty journal whose workers have returned.  Waits for
- * storage.
- */
-bool journal_finish(Journal *journal, JournalFault *fault);
 
 /*
  * One turn of a worker, due or not, for callers that have no threads.  Waits

@@ -5,10 +5,12 @@
 
 #include "qapi/qapi-types-speculation-options.h"
 
+#define SPEC_DEFAULT_SIZE UINT64_MAX
+
 /* SpeculationProperties in the schema documents the members. */
 typedef struct SpecConfig {
-    char *journal; /* NULL: beside the first writable image */
-    uint64_t journal_size;
+    char *journal;         /* NULL: beside the first writable image */
+    uint64_t journal_size; /* SPEC_DEFAULT_SIZE unless it is given */
     bool xsync;
     bool rollback;
     bool eager_commit;

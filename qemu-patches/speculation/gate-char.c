@@ -11,6 +11,7 @@
 #include "qemu/main-loop.h"
 #include "system/runstate.h"
 #include "config.h"
+#include "disk/freeze.h"
 #include "hooks.h"
 #include "output.h"
 
@@ -26,6 +27,7 @@ typedef struct SpecCharChannel {
     GQueue replay;      /* of SpecItem, oldest first */
     bool told_open;     /* what the backend knows of the guest's end */
     bool refused_input; /* for lack of room to record it */
+    Freeze freeze;
     QLIST_ENTRY(SpecCharChannel) next;
 } SpecCharChannel;
 
@@ -62,6 +64,9 @@ void speculation_char_set_open(CharBackend *be, bool open)
 {
     SpecItem *item;
 
+    if (!open) {
+        freeze_end(&be->gate->freeze);
+    }
     if (CHARDEV_GET_CLASS(be->chr)->chr_set_fe_open) {
         item = spec_item_new(0);
         item->private = open;
@@ -73,6 +78,9 @@ static bool char_send(SpecChannel *channel, SpecItem *item)
 {
     SpecCharChannel *chr = char_channel(channel);
 
+    if (!freeze_may_send(&chr->freeze)) {
+        return false;
+    }
     if (!item->gate.bytes) {
         char_tell_open(chr, item->private);
     }
@@ -103,7 +111,8 @@ bool spec_char_is_blocked(const SpecCharChannel *chr)
 
 bool speculation_char_hold(CharBackend *be, const uint8_t *buf, int len)
 {
-    if (len <= 0 || spec_output_is_open(&be->gate->channel)) {
+    if (len <= 0 || (!freeze_note_output(&be->gate->freeze, buf, len) &&
+                     spec_output_is_open(&be->gate->channel))) {
         return false;
     }
     spec_output_hold_bytes(&be->gate->channel, buf, len);
@@ -134,6 +143,7 @@ static void char_read(void *opaque, const uint8_t *buf, int len)
     if (spec_input_is_recorded(&chr->channel)) {
         spec_input_record_bytes(&chr->channel, buf, len);
     }
+    freeze_note_input(&chr->freeze, buf, len);
     chr->device.chr_read(chr->device.opaque, buf, len);
 }
 
@@ -285,6 +295,7 @@ void speculation_char_detach(CharBackend *be)
     be->chr_be_change = chr->device.chr_be_change;
     be->opaque = chr->device.opaque;
 
+    freeze_end(&chr->freeze);
     QLIST_REMOVE(chr, next);
     spec_channel_remove(&chr->channel);
     g_clear_handle_id(&chr->watch, g_source_remove);

@@ -19,6 +19,9 @@ void spec_hints_publish(void);
 /* The same for a flush that is about to complete early.  Any thread. */
 void spec_hints_flushed(uint64_t mark);
 
+/* No hint can cover this one: the guest has not seen a flush.  Any thread. */
+void spec_hints_flushed_unseen(uint64_t mark);
+
 /* @causes are SPECVM_IRQ_* bits. */
 void spec_hints_interrupt(uint64_t causes);
 

@@ -214,7 +214,7 @@ static void spec_object_class_init(ObjectClass *oc, void *data)
 static void spec_object_instance_init(Object *obj)
 {
     SPECULATION(obj)->config = (SpecConfig){
-        .journal_size = 1 * GiB,
+        .journal_size = SPEC_DEFAULT_SIZE,
         .rollback = true,
         .held_limit = 64 * MiB,
     };

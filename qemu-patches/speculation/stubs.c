@@ -2,6 +2,7 @@
 /* The hooks in files that QEMU's tools and tests link too. */
 #include "qemu/osdep.h"
 #include "hooks.h"
+#include "nbd-hooks.h"
 
 QEMUFile *speculation_state_file;
 
@@ -50,4 +51,39 @@ bool speculation_check_device(DeviceState *dev, Error **errp)
 bool speculation_hold_event(int event, QDict *message)
 {
     return false;
+}
+
+NBDUnflushed *nbd_unflushed_new(void)
+{
+    return NULL;
+}
+
+void nbd_unflushed_free(NBDUnflushed *unflushed)
+{
+    g_assert_not_reached();
+}
+
+bool nbd_unflushed_is_full(NBDUnflushed *unflushed)
+{
+    g_assert_not_reached();
+}
+
+NBDKeptRequest *nbd_unflushed_begin(NBDUnflushed *unflushed,
+                                    const NBDRequest *request,
+                                    QEMUIOVector *data)
+{
+    g_assert_not_reached();
+}
+
+void nbd_unflushed_end(NBDUnflushed *unflushed, NBDKeptRequest *kept,
+                       int result)
+{
+    g_assert_not_reached();
+}
+
+bool coroutine_fn nbd_unflushed_co_resend(NBDUnflushed *unflushed,
+                                          BlockDriverState *bs, QIOChannel *ioc,
+                                          NBDMode mode)
+{
+    g_assert_not_reached();
 }

@@ -67,6 +67,7 @@ static int file_write(JournalFile *file, const void *data, size_t length,
     Sector sector;
 
     length = result < 0 ? length / 2 / SIM_SECTOR * SIM_SECTOR : length;
+    f->written_at = g_get_real_time() * 1000;
     store(f->cached, offset, data, length);
     for (sector.offset = offset - offset % SIM_SECTOR;
          sector.offset < offset + length; sector.offset += SIM_SECTOR) {
@@ -100,7 +101,13 @@ static int file_sync(JournalFile *file)
 
 static int file_resize(JournalFile *file, uint64_t size)
 {
-    resize(((SimFile *)file)->cached, size);
+    SimFile *f = (SimFile *)file;
+    g_autoptr(GRecMutexLocker) locked =
+        g_rec_mutex_locker_new(&f->storage->lock);
+
+    resize(f->cached, size);
+    /* At worst, a cut finds it already shorter, or not yet longer. */
+    resize(f->stable, MIN(f->stable->len, size));
     return 0;
 }
 
@@ -112,8 +119,11 @@ static int64_t file_size(JournalFile *file)
 static void file_init(SimFile *f, SimStorage *storage, size_t size)
 {
     *f = (SimFile){
-        .file = { file_read, file_write, file_sync, file_resize, file_size,
-                  NULL },
+        .file = { .read = file_read,
+                  .write = file_write,
+                  .sync = file_sync,
+                  .resize = file_resize,
+                  .size = file_size },
         .storage = storage,
         .cached = g_byte_array_new(),
         .stable = g_byte_array_new(),
@@ -149,6 +159,24 @@ int sim_storage_flush_for_guest(SimStorage *s, uint32_t disk)
     return flush_image(s, disk, true);
 }
 
+static int run_request(SimStorage *s, const JournalRequest *r)
+{
+    SimFile *f = &s->disks[r->disk];
+    int result;
+
+    switch (r->action) {
+    case JOURNAL_FLUSH:
+        return flush_image(s, r->disk, false);
+    case JOURNAL_FLAG:
+    case JOURNAL_UNFLAG:
+        result = before(f, false);
+        f->flagged = result < 0 ? f->flagged : r->action == JOURNAL_FLAG;
+        return result;
+    default:
+        return file_write(&f->file, r->data, r->length, r->offset);
+    }
+}
+
 static void run_requests(JournalImages *images, JournalRequest *requests,
                          size_t count)
 {
@@ -163,9 +191,20 @@ static void run_requests(JournalImages *images, JournalRequest *requests,
         f = &s->disks[r->disk];
         g_assert_cmpuint(r->length, <=, f->cached->len);
         g_assert_cmpuint(r->offset, <=, f->cached->len - r->length);
-        r->result = r->action == JOURNAL_FLUSH
-                        ? flush_image(s, r->disk, false)
-                        : file_write(&f->file, r->data, r->length, r->offset);
+        r->result = run_request(s, r);
+    }
+}
+
+static int64_t written_at(JournalImages *images, uint32_t disk)
+{
+    return ((SimStorage *)images)->disks[disk].written_at;
+}
+
+static void scramble(JournalImages *images, uint32_t disk, uint8_t *data,
+                     size_t length, uint64_t position)
+{
+    for (size_t i = 0; i < length; i++) {
+        data[i] ^= (position + i) % 251;
     }
 }
 
@@ -173,7 +212,7 @@ SimStorage *sim_storage_new(size_t disk_bytes)
 {
     SimStorage *s = g_new0(SimStorage, 1);
 
-    s->images.run = run_requests;
+    s->images = (JournalImages){ run_requests, written_at, scramble };
     g_rec_mutex_init(&s->lock);
     for (unsigned i = 0; i <= SIM_DISKS; i++) {
         file_init(storage_file(s, i), s, i < SIM_DISKS ? disk_bytes : 0);
@@ -207,6 +246,8 @@ SimStorage *sim_storage_copy(SimStorage *s)
     for (unsigned i = 0; i <= SIM_DISKS; i++) {
         SimFile *from = storage_file(s, i), *to = storage_file(copy, i);
 
+        to->flagged = from->flagged;
+        to->written_at = from->written_at;
         assign(to->cached, from->cached);
         assign(to->stable, from->stable);
         g_array_append_vals(to->unsynced, from->unsynced->data,
@@ -253,6 +294,7 @@ Journal *sim_storage_start(SimStorage *s, uint64_t capacity, bool xsync,
         .file = file,
         .images = &s->images,
         .xsync = xsync,
+        .may_grow = s->may_grow,
         .changed = changed ?: ignore_change,
     };
     JournalFault fault;
@@ -265,6 +307,8 @@ Journal *sim_storage_start(SimStorage *s, uint64_t capacity, bool xsync,
     for (unsigned i = 0; i < SIM_DISKS; i++) {
         JournalDisk disk = {
             .size = s->disks[i].cached->len,
+            .inode = s->guarded && i == 0,
+            .key_check = s->guarded && i == 1,
             .name = g_strdup_printf("disk%u", i),
             .format = g_strdup("raw"),
             .location = g_strdup_printf("disk%u.img", i),
@@ -275,6 +319,8 @@ Journal *sim_storage_start(SimStorage *s, uint64_t capacity, bool xsync,
     header.salt = scan->header.salt + 1;
     g_assert_true(journal_start_session(file, scan, &header, &fault));
     s->client = journal_new(&options, &header);
+    /* Sets the flags, if there is xsync. */
+    journal_sync_step(s->client);
     return s->client;
 }
 

@@ -20,6 +20,9 @@ typedef struct SimFile {
     GByteArray *cached;
     GByteArray *stable;
     GArray *unsynced;
+    /* Of a disk.  No cut takes them back. */
+    bool flagged;
+    int64_t written_at;
 } SimFile;
 
 struct SimStorage {
@@ -30,6 +33,10 @@ struct SimStorage {
 
     Journal *client; /* if set, it is told of image flushes */
     bool lying;      /* syncs succeed and store nothing */
+
+    /* For sim_storage_start(). */
+    bool may_grow;
+    bool guarded; /* disk 0 is known by its mtime, and disk 1 is encrypted */
 
     /* Optional.  Runs before each write and sync, and returns its error. */
     int (*before)(void *opaque, SimFile *file, bool sync);

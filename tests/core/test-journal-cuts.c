@@ -8,6 +8,10 @@
  * reported durable, at which all disks stand: each sector holds what it held
  * then, or what a committed write put there before the next flush.
  *
+ * Disks without flags must do so as they are, and no write of ours may look
+ * like another program's.  Some histories write through at times, and some
+ * grow.
+ *
  * Half way through, a stream starts.  Once its copy is complete, whatever is
  * taken from it must bring a standby to the committed state.
  *
@@ -17,6 +21,7 @@
 #include <string.h>
 
 #include "core/disk-write.h"
+#include "core/journal-scan.h"
 #include "sim-storage.h"
 
 #define SECTORS 96
@@ -42,6 +47,10 @@ typedef struct Tally {
     unsigned full;
     unsigned faults;
     unsigned epochs;
+    unsigned unflagged; /* cuts, while the journal had committed writes */
+    unsigned watched;   /* cuts after which any write would be noticed */
+    unsigned grown;
+    unsigned shrunk;
     uint64_t journalled;
 } Tally;
 
@@ -50,6 +59,8 @@ typedef struct History {
     SimStorage *storage;
     Journal *journal;
     bool xsync;
+    bool writes_through; /* at times */
+    uint64_t size;
     double failure_rate;
     Tally *tally;
 
@@ -171,17 +182,38 @@ static SimStorage *interrupt_recovery(History *h, SimStorage *crashed)
     return at.left;
 }
 
+static bool suspects_foreign_write(History *h, SimStorage *crashed)
+{
+    g_autoptr(JournalScan) scan = journal_scan(&crashed->journal.file, NULL);
+    int64_t until = scan && journal_scan_count(scan, 0)
+                        ? journal_disk(&scan->header, 0)->written_until
+                        : 0;
+
+    h->tally->watched += until && until <= g_get_real_time() * 1000;
+    return until && crashed->disks[0].written_at > until;
+}
+
 static void check_cut(History *h)
 {
+    uint64_t size = journal_status(h->journal).size;
     unsigned kind = pick(h, 6);
     g_autoptr(SimStorage) crashed = kind ? sim_storage_cut(h->storage, h->rand)
                                          : sim_storage_copy(h->storage);
 
+    h->tally->grown += size > h->size;
+    h->tally->shrunk += size < h->size;
+    h->size = size;
+    if (kind && (!crashed->disks[0].flagged || !crashed->disks[1].flagged)) {
+        h->tally->unflagged += journal_status(h->journal).whole &&
+                               !journal_status(h->journal).empty;
+        h->tally->violations += !keeps_the_promise(h, crashed);
+    }
     if (kind < 2) {
         crashed = interrupt_recovery(h, crashed);
     }
     h->tally->cuts++;
-    if (!sim_storage_recover(crashed, NULL) || !keeps_the_promise(h, crashed)) {
+    if (suspects_foreign_write(h, crashed) ||
+        !sim_storage_recover(crashed, NULL) || !keeps_the_promise(h, crashed)) {
         h->tally->violations++;
     }
 }
@@ -433,15 +465,13 @@ static int before_io(void *opaque, SimFile *file, bool sync)
 /* Whatever has happened, the workers must be able to finish. */
 static void drain(History *h)
 {
-    JournalFault fault;
-
     h->failure_rate = 0;
     h->in_guest = true;
     if (h->depth) {
         guest_commit(h, h->depth);
     }
-    for (unsigned turn = 0; turn < STEPS && !journal_status(h->journal).empty;
-         turn++) {
+    journal_write_through(h->journal, true);
+    for (unsigned turn = 0; turn < STEPS; turn++) {
         run_syncer(h);
         run_write_back(h);
     }
@@ -450,7 +480,7 @@ static void drain(History *h)
     }
     g_assert_true(journal_status(h->journal).empty);
     g_array_append_val(h->events, (Event){ 0 });
-    g_assert_true(journal_finish(h->journal, &fault));
+    g_assert_true(journal_status(h->journal).whole);
     check_cut(h);
 }
 
@@ -463,11 +493,15 @@ static void run_history(uint32_t seed, bool lying, Tally *tally)
         .rand = rand,
         .storage = storage,
         .xsync = seed % 2,
+        .writes_through = seed % 3 == 0,
+        .size = JOURNAL_RING_OFFSET + JOURNAL_MIN_CAPACITY,
         .failure_rate = seed % 4 < 2 ? 0 : 0.03,
         .tally = tally,
         .events = events,
     };
 
+    storage->may_grow = seed % 8 >= 4;
+    storage->guarded = seed % 5;
     h.journal = sim_storage_start(storage, JOURNAL_MIN_CAPACITY, h.xsync, NULL);
     storage->lying = lying;
     storage->before = before_io;
@@ -478,7 +512,10 @@ static void run_history(uint32_t seed, bool lying, Tally *tally)
         if (!pick(&h, 4)) {
             run_syncer(&h);
         }
-        if (step > STEPS / 2) {
+        if (h.writes_through && !pick(&h, 20)) {
+            journal_write_through(h.journal, pick(&h, 3));
+        }
+        if (step > STEPS / 2 && (!storage->may_grow || seed % 16 >= 8)) {
             run_standby(&h);
         }
         if (!pick(&h, 8)) {
@@ -491,7 +528,7 @@ static void run_history(uint32_t seed, bool lying, Tally *tally)
 
 static void test_every_cut_recovers(void)
 {
-    unsigned seeds = g_test_slow() ? 300 : 16;
+    unsigned seeds = g_test_slow() ? 300 : 24;
     Tally tally = { 0 };
 
     for (uint32_t seed = 0; seed < seeds; seed++) {
@@ -505,6 +542,8 @@ static void test_every_cut_recovers(void)
 
     /* The histories went where the traps are. */
     g_assert_true(tally.direct && tally.full && tally.faults && tally.epochs);
+    g_assert_true(tally.unflagged && tally.watched);
+    g_assert_true(tally.grown && tally.shrunk);
     g_assert_cmpuint(tally.journalled, >, seeds * 2 * JOURNAL_MIN_CAPACITY);
 }
 

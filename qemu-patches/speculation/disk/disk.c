@@ -107,8 +107,9 @@ static bool disk_recover_at_start(Error **errp)
         return true;
     }
     recovered = true;
-    if (spec_config->journal_size < MIN_JOURNAL_SIZE ||
-        spec_config->journal_size > JOURNAL_MAX_CAPACITY) {
+    if (spec_config->journal_size != SPEC_DEFAULT_SIZE &&
+        (spec_config->journal_size < MIN_JOURNAL_SIZE ||
+         spec_config->journal_size > JOURNAL_MAX_CAPACITY)) {
         error_setg(errp, "journal-size must be from 1M to 16T");
         return false;
     }
@@ -232,10 +233,21 @@ static void disk_timer(void *opaque)
     disk_resume_or_wait();
 }
 
-/* After an incoming migration, the markers are checked before the VM runs. */
 static void disk_vm_state_changed(void *opaque, bool running, RunState state)
 {
-    if (running && !qemu_in_coroutine()) {
+    /* Stock QEMU leaves a paused VM's images whole, and backups count on it. */
+    bool paused = state == RUN_STATE_PAUSED;
+
+    if (running || paused) {
+        session_write_through(SPECULATION_WRITE_THROUGH_PAUSED, paused);
+    }
+    if (qemu_in_coroutine()) {
+        return;
+    }
+    if (paused) {
+        session_await_images();
+    } else if (running) {
+        /* After an incoming migration, this checks the markers. */
         disk_resume_or_wait();
     }
 }
@@ -249,7 +261,10 @@ static void disk_machine_done(Notifier *notifier, void *unused)
     disk_resume(false, &obstacle, &error_fatal);
     /* A VM that arrived and then had no place for it could only wait. */
     if (obstacle && location_path()) {
+        g_autoptr(GPtrArray) backends = disks_list();
+
         location_check_access(&error_fatal);
+        session_check(location_path(), backends, &error_fatal);
     }
 }
 

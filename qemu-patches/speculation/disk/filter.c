@@ -12,6 +12,7 @@
 #include "block/block-io.h"
 #include "block/block_int.h"
 #include "block/thread-pool.h"
+#include "hw/block/flash.h"
 #include "qapi/error.h"
 #include "qemu/units.h"
 #include "speculation/config.h"
@@ -28,6 +29,7 @@
 typedef struct Filter {
     ImageIO *io; /* NULL once the filter is out */
     uint32_t disk;
+    bool flushless; /* the guest takes each write for durable */
 } Filter;
 
 static void filter_drain_begin(BlockDriverState *bs)
@@ -179,8 +181,14 @@ filter_co_pwritev_part(BlockDriverState *bs, int64_t offset, int64_t bytes,
                        QEMUIOVector *qiov, size_t qiov_offset,
                        BdrvRequestFlags flags)
 {
-    return filter_co_write(bs, JOURNAL_WRITE, offset, bytes, qiov, qiov_offset,
-                           flags);
+    Filter *s = bs->opaque;
+    int ret = filter_co_write(bs, JOURNAL_WRITE, offset, bytes, qiov,
+                              qiov_offset, flags);
+
+    if (ret >= 0 && s->flushless) {
+        flush_imply(s->io);
+    }
+    return ret;
 }
 
 static int coroutine_fn GRAPH_RDLOCK
@@ -290,6 +298,16 @@ static BlockDriverState *filter_new(BlockDriverState *image, Error **errp)
     return bs;
 }
 
+/* These devices have neither a cache nor a command to flush one. */
+static bool filter_is_flushless(BlockBackend *blk)
+{
+    Object *device = OBJECT(blk_get_attached_dev(blk));
+
+    return !(blk_bs(blk)->open_flags & BDRV_O_NO_FLUSH) &&
+           (object_dynamic_cast(device, TYPE_PFLASH_CFI01) ||
+            object_dynamic_cast(device, "floppy"));
+}
+
 BlockDriverState *filter_insert(BlockBackend *blk, ImageIO *io, uint32_t disk,
                                 Error **errp)
 {
@@ -307,7 +325,7 @@ BlockDriverState *filter_insert(BlockBackend *blk, ImageIO *io, uint32_t disk,
 
     GRAPH_RDLOCK_GUARD_MAINLOOP();
     io->targets[disk].child = bs->file;
-    *(Filter *)bs->opaque = (Filter){ io, disk };
+    *(Filter *)bs->opaque = (Filter){ io, disk, filter_is_flushless(blk) };
     return bs;
 }
 

@@ -114,6 +114,26 @@ static bool coroutine_fn flush_co_await(BlockDriverState *filter, ImageIO *io,
     }
 }
 
+static void flush_complete_early(ImageIO *io, uint64_t mark)
+{
+    journal_acknowledge(io->journal, mark);
+    stat64_max(&current_mark, mark);
+    spec_hints_flushed(mark);
+    if (!runstate_is_running()) {
+        /* The host's flush of a VM that stops: no output will ask for it. */
+        journal_hurry(io->journal, mark);
+    }
+}
+
+void flush_imply(ImageIO *io)
+{
+    bool image_suffices;
+    uint64_t mark = journal_flush(io->journal, &image_suffices);
+
+    spec_hints_flushed_unseen(mark);
+    flush_complete_early(io, mark);
+}
+
 int coroutine_fn flush_co_request(BlockDriverState *filter, ImageIO *io,
                                   uint32_t disk)
 {
@@ -127,13 +147,6 @@ int coroutine_fn flush_co_request(BlockDriverState *filter, ImageIO *io,
                         : flush_co_await(filter, io, mark))) {
         return ret;
     }
-
-    journal_acknowledge(io->journal, mark);
-    stat64_max(&current_mark, mark);
-    spec_hints_flushed(mark);
-    if (!runstate_is_running()) {
-        /* The host's flush of a VM that stops: no output will ask for it. */
-        journal_hurry(io->journal, mark);
-    }
+    flush_complete_early(io, mark);
     return 0;
 }

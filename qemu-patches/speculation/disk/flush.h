@@ -8,6 +8,9 @@
 int coroutine_fn GRAPH_RDLOCK flush_co_request(BlockDriverState *filter,
                                                ImageIO *io, uint32_t disk);
 
+/* Counts a write as flushed, early, for a device that has no flush. */
+void flush_imply(ImageIO *io);
+
 /* The mark of the latest flush that completed early.  Any thread. */
 uint64_t flush_current_mark(void);
 

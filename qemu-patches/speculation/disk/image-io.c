@@ -8,6 +8,7 @@
 #include "qemu/main-loop.h"
 #include "speculation/disk-hooks.h"
 #include "speculation/disk/image-io.h"
+#include "speculation/nbd-hooks.h"
 
 #define DRAIN_POLL_NS (1 * SCALE_MS)
 
@@ -115,6 +116,16 @@ image_io_co_discard(BdrvChild *child, int64_t start, int64_t end)
     return ret < 0 ? ret : image_io_co_zero(child, last, end, 0);
 }
 
+static int coroutine_fn GRAPH_RDLOCK image_io_co_flag(ImageIO *io,
+                                                      uint32_t disk, bool set)
+{
+    ImageFlag *flag = io->targets[disk].flag;
+    int ret = flag_co_set(flag, set);
+
+    return ret < 0 || !flag->qcow2 ? ret
+                                   : image_io_co_flush(io, disk, NULL, NULL);
+}
+
 static int coroutine_fn GRAPH_RDLOCK
 image_io_co_request(ImageIO *io, const JournalRequest *request)
 {
@@ -134,6 +145,10 @@ image_io_co_request(ImageIO *io, const JournalRequest *request)
         return image_io_co_discard(child, start, end);
     case JOURNAL_FLUSH:
         return image_io_co_flush(io, request->disk, NULL, NULL);
+    case JOURNAL_FLAG:
+    case JOURNAL_UNFLAG:
+        return image_io_co_flag(io, request->disk,
+                                request->action == JOURNAL_FLAG);
     }
     g_assert_not_reached();
 }
@@ -214,11 +229,33 @@ static void image_io_run(JournalImages *images, JournalRequest *requests,
     qemu_sem_destroy(&run.done);
 }
 
+static int64_t image_io_written_at(JournalImages *images, uint32_t disk)
+{
+    ImageIO *io = container_of(images, ImageIO, images);
+    struct stat status;
+
+    return fstat(io->targets[disk].flag->fd, &status) ? -errno
+                                                      : image_mtime(&status);
+}
+
+static void image_io_crypt(JournalImages *images, uint32_t disk, uint8_t *data,
+                           size_t length, uint64_t position)
+{
+    ImageIO *io = container_of(images, ImageIO, images);
+
+    cipher_apply(io->targets[disk].cipher, data, length, position);
+}
+
 ImageIO *image_io_new(unsigned disks)
 {
     ImageIO *io = g_new0(ImageIO, 1);
 
-    io->images.run = image_io_run;
+    io->images = (JournalImages){
+        .run = image_io_run,
+        .written_at = image_io_written_at,
+        .crypt = image_io_crypt,
+    };
+    io->count = disks;
     io->targets = g_new0(ImageTarget, disks);
     for (unsigned i = 0; i < disks; i++) {
         qemu_co_mutex_init(&io->targets[i].flush_lock);
@@ -226,8 +263,31 @@ ImageIO *image_io_new(unsigned disks)
     return io;
 }
 
+static void GRAPH_RDLOCK image_io_keep_unflushed(BlockDriverState *bs)
+{
+    BdrvChild *child;
+
+    if (!(bs->open_flags & BDRV_O_NO_FLUSH)) {
+        nbd_keep_unflushed(bs);
+    }
+    QLIST_FOREACH(child, &bs->children, next) {
+        image_io_keep_unflushed(child->bs);
+    }
+}
+
+void image_io_add(ImageIO *io, uint32_t disk, const Image *image)
+{
+    GRAPH_RDLOCK_GUARD_MAINLOOP();
+    image_io_keep_unflushed(image->bs);
+    io->targets[disk].flag = flag_new(image);
+}
+
 void image_io_free(ImageIO *io)
 {
+    for (unsigned i = 0; i < io->count; i++) {
+        g_clear_pointer(&io->targets[i].flag, flag_free);
+        g_clear_pointer(&io->targets[i].cipher, cipher_free);
+    }
     g_free(io->targets);
     g_free(io);
 }

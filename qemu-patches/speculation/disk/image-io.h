@@ -10,10 +10,14 @@
 #include "block/graph-lock.h"
 #include "qemu/coroutine.h"
 #include "speculation/core/journal.h"
+#include "speculation/disk/cipher.h"
+#include "speculation/disk/flag.h"
 
 typedef struct ImageTarget {
     BdrvChild *child; /* with write permission */
     CoMutex flush_lock;
+    ImageFlag *flag;
+    DiskCipher *cipher; /* NULL unless the image is encrypted */
 } ImageTarget;
 
 /*
@@ -23,15 +27,17 @@ typedef struct ImageTarget {
 typedef struct ImageIO {
     JournalImages images;
     ImageTarget *targets; /* by the journal's disk number */
-    Journal *journal;     /* told of flushes; NULL during recovery */
-    bool ignore_drain;    /* whoever drains them waits for these requests */
-    bool keep_holes;      /* do not zero what reads as zeroes */
+    unsigned count;
+    Journal *journal;  /* told of flushes; NULL during recovery */
+    bool ignore_drain; /* whoever drains them waits for these requests */
+    bool keep_holes;   /* do not zero what reads as zeroes */
     unsigned
         loose; /* atomic: coroutines that use it, and that nobody waits for */
 } ImageIO;
 
-/* The caller fills in the children. */
+/* The caller adds the images, and fills in the children. */
 ImageIO *image_io_new(unsigned disks);
+void image_io_add(ImageIO *io, uint32_t disk, const Image *image);
 void image_io_free(ImageIO *io);
 
 /*

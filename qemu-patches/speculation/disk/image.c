@@ -9,10 +9,13 @@
 #include "speculation/config.h"
 #include "speculation/core/journal-file.h"
 #include "speculation/core/journal-marker.h"
+#include "speculation/disk/flag.h"
 #include "speculation/disk/image.h"
 
 /* Where block/file-posix.c locks an image that it may write to. */
 #define WRITE_LOCK_BYTE 101
+
+#define GIVE_UP "give up those writes with 'specvm journal discard'"
 
 /* Where relative names on the command line start; -daemonize leaves it. */
 static char *start_folder;
@@ -60,7 +63,7 @@ Image *image_new(BlockDriverState *bs)
     } else {
         image->path = image_file_path(leaf);
         image->kind = image->path ? JOURNAL_DISK_FILE : JOURNAL_DISK_ADDRESS;
-        image->unmarked = image->path && spec_config->journal &&
+        image->unmarked = image->path && spec_config && spec_config->journal &&
                           !journal_marker_is_possible(image->path);
     }
     if (!image->path) {
@@ -151,11 +154,9 @@ void image_describe(const Image *image, const char *journal, GArray *disks)
     g_array_append_val(disks, disk);
 }
 
-/* Whether a QEMU is writing to the image, by its lock or that of its journal.
- */
-static bool image_is_in_use(const char *path, const JournalMarker *marker)
+/* Whether a QEMU is writing to the image. */
+static bool image_is_locked(const char *path)
 {
-    g_autoptr(GError) error = NULL;
     int fd = qemu_open_old(path, O_RDONLY);
     bool locked =
         fd >= 0 && qemu_lock_fd_test(fd, WRITE_LOCK_BYTE, 1, true) == -EAGAIN;
@@ -163,44 +164,86 @@ static bool image_is_in_use(const char *path, const JournalMarker *marker)
     if (fd >= 0) {
         qemu_close(fd);
     }
-    journal_file_close(
-        journal_file_open(marker->journal, JOURNAL_ACCESS_READ, &error));
-    return locked || (error && error->code == JOURNAL_ERROR_LOCKED);
+    return locked;
 }
 
-static bool image_check_marker(const char *path, const char *session,
-                               bool inactive, Error **errp)
+static bool image_journal_is_locked(const JournalMarker *marker)
 {
     g_autoptr(GError) error = NULL;
-    g_autoptr(JournalMarker) marker = journal_marker_read(path, &error);
-    g_autofree char *marker_path = journal_marker_path(path);
 
-    if (error) {
-        error_setg(errp, "%s", error->message);
-        return false;
-    }
+    journal_file_close(
+        journal_file_open(marker->journal, JOURNAL_ACCESS_READ, &error));
+    return error && error->code == JOURNAL_ERROR_LOCKED;
+}
+
+static bool image_check_marker(const char *path, const JournalMarker *marker,
+                               const char *session, bool inactive, Error **errp)
+{
     if (!marker || !g_strcmp0(marker->session, session) ||
-        (inactive && image_is_in_use(path, marker))) {
+        (inactive &&
+         (image_is_locked(path) || image_journal_is_locked(marker)))) {
         return true;
     }
 
     if (!g_file_test(marker->journal, G_FILE_TEST_EXISTS) && !session) {
         error_setg(errp,
                    "image '%s' is undrained, and its journal is missing from "
-                   "'%s'. Give its new place with journal=PATH, or remove "
-                   "'%s' to give up the writes in it",
-                   path, marker->journal, marker_path);
+                   "'%s'. Give its new place with journal=PATH, or " GIVE_UP,
+                   path, marker->journal);
     } else {
         error_setg(errp,
                    "image '%s' is undrained: its last writes are in journal "
-                   "'%s', %s. Run 'specvm journal recover' on that journal, or "
-                   "remove '%s' to give up the writes in it",
+                   "'%s', %s. Run 'specvm journal recover' on that journal, "
+                   "or " GIVE_UP,
                    path, marker->journal,
                    session ? "and the journal here is another VM's or from "
                              "another run"
-                           : "which cannot be replayed here",
-                   marker_path);
+                           : "which cannot be replayed here");
     }
+    return false;
+}
+
+static bool image_check_file(const char *path, const char *session,
+                             bool inactive, Error **errp)
+{
+    g_autoptr(GError) error = NULL;
+    g_autoptr(JournalMarker) beside = journal_marker_read(path, &error);
+    g_autoptr(JournalMarker) within = flag_read_marker(path);
+
+    if (error) {
+        error_setg(errp, "%s", error->message);
+        return false;
+    }
+    return image_check_marker(path, beside, session, inactive, errp) &&
+           image_check_marker(path, within, session, inactive, errp);
+}
+
+static bool image_has_marker(const Image *image)
+{
+    g_autoptr(JournalMarker) marker = journal_marker_read(image->path, NULL);
+
+    return marker;
+}
+
+static bool image_check_bit(BlockDriverState *bs, const char *session,
+                            Error **errp)
+{
+    g_autoptr(Image) image = NULL;
+
+    if (!flag_has_foreign_bit(bs, session)) {
+        return true;
+    }
+    image = image_new(bs);
+    if (bdrv_is_inactive(bs) &&
+        (image->kind != JOURNAL_DISK_FILE || image_is_locked(image->path) ||
+         image_has_marker(image))) {
+        return true;
+    }
+    error_setg(errp,
+               "image '%s' is undrained: its last writes are in the journal of "
+               "the VM that had it last. Run 'specvm journal recover' on that "
+               "journal, or " GIVE_UP,
+               image->path);
     return false;
 }
 
@@ -211,8 +254,7 @@ bool image_check_markers(BlockDriverState *bs, const char *session,
     BdrvChild *child;
 
     GRAPH_RDLOCK_GUARD_MAINLOOP();
-    if (path &&
-        !image_check_marker(path, session, bdrv_is_inactive(bs), errp)) {
+    if (path && !image_check_file(path, session, bdrv_is_inactive(bs), errp)) {
         return false;
     }
     QLIST_FOREACH(child, &bs->children, next) {
@@ -220,5 +262,6 @@ bool image_check_markers(BlockDriverState *bs, const char *session,
             return false;
         }
     }
-    return true;
+    /* Last, since a marker can name the journal. */
+    return image_check_bit(bs, session, errp);
 }

@@ -3,6 +3,7 @@
 #ifndef SPECULATION_DISK_IMAGE_H
 #define SPECULATION_DISK_IMAGE_H
 
+#include "qemu/timer.h"
 #include "speculation/core/journal-format.h"
 
 typedef struct Image {
@@ -24,6 +25,13 @@ GPtrArray *image_list_roots(void);
 /* Also flushes what other processes have left in the host's cache. */
 int image_flush(const Image *image);
 
+static inline int64_t image_mtime(const struct stat *status)
+{
+    return CLAMP(status->st_mtim.tv_sec, 0, UINT32_MAX) *
+               NANOSECONDS_PER_SECOND +
+           status->st_mtim.tv_nsec;
+}
+
 /* Where it is, relative to @journal's folder if it is in there. */
 char *image_location(const Image *image, const char *journal);
 
@@ -31,7 +39,8 @@ char *image_location(const Image *image, const char *journal);
 void image_describe(const Image *image, const char *journal, GArray *disks);
 
 /*
- * Refuses @bs if it, or a node below it, has a marker of another session than
+ * Refuses @bs if it, or a node below it, has a marker or flag of another
+ * session than
  * @session, which may be NULL.  An inactive node passes while another QEMU
  * has it: the source of a migration, which drains it before it hands over.
  */

@@ -16,7 +16,7 @@ static SpeculationJournalDisk *inspect_disk(const JournalScan *scan,
         [JOURNAL_DISK_ADDRESS] = SPECULATION_JOURNAL_DISK_KIND_ADDRESS,
         [JOURNAL_DISK_TEMPORARY] = SPECULATION_JOURNAL_DISK_KIND_TEMPORARY,
     };
-    JournalDisk *disk = &g_array_index(scan->header.disks, JournalDisk, index);
+    JournalDisk *disk = journal_disk(&scan->header, index);
     SpeculationJournalDisk *info = g_new(SpeculationJournalDisk, 1);
 
     *info = (SpeculationJournalDisk){
@@ -26,6 +26,7 @@ static SpeculationJournalDisk *inspect_disk(const JournalScan *scan,
         .format = g_strdup(disk->format),
         .location = g_strdup(disk->location),
         .size = disk->size,
+        .encrypted = disk->key_check,
         .records = journal_scan_count(scan, index),
     };
     return info;
@@ -36,7 +37,7 @@ static SpeculationJournalFile *inspect_scan(const JournalScan *scan)
     SpeculationJournalFile *info = g_new(SpeculationJournalFile, 1);
 
     *info = (SpeculationJournalFile){
-        .version = JOURNAL_VERSION,
+        .version = scan->header.version,
         .state = scan->header.drained
                      ? SPECULATION_JOURNAL_FILE_STATE_CLEAN
                      : SPECULATION_JOURNAL_FILE_STATE_UNDRAINED,

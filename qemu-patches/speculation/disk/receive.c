@@ -39,7 +39,9 @@ bool spec_disk_receive_start(Error **errp)
             return false;
         }
     }
+    session_set_standby(true);
     receiving = disks_hold(true, errp);
+    session_set_standby(receiving);
     if (receiving && session_io()) {
         session_io()->keep_holes = true;
     }
@@ -195,6 +197,8 @@ bool spec_disk_receive_finish(Error **errp)
         session_io()->keep_holes = false;
     }
     receiving = false;
+    session_set_standby(false);
+    session_await_images();
     disks_release();
     return true;
 }

@@ -6,6 +6,7 @@
 #include "block/block_int.h"
 #include "qapi/error.h"
 #include "qemu/cutils.h"
+#include "speculation/core/journal-apply.h"
 #include "speculation/core/journal-file.h"
 #include "speculation/core/journal-marker.h"
 #include "speculation/core/journal-session.h"
@@ -18,6 +19,8 @@
 
 /* 'specvm journal recover --disk N=...' names a node thus, and then N. */
 #define CHOSEN_PREFIX "specvm-recover-"
+/* The same with --overwrite. */
+#define OVERWRITE_PREFIX "specvm-overwrite-"
 
 typedef struct Recovery {
     const char *path;
@@ -26,11 +29,12 @@ typedef struct Recovery {
     char *session;
     unsigned count; /* of the journal's disks */
     Image **found;  /* for each of them, or NULL */
+    ImageIO *io;    /* has those that were found */
 } Recovery;
 
 static const JournalDisk *recovery_disk(Recovery *r, unsigned index)
 {
-    return &g_array_index(r->scan->header.disks, JournalDisk, index);
+    return journal_disk(&r->scan->header, index);
 }
 
 /* The disk that the marker of @path names, or r->count. */
@@ -61,8 +65,8 @@ static bool recovery_is_unmarked(const Image *image, const JournalDisk *disk)
 static unsigned recovery_identify(Recovery *r, const Image *image)
 {
     g_autofree char *location = image_location(image, r->path);
+    const char *node = bdrv_get_node_name(image->bs), *number;
     unsigned index = r->count;
-    const char *number;
 
     if (image->kind == JOURNAL_DISK_FILE) {
         index = recovery_marked_disk(r, image->path);
@@ -70,7 +74,8 @@ static unsigned recovery_identify(Recovery *r, const Image *image)
     if (index < r->count) {
         return index;
     }
-    if (strstart(bdrv_get_node_name(image->bs), CHOSEN_PREFIX, &number) &&
+    if ((strstart(node, CHOSEN_PREFIX, &number) ||
+         strstart(node, OVERWRITE_PREFIX, &number)) &&
         !qemu_strtoui(number, NULL, 10, &index)) {
         return MIN(index, r->count);
     }
@@ -103,6 +108,7 @@ static bool recovery_match(Recovery *r, GPtrArray *images, Error **errp)
             return false;
         }
         r->found[index] = image;
+        image_io_add(r->io, index, image);
     }
     return true;
 }
@@ -148,6 +154,49 @@ static bool recovery_is_in_place_of(Recovery *r, const Image *image,
            other->stamp == journal_file_stamp(image->path);
 }
 
+/* A copy has times of its own, which tell nothing. */
+static bool recovery_finds_foreign_write(const Image *image,
+                                         const JournalDisk *disk)
+{
+    struct stat status;
+
+    return disk->written_until && image->kind == JOURNAL_DISK_FILE &&
+           !stat(image->path, &status) && status.st_ino == disk->inode &&
+           journal_file_stamp(image->path) == disk->stamp &&
+           image_mtime(&status) > disk->written_until;
+}
+
+/* For a disk that has records. */
+static bool recovery_check_content(Recovery *r, unsigned index, Error **errp)
+{
+    ERRP_GUARD();
+    const JournalDisk *disk = recovery_disk(r, index);
+    const Image *image = r->found[index];
+    DiskCipher **cipher = &r->io->targets[index].cipher;
+
+    if (disk->key_check) {
+        *cipher = cipher_new(image->bs, &r->scan->header, index, errp);
+        if (!*errp && cipher_key_check(*cipher) != disk->key_check) {
+            error_setg(errp,
+                       "journal '%s' has encrypted writes for image '%s', "
+                       "which has another key or none. Attach the image that "
+                       "the VM had, with its secret",
+                       r->path, image->path);
+        }
+    }
+    if (!*errp && recovery_finds_foreign_write(image, disk) &&
+        !strstart(bdrv_get_node_name(image->bs), OVERWRITE_PREFIX, NULL)) {
+        error_setg(errp,
+                   "another program has written to image '%s' while its last "
+                   "writes were in journal '%s'. Nothing was replayed. Keep "
+                   "the image as it is with 'specvm journal discard', or "
+                   "replay all the same with 'specvm journal recover "
+                   "--overwrite'",
+                   image->path, r->path);
+    }
+    return !*errp;
+}
+
 static bool recovery_check_found(Recovery *r, unsigned index, Error **errp)
 {
     const JournalDisk *disk = recovery_disk(r, index);
@@ -172,7 +221,8 @@ static bool recovery_check_found(Recovery *r, unsigned index, Error **errp)
                    image->path, disk->size, size, r->path);
         return false;
     }
-    return true;
+    return !journal_scan_count(r->scan, index) ||
+           recovery_check_content(r, index, errp);
 }
 
 static bool recovery_check(Recovery *r, GPtrArray *images, Error **errp)
@@ -205,16 +255,35 @@ static BlockBackend *recovery_open_disk(BlockDriverState *bs, Error **errp)
                            BLK_PERM_CONSISTENT_READ, errp);
 }
 
+static bool recovery_is_flagged(Recovery *r, unsigned index)
+{
+    return r->found[index] &&
+           flag_is_set_by(r->io->targets[index].flag, r->session);
+}
+
+static bool recovery_unflag(Recovery *r, JournalFault *fault)
+{
+    bool ok = true;
+
+    for (unsigned i = 0; ok && i < r->count; i++) {
+        JournalRequest request = { JOURNAL_UNFLAG, i };
+
+        ok = !recovery_is_flagged(r, i) ||
+             journal_run_requests(&r->io->images, &request, 1, fault);
+    }
+    return ok;
+}
+
 static bool recovery_replay(Recovery *r, Error **errp)
 {
     g_autofree BlockBackend **writers = g_new0(BlockBackend *, r->count);
     g_autofree bool *inactive = g_new0(bool, r->count);
-    ImageIO *io = image_io_new(r->count);
+    ImageIO *io = r->io;
     JournalFault fault;
     bool ok = true;
 
     for (unsigned i = 0; ok && i < r->count; i++) {
-        if (journal_scan_count(r->scan, i)) {
+        if (journal_scan_count(r->scan, i) || recovery_is_flagged(r, i)) {
             inactive[i] = bdrv_is_inactive(r->found[i]->bs);
             writers[i] = recovery_open_disk(r->found[i]->bs, errp);
             io->targets[i].child =
@@ -222,7 +291,8 @@ static bool recovery_replay(Recovery *r, Error **errp)
             ok = writers[i];
         }
     }
-    if (ok && !journal_recover(r->file, r->scan, &io->images, &fault)) {
+    if (ok && !(journal_recover(r->file, r->scan, &io->images, &fault) &&
+                recovery_unflag(r, &fault))) {
         ok = report_fault(
             fault.disk == JOURNAL_ITSELF ? r->path : r->found[fault.disk]->path,
             &fault, errp);
@@ -234,7 +304,6 @@ static bool recovery_replay(Recovery *r, Error **errp)
             ok = bdrv_inactivate(r->found[i]->bs, errp) >= 0;
         }
     }
-    image_io_free(io);
     return ok;
 }
 
@@ -260,7 +329,8 @@ static bool recovery_is_needed(Recovery *r)
     bool needed = !r->scan->header.drained;
 
     for (unsigned i = 0; i < r->count; i++) {
-        needed |= r->found[i] && r->found[i]->kind == JOURNAL_DISK_FILE;
+        needed |= r->found[i] && (r->found[i]->kind == JOURNAL_DISK_FILE ||
+                                  recovery_is_flagged(r, i));
     }
     return needed;
 }
@@ -270,16 +340,18 @@ static bool recovery_run_scanned(Recovery *r, Error **errp)
     g_autoptr(GPtrArray) images = image_list_roots();
     g_autofree char *session = journal_session_name(&r->scan->header);
     g_autofree Image **found = g_new0(Image *, r->scan->header.disks->len);
+    bool ok;
 
     r->session = session;
     r->count = r->scan->header.disks->len;
     r->found = found;
-    if (!recovery_match(r, images, errp)) {
-        return false;
-    }
-    return !recovery_is_needed(r) ||
-           (recovery_check(r, images, errp) && recovery_replay(r, errp) &&
-            recovery_remove_markers(r, errp));
+    r->io = image_io_new(r->count);
+    ok = recovery_match(r, images, errp) &&
+         (!recovery_is_needed(r) ||
+          (recovery_check(r, images, errp) && recovery_replay(r, errp) &&
+           recovery_remove_markers(r, errp)));
+    image_io_free(r->io);
+    return ok;
 }
 
 /*

@@ -1,57 +1,29 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
-/*
- * A session starts with the journal's header, then the markers; it ends in the
- * same order.  So a marker always names a session that its journal knows.
- */
+/* A session at work, and its end: the reverse of session-start.c. */
 #include "qemu/osdep.h"
 
 #include "block/aio-wait.h"
 #include "block/block-io.h"
 #include "block/block_int.h"
-#include "crypto/random.h"
 #include "qapi/error.h"
 #include "qemu/error-report.h"
-#include "speculation/config.h"
 #include "speculation/core/journal-file.h"
 #include "speculation/core/journal-marker.h"
-#include "speculation/core/journal-session.h"
 #include "speculation/disk/filter.h"
-#include "speculation/disk/image.h"
 #include "speculation/disk/park.h"
 #include "speculation/disk/report.h"
+#include "speculation/disk/session-internal.h"
 #include "speculation/disk/session.h"
 #include "speculation/source.h"
 #include "speculation/wait.h"
 #include "system/block-backend.h"
 
-typedef struct Disk {
-    BlockBackend *blk;
-    Image *image;
-    BlockDriverState *filter; /* once it is in */
-    bool marked;
-} Disk;
-
-typedef struct Session {
-    char *path;
-    JournalFile *file;
-    Disk *disks;
-    unsigned count;
-    ImageIO *io;
-
-    QemuThread syncer;
-    QemuThread write_back;
-    unsigned workers; /* atomic: how many of those still run */
-
-    GMutex publish_lock; /* so that an old status never follows a new one */
-    bool full;
-} Session;
-
 static Session *session;
 
 /* What outlasts a session. */
-static char *last_name;
-static uint64_t last_size;
 static JournalStatus last_status = { .next = 1 };
+static unsigned through_reasons; /* a bit for each SpeculationWriteThrough */
+static bool is_standby;
 
 ImageIO *session_io(void)
 {
@@ -61,11 +33,6 @@ ImageIO *session_io(void)
 Journal *session_journal(void)
 {
     return session ? session->io->journal : NULL;
-}
-
-const char *session_name(void)
-{
-    return last_name;
 }
 
 bool session_has_backend(BlockBackend *blk)
@@ -119,178 +86,6 @@ static void *session_worker(void *opaque)
     return NULL;
 }
 
-/* Opening */
-
-static bool session_add_disks(Session *s, GPtrArray *backends, Error **errp)
-{
-    s->disks = g_new0(Disk, backends->len);
-    s->io = image_io_new(backends->len);
-
-    for (unsigned i = 0; i < backends->len; i++) {
-        Disk *disk = &s->disks[s->count++];
-        BlockDriverState *bs = blk_bs(backends->pdata[i]);
-
-        disk->blk = backends->pdata[i];
-        disk->image = image_new(bs);
-        blk_ref(disk->blk);
-
-        if (bs->sg || bs->bl.zoned != BLK_Z_NONE) {
-            error_setg(errp,
-                       "disk '%s' takes commands that a journal cannot hold. "
-                       "Use an ordinary image or block device",
-                       disk->image->path);
-            return false;
-        }
-        if (bs->encrypted) {
-            warn_report_once("disk '%s' is encrypted, but the journal is not. "
-                             "Keep it on encrypted storage",
-                             disk->image->path);
-        }
-        for (unsigned other = 0; other < i; other++) {
-            if (disk->image->kind != JOURNAL_DISK_TEMPORARY &&
-                !strcmp(disk->image->path, s->disks[other].image->path)) {
-                error_setg(errp,
-                           "image '%s' is writable in two disks, which would "
-                           "not see each other's writes. Attach it once",
-                           disk->image->path);
-                return false;
-            }
-        }
-    }
-    return true;
-}
-
-static bool session_open_temporary(Session *s, Error **errp)
-{
-    g_autoptr(GError) error = NULL;
-
-    s->path = create_tmp_file(errp);
-    if (!s->path) {
-        return false;
-    }
-    s->file = journal_file_open(s->path, JOURNAL_ACCESS_WRITE, &error);
-    unlink(s->path);
-    return s->file || report_journal_error(s->path, error, errp);
-}
-
-static bool session_open_file(Session *s, const char *path, Error **errp)
-{
-    g_autoptr(GError) error = NULL;
-    int ret;
-
-    if (!path) {
-        return session_open_temporary(s, errp);
-    }
-    s->path = g_strdup(path);
-    s->file = journal_file_open(path, JOURNAL_ACCESS_CREATE, &error);
-    if (!s->file) {
-        return report_journal_error(path, error, errp);
-    }
-    ret = journal_sync_directory_of(path);
-    /* In a folder that is closed to us, another made the file. */
-    if (ret < 0 && ret != -EACCES) {
-        error_setg_errno(errp, -ret, "cannot flush the folder of '%s'", path);
-        return false;
-    }
-    return true;
-}
-
-static JournalScan *session_scan(Session *s, Error **errp)
-{
-    g_autoptr(GError) error = NULL;
-    g_autoptr(JournalScan) scan = journal_scan(s->file, &error);
-    g_autofree char *name = NULL;
-    JournalFault fault;
-
-    if (!scan && error->code == JOURNAL_ERROR_BLANK) {
-        if (!journal_create(s->file, spec_config->journal_size, &fault)) {
-            report_fault(s->path, &fault, errp);
-            return NULL;
-        }
-        g_clear_error(&error);
-        scan = journal_scan(s->file, &error);
-    }
-    if (!scan) {
-        report_journal_error(s->path, error, errp);
-        return NULL;
-    }
-    /* Our own session ends empty, even if storage fails to take note. */
-    name = journal_session_name(&scan->header);
-    scan->header.drained |= !g_strcmp0(name, last_name);
-    if (!scan->header.drained) {
-        error_setg(errp,
-                   "journal '%s' is undrained: another VM has used it since "
-                   "this one started. Run 'specvm journal recover' on it",
-                   s->path);
-        return NULL;
-    }
-    return g_steal_pointer(&scan);
-}
-
-static bool session_start_header(Session *s, JournalHeader *header,
-                                 Error **errp)
-{
-    g_autoptr(JournalScan) scan = session_scan(s, errp);
-    JournalFault fault;
-
-    if (!scan ||
-        qcrypto_random_bytes(header->session, JOURNAL_SESSION_BYTES, errp) ||
-        qcrypto_random_bytes(&header->salt, sizeof(header->salt), errp)) {
-        return false;
-    }
-    header->applied = header->committed = last_status.next;
-    for (unsigned i = 0; i < s->count; i++) {
-        image_describe(s->disks[i].image, s->path, header->disks);
-    }
-    g_free(last_name);
-    last_name = journal_session_name(header);
-    return journal_start_session(s->file, scan, header, &fault) ||
-           report_fault(s->path, &fault, errp);
-}
-
-static bool session_insert_filters(Session *s, Error **errp)
-{
-    for (unsigned i = 0; i < s->count; i++) {
-        s->disks[i].filter = filter_insert(s->disks[i].blk, s->io, i, errp);
-        if (!s->disks[i].filter) {
-            error_prepend(errp,
-                          "cannot journal '%s': ", s->disks[i].image->path);
-            return false;
-        }
-    }
-    return true;
-}
-
-static bool session_write_markers(Session *s, Error **errp)
-{
-    for (unsigned i = 0; i < s->count; i++) {
-        Disk *disk = &s->disks[i];
-        JournalMarker marker = { last_name, i, s->path };
-        int ret;
-
-        if (disk->image->unmarked) {
-            warn_report_once("image '%s' gets no marker, since its folder is "
-                             "not writable. After a crash, only its path ties "
-                             "it to the journal",
-                             disk->image->path);
-            continue;
-        }
-        if (disk->image->kind != JOURNAL_DISK_FILE) {
-            continue;
-        }
-        disk->marked = true;
-        ret = journal_marker_write(disk->image->path, &marker);
-        if (ret < 0) {
-            error_setg(errp,
-                       "cannot create a marker beside image '%s': %s. Its "
-                       "folder has to be writable",
-                       disk->image->path, strerror(-ret));
-            return false;
-        }
-    }
-    return true;
-}
-
 /* A marker that stays does no harm: the next recovery removes it. */
 static void session_remove_markers(Session *s)
 {
@@ -305,32 +100,41 @@ static void session_remove_markers(Session *s)
     }
 }
 
-/* Any filters are drained, and no worker runs. */
-static void session_free(Session *s)
-{
-    for (unsigned i = 0; i < s->count; i++) {
-        if (s->disks[i].filter) {
-            filter_remove(s->disks[i].filter);
-        }
-        image_free(s->disks[i].image);
-        blk_unref(s->disks[i].blk);
-    }
-    if (s->io->journal) {
-        journal_free(s->io->journal);
-    }
-    image_io_free(s->io);
-    journal_file_close(s->file);
-    g_mutex_clear(&s->publish_lock);
-    g_free(s->disks);
-    g_free(s->path);
-    g_free(s);
-}
-
 static void session_resume_guest(Session *s)
 {
     for (unsigned i = 0; i < s->count; i++) {
         bdrv_drained_end(s->disks[i].filter);
     }
+}
+
+/* A standby does not know where the guest flushed, so it needs its replay. */
+static unsigned session_through_reasons(Session *s)
+{
+    bool no_marker = s->markerless && !spec_config->xsync;
+
+    return is_standby ? 0
+                      : through_reasons |
+                            no_marker << SPECULATION_WRITE_THROUGH_NO_MARKER;
+}
+
+static void session_update_through(void)
+{
+    if (session) {
+        journal_write_through(session->io->journal,
+                              session_through_reasons(session));
+    }
+}
+
+void session_write_through(SpeculationWriteThrough reason, bool holds)
+{
+    through_reasons = deposit32(through_reasons, reason, 1, holds);
+    session_update_through();
+}
+
+void session_set_standby(bool standby)
+{
+    is_standby = standby;
+    session_update_through();
 }
 
 static void session_run(Session *s, const JournalHeader *header)
@@ -340,14 +144,18 @@ static void session_run(Session *s, const JournalHeader *header)
         .images = &s->io->images,
         .xsync = spec_config->xsync,
         .eager = spec_config->eager_commit,
+        .may_grow = spec_config->journal_size == SPEC_DEFAULT_SIZE,
+        .flushes_write = s->flushes_write,
         .counters = last_status.counters,
         .changed = session_publish,
     };
 
-    last_size = JOURNAL_RING_OFFSET + header->capacity;
-
     s->io->journal = journal_new(&options, header);
     session = s;
+    /* With xsync this sets the flags, which the first reply would wait for. */
+    s->io->ignore_drain = true;
+    journal_sync_step(s->io->journal);
+    s->io->ignore_drain = false;
     session_publish();
     s->workers = 2;
     qemu_thread_create(&s->syncer, "spec-sync", session_worker,
@@ -357,36 +165,23 @@ static void session_run(Session *s, const JournalHeader *header)
     session_resume_guest(s);
 }
 
-/* Records must not become durable before the writes that came earlier. */
-static bool session_flush_images(Session *s, Error **errp)
-{
-    for (unsigned i = 0; i < s->count; i++) {
-        int ret = image_flush(s->disks[i].image);
-
-        if (ret < 0) {
-            error_setg_errno(errp, -ret, "cannot flush '%s'",
-                             s->disks[i].image->path);
-            return false;
-        }
-    }
-    return true;
-}
-
 bool session_open(const char *path, GPtrArray *backends, Error **errp)
 {
-    Session *s = g_new0(Session, 1);
+    Session *s = session_new();
     g_autoptr(GArray) disks = journal_disks_new();
-    JournalHeader header = { .disks = disks };
+    JournalHeader header = {
+        .applied = last_status.next,
+        .committed = last_status.next,
+        .disks = disks,
+    };
 
     assert(!session);
-    g_mutex_init(&s->publish_lock);
-    if (session_add_disks(s, backends, errp) &&
-        session_open_file(s, path, errp) && session_insert_filters(s, errp) &&
-        session_flush_images(s, errp) &&
-        session_start_header(s, &header, errp) &&
-        session_write_markers(s, errp)) {
-        session_run(s, &header);
-        return true;
+    if (session_add_disks(s, backends, errp)) {
+        header.drained = session_through_reasons(s);
+        if (session_start(s, path, &header, errp)) {
+            session_run(s, &header);
+            return true;
+        }
     }
 
     /* Recovery deals with a header that has no records and no markers. */
@@ -397,12 +192,17 @@ bool session_open(const char *path, GPtrArray *backends, Error **errp)
 
 /* Closing */
 
-static void session_stop_guest(Session *s)
+/* A caller's drain cannot end while we wait. */
+static void session_ignore_callers_drain(Session *s)
 {
     for (unsigned i = 0; i < s->count; i++) {
-        /* A caller's drain cannot end before this returns. */
         s->io->ignore_drain |= s->disks[i].image->bs->quiesce_counter > 0;
     }
+}
+
+static void session_stop_guest(Session *s)
+{
+    session_ignore_callers_drain(s);
     for (unsigned i = 0; i < s->count; i++) {
         bdrv_drained_begin(s->disks[i].filter);
     }
@@ -430,7 +230,13 @@ static bool session_is_synced(const JournalStatus *status,
 static bool session_is_empty(const JournalStatus *status,
                              const JournalStatus *start)
 {
-    return status->empty;
+    return status->empty && status->whole;
+}
+
+static bool session_is_whole(const JournalStatus *status,
+                             const JournalStatus *start)
+{
+    return status->whole && status->durable >= start->committed;
 }
 
 /* Until the goal is reached, or an attempt made since the start has failed. */
@@ -459,6 +265,17 @@ bool session_sync(Error **errp)
     return session_work_until(session, session_is_synced, errp);
 }
 
+void session_await_images(void)
+{
+    Session *s = session;
+
+    if (s && session_through_reasons(s)) {
+        session_ignore_callers_drain(s);
+        session_work_until(s, session_is_whole, NULL);
+        s->io->ignore_drain = false;
+    }
+}
+
 static void session_end(Session *s)
 {
     session = NULL;
@@ -469,22 +286,21 @@ static void session_end(Session *s)
 bool session_close(Error **errp)
 {
     Session *s = session;
-    JournalFault fault;
 
     if (!s) {
         return true;
     }
     session_stop_guest(s);
+    journal_write_through(s->io->journal, true);
     if (!session_work_until(s, session_is_empty, errp)) {
         error_prepend(errp, "the journal cannot be drained: ");
         s->io->ignore_drain = false;
+        session_update_through();
         session_resume_guest(s);
         return false;
     }
 
     session_stop_workers(s);
-    /* If this fails, the header still says that there is nothing to replay. */
-    journal_finish(s->io->journal, &fault);
     session_remove_markers(s);
     session_publish();
     session_end(s);
@@ -498,6 +314,16 @@ void session_abandon(void)
     session_end(session);
 }
 
+static SpeculationWriteThrough session_why_through(const JournalStatus *status)
+{
+    unsigned reasons = session ? session_through_reasons(session) : 0;
+
+    if (status->misplaced) {
+        return SPECULATION_WRITE_THROUGH_JOURNAL_MISSING;
+    }
+    return reasons ? ctz32(reasons) : SPECULATION_WRITE_THROUGH_ENDING;
+}
+
 SpeculationJournalInfo *session_query(const char *path)
 {
     JournalStatus status =
@@ -508,7 +334,7 @@ SpeculationJournalInfo *session_query(const char *path)
         .path = g_strdup(path),
         .state = session ? SPECULATION_JOURNAL_STATE_ACTIVE
                          : SPECULATION_JOURNAL_STATE_SUSPENDED,
-        .size = last_size ?: spec_config->journal_size,
+        .size = status.size ?: session_new_journal_size(),
         .used = status.used,
         .pending_bytes = status.pending,
         .durable = status.durable,
@@ -519,6 +345,8 @@ SpeculationJournalInfo *session_query(const char *path)
         .direct_bytes = status.counters.direct_bytes,
         .journalled_bytes = status.counters.journalled_bytes,
         .written_back_bytes = status.counters.written_back_bytes,
+        .has_write_through = session && status.through,
+        .write_through = session_why_through(&status),
         .error = report_current_error(),
     };
     return info;

@@ -16,6 +16,9 @@
  */
 bool session_open(const char *path, GPtrArray *backends, Error **errp);
 
+/* What can be said of that before the disks are ours.  Writes nothing. */
+bool session_check(const char *path, GPtrArray *backends, Error **errp);
+
 /* Both are NULL between sessions. */
 ImageIO *session_io(void);
 Journal *session_journal(void);
@@ -24,6 +27,13 @@ Journal *session_journal(void);
 const char *session_name(void);
 
 bool session_has_backend(BlockBackend *blk);
+
+/* Both hold for later sessions too.  A standby never writes through. */
+void session_write_through(SpeculationWriteThrough reason, bool holds);
+void session_set_standby(bool standby);
+
+/* If it writes through: waits until the images are whole, or storage fails. */
+void session_await_images(void);
 
 /* Waits until the writes so far are durable. */
 bool session_sync(Error **errp);

@@ -5,6 +5,7 @@
 #include "migration/qemu-file.h"
 #include "qemu/bitmap.h"
 #include "qemu/bswap.h"
+#include "qemu/stats64.h"
 #include "speculation/config.h"
 #include "speculation/connections.h"
 #include "speculation/hints.h"
@@ -21,6 +22,7 @@ static DECLARE_BITMAP(explicit_ports, PORTS);
 static DECLARE_BITMAP(replica_ports, PORTS);
 static GHashTable *shown_addresses; /* a set of segment_sender()'s keys */
 static uint64_t mount_floor;
+static Stat64 disk_floor;
 static uint64_t early_packets, early_bytes, waited_packets;
 
 static void ports_add(unsigned long *ports, const uint16List *list)
@@ -46,6 +48,21 @@ void flows_set_early_release(bool on)
 void flows_loaded(void)
 {
     mount_floor = spec_output_marks().of[MARK_MOUNT];
+}
+
+void spec_hints_flushed_unseen(uint64_t mark)
+{
+    stat64_max(&disk_floor, mark);
+}
+
+/* Keeps a hint from going below @floor, which the guest does not know of. */
+static void flows_raise(EarlyRequest *request, MarkSource source,
+                        uint64_t floor)
+{
+    if (floor > request->committed.of[source]) {
+        request->hinted.of[source] =
+            MAX(request->hinted.of[source], MIN(floor, request->vm.of[source]));
+    }
 }
 
 /* Without the page, the guest has not seen the marks rise. */
@@ -82,11 +99,8 @@ void spec_hints_advise(EarlyRequest *request)
         request->hinted = hint_table_marks(shared_table(), request->segment, vm,
                                            request->committed);
     }
-    if (mount_floor > request->committed.of[MARK_MOUNT]) {
-        request->hinted.of[MARK_MOUNT] =
-            MAX(request->hinted.of[MARK_MOUNT],
-                MIN(mount_floor, vm.of[MARK_MOUNT]));
-    }
+    flows_raise(request, MARK_MOUNT, mount_floor);
+    flows_raise(request, MARK_DISK, stat64_get(&disk_floor));
 }
 
 /* The packet has left, and no rollback can take it back. */
