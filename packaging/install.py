@@ -151,7 +151,9 @@ def install(prefix: Path, destination: str) -> None:
 
 
 def _set_up_host(prefix: Path) -> None:
-    """Only libvirt under AppArmor needs anything outside the prefix."""
+    """libvirt's hooks, and its AppArmor rules, lie outside the prefix."""
+    if not os.geteuid():
+        subprocess.run([prefix / "bin/specvm", "libvirt-hook", "add"], check=True)
     script = prefix / "lib/specvm/set-up-host"
     if shutil.which("aa-enabled") and not subprocess.call(["aa-enabled", "--quiet"]):
         if os.geteuid():

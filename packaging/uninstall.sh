@@ -13,6 +13,7 @@ if [[ -z ${DESTDIR:-} ]] && grep --quiet --no-messages --fixed-strings "\"$top/s
     /etc/apparmor.d/local/usr.sbin.libvirtd; then
     "$top/lib/specvm/set-up-host" remove
 fi
+[[ -n ${DESTDIR:-} ]] || ((EUID)) || "$top/bin/specvm" libvirt-hook remove
 cd "$top"
 rm -rf lib/specvm share/specvm share/doc/specvm
 rm -f bin/specvm{,-qemu} share/man/man1/specvm{,-qemu}.1 \

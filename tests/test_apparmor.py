@@ -20,6 +20,7 @@ from specvm.virt.document import parse
 IMAGES = "/var/lib/libvirt/images"
 # libvirt's own helper takes no more than this.
 IMAGE = f"{IMAGES}/web 1, 'new'.img"
+HOOK = "/etc/libvirt/hooks/qemu.d/specvm"
 OTHER_JOURNAL = f"{IMAGES}/other.specvm-journal"
 
 # Any QEMU 10 looks at tunables that an older libvirt's rules lack, and does without them.
@@ -85,12 +86,12 @@ def test_confined_domain_speculates_and_reaches_only_its_own_files(prefix):
             sh('virsh domcapabilities --emulatorbin "$(command -v specvm-qemu)"')
         assert denials("libvirtd")
         sh(shlex.join([f"{prefix}/lib/specvm/set-up-host", "add"]))
-        sh("specvm enable web1 --xsync --journal-size 32M")
+        sh(f"chmod -x {HOOK}; specvm enable web1 --xsync --journal-size 32M")
         with pytest.raises(LabError, match="Permission denied"):
             sh("virsh start web1")
         assert denials("libvirt-")
 
-        sh("kill -HUP $(cat /run/libvirtd.pid); virsh list; virsh start web1")
+        sh(f"chmod +x {HOOK}; virsh start web1")
         label = sh("cat /proc/$(cat /run/libvirt/qemu/web1.pid)/attr/current")
         assert label == f"libvirt-{sh('virsh domuuid web1')} (enforce)"
         sh("virsh qemu-monitor-command web1 speculation-begin; specvm fail web1 1")
@@ -103,6 +104,15 @@ def test_confined_domain_speculates_and_reaches_only_its_own_files(prefix):
         sh("virsh destroy web1")
         assert denials("libvirt-") == []
         assert sh(f"head -c 4 {shlex.quote(IMAGE)}") == "kkkk"
+        assert sh(f"cat {shlex.quote(IMAGE)}.specvm-marker") == ""
+
+        # The confined daemon's hook recovers a crash.
+        sh("virsh start web1")
+        assert sh(f"cat {shlex.quote(IMAGE)}.specvm-marker") != ""
+        sh("""
+            kill -KILL $(cat /run/libvirt/qemu/web1.pid)
+            until [ "$(virsh domstate web1)" = 'shut off' ]; do sleep 1; done
+        """)
         assert sh(f"cat {shlex.quote(IMAGE)}.specvm-marker") == ""
 
 

@@ -135,6 +135,9 @@ _USE_PACKAGE = """
     dpkg --verify specvm qemu-system-x86 | { ! grep -v /usr/share/; }
     test "$(grep -c specvm /etc/apparmor.d/local/usr.sbin.libvirtd)" = 1
     test -x /etc/libvirt/hooks/qemu.d/specvm
+    for kind in qemu daemon; do
+        grep -q ' /usr/bin/specvm ' /etc/libvirt/hooks/$kind.d/specvm-journal
+    done
     test -L /etc/systemd/system/multi-user.target.wants/specvm-supervisor.service
     test ! -e /etc/systemd/system/multi-user.target.wants/specvm-metrics.service
     echo quit | specvm-qemu -accel tcg -S -display none -object speculation,id=spec -monitor stdio

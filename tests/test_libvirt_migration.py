@@ -21,6 +21,7 @@ MODES = [
 def other(libvirt_network):
     with libvirt_host(libvirt_network.servers[1]) as host:
         install_boot_files(host)
+        host.specvm("libvirt-hook", "add")
         yield host
 
 
@@ -52,6 +53,7 @@ def assert_journal_works(guest, mode):
 @pytest.mark.parametrize("mode", MODES)
 def test_migration_on_shared_storage(shared, define, other, mode):
     guest = define(folder=shared)
+    guest.host.specvm("libvirt-hook", "add")
     enable(guest, **mode)
     guest.start()
     # libvirt does not know that this file system is shared.
@@ -62,9 +64,16 @@ def test_migration_on_shared_storage(shared, define, other, mode):
         assert other.virsh("list", "--all", "--name") == ""
 
     written = write_disk(guest)
+    seen = len((guest.host.log_folder / "libvirtd.log").read_text())
     moved = migrate(guest, other, *options)
     try:
         assert (guest.state(), read_disk(moved)) == ("shut off", written)
+        assert_journal_works(moved, mode)
+
+        # The first host still has the domain defined, and its hooks leave it alone.
+        guest.host.stop_libvirtd()
+        guest.host.start_libvirtd()
+        assert "is not recovered" not in (guest.host.log_folder / "libvirtd.log").read_text()[seen:]
         assert_journal_works(moved, mode)
     finally:
         moved.detach()

@@ -1,12 +1,13 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """The commands that change a libvirt domain's definition."""
 
+import sys
 from typing import Any
 
 import click
 
 from specvm import domains
-from specvm.cli_common import SIZE, domain_argument, libvirt_uri, report
+from specvm.cli_common import SIZE, domain_argument, libvirt_uri, report, say
 
 _NONE = "none"
 _PORT: Any = click.IntRange(1, 65535)
@@ -66,8 +67,15 @@ def _ports(context: click.Context, option: click.Option, given: tuple[str, ...])
     metavar="PORT",
     help="A guest TCP port whose hinted output need not wait for a commit; or 'none'.",
 )
-@click.option("--journal", metavar="PATH", help="[default: in a folder beside the first image]")
-@click.option("--journal-size", type=SIZE, metavar="SIZE", help="Of a new journal.  [default: 1G]")
+@click.option(
+    "--journal",
+    metavar="PATH",
+    help="Required for xsync on a block device or network disk.  "
+    "[default: in a folder beside the first image]",
+)
+@click.option(
+    "--journal-size", type=SIZE, metavar="SIZE", help="Of a new journal.  [default: it grows]"
+)
 @click.option("--held-limit", type=SIZE, metavar="SIZE", help="Of held output.  [default: 64M]")
 @click.option(
     "--layer-limit", type=SIZE, metavar="SIZE", help="Of nested checkpoints.  [default: RAM's size]"
@@ -140,4 +148,23 @@ def check(domain: str) -> None:
         click.get_current_context().exit(1)
 
 
-COMMANDS = (enable, disable, check)
+@click.command("libvirt-hook", hidden=True)
+@click.argument("action", type=click.Choice(["add", "remove", "stopped", "boot"]))
+def libvirt_hook(action: str) -> None:
+    """Add or remove the hooks that recover journals, or do their work."""
+    from specvm.virt import hooks, recovery
+
+    if action == "add":
+        hooks.install()
+    elif action == "remove":
+        hooks.uninstall()
+    elif failures := (
+        recovery.recover_all()
+        if action == "boot"
+        else recovery.recover_stopped(sys.stdin.buffer.read())
+    ):
+        say(" ".join(failures))
+        click.get_current_context().exit(1)
+
+
+COMMANDS = (enable, disable, check, libvirt_hook)

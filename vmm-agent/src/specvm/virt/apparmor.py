@@ -18,8 +18,9 @@ from pathlib import Path
 
 from specvm.errors import Error
 from specvm.locations import JOURNAL_SUFFIX, MARKER_SUFFIX, REPLICA_SUFFIX
+from specvm.virt import offline
 from specvm.virt.device_acl import DEVICE
-from specvm.virt.document import Element, attribute, parse, writable_disks
+from specvm.virt.document import Element, parse, writable_disks
 from specvm.virt.settings import read_settings
 
 PROFILES = Path("/etc/apparmor.d/libvirt")
@@ -36,9 +37,8 @@ def _literal(path: str | Path) -> str:
 
 
 def _images(root: Element) -> Iterator[Path]:
-    files = [attribute(disk, "source", "file") for disk in writable_disks(root)]
-    files += [(root.findtext("os/nvram") or "").strip(), attribute(root, "os/nvram/source", "file")]
-    for file in map(Path, filter(None, files)):
+    disks = (disk for disk in writable_disks(root) if disk.get("type") != "block")
+    for file in filter(None, [*map(offline.source_path, disks), offline.variables_path(root)]):
         # The kernel sees paths without links; the image may be one itself.
         yield from (file.parent.resolve() / file.name, file.resolve())
 

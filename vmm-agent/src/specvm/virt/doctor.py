@@ -10,6 +10,7 @@ import libvirt
 
 from specvm.doctor import Finding
 from specvm.errors import Error
+from specvm.virt import hooks
 from specvm.virt.access import closed_to_qemu
 from specvm.virt.connection import disconnect, open_connection, reason
 from specvm.virt.document import Element, parse
@@ -31,6 +32,9 @@ def examine_libvirt(uri: str | None, emulator: Path | None) -> Iterator[Finding]
         # Another machine has its own emulator, which its domains name.
         if emulator and not urlsplit(connection.getURI()).hostname:
             yield _probe(connection, "sandbox", parse("<domain/>"), str(emulator))
+        if connection.getType() == "QEMU" and hooks.are_missing(connection):
+            problem = "libvirt lacks specvm's hooks, so a crash is recovered only at the next start"
+            yield Finding("recovery", "warning", problem, "Run 'specvm enable' as root.")
         yield from _domains(connection)
     except libvirt.libvirtError as error:
         yield Finding("libvirt", "error", reason(error), "See libvirtd's log.")

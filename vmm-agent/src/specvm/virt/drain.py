@@ -8,9 +8,9 @@ import libvirt
 
 from specvm.errors import DomainError
 from specvm.locations import REPLICA_SUFFIX
-from specvm.virt import files, journal_files
+from specvm.virt import files, hooks, journal_files
 from specvm.virt.connection import explained, find_domain
-from specvm.virt.document import Element, clone, definition, parse, remove, serialize
+from specvm.virt.document import Element, child, clone, definition, parse, remove, serialize
 from specvm.virt.monitor import LibvirtMonitor
 from specvm.virt.settings import read_settings, set_option, write_settings
 
@@ -89,6 +89,7 @@ def _is_anothers(connection: libvirt.virConnect, root: Element) -> bool:
 
 def _with_disks_alone(root: Element) -> Element:
     bare = clone(root)
+    child(bare, "title").text = hooks.HELPER_TITLE
     for device in bare.findall("devices/*"):
         if device.tag not in _NEEDED_DEVICES:
             remove(device)

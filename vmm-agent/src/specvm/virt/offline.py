@@ -1,0 +1,50 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""A domain's disks and secrets, for a hook: libvirtd waits for that, and so cannot be asked."""
+
+import os
+from pathlib import Path
+
+from specvm.virt.document import Element, attribute, parse
+
+_POOL_STATES = Path("/run/libvirt/storage")
+_VARIABLES = Path("/var/lib/libvirt/qemu/nvram")
+
+
+def configuration_folder() -> Path:
+    """That of the daemon which runs the hook."""
+    if not os.geteuid():
+        return Path("/etc/libvirt")
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "libvirt"
+
+
+def source_path(disk: Element) -> Path | None:
+    """The file or block device of a <disk> or <backingStore>."""
+    if disk.get("type") != "volume":
+        path = attribute(disk, "source", "file") or attribute(disk, "source", "dev")
+        return Path(path) if path else None
+    for folder in (_POOL_STATES, configuration_folder() / "storage"):
+        pool = folder / f"{attribute(disk, 'source', 'pool')}.xml"
+        if pool.is_file() and (target := parse(pool.read_bytes()).findtext(".//target/path")):
+            return Path(target, attribute(disk, "source", "volume"))
+    return None
+
+
+def stored_secret(reference: Element) -> bytes | None:
+    """What a disk's <secret> names, in base64. None if libvirt keeps it in memory only."""
+    for file in (configuration_folder() / "secrets").glob("*.xml"):
+        secret, value = parse(file.read_bytes()), file.with_suffix(".base64")
+        if uuid := reference.get("uuid"):
+            is_named = secret.findtext("uuid") == uuid
+        else:
+            is_named = secret.findtext("usage/volume", "") == reference.get("usage")
+        if is_named and value.is_file():
+            return value.read_bytes()
+    return None
+
+
+def variables_path(root: Element) -> Path | None:
+    """The file of UEFI's variables. With automatic firmware, only a running domain names it."""
+    path = (root.findtext("os/nvram") or "").strip() or attribute(root, "os/nvram/source", "file")
+    if not path and attribute(root, "os", "firmware") == "efi":
+        return _VARIABLES / f"{root.findtext('name')}_VARS.fd"
+    return Path(path) if path else None
