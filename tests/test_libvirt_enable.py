@@ -7,7 +7,15 @@ import re
 import stat
 
 import pytest
-from domains import assert_rollback_works, edit, enable, one_line_error, settled_xml
+from domains import (
+    assert_rollback_works,
+    complaint,
+    edit,
+    enable,
+    one_line_error,
+    settled_xml,
+    without_hooks,
+)
 from observe import open_ids
 
 import specvm
@@ -176,6 +184,7 @@ def test_enabling_again_changes_only_the_options_that_are_given(libvirt, define)
     guest = define()
     original = settled_xml(guest)
     assert enable(guest, xsync=True, hints=False).changed
+    libvirt.specvm("libvirt-hook", "add")
     enabled = guest.xml()
     assert libvirt.specvm("enable", guest.name) == f"{guest.name} is already enabled."
     assert guest.xml() == enabled
@@ -297,11 +306,14 @@ def test_a_clone_gets_a_journal_of_its_own(libvirt, define):
     edit(second, "</domain>", command_line.replace(">", f" {namespace}>", 1) + "</domain>")
 
     assert "another domain's" in libvirt.attempt("specvm", "check", "second").stdout
-    # It has run on that journal all the same, and crashed.
     edit(second, ",allow=charua-specvm-agent", "")
     edit(second, "/usr/bin/qemu-system-x86_64", EMULATOR)
-    second.virsh("start", "--paused")
-    libvirt.kill_qemu("second")
+    libvirt.specvm("enable", "first")
+    assert "as after virt-clone" in complaint(second.virsh, "start", "--paused")
+    # It has run on that journal all the same, and crashed.
+    with without_hooks(libvirt):
+        second.virsh("start", "--paused")
+        libvirt.kill_qemu("second")
     assert "undrained" in libvirt.specvm("journal", "inspect", theirs)
     enable(second)
     assert "clean" in libvirt.specvm("journal", "inspect", theirs)

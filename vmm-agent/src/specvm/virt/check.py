@@ -43,8 +43,38 @@ def _check_xml(root: Element) -> list[Finding]:
     ]
 
 
+def named_journal_problem(domain: libvirt.virDomain, root: Element) -> Finding | None:
+    """For a disk that would not notice another journal, or a new one."""
+    disk = journal_files.unmarkable_disk(domain.connect(), root)
+    if disk is None:
+        return None
+    if not journal_files.is_named(root):
+        return unnamed_journal(disk)
+    return missing_journal(domain, root)
+
+
+def unnamed_journal(disk: str) -> Finding:
+    reason = "is a block device or on the network, and with xsync is not whole without the journal"
+    fix = "Name one with 'specvm enable --journal PATH', where every host of the domain finds it"
+    return Finding(f"disk {disk}", reason, fix, True, False)
+
+
+def missing_journal(domain: libvirt.virDomain, root: Element) -> Finding | None:
+    connection = domain.connect()
+    disk = journal_files.unmarkable_disk(connection, root)
+    if disk is None or not journal_files.is_missing(connection, root):
+        return None
+    journal = journal_files.journal_path(connection, root)
+    reason = f"is missing, and may hold writes that disk {disk} lacks"
+    fix = "Mount or restore it; or give them up with 'specvm enable --journal PATH'"
+    return Finding(f"journal '{journal}'", reason, fix, True, False)
+
+
 def _check_files(domain: libvirt.virDomain, root: Element) -> Iterator[Finding]:
     connection = domain.connect()
+    if found := named_journal_problem(domain, root):
+        yield found
+        return
     journal = journal_files.journal_path(connection, root)
     if journal is None:
         return
@@ -52,12 +82,15 @@ def _check_files(domain: libvirt.virDomain, root: Element) -> Iterator[Finding]:
     if journal_files.is_inherited(root):
         yield Finding(name, "is another domain's", "Give this one its own", True, True)
         return
+    if journal_files.is_named(root) and (other := journal_files.other_user(connection, root)):
+        fix = "Give the copy its own with 'specvm enable --journal PATH'"
+        yield Finding(name, f"is also that of {other}", fix, False, False)
     folder = journal_files.own_folder(journal)
     if folder and files.stat_file(connection, folder) is None:
         yield Finding(name, "has lost its folder", "Create that", True, True)
     if not domain.isActive() and drain.is_marked(connection, root):
         reason = "is undrained after a crash, so the images are not whole"
-        fix = "Start the domain before a snapshot command or another tool touches them"
+        fix = "Start the domain, paused if you like"
         yield Finding(name, reason, fix, False, False)
     for marker in journal_files.markers(connection, root):
         if files.stat_file(connection, marker) is None:

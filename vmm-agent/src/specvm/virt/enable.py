@@ -1,16 +1,19 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Turning a domain into a speculative one, and back. domains.py is the public face."""
 
+import os
 import posixpath
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 
 import libvirt
 
-from specvm.domains import Change, Options
+from specvm.domains import Change, Finding, Options
 from specvm.errors import DomainError
-from specvm.locations import find_qemu
-from specvm.virt import device_acl, drain, edit, journal_files, undo
+from specvm.locations import find_command, find_qemu
+from specvm.ownership import only_root_can_replace
+from specvm.virt import check, device_acl, drain, edit, hooks, journal_files, undo
 from specvm.virt.access import closed_to_qemu
 from specvm.virt.connection import explained
 from specvm.virt.document import Element, attribute, child, clone, definition, parse, serialize
@@ -21,12 +24,14 @@ from specvm.virt.support import problems
 def enable(domain: libvirt.virDomain, options: Options, dry_run: bool) -> Change:
     before = _require_definition(domain)
     after, done = _speculative(domain, before, options)
+    _check_journal(domain, before, after, options)
     diff = edit.difference(before, after)
     uses_module = (read_settings(after) or Settings()).uses_module
     if uses_module:
         device_acl.allow_device(domain.connect(), domain.name(), dry_run=True)
     if not dry_run:
         _apply(domain, before, after, bool(diff))
+        done += _provide_hooks(domain.connect())
     if uses_module:
         done += device_acl.allow_device(domain.connect(), domain.name(), dry_run)
     needs_restart = bool(diff and domain.hasManagedSaveImage())
@@ -40,6 +45,8 @@ def disable(domain: libvirt.virDomain, dry_run: bool) -> Change:
     is_enabled = read_settings(before) is not None
     after = edit.plain(before, _system_emulator(connection, before)) if is_enabled else before
     if is_enabled and not dry_run:
+        if not domain.isActive():
+            _refuse(domain, check.missing_journal(domain, before))
         drain.require_unprotected(domain, before)
         _drain(domain, before)
         _define(domain, after)
@@ -104,6 +111,41 @@ def _speculative(
         done.append(f"The journal is {settings.journal}.")
     write_settings(root, settings)
     return root, done
+
+
+def _check_journal(
+    domain: libvirt.virDomain, before: Element, after: Element, options: Options
+) -> None:
+    """Only --journal chooses or creates the journal of a disk that cannot have a marker."""
+    connection = domain.connect()
+    if not options.journal:
+        _refuse(domain, check.named_journal_problem(domain, after))
+        _refuse(domain, check.missing_journal(domain, before))
+    elif other := journal_files.other_user(connection, after):
+        raise DomainError(
+            f"{domain.name()}: '{options.journal}' is the journal of {other}. Name another."
+        )
+    elif not journal_files.is_named(after) and journal_files.unmarkable_disk(connection, after):
+        raise DomainError(
+            f"{domain.name()}: '{options.journal}' is a name that specvm makes up, and removes "
+            "at 'disable'. Choose one of your own."
+        )
+
+
+def _refuse(domain: libvirt.virDomain, found: Finding | None) -> None:
+    if found:
+        raise DomainError(f"{domain.name()}: {found.device} {found.reason}. {found.fix}.")
+
+
+def _provide_hooks(connection: libvirt.virConnect) -> list[str]:
+    """The package and `make install` have done so, unless they have staged the files."""
+    if not hooks.are_missing(connection):
+        return []
+    # From now on, root runs it unasked.
+    if os.geteuid() or not only_root_can_replace(Path(find_command()[0])):
+        return ["A crash is recovered only at its next start. Run 'sudo make install'."]
+    hooks.install()
+    return [f"Added {hooks.QEMU_HOOK} and {hooks.DAEMON_HOOK}, which recover after a crash."]
 
 
 def _chosen_settings(old: Settings, options: Options) -> Settings:
@@ -173,10 +215,13 @@ def _apply(domain: libvirt.virDomain, before: Element, after: Element, changed: 
     )
     if was_enabled and changed:
         drain.require_unprotected(domain, before)
-    if moved:
-        if drain.runs_speculatively(domain):
-            raise DomainError(f"{domain.name()}: its journal is in use. Shut it down first.")
+    if moved and drain.runs_speculatively(domain):
+        raise DomainError(f"{domain.name()}: its journal is in use. Shut it down first.")
+    # The operator may have moved the file too, and then the next start recovers it.
+    if moved and not journal_files.is_missing(connection, before):
         _drain(domain, before)
+    elif moved:
+        _require_no_saved_state(domain)
 
     created = journal_files.prepare(connection, after)
     if not changed:
@@ -197,12 +242,16 @@ def _apply(domain: libvirt.virDomain, before: Element, after: Element, changed: 
         journal_files.remove_folder(connection, before)
 
 
-def _drain(domain: libvirt.virDomain, root: Element) -> None:
+def _require_no_saved_state(domain: libvirt.virDomain) -> None:
     if domain.hasManagedSaveImage():
         raise DomainError(
             f"{domain.name()}: it has a managed save image, which needs the journal. "
             "Use 'virsh start' first, or 'virsh managedsave-remove'."
         )
+
+
+def _drain(domain: libvirt.virDomain, root: Element) -> None:
+    _require_no_saved_state(domain)
     if drain.runs_speculatively(domain):
         drain.drain_running(domain)
     elif not domain.isActive():

@@ -15,16 +15,16 @@ from urllib.parse import urlsplit
 
 import libvirt
 
+from specvm import journal_state
 from specvm.errors import DomainError
 from specvm.locations import JOURNAL_SUFFIX, MARKER_SUFFIX
 from specvm.virt import files
-from specvm.virt.document import Element, parse, writable_disks
+from specvm.virt.document import Element, attribute, definition, parse, writable_disks
 from specvm.virt.settings import read_settings
 
 _SYSTEM_IMAGES = "/var/lib/libvirt/images"
 # The UUID tells a clone that the journal is not its own.
 _DEFAULT_JOURNAL = re.compile(r".*/libvirt-([0-9a-f-]{36})\.specvm/journal", re.DOTALL)
-_JOURNAL_MAGIC = b"SPECVMJ\n"
 # sVirt gives a QEMU new categories at each start; a file without any suits them all.
 _SELINUX_LABEL = "system_u:object_r:svirt_image_t:s0"
 
@@ -58,6 +58,43 @@ def journal_path(connection: libvirt.virConnect, root: Element) -> str | None:
         return None
     beside = (f"{image}{JOURNAL_SUFFIX}" for image in images(connection, root))
     return settings.journal or next(beside, None)
+
+
+def unmarkable_disk(connection: libvirt.virConnect, root: Element) -> str | None:
+    """The first disk that xsync lets lag behind the journal, and that cannot say so itself.
+
+    It may be shared with other hosts, so only the operator knows where its journal belongs.
+    """
+    settings = read_settings(root)
+    for disk in writable_disks(root) if settings and settings.xsync else ():
+        if files.disk_file(connection, disk) is None:
+            return attribute(disk, "target", "dev")
+    return None
+
+
+def is_named(root: Element) -> bool:
+    """Whether the operator has chosen the journal's place."""
+    settings = read_settings(root)
+    return bool(settings and settings.journal and not own_folder(settings.journal))
+
+
+def is_missing(connection: libvirt.virConnect, root: Element) -> bool:
+    journal = journal_path(connection, root)
+    with suppress(DomainError):  # so is its folder
+        return journal is not None and stat_beside(connection, journal) is None
+    return True
+
+
+def other_user(connection: libvirt.virConnect, root: Element) -> str | None:
+    """The name of another domain of this host with the same journal."""
+    ours = read_settings(root)
+    for domain in connection.listAllDomains() if ours and ours.journal else ():
+        with suppress(libvirt.libvirtError, DomainError):  # it has gone, or is none of ours
+            theirs = read_settings(definition(domain))
+            is_same = ours and theirs and theirs.journal == ours.journal
+            if is_same and domain.UUIDString() != root.findtext("uuid"):
+                return str(domain.name())
+    return None
 
 
 def own_folder(journal: str) -> str | None:
@@ -190,7 +227,7 @@ def _require_ours(path: Path, is_folder: bool, is_journal: bool) -> None:
         is_ours = stat.S_ISREG(found.st_mode) and found.st_nlink == 1
     if is_ours and is_journal:
         with path.open("rb") as file:
-            is_ours = file.read(len(_JOURNAL_MAGIC)) in (b"", _JOURNAL_MAGIC)
+            is_ours = file.read(len(journal_state.MAGIC)) in (b"", journal_state.MAGIC)
     if not is_ours:
         fix = "Name a new file with --journal" if is_journal else "Move it away"
         raise DomainError(f"'{path}' exists, and is not specvm's. {fix}.")
