@@ -232,6 +232,9 @@ static void describe_second_part(Describer *describer)
     const CpuTopology *smp = &current_machine->smp;
     g_autofree char *uuid = qemu_uuid_unparse_strdup(&qemu_uuid);
 
+    /* A release without the second part could not load our device state. */
+    describe(describer, "specvm's device state",
+             "version 2 (upgrade the standby's specvm)");
     description_begin_second_part(describer->ours);
     describe(describer, "the machine's UUID", "%s", uuid);
     describe(describer, "the CPUs' topology",
