@@ -93,9 +93,13 @@ def clock_lag(vm):
     return before - guest, time.monotonic() - guest
 
 
-def boot_with_clock(launch, source, **options):
+def machine_with_clock(source, **options):
     hpet = "on" if source == "hpet" else "off"
-    vm = launch(Machine(f"q35,hpet={hpet}", kernel_args=f"clocksource={source}", **options))
+    return Machine(f"q35,hpet={hpet}", kernel_args=f"clocksource={source}", **options)
+
+
+def boot_with_clock(launch, source, **options):
+    vm = launch(machine_with_clock(source, **options))
     in_use = "cat /sys/devices/system/clocksource/clocksource0/current_clocksource"
     assert vm.agent.run(in_use) == source
     return vm
@@ -141,3 +145,15 @@ def test_clock_that_wraps_loses_no_time_while_the_vm_waits(launch):
             wait_until_waiting(vm, "layer-limit")
             time.sleep(LONG)
     wait_for(lambda: clock_lag(vm)[1] < lag_before + 1, "the clock to be right")
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif(uses_kvm(), reason="a guest of KVM has kvmclock, which does not wrap")
+def test_clock_that_wraps_loses_no_time_in_a_late_takeover(launch_cluster):
+    pair = launch_cluster(machine_with_clock("acpi_pm"))
+    standby = pair.protect()
+    _, lag_before = clock_lag(pair.primary)
+    pair.primary.kill()
+    time.sleep(LONG)
+    standby.qmp("speculation-takeover")
+    wait_for(lambda: clock_lag(standby)[1] < lag_before + 2, "the clock to be right")

@@ -129,7 +129,12 @@ static int64_t jump_limit_ns(int64_t seen_ns, bool stood_still)
     return limit_ns;
 }
 
-static void catch_up(GuestTime seen, int64_t limit_ns)
+int64_t spec_jump_limit_ns(int64_t seen_ns)
+{
+    return jump_limit_ns(seen_ns, true);
+}
+
+void spec_catch_up(GuestTime seen, int64_t limit_ns)
 {
     GuestTime now = clocks_read();
 
@@ -141,7 +146,7 @@ static void catch_up(GuestTime seen, int64_t limit_ns)
 
 void spec_catch_up_after_rollback(GuestTime seen)
 {
-    catch_up(seen, jump_limit_ns(seen.ns, is_waiting));
+    spec_catch_up(seen, jump_limit_ns(seen.ns, is_waiting));
 }
 
 void spec_catch_up_set_waiting(bool waiting)
@@ -153,7 +158,7 @@ void spec_catch_up_set_waiting(bool waiting)
     if (waiting) {
         waiting_since = clocks_read();
     } else if (cpu_is_stopped(first_cpu)) { /* else it is too late */
-        catch_up(waiting_since, jump_limit_ns(waiting_since.ns, true));
+        spec_catch_up(waiting_since, spec_jump_limit_ns(waiting_since.ns));
     }
 }
 

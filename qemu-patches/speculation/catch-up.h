@@ -13,11 +13,17 @@ void spec_catch_up_init(void);
 /* The last time that the guest can have seen. */
 GuestTime spec_guest_time(void);
 
+/* The longest jump that a guest which has stopped at @seen_ns can follow. */
+int64_t spec_jump_limit_ns(int64_t seen_ns);
+
 /*
- * The guest goes on from the time @seen.  If it could not follow a jump from
- * there, sets the clocks back to it, and runs them fast until they are right.
- * The vCPUs are paused.
+ * The guest goes on from the time @seen.  If that is more than @limit_ns ago,
+ * sets the clocks back to it, and runs them fast until they are right.  The
+ * vCPUs are paused.
  */
+void spec_catch_up(GuestTime seen, int64_t limit_ns);
+
+/* The same, with the limit of a guest that has run since. */
 void spec_catch_up_after_rollback(GuestTime seen);
 
 /* The vCPUs begin or cease to wait while the clocks go on. */

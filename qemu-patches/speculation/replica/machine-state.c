@@ -13,6 +13,7 @@
 #include "system/runstate.h"
 #include "speculation/checkpoint.h"
 #include "speculation/config.h"
+#include "speculation/catch-up.h"
 #include "speculation/core/bytes.h"
 #include "speculation/core/page-pool.h"
 #include "speculation/devices-internal.h"
@@ -32,22 +33,19 @@
 /* These follow the sections.  Older primaries put nothing there. */
 #define VERIFIED_TAG UINT64_C(0x6465696669726576) /* "verified" */
 #define AGE_TAG UINT64_C(0x3a736e2d2d656761)      /* "age--ns:" */
+#define JUMP_TAG UINT64_C(0x3a736e2d706d756a)     /* "jump-ns:" */
 #define SENDERS_TAG UINT64_C(0x3a737265646e6573)  /* "senders:" */
 #define MAX_AGE_NS (366 * 24 * 3600 * NANOSECONDS_PER_SECOND)
 
-typedef struct Clocks {
-    int64_t guest_ns;
-    int64_t ticks;
-} Clocks;
-
 typedef struct Head {
-    Clocks clocks;
+    GuestTime clocks;
     ShutdownCause pending_reset, guest_end;
 } Head;
 
 typedef struct Tail {
     bool verified;
     int64_t age_ns; /* a checkpoint is sent only when it becomes the oldest */
+    int64_t jump_limit_ns;
     ByteReader senders; /* empty if there are none */
 } Tail;
 
@@ -106,6 +104,8 @@ GByteArray *machine_state_encode(SpecDevices *saved, ShutdownCause guest_end)
     bytes_append(state,
                  qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL) - saved->guest_clock_ns,
                  8);
+    bytes_append(state, JUMP_TAG, 8);
+    bytes_append(state, spec_jump_limit_ns(saved->guest_clock_ns), 8);
     bytes_append(state, SENDERS_TAG, 8);
     addresses_encode(state);
     state_pad(state, POOL_PAGE_SIZE);
@@ -137,7 +137,7 @@ static void state_skip_to_slot(ByteReader *reader, const uint8_t *state)
 /* Looks past the sections, which can be loaded only once the clocks are set. */
 static Tail state_peek_tail(ByteReader reader, const uint8_t *state)
 {
-    Tail tail = {};
+    Tail tail = { .jump_limit_ns = INT64_MAX };
 
     for (uint32_t left = bytes_get(&reader, 4); left && !reader.overrun;
          left--) {
@@ -151,6 +151,9 @@ static Tail state_peek_tail(ByteReader reader, const uint8_t *state)
         uint64_t age_ns = bytes_get(&reader, 8);
 
         tail.age_ns = age_ns <= MAX_AGE_NS ? age_ns : 0;
+    }
+    if (bytes_get(&reader, 8) == JUMP_TAG) {
+        tail.jump_limit_ns = bytes_get(&reader, 8);
     }
     if (bytes_get(&reader, 8) == SENDERS_TAG) {
         tail.senders = reader;
@@ -244,23 +247,22 @@ static int64_t host_ticks_in(int64_t ns)
 }
 
 /* While the clocks are stopped, their offsets are their values. */
-static void clocks_set(Clocks clocks)
+static void clocks_set(GuestTime clocks)
 {
-    timers_state.cpu_clock_offset = clocks.guest_ns;
+    timers_state.cpu_clock_offset = clocks.ns;
     timers_state.cpu_ticks_offset = timers_state.cpu_ticks_prev = clocks.ticks;
 }
 
 /* Leaves @reader at the sections. */
 static bool state_begin(ByteReader *reader, Head *head, Error **errp)
 {
-    head->clocks.guest_ns = bytes_get(reader, 8);
+    head->clocks.ns = bytes_get(reader, 8);
     head->clocks.ticks = bytes_get(reader, 8);
     head->pending_reset = bytes_get(reader, 1);
     head->guest_end = bytes_get(reader, 1);
     if (head->pending_reset >= SHUTDOWN_CAUSE__MAX ||
-        head->guest_end >= SHUTDOWN_CAUSE__MAX || head->clocks.guest_ns < 0 ||
-        head->clocks.guest_ns > INT64_MAX / 2 ||
-        head->clocks.ticks > INT64_MAX / 2) {
+        head->guest_end >= SHUTDOWN_CAUSE__MAX || head->clocks.ns < 0 ||
+        head->clocks.ns > INT64_MAX / 2 || head->clocks.ticks > INT64_MAX / 2) {
         error_setg(errp, "its head is invalid");
         return false;
     }
@@ -305,9 +307,9 @@ bool machine_state_run(const uint8_t *state, int64_t elapsed_ns, Error **errp)
     }
     tail = state_peek_tail(reader, state);
     elapsed_ns += tail.age_ns;
-    head.clocks.guest_ns += elapsed_ns;
-    head.clocks.ticks += host_ticks_in(elapsed_ns);
-    clocks_set(head.clocks);
+    clocks_set((GuestTime){ head.clocks.ns + elapsed_ns,
+                            head.clocks.ticks + host_ticks_in(elapsed_ns) });
+    spec_catch_up(head.clocks, tail.jump_limit_ns);
     if (!state_load_devices(&reader, state, errp)) {
         return false;
     }
