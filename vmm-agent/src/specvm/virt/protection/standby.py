@@ -18,7 +18,7 @@ from specvm.virt.connection import explained, find_domain
 from specvm.virt.document import Element, definition, parse, serialize, writable_disks
 from specvm.virt.files import disk_file, qemu_owner, stat_file
 from specvm.virt.monitor import LibvirtMonitor
-from specvm.virt.protection import volumes
+from specvm.virt.protection import passphrases, volumes
 from specvm.virt.protection.peer import Peer, past_path
 from specvm.virt.protection.record import Record, put_record, read_record
 from specvm.virt.protection.turn import drop_turn
@@ -41,6 +41,7 @@ class Standby:
         self._autostart = peer.domain is not None and peer.domain.autostart()
         self.former = None if peer.domain is None else read_record(peer.domain)
         self.created: list[str] = []
+        self._secrets: list[str] = []
         self._started = self._redefined = False
 
     def start(self, record: Record, pool: str | None) -> None:
@@ -73,6 +74,7 @@ class Standby:
         elif self._redefined and self._peer.domain is not None:
             self._peer.domain.undefineFlags(libvirt.VIR_DOMAIN_UNDEFINE_KEEP_NVRAM)
         _remove_files(connection, self.created)
+        passphrases.drop_copies(connection, self._secrets)
 
     def _next_start(self) -> Element:
         """Changes that wait for the primary's next start come along, unless they are to disks."""
@@ -91,8 +93,6 @@ class Standby:
 
     def _check_place(self) -> None:
         peer, name = self._peer, self._primary.domain.name()
-        for disk in writable_disks(self._running):
-            volumes.check_can_copy(self._primary.name, disk)
         if peer.domain is None:
             namesake = find_domain(peer.connection, name)
             if namesake is not None and namesake.name() == name:
@@ -115,24 +115,41 @@ class Standby:
         for disk in writable_disks(self._running):
             target = volumes.target_of(disk)
             size = ours.blockInfo(target)[0]
-            model = self._former_disk(target, size)
+            secret = self._provide_secret(disk)
+            model = self._former_disk(disk, size)
             if model is None:
                 image = disk_file(self._primary.connection, disk)
                 name = posixpath.basename(image) if image else f"{ours.name()}-{target}"
                 owner = qemu_owner(connection, self._running)
                 with volumes.choose_pool(connection, pool_name, image) as pool:
-                    path, model = volumes.create_volume(pool, name, disk, size, owner)
+                    path, model = volumes.create_volume(pool, name, disk, size, owner, secret)
                     self.created.append(path)
             for each in [disk, *writable_disks(self._defined)]:
                 if volumes.target_of(each) == target:
                     volumes.move_disk(each, model)
 
-    def _former_disk(self, target: str, size: int) -> Element | None:
-        if self._before is not None and self._peer.domain is not None:
-            for disk in writable_disks(self._before):
-                with suppress(libvirt.libvirtError):  # its image is gone
-                    if volumes.target_of(disk) == target:
-                        return disk if self._peer.domain.blockInfo(target)[0] == size else None
+    def _provide_secret(self, disk: Element) -> str | None:
+        if (reference := passphrases.secret_of(disk)) is None:
+            return None
+        name = f"{self._primary.name}: disk {volumes.target_of(disk)}"
+        secret = passphrases.provide(
+            self._primary.connection, self._peer.connection, reference, name
+        )
+        self._secrets.append(secret)
+        return secret
+
+    def _former_disk(self, ours: Element, size: int) -> Element | None:
+        if self._before is None or self._peer.domain is None:
+            return None
+        for disk in writable_disks(self._before):
+            # Its image may be gone.
+            with suppress(libvirt.libvirtError, DomainError):
+                if (
+                    volumes.target_of(disk) == volumes.target_of(ours)
+                    and volumes.capacity(self._peer.domain, disk) == size
+                    and (passphrases.secret_of(ours) is None or passphrases.encrypts_writes(disk))
+                ):
+                    return disk
         return None
 
     def _provide_journal(self) -> None:
@@ -168,10 +185,12 @@ def remove_standby(peer: Peer) -> bool:
     # With automatic firmware, only the running domain names its variables.
     variables = f"/{peer.domain.name()}_VARS.fd"
     paths = [path for path in record.own_files if path in in_use or path.endswith(variables)]
+    secrets = passphrases.used_by(peer.connection, definition(peer.domain))
     peer.domain.undefineFlags(
         libvirt.VIR_DOMAIN_UNDEFINE_KEEP_NVRAM | libvirt.VIR_DOMAIN_UNDEFINE_SNAPSHOTS_METADATA
     )
     _remove_files(peer.connection, paths)
+    passphrases.drop_copies(peer.connection, secrets)
     return True
 
 

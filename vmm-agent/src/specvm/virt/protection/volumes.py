@@ -13,11 +13,13 @@ from specvm.errors import DomainError
 from specvm.virt.connection import explained
 from specvm.virt.document import Element, attribute, child, clone, parse, remove, serialize
 from specvm.virt.files import Owner, open_folder, remove_file
+from specvm.virt.protection.passphrases import secret_of
 
 # Pools of files, which can hold qcow2.
 _FILE_POOLS = ("dir", "fs", "netfs", "vstorage")
 # The parts of a <disk> that belong to one host.
-_PLACE = ("source", "backingStore", "mirror", "auth")
+_PLACE = ("source", "backingStore", "mirror", "auth", "encryption")
+_LUKS_ATTEMPTS = 20
 
 
 def target_of(disk: Element) -> str:
@@ -49,14 +51,6 @@ def move_disk(disk: Element, model: Element) -> None:
     child(disk, "driver").set("type", attribute(model, "driver", "type", "raw"))
 
 
-def check_can_copy(name: str, disk: Element) -> None:
-    if disk.find(".//encryption") is not None:
-        raise DomainError(
-            f"{name}: disk {target_of(disk)} is encrypted, and its copy would not be. "
-            "Encrypt inside the guest, or below the hosts' file systems."
-        )
-
-
 def choose_pool(
     connection: libvirt.virConnect, name: str | None, image: str | None
 ) -> AbstractContextManager[libvirt.virStoragePool]:
@@ -77,9 +71,17 @@ def _has_folder(connection: libvirt.virConnect, folder: str) -> bool:
 
 
 def create_volume(
-    pool: libvirt.virStoragePool, name: str, like: Element, size: int, owner: Owner
+    pool: libvirt.virStoragePool,
+    name: str,
+    like: Element,
+    size: int,
+    owner: Owner,
+    secret: str | None,
 ) -> tuple[str, Element]:
-    """A blank volume for the disk `like`. Returns its path, and a <disk> that has it."""
+    """A blank volume for the disk `like`. Returns its path, and a <disk> that has it.
+
+    It is encrypted if `secret` is the UUID of a passphrase.
+    """
     in_files = parse(pool.XMLDesc()).get("type") in _FILE_POOLS
     # libvirt rounds a qcow2 image up to whole KiB.
     is_raw = attribute(like, "driver", "type", "raw") == "raw" or size % 1024 or not in_files
@@ -93,12 +95,44 @@ def create_volume(
         if owner.user is not None:
             target.append(E.permissions(E.owner(str(owner.user)), E.group(str(owner.group))))
         xml.extend([E.allocation("0"), target])
+    if secret:
+        child(xml, "target").append(_encryption(secret))
     with explained(f"cannot create the volume '{name}' at {pool.connect().getURI()}"):
-        volume = pool.createXML(serialize(xml))
+        volume = _create(pool, serialize(xml))
     path = str(volume.path())
-    if in_files:
-        return path, E.disk(E.driver(type=kind), E.source(file=path), type="file")
-    return path, E.disk(E.driver(type=kind), E.source(pool=pool.name(), volume=name), type="volume")
+    source = E.source(file=path) if in_files else E.source(pool=pool.name(), volume=name)
+    if secret:
+        source.append(_encryption(secret))
+    return path, E.disk(E.driver(type=kind), source, type="file" if in_files else "volume")
+
+
+def _create(pool: libvirt.virStoragePool, xml: str) -> libvirt.virStorageVol:
+    """Older qemu-img fails if its trial of LUKS's key derivation ends within one clock tick."""
+    for _ in range(_LUKS_ATTEMPTS - 1):
+        try:
+            return pool.createXML(xml)
+        except libvirt.libvirtError as error:
+            if "Unable to get accurate CPU usage" not in str(error):
+                raise
+    return pool.createXML(xml)
+
+
+def _encryption(secret: str) -> Element:
+    element: Element = E.encryption(E.secret(type="passphrase", uuid=secret), format="luks")
+    return element
+
+
+def capacity(domain: libvirt.virDomain, disk: Element) -> int:
+    """What the guest would see. The domain need not run."""
+    connection = domain.connect()
+    is_raw = attribute(disk, "driver", "type", "raw") == "raw"
+    if not is_raw or secret_of(disk) is None or not (path := path_of(connection, disk)):
+        return int(domain.blockInfo(target_of(disk))[0])
+    # Only the storage driver leaves out the header of a LUKS image.
+    if disk.get("type") == "volume":
+        return int(connection.storageVolLookupByPath(path).info()[1])
+    with open_folder(connection, posixpath.dirname(path)) as pool:
+        return int(pool.storageVolLookupByName(posixpath.basename(path)).info()[1])
 
 
 def remove_volume(connection: libvirt.virConnect, path: str) -> None:
