@@ -10,13 +10,16 @@ import termios
 import time
 import urllib.request
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from observe import assert_held
 from specvm_command import SPECVM, assert_fails, command, complete, output, parse_metrics
 
 from lab.cluster import frozen
+from lab.devices import Disk, create_image
 from lab.host import PATIENCE, REPOSITORY, wait_for
+from lab.machine import Machine
 from specvm.metrics import HELP
 
 SOURCES = ("explicit", "disk", "replica")
@@ -159,6 +162,33 @@ def test_disk_and_standby_are_not_blamed_for_the_length_of_a_speculation(guest):
             assert 0 < after["replica"] <= time.monotonic() - committed + 0.001
             assert (after["explicit"], after["disk"]) == (0, 0)
     assert guest.port.outside.receive() == "held"
+
+
+def test_writing_through_is_shown_with_its_reason(launch, tmp_path):
+    vm = launch(Machine(devices=[Disk("disk", create_image(tmp_path / "disk.raw", 16))]))
+    socket, journal = vm.spare_qmp, Path(vm.status().journal.path)
+
+    def assert_shown(reason, words):
+        def has_reason():
+            vm.agent.run("dd if=/dev/zero of=/dev/vda count=1 conv=fsync")
+            return vm.status().journal.write_through == reason
+
+        wait_for(has_reason, f"the reason {reason}")
+        assert re.findall(r"writes: .*(gone)", output("status", socket)) == words
+        values = parse_metrics(output("metrics", socket), socket)
+        assert values["write_through:journal-missing"] == len(words)
+
+    assert_shown(None, [])
+    vm.qmp("stop")
+    assert re.search(r"writes: +go through .* paused", output("status", socket))
+    vm.qmp("cont")
+    (tmp_path / "other").write_text("not a journal")
+    (tmp_path / "other").rename(journal)
+    with vm.speculate():
+        vm.agent.run("dd if=/dev/zero of=/dev/vda count=1 conv=fsync")
+    assert_shown("journal-missing", ["gone"])
+    journal.unlink()
+    assert_shown(None, [])
 
 
 def test_manual_lists_the_metrics():

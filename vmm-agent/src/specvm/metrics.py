@@ -33,6 +33,7 @@ HELP = {
     "journal_size_bytes": "Size of the journal",
     "journal_used_bytes": "Records that have not reached the images",
     "journal_syncs_total": "Syncs of the journal",
+    "write_through": "Whether output waits for the images themselves, by reason",
     "guest_flushes_total": "Flushes by the guest",
     "early_flushes_total": "Flushes that did not wait for storage",
     "hints_active": "Whether the gate uses the guest's hints",
@@ -65,6 +66,7 @@ _REASONS = (
     *("power-event", "replica-behind", "fenced", "hand-over"),
     *("verifier-behind", "verifier-absent"),
 )
+_WRITE_THROUGH_REASONS = ("no-marker", "frozen", "paused", "journal-missing")
 
 _Point = tuple[str, Mapping[str, str], float]
 
@@ -99,6 +101,8 @@ def _journal(journal: Journal) -> Iterator[_Point]:
     yield "journal_size_bytes", {}, journal.size
     yield "journal_used_bytes", {}, journal.used
     yield "journal_syncs_total", {}, journal.syncs
+    for reason in _WRITE_THROUGH_REASONS:
+        yield "write_through", {"reason": reason}, reason == journal.write_through
     yield "guest_flushes_total", {}, journal.guest_flushes
     yield "early_flushes_total", {}, journal.early_flushes
 

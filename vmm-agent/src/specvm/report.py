@@ -30,6 +30,14 @@ _AGENT_NOTES = {
     "late": "does not answer: output is held until it does",
     "failed": "has failed: a mount has lost writes, so reset the guest",
 }
+# Without "ending", which passes by itself in a moment.
+_WRITE_THROUGH_NOTES = {
+    "no-marker": "a block device or NBD disk can have no marker, and xsync is off",
+    "frozen": "the guest's file systems are frozen",
+    "paused": "the VM is paused",
+    "journal-missing": "the journal's file is gone. Move away what has taken its place, or let "
+    "QEMU write to its folder",
+}
 
 
 def format_status(status: Status) -> str:
@@ -71,6 +79,8 @@ def _rows(status: Status) -> Iterator[tuple[str, str]]:
     if journal := status.journal:
         used, size = format_size(journal.used), format_size(journal.size)
         yield "journal", f"{journal.path}, {used} of {size} used"
+        if why := _WRITE_THROUGH_NOTES.get(journal.write_through or ""):
+            yield "writes", f"go through to the images, since {why}"
         if journal.error:
             yield "storage", journal.error
     yield from _replication_rows(status.replication)

@@ -81,7 +81,10 @@ class Memory:
 
 @dataclass(frozen=True)
 class Journal:
-    """`error` tells why the VM waits for storage. The counters run from the start of QEMU."""
+    """`error` tells why the VM waits for storage. The counters run from the start of QEMU.
+
+    `write_through` tells why output waits until the images themselves have its writes.
+    """
 
     path: str
     size: int
@@ -90,6 +93,7 @@ class Journal:
     guest_flushes: int = 0
     early_flushes: int = 0
     error: str | None = None
+    write_through: str | None = None
 
 
 @dataclass(frozen=True)
@@ -298,6 +302,7 @@ def _parse_journal(info: Mapping[str, Any]) -> Journal:
         guest_flushes=info["guest-flushes"],
         early_flushes=info["early-flushes"],
         error=error and _describe_storage_error(error),
+        write_through=info.get("write-through"),
     )
 
 
