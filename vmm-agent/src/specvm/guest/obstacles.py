@@ -103,10 +103,7 @@ def _has_fixed_journal_size(monitor: Monitor) -> bool:
 
 def _journal_fix(monitor: Monitor, status: Status, journal: Journal) -> str:
     filled = f"Its speculations have filled the journal's {format_size(journal.size)}"
-    enlarge = (
-        f"For a larger one, shut the VM down, remove {journal.path}, and use 'specvm enable "
-        "--journal-size' or journal-size="
-    )
+    enlarge = f"For a larger one, use 'specvm enable --journal-size' or journal-size=, {_RESTART}"
     if _has_fixed_journal_size(monitor):
         return f"{filled}, a size that was set. {enlarge}"
     if status.replication.state in ("syncing", "protected"):
