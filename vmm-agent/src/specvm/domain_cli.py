@@ -74,7 +74,7 @@ def _ports(context: click.Context, option: click.Option, given: tuple[str, ...])
     "[default: in a folder beside the first image]",
 )
 @click.option(
-    "--journal-size", type=SIZE, metavar="SIZE", help="Of a new journal.  [default: it grows]"
+    "--journal-size", type=SIZE, metavar="SIZE", help="[default: 1G, and it grows as needed]"
 )
 @click.option("--held-limit", type=SIZE, metavar="SIZE", help="Of held output.  [default: 64M]")
 @click.option(
