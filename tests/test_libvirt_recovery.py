@@ -24,6 +24,7 @@ import specvm
 from lab.host import run, wait_for
 from lab.libvirt_guest import AGENT_CHANNEL, define_guest
 from lab.libvirt_host import IMAGES, QEMU_USER, SOCKETS, libvirt_host
+from lab.luks import create_encrypted_image, secret_object
 from lab.network import network
 
 JOURNAL = f"{IMAGES}/web1.journal"
@@ -163,7 +164,10 @@ def test_a_crashed_side_of_a_pair_gets_whole_images_and_still_may_not_run():
             if role == "standby":
                 side.host.kill_qemu(NAME)
             side.wait_state("shut off")
-            assert read_by_stock_tool(side) == written
+            # A standby that dies may lack its last epochs. If both die, the primary wins.
+            earlier = ["\0" * 16] if role == "standby" else []
+            assert read_by_stock_tool(side) in (written, *earlier)
+            assert "undrained" not in side.host.specvm("check", NAME)
             side.virsh("start")
             now = replication(side)
             assert (side.state(), now.state, now.role) == ("paused", "unconfirmed", role)
@@ -215,13 +219,11 @@ def test_an_encrypted_image_is_recovered_with_libvirts_secret(libvirt, define, f
         libvirt.virsh("secret-define", "/dev/stdin", input=xml)
         libvirt.virsh("secret-set-value", SECRET, "--base64", b64encode(b"sesame").decode())
 
-    key = ["--object", "secret,id=key,data=sesame"]
+    key = secret_object("sesame")
     driver, prefix, reference = "luks", "", f"uuid='{SECRET}'"
-    options = "key-secret=key,iter-time=10"
     if format == "qcow2":
         driver, prefix, reference = "qcow2", "encrypt.", f"usage='{LUN}'"
-        options = "encrypt.format=luks,encrypt.key-secret=key,encrypt.iter-time=10"
-    libvirt.run("qemu-img", "create", *key, "-f", driver, "-o", options, LUN, "1M")
+    create_encrypted_image(libvirt.path(LUN), 1, driver, "sesame")
     store_secret("no")
     try:
         secret = f"<encryption format='luks'><secret type='passphrase' {reference}/></encryption>"

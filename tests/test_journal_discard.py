@@ -1,0 +1,81 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""The ways out when recovery stops: `recover --overwrite`, and `journal discard`."""
+
+import os
+
+import pytest
+from disk_checks import XSYNC, assert_same, crash, stock_io
+from specvm_command import assert_fails, command, output
+
+import specvm.journal
+from lab.disk_rig import MARKERS, Drive, Rig
+
+READ = "read 0 512"
+
+
+def assert_given_up(rig, history):
+    assert stock_io(rig.image(1), "qcow2", READ) == ""
+    assert not list(rig.folder.glob(MARKERS))
+    assert_same(rig.disks_after_restart(), history.start)
+
+
+def test_overwrite_replays_over_a_foreign_write(rig):
+    history = rig.history()
+    with rig.run(XSYNC) as guest:
+        guest.client.run(history.fill(0) + history.flushed_writes(4))
+    assert stock_io(rig.image(0), "raw", "write -P 9 0 512") == ""
+    assert_fails(rig.journal_command("recover"), 1, "--overwrite", "discard")
+    output("journal", "recover", rig.journal_path, "--overwrite")
+    assert_same(rig.images(), history.state())
+
+
+def test_discarding_a_journal_frees_its_images_and_empties_it(rig):
+    history = crash(rig)
+    assert "specvm" in stock_io(rig.image(1), "qcow2", READ)
+    assert specvm.journal.discard(rig.journal_path) == [str(rig.image(0)), str(rig.image(1))]
+    assert rig.journal_path.stat().st_size == 0
+    assert_given_up(rig, history)
+
+
+@pytest.mark.parametrize("fate", ["lost", "damaged"])
+def test_images_are_named_where_the_journal_cannot_name_them(rig, fate):
+    history = crash(rig)
+    paths = [rig.image(0), rig.image(1)]
+    if fate == "lost":
+        rig.journal_path.unlink()
+    else:
+        os.truncate(rig.journal_path, 270_000)
+        assert_fails(rig.journal_command("discard"), 1, "is damaged", "name its images")
+        paths.append(rig.journal_path)
+    assert "Check the guest's file systems" in output("journal", "discard", *paths)
+    assert_given_up(rig, history)
+
+
+def test_an_image_that_has_gone_on_with_another_journal_keeps_its_marks(rig):
+    crash(rig)
+    old = rig.journal_path.rename(rig.folder / "old")
+    output("journal", "discard", rig.image(0), rig.image(1))
+    history = crash(rig, seed=1)
+    assert specvm.journal.discard(old) == []
+    assert_same(rig.disks_after_restart(), history.state())
+
+
+def test_nothing_of_a_running_vm_is_discarded(rig):
+    history = rig.history()
+    with rig.run(XSYNC) as guest:
+        guest.client.run(history.flushed_writes(4))
+        assert_fails(command("journal", "discard", rig.journal_path), 1, "in use")
+        assert_fails(command("journal", "discard", rig.image(1)), 1, "lock")
+        rig.cut(guest)
+    assert_same(rig.disks_after_restart(), history.state())
+
+
+def test_an_image_that_begins_like_a_journal_is_not_emptied(storage, tmp_path):
+    rig = Rig(storage, tmp_path / "host" / "vm", tmp_path, Drive(), Drive("qcow2"))
+    with rig.run(XSYNC) as guest:
+        guest.client.run(rig.history().flushed_writes(4))
+    with rig.image(0).open("r+b") as image:
+        image.write(rig.journal_path.read_bytes()[: 1 << 20])
+    before = rig.image(0).read_bytes()
+    output("journal", "discard", rig.image(0))
+    assert (rig.image(0).read_bytes(), os.listxattr(rig.image(0))) == (before, [])
