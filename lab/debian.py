@@ -20,6 +20,7 @@ from lab.cache import cached
 from lab.devices import Disk
 from lab.host import PATIENCE, REPOSITORY, run
 from lab.machine import Machine
+from lab.packages import mirror
 from lab.vm import LabVM, boot
 
 SSH_PORT = 22
@@ -44,7 +45,7 @@ def image() -> Path:
         _fill_image(
             folder / "root.img",
             _IMAGE_BYTES,
-            lambda file: [script, file, suite, _mirror(), _PACKAGES],
+            lambda file: [script, file, suite, mirror(), _PACKAGES],
         )
 
     return cached("debian", [script, suite, _PACKAGES, str(_IMAGE_BYTES)], build) / "root.img"
@@ -118,11 +119,3 @@ def boot_debian(machine: Machine, *, root: str = "/dev/vda") -> Iterator[LabVM]:
             timeout=3 * PATIENCE,
         )
         yield vm
-
-
-def _mirror() -> str:
-    """The host's own Debian mirror; on another distribution, Debian's default."""
-    mirrors = run(
-        "apt-get", "indextargets", "--format", "$(REPO_URI)", "Origin: Debian", "Label: Debian"
-    ).split()
-    return mirrors[0] if mirrors else ""

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from lab import backports
 from lab.cache import cached
 from lab.host import LabError, run
 from lab.kernel import DEFAULT_SERIES, Kernel
@@ -44,9 +45,12 @@ def _make(target: Kernel, sources: Sequence[Path], folder: Path, *options: str) 
     """Returns the warnings."""
     for source in sources:
         shutil.copy(source, folder)
+    if target.is_backport:
+        command = backports.with_its_tools("make", "-C", f"/usr/src/linux-headers-{target.release}")
+    else:
+        command = ["make", "-C", str(_headers(target))]
     # Our modules need no BTF, and it would take pahole.
-    command = ["make", "-s", "-C", str(_headers(target)), f"M={folder}"]
-    command += ["CONFIG_DEBUG_INFO_BTF_MODULES=", *options, "modules"]
+    command += ["-s", f"M={folder}", "CONFIG_DEBUG_INFO_BTF_MODULES=", *options, "modules"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
         raise LabError(f"a module does not build for {target.release}:\n{done.stderr}")

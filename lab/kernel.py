@@ -9,10 +9,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from lab import backports
 from lab.host import LabError
 from lab.packages import package_fields, unpacked
 
 DEFAULT_SERIES = "6.12"
+NEWEST = "newest"  # in place of a series; only for tests marked "long"
 
 # Debian 12 has 6.12 beside its own 6.1; in Debian 13 it is the default.
 _METAPACKAGES = ("linux-image-6.12-amd64", "linux-image-amd64")
@@ -24,12 +26,15 @@ class Kernel:
     release: str
     image: Path
     modules: Path  # as /lib/modules/RELEASE, without depmod's files
+    is_backport: bool
 
     def load_order(self, names: Iterable[str]) -> dict[str, bytes]:
         """The named modules, each after those that it needs, ready for insmod."""
         files = {_module_name(path.name): path for path in self.modules.rglob("*.ko*")}
         built_in = (self.modules / "modules.builtin").read_text().split()
         present = {_module_name(Path(path).name) for path in built_in}
+        if self.is_backport:
+            present.add("crc32c_generic")  # ext4 has a library in its place
         ordered: dict[str, bytes] = {}
 
         def add(name: str) -> None:
@@ -62,13 +67,13 @@ def available_series() -> list[str]:
 
 @functools.cache
 def kernel(series: str = DEFAULT_SERIES) -> Kernel:
-    if series not in _packages():
+    if series != NEWEST and series not in _packages():
         raise LabError(f"apt knows no Linux {series}. Run 'apt-get update'.")
-    root = unpacked(_packages()[series])
-    (image,) = root.glob("boot/vmlinuz-*")
-    release = image.name.removeprefix("vmlinuz-")
-    modules = (root / prefix / "modules" / release for prefix in ("usr/lib", "lib"))
-    return Kernel(release, image, next(path for path in modules if path.exists()))
+    root = backports.root() if series == NEWEST else unpacked(_packages()[series])
+    (built_in,) = root.glob("**/modules.builtin")
+    modules = built_in.parent
+    (image,) = (*root.glob("boot/vmlinuz-*"), *modules.glob("vmlinuz"))
+    return Kernel(modules.name, image, modules, is_backport=series == NEWEST)
 
 
 def _module_name(file_name: str) -> str:

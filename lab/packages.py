@@ -8,6 +8,14 @@ from lab.cache import cached
 from lab.host import LabError, run
 
 
+def mirror() -> str:
+    """The host's own Debian mirror; empty on another distribution."""
+    mirrors = run(
+        "apt-get", "indextargets", "--format", "$(REPO_URI)", "Origin: Debian", "Label: Debian"
+    ).split()
+    return mirrors[0] if mirrors else ""
+
+
 @functools.cache
 def package_fields(name: str) -> dict[str, str]:
     """The control fields of the version that apt would install; empty if there is none."""
