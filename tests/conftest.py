@@ -10,6 +10,7 @@ import pytest
 from lab import powercut
 from lab.cluster import cluster
 from lab.disk_rig import Drive, Rig
+from lab.kernel import DEFAULT_SERIES, NEWEST
 from lab.libvirt_guest import define_guest
 from lab.libvirt_host import libvirt_host
 from lab.network import network
@@ -145,10 +146,17 @@ def talker(reuse):
     return reuse(talker_guest)
 
 
+@pytest.fixture(
+    scope="module", params=[DEFAULT_SERIES, pytest.param(NEWEST, marks=pytest.mark.long)]
+)
+def tracker_series(request):
+    return request.param
+
+
 @pytest.fixture
-def tracked(reuse):
+def tracked(reuse, tracker_series):
     """The shared guest of the tracker's tests, without the last test's actors."""
-    guest = reuse(tracked_guest)
+    guest = reuse(tracked_guest, tracker_series)
     guest.start_afresh()
     return guest
 

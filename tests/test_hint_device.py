@@ -10,14 +10,14 @@ from lab.devices import Args, Nic
 from lab.driver import SOURCES, HintDevice, driver_module
 from lab.host import wait_for
 from lab.kbuild import checkpatch_warnings, sparse_warnings
-from lab.kernel import available_series, kernel
+from lab.kernel import NEWEST, available_series, kernel
 from lab.machine import Machine
 from lab.service import Service
 from lab.vm import StartError
 
 VERSION, PAGE, BUCKETS, TABLE = 0x00, 0x10, 0x18, 0x20
 # The guest's kernel is told to leave this alone.
-SPARE_RAM = 160 << 20
+SPARE_RAM = 144 << 20
 PORT = 7000
 
 
@@ -75,6 +75,9 @@ def test_a_lying_guest_gets_nothing_past_a_speculation(launch):
     for buckets in (0, 3, 1 << 17, 1 << 63, 1 << 12):
         write((BUCKETS, buckets), (TABLE, end_of_ram - 4096))
         assert read(TABLE) == 0
+    for buckets, table in (1 << 16, SPARE_RAM), (1 << 17, 0):  # RAM has room for either
+        write((BUCKETS, buckets), (TABLE, SPARE_RAM))
+        assert read(TABLE) == table
 
     # The mounts' registers would rightly hold the agent's answers.
     chance = random.Random(6)
@@ -98,7 +101,9 @@ def test_a_lying_guest_gets_nothing_past_a_speculation(launch):
     assert service.outside.receive() == "2"
 
 
-@pytest.mark.parametrize("series", available_series())
+@pytest.mark.parametrize(
+    "series", [*available_series(), pytest.param(NEWEST, marks=pytest.mark.long)]
+)
 def test_the_driver_builds_without_warnings(series):
     assert driver_module(kernel(series)).stat().st_size
 

@@ -10,7 +10,7 @@ from observe import QUIET, assert_kernel_is_healthy, reboot_guest
 from lab.devices import GUEST_ADDRESS
 from lab.driver import MODULE_IN_GUEST
 from lab.host import wait_for
-from lab.kernel import DEFAULT_SERIES, available_series
+from lab.kernel import DEFAULT_SERIES, NEWEST, available_series
 from lab.lines import Lines
 from lab.network import LanNic
 from specvm.report import format_status
@@ -217,6 +217,7 @@ def test_hints_survive_a_suspend_to_ram():
     "changes",
     [
         *({"kernel_series": each} for each in available_series() if each != DEFAULT_SERIES),
+        {"kernel_series": NEWEST},
         {"nic": LanNic("lan", "e1000", vnet_header=False), "kernel_args": "pci=nomsi"},
         {"nic": LanNic("lan", tap_queues=2), "cpus": 2},
     ],

@@ -21,6 +21,7 @@ from observe import QUIET, assert_held, assert_nothing_more
 
 from lab.database_guest import cut_power
 from lab.host import PATIENCE, run, wait_for
+from lab.kernel import NEWEST
 from lab.network import LanNic
 from lab.service import Service
 from lab.vm import boot
@@ -173,7 +174,8 @@ def test_lost_writes_hold_output_and_a_reset_drops_it(storage, launch):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("series", "death"), [("6.1", "error"), ("6.1", "shutdown"), ("6.12", "error")]
+    ("series", "death"),
+    [("6.1", "error"), ("6.1", "shutdown"), ("6.12", "error"), (NEWEST, "error")],
 )
 def test_a_file_system_that_has_given_up_does_not_count_as_synced(storage, launch, series, death):
     vm = launch(replace(shared_machine(storage), kernel_series=series))

@@ -3,6 +3,8 @@
 
 import mmap
 import os
+import resource
+import select
 import socket
 import struct
 
@@ -21,12 +23,12 @@ from channels.stage import (
     store,
     write,
 )
-from tracked import assert_answers, assert_is_held, tracked_guest
+from tracked import assert_answers, assert_is_held, restart, tracked_guest
 
 from lab.actor import SCRATCH, Result, call, step
 from lab.kernel import DEFAULT_SERIES, available_series
 
-RING_CLOSE, RING_WRITE = 19, 23
+RING_CLOSE, RING_WRITE, RING_SPLICE = 19, 23, 30
 OTHER_SERIES = [series for series in available_series() if series != DEFAULT_SERIES]
 
 
@@ -220,6 +222,20 @@ def ring_request(actor, operation, fd):
     ]
 
 
+@pytest.mark.long
+def test_the_tracker_gives_up_at_a_splice_of_io_uring(tracked):
+    actor = tracked.fork()
+    _, writer = actor.pair("pipe")
+    for operation, state in (RING_WRITE, "on"), (RING_SPLICE, "fallback"):
+        actor.do(step("poke", SCRATCH + PAGE, bytes(120)))
+        actor.do(*ring_request(actor, operation, writer))
+        assert tracked.command("status")["tracker"] == state
+    assert "io_uring" in tracked.command("status")["reason"]
+    tracked.start_afresh()
+    tracked.vm.agent.run("while [ $(pidof actor | wc -w) -gt 1 ]; do sleep 0.1; done")
+    restart(tracked)
+
+
 @pytest.mark.parametrize(("operation", "heard"), [(RING_WRITE, 1), (RING_CLOSE, 0)])
 def test_a_user_of_io_uring_is_taken_to_know_everything(tracked, operation, heard):
     stage = Stage(tracked)
@@ -238,7 +254,7 @@ def test_a_user_of_io_uring_is_taken_to_know_everything(tracked, operation, hear
     assert b.last_reply() == [heard]
 
 
-@pytest.mark.parametrize("limit", ["select", "path"])
+@pytest.mark.parametrize("limit", ["select", "poll", "path"])
 def test_a_caller_past_a_limit_is_taken_to_know_everything(tracked, limit):
     parent = tracked.fork()
     _, writable = parent.pair("pipe")
@@ -246,7 +262,16 @@ def test_a_caller_past_a_limit_is_taken_to_know_everything(tracked, limit):
     def use(excess):
         if limit == "select":
             return call("select", 4096 + excess, 0, (1 << writable).to_bytes(520, "little"), 0, 0)
-        return call("access", "/tmp/deep" + "/d" * (20 + 20 * excess), 0)
+        if limit == "poll":
+            return call("poll", polled, 4096 + excess, 0)
+        return call("access", "/tmp/deep" + "/d" * (29 + excess), 0)
+
+    # The other entries are zeroes, which ask nothing of descriptor 0.
+    polled = SCRATCH + PAGE
+    parent.do(
+        step("poke", polled, struct.pack("ihh", writable, select.POLLOUT, 0)),
+        call("setrlimit", resource.RLIMIT_NOFILE, struct.pack("QQ", 8192, 8192)),
+    )
 
     tracked.vm.agent.run(f"mkdir -p /tmp/deep{'/d' * 40}")
     a, within, beyond = (parent.fork() for _ in range(3))

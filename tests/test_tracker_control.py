@@ -9,7 +9,7 @@ import socket
 import pytest
 from channels.stage import Stage, block_signal, map_page, read, store, take_signal, write
 from observe import assert_kernel_is_healthy
-from tracked import assert_answers, assert_is_held, tracked_guest
+from tracked import assert_answers, assert_is_held, restart, tracked_guest
 
 from lab.actor import call, step
 from lab.driver import HintDevice
@@ -27,11 +27,6 @@ def check_bystander(guest, a, c, *, is_held):
         else:
             assert c.reply() is not None
     c.last_reply()
-
-
-def restart(guest, options=""):
-    guest.vm.agent.run(f"specvm-guest stop && specvm-guest start {options}", timeout=300)
-    guest.root.do()
 
 
 def complaint(vm, arguments):
@@ -157,15 +152,17 @@ def test_the_vm_waits_as_one_while_the_tracker_is_stopped_or_full(tracked):
 @pytest.mark.parametrize(
     ("table", "within", "beyond", "reason"),
     [
+        pytest.param("threads", 32_600, 300, "more tasks", marks=pytest.mark.long),
         pytest.param("processes", 16_000, 400, "more tasks", marks=pytest.mark.long),
         pytest.param("files", 131_000, 100, "more files", marks=pytest.mark.long),
         ("levels", 32, 33, "shared memory"),
     ],
 )
 def test_the_vm_waits_as_one_once_a_table_is_full(table, within, beyond, reason):
-    with tracked_guest(memory_mib=1024) as guest:
+    with tracked_guest(memory_mib=1536 if table == "threads" else 1024) as guest:
         a, c = guest.fork(), guest.fork()
-        guest.vm.agent.run("mount -o remount,nr_inodes=0 /tmp; sysctl kernel.threads-max=30000")
+        guest.vm.agent.run("mount -o remount,nr_inodes=0 /tmp")
+        guest.vm.agent.run("sysctl kernel.threads-max=60000 kernel.pid_max=60000")
         guest.vm.agent.run(f"crowd {table} {within}", 900)
         assert guest.command("status")["tracker"] == "on"
         check_bystander(guest, a, c, is_held=False)

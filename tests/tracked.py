@@ -71,9 +71,14 @@ class Tracked:
         self.root.dismiss_others()
 
     def preempt(self, mode):
-        """As preempt= on the kernel's command line. A change takes seconds under TCG."""
+        """As preempt= on the kernel's command line. A change takes seconds under TCG.
+
+        Linux 7 has "lazy" in place of "voluntary".
+        """
         if mode != self._preempt:
-            self.vm.agent.run(f"echo {mode} >/sys/kernel/debug/sched/preempt")
+            file = "/sys/kernel/debug/sched/preempt"
+            has_mode = mode in self.vm.agent.run(f"cat {file}")
+            self.vm.agent.run(f"echo {mode if has_mode else 'lazy'} >{file}")
             self._preempt = mode
 
     def fork(self):
@@ -107,6 +112,11 @@ def tracked_guest(series=DEFAULT_SERIES, memory_mib=256):
         )
         with boot(machine) as vm:
             yield Tracked(vm, storage)
+
+
+def restart(guest, options=""):
+    guest.vm.agent.run(f"specvm-guest stop && specvm-guest start {options}", timeout=300)
+    guest.root.do()
 
 
 def assert_answers(actor):

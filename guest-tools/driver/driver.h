@@ -34,7 +34,14 @@ extern struct mutex specvm_lock;
 void specvm_set_page(struct specvm_device *dev, const struct specvm_page *page,
 		     dma_addr_t dma);
 
-int specvm_track(struct specvm_device *dev, const struct specvm_tracker *args);
+/* Programs that the driver runs, for an open file or the tracker.  Under specvm_lock. */
+int specvm_hook_add(const void *owner, int program_fd);
+void specvm_hooks_move(const void *from, const void *to);
+void specvm_hooks_remove(const void *owner);
+
+/* Takes over the hooks of @file. */
+int specvm_track(struct specvm_device *dev, struct file *file,
+		 const struct specvm_tracker *args);
 int specvm_untrack(struct specvm_device *dev);
 void specvm_tracker_status(struct specvm_status *status);
 

@@ -122,7 +122,7 @@ static long specvm_barrier(void)
 }
 
 /* @from is NULL to stop. */
-static long specvm_change_tracker(const struct specvm_tracker *from)
+static long specvm_change_tracker(struct file *file, const struct specvm_tracker *from)
 {
 	long ret = -ENODEV;
 
@@ -130,7 +130,19 @@ static long specvm_change_tracker(const struct specvm_tracker *from)
 		return -EPERM;
 	mutex_lock(&specvm_lock);
 	if (specvm)
-		ret = from ? specvm_track(specvm, from) : specvm_untrack(specvm);
+		ret = from ? specvm_track(specvm, file, from) : specvm_untrack(specvm);
+	mutex_unlock(&specvm_lock);
+	return ret;
+}
+
+static long specvm_hook(struct file *file, int program_fd)
+{
+	long ret;
+
+	if (!capable(CAP_SYS_ADMIN))
+		return -EPERM;
+	mutex_lock(&specvm_lock);
+	ret = specvm_hook_add(file, program_fd);
 	mutex_unlock(&specvm_lock);
 	return ret;
 }
@@ -148,9 +160,11 @@ static long specvm_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
 	case SPECVM_IOC_TRACK:
 		if (copy_from_user(&tracker, argp, sizeof(tracker)))
 			return -EFAULT;
-		return specvm_change_tracker(&tracker);
+		return specvm_change_tracker(file, &tracker);
 	case SPECVM_IOC_UNTRACK:
-		return specvm_change_tracker(NULL);
+		return specvm_change_tracker(file, NULL);
+	case SPECVM_IOC_HOOK:
+		return specvm_hook(file, arg);
 	default:
 		return specvm_mounts_ioctl(file, cmd, arg);
 	}
@@ -159,6 +173,9 @@ static long specvm_ioctl(struct file *file, unsigned int cmd, unsigned long arg)
 static int specvm_release(struct inode *inode, struct file *file)
 {
 	specvm_mounts_release(file);
+	mutex_lock(&specvm_lock);
+	specvm_hooks_remove(file);
+	mutex_unlock(&specvm_lock);
 	return 0;
 }
 

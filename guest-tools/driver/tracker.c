@@ -58,6 +58,7 @@ void specvm_publish_mounts(const struct specvm_mount_list *list)
 
 static void specvm_tracking_free(struct specvm_tracking *t)
 {
+	specvm_hooks_remove(t);
 	while (t->link_count)
 		bpf_link_put(t->links[--t->link_count]);
 	if (t->socket_map)
@@ -179,7 +180,8 @@ static int specvm_tracking_start(struct specvm_device *dev, struct specvm_tracki
 	return ret;
 }
 
-int specvm_track(struct specvm_device *dev, const struct specvm_tracker *args)
+int specvm_track(struct specvm_device *dev, struct file *file,
+		 const struct specvm_tracker *args)
 {
 	struct specvm_tracking *t;
 	int ret;
@@ -195,11 +197,13 @@ int specvm_track(struct specvm_device *dev, const struct specvm_tracker *args)
 	if (!t)
 		return -ENOMEM;
 	ret = specvm_tracking_start(dev, t, args);
-	if (ret)
+	if (ret) {
 		specvm_tracking_free(t);
-	else
-		tracking = t;
-	return ret;
+		return ret;
+	}
+	specvm_hooks_move(file, t);
+	tracking = t;
+	return 0;
 }
 
 int specvm_untrack(struct specvm_device *dev)

@@ -83,6 +83,14 @@ struct specvm_status {
 /* Ends hints, then lets go of maps and links.  ENOENT: there is no tracker. */
 #define SPECVM_IOC_UNTRACK	_IO(SPECVM_IOC_MAGIC, 0x03)
 
+/*
+ * Runs a tp_btf program, whose descriptor is the argument, at its tracepoint and
+ * without preemption: sys_enter, sys_exit, sched_process_exit or
+ * io_uring_submit_req.  It ends when this file is closed, unless that has started
+ * a tracker meanwhile, which then has it.  Needs CAP_SYS_ADMIN.
+ */
+#define SPECVM_IOC_HOOK		_IO(SPECVM_IOC_MAGIC, 0x04)
+
 /* The numbers of specvm-mounts.h */
 #define SPECVM_IOC_MOUNTS_FIRST	0x40
 #define SPECVM_IOC_MOUNTS_LAST	0x4f

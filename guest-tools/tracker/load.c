@@ -124,18 +124,50 @@ static int attach(struct bpf_program *program)
     return bpf_link__fd(link);
 }
 
+/* The kernel's own link would skip these for a task that preempts them. */
+static bool is_run_by_driver(struct bpf_program *program)
+{
+    static const char *const names[] = { "on_call", "on_return", "on_exit",
+                                         "on_ring_request" };
+
+    for (size_t i = 0; i < sizeof(names) / sizeof(*names); i++) {
+        if (strcmp(bpf_program__name(program), names[i]) == 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static void give_to_driver(int device, struct bpf_program *program)
+{
+    if (ioctl(device, SPECVM_IOC_HOOK, bpf_program__fd(program)) == 0) {
+        return;
+    }
+    if (errno == ENOTTY) {
+        errx(EXIT_FAILURE, "the loaded driver is older than this program. "
+                           "Reboot, or load the module specvm anew.");
+    }
+    err(EXIT_FAILURE, "the driver refuses %s",
+        bpf_program__section_name(program));
+}
+
 /*
  * Returns how many @links there are.  The hooks that end a record go first, and
  * on_fork, which makes the first records, goes last.
  */
-static unsigned attach_hooks(struct bpf_object *object, int *links)
+static unsigned attach_hooks(struct bpf_object *object, int device, int *links)
 {
     struct bpf_program *last = program_named(object, "on_fork"), *program;
     unsigned count = 0;
 
     bpf_object__for_each_program(program, object) {
-        if (bpf_program__autoload(program) && program != last &&
-            bpf_program__expected_attach_type(program) != BPF_TRACE_ITER) {
+        if (!bpf_program__autoload(program) || program == last ||
+            bpf_program__expected_attach_type(program) == BPF_TRACE_ITER) {
+            continue;
+        }
+        if (is_run_by_driver(program)) {
+            give_to_driver(device, program);
+        } else {
             links[count++] = attach(program);
         }
     }
@@ -195,7 +227,7 @@ int tracker_start(const struct tracker_options *options)
         err(EXIT_FAILURE, "cannot read the tracker's programs");
     }
     records = load(object, options);
-    tracker.link_count = attach_hooks(object, links);
+    tracker.link_count = attach_hooks(object, device, links);
 
     /* Attaching succeeds even if the kernel never calls these hooks. */
     stat("/", &ignored);

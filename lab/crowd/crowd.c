@@ -3,17 +3,21 @@
  * Fills one of the tracker's tables.  Each use adds to the earlier ones.
  *
  *   crowd processes N  leaves N zombies
+ *   crowd threads N    leaves N threads of one process
  *   crowd files N      leaves N files in /tmp that have been mapped
  *   crowd levels N     links address spaces into a chain of N levels
  */
 
 #include <err.h>
 #include <fcntl.h>
+#include <sched.h>
 #include <signal.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -44,6 +48,45 @@ static void add_zombies(int count)
             _exit(0);
         }
     }
+}
+
+static int sleep_on(void *unused)
+{
+    (void)unused;
+    for (;;) {
+        syscall(SYS_pause);
+    }
+    return 0;
+}
+
+/* Small stacks in one mapping, of which a process may have only so many. */
+static void add_threads(int count)
+{
+    char *stacks = malloc((size_t)count * PAGE);
+
+    for (int i = 1; i <= count; i++) {
+        if (clone(sleep_on, stacks + (size_t)i * PAGE,
+                  CLONE_VM | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD,
+                  NULL) < 0) {
+            err(1, "clone");
+        }
+    }
+}
+
+/* In a process that stays, and is stopped. */
+static bool keep(void (*add)(int count), int count)
+{
+    pid_t keeper = fork_or_exit();
+    int status;
+
+    if (keeper == 0) {
+        setsid(); /* or it would be hung up on when we exit */
+        add(count);
+        close_range(0, ~0u, 0);
+        raise(SIGSTOP);
+        _exit(0);
+    }
+    return waitpid(keeper, &status, WUNTRACED) > 0 && WIFSTOPPED(status);
 }
 
 static int new_file(int number)
@@ -111,19 +154,9 @@ int main(int argc, char **argv)
     int count = argc == 3 ? atoi(argv[2]) : 0;
 
     if (strcmp(table, "processes") == 0) {
-        pid_t keeper = fork_or_exit();
-        int status;
-
-        if (keeper == 0) {
-            setsid(); /* or it would be hung up on when we exit */
-            add_zombies(count);
-            close_range(0, ~0u, 0);
-            raise(SIGSTOP);
-            _exit(0);
-        }
-        if (waitpid(keeper, &status, WUNTRACED) < 0 || !WIFSTOPPED(status)) {
-            return 1;
-        }
+        return !keep(add_zombies, count);
+    } else if (strcmp(table, "threads") == 0) {
+        return !keep(add_threads, count);
     } else if (strcmp(table, "files") == 0) {
         add_files(count);
     } else if (strcmp(table, "levels") == 0 && count <= MAX_LEVELS) {
@@ -131,7 +164,7 @@ int main(int argc, char **argv)
             add_chain(new_file(i), count);
         }
     } else {
-        errx(2, "usage: crowd processes|files|levels COUNT");
+        errx(2, "usage: crowd processes|threads|files|levels COUNT");
     }
     return 0;
 }

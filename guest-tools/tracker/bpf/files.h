@@ -180,13 +180,25 @@ int BPF_PROG(on_read_write, struct file *file, int mask)
 static __always_inline struct file *describe_mapped(struct file *file,
                                                     struct thing *thing)
 {
+    struct thing beneath = {};
+    void *real;
+
     describe_file((__u64)file, thing);
-    if (thing->way == WAY_FILE && thing->flags & THING_OVERLAY &&
-        LINUX_KERNEL_VERSION < KERNEL_VERSION(6, 13, 0)) {
-        file = FETCH(file, private_data);
-        describe_file((__u64)file, thing);
+    if (thing->way != WAY_FILE || !(thing->flags & THING_OVERLAY)) {
+        return file;
     }
-    return file;
+    real = FETCH(file, private_data);
+    if (LINUX_KERNEL_VERSION >= KERNEL_VERSION(6, 13, 0)) {
+        /* The first member of a struct ovl_file, which only a module knows. */
+        real = (void *)load_word(real);
+    }
+    describe_file((__u64)real, &beneath);
+    if (beneath.way != WAY_FILE &&
+        LINUX_KERNEL_VERSION >= KERNEL_VERSION(6, 13, 0)) {
+        return file; /* in case that has changed */
+    }
+    *thing = beneath;
+    return real;
 }
 
 /*

@@ -47,7 +47,6 @@
 #define MEM_MAJOR 1
 #define TTYAUX_MAJOR 5
 #define PTY_SLAVE_MAJOR 136
-#define TTY_DRIVER_TYPE_PTY 4
 
 #define AF_UNIX 1
 #define AF_INET 2
@@ -136,6 +135,13 @@ struct file {
     struct path f_path;
 };
 
+/* Since Linux 6.13.  It counts from 0. */
+struct file___ref {
+    struct {
+        atomic64_t refcnt;
+    } f_ref;
+};
+
 struct fdtable {
     unsigned int max_fds;
     struct file **fd;
@@ -173,13 +179,8 @@ struct kernel_siginfo {
     int si_code;
 };
 
-struct tty_driver {
-    short type;
-};
-
 struct tty_struct {
-    struct tty_driver *driver;
-    struct tty_struct *link;
+    struct tty_struct *link; /* only a pty has one */
 };
 
 struct tty_file_private {

@@ -179,7 +179,7 @@ __noinline int task_tell(__u32 from, __u64 address, __u32 way, __u64 detail)
 }
 
 /* Comes before the task's files are closed and its parent is told. */
-SEC("raw_tp/sched_process_exit")
+SEC("tp_btf/sched_process_exit")
 int BPF_PROG(on_exit)
 {
     struct task_struct *current = bpf_get_current_task_btf();

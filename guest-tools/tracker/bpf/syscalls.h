@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /*
  * The start and the end of each system call.  LSM hooks miss some calls, such
- * as fsync, close and poll, and none runs after a call.  These tracepoints run
+ * as fsync, close and poll, and none runs after a call.  The driver runs these
  * without preemption, so unlike an fexit program they are never skipped.
  */
 #ifndef SPECVM_TRACKER_SYSCALLS_H
@@ -19,7 +19,9 @@
 /* Terminals' ioctls, and those of any descriptor, such as FIONREAD */
 #define IS_PLAIN_IOCTL(command) (((command) >> 8 & 0xff) == 'T')
 
-#define LAST_KNOWN_RING_OPERATION 57 /* IORING_OP_LISTEN */
+/* Not in the headers of every system that builds this */
+#define RING_ZERO_COPY_RECEIVE 58    /* IORING_OP_RECV_ZC */
+#define LAST_KNOWN_RING_OPERATION 64 /* IORING_OP_URING_CMD128 */
 
 static __always_inline bool is_32_bit_call(struct task_struct *current)
 {
@@ -338,14 +340,15 @@ int BPF_PROG(on_return, struct pt_regs *arguments, long result)
     return 0;
 }
 
-/* A few operations of io_uring write to tracked things past every hook. */
-SEC("?raw_tp/io_uring_submit_req")
+/* A few operations of io_uring use tracked things past every hook. */
+SEC("?tp_btf/io_uring_submit_req")
 int BPF_PROG(on_ring_request, struct io_kiocb *request)
 {
-    __u8 operation = FETCH(request, opcode);
+    __u8 operation = request->opcode;
 
     if (operation == IORING_OP_SPLICE || operation == IORING_OP_TEE ||
         operation == IORING_OP_SETXATTR || operation == IORING_OP_FSETXATTR ||
+        operation == RING_ZERO_COPY_RECEIVE ||
         operation > LAST_KNOWN_RING_OPERATION) {
         fall_back(FALLBACK_IO_URING);
     }

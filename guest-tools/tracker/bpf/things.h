@@ -160,8 +160,7 @@ static __always_inline void describe_device(struct file *file, __u32 number,
     const __u32 mute_minors = 1 << 3 | 1 << 5 | 1 << 7 | 1 << 8 | 1 << 9;
     __u32 major = number >> MINOR_BITS, minor = number % (1 << MINOR_BITS);
     struct tty_file_private *opened;
-    struct tty_driver *driver;
-    struct tty_struct *tty;
+    struct tty_struct *tty, *other;
 
     *thing = (struct thing){ .way = WAY_DEVICE, .detail = number };
     if (major == MEM_MAJOR && minor < 32 && mute_minors >> minor & 1) {
@@ -170,9 +169,9 @@ static __always_inline void describe_device(struct file *file, __u32 number,
                (major == TTYAUX_MAJOR && minor <= 2)) {
         opened = FETCH(file, private_data);
         tty = FETCH(opened, tty);
-        driver = FETCH(tty, driver);
-        if (FETCH(driver, type) == TTY_DRIVER_TYPE_PTY) {
-            thing_set(thing, WAY_PTY, (__u64)tty + (__u64)FETCH(tty, link));
+        other = FETCH(tty, link);
+        if (other) {
+            thing_set(thing, WAY_PTY, (__u64)tty + (__u64)other);
         }
     }
 }
@@ -260,8 +259,13 @@ __noinline __u64 file_of(__u32 fd)
 /* Whether another process may see this file's position move. */
 static __always_inline bool shares_position(struct file *file, bool typed)
 {
-    return !bpf_core_field_exists(file->f_count) ||
-           PEEK(typed, file, f_count.counter) > 1;
+    struct file___ref *newer = (void *)file;
+
+    if (bpf_core_field_exists(file->f_count)) {
+        return PEEK(typed, file, f_count.counter) > 1;
+    }
+    return !bpf_core_field_exists(newer->f_ref) ||
+           PEEK(typed, newer, f_ref.refcnt.counter) != 0;
 }
 
 #endif
