@@ -144,7 +144,7 @@ static unsigned long protect_range(struct cow_region *region, unsigned long firs
 		if (index - end > BRIDGED_GAP_PAGES)
 			break;
 		/* A fault that has left our handler may not have set its entry yet. */
-		wait_on_page_locked(region->slots[index].live);
+		folio_wait_locked(page_folio(region->slots[index].live));
 		end = index + 1;
 		++*count;
 	}
@@ -180,7 +180,7 @@ static void discard_range(struct cow_region *region, unsigned long first, unsign
 {
 	for (unsigned long index = first; index < end; index++) {
 		if (region->slots[index].live)
-			wait_on_page_locked(region->slots[index].live);
+			folio_wait_locked(page_folio(region->slots[index].live));
 	}
 
 	unmap_mapping_range(&region->mapping, (loff_t)first << PAGE_SHIFT,

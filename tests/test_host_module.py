@@ -11,7 +11,7 @@ from lab.devices import Args
 from lab.host import LabError, wait_for
 from lab.host_module import IN_GUEST, SOURCE, host_module, selftest
 from lab.kbuild import checkpatch_warnings, sparse_warnings
-from lab.kernel import DEFAULT_SERIES, available_series, kernel
+from lab.kernel import DEFAULT_SERIES, NEWEST, available_series, kernel
 from lab.machine import Machine
 from lab.vm import LabVM, boot
 
@@ -74,13 +74,13 @@ def module_host(series, source=SOURCE):
         yield Host(vm)
 
 
-@pytest.fixture(
-    scope="module",
-    params=[
-        pytest.param(each, marks=() if each == DEFAULT_SERIES else pytest.mark.long)
-        for each in available_series()
-    ],
-)
+KERNELS = [
+    pytest.param(each, marks=() if each == DEFAULT_SERIES else pytest.mark.long)
+    for each in (*available_series(), NEWEST)
+]
+
+
+@pytest.fixture(scope="module", params=KERNELS)
 def series(request):
     return request.param
 
@@ -90,6 +90,7 @@ def host(reuse, series):
     return reuse(module_host, series)
 
 
+@pytest.mark.parametrize("series", KERNELS[:-1], scope="module")
 def test_module_is_clean_under_sparse_and_checkpatch(series):
     assert sparse_warnings(kernel(series), SOURCE) == []
     assert checkpatch_warnings(SOURCE) == []
