@@ -17,6 +17,7 @@ from disk_checks import (
 )
 
 from lab.devices import Args, Disk
+from lab.disk_history import Step
 from lab.disk_rig import IMAGES, MARKERS, Drive, Rig
 from lab.host import run, wait_for
 from lab.machine import Machine
@@ -113,6 +114,35 @@ def test_recovery_stops_at_a_foreign_write_after_a_crash_in_write_back(rig, stor
         rig.cut(guest, keep=1.0)
     assert stock_io(rig.image(0), "raw", FOREIGN_WRITE) == ""
     assert_refused(rig, "another program has written to")
+
+
+def crash_remote(rig, history, guest):
+    """With one write in the journal alone, once the header has a hash of its block."""
+    syncs = guest.journal()["syncs"]
+    with rig.storage.stalled_syncs(IMAGES):
+        guest.client.run(history.add(Step([history.write(0, 800, 8)])))
+        wait_for(lambda: guest.journal()["syncs"] >= syncs + 3, "both copies of the header")
+        rig.cut(guest)
+
+
+@pytest.mark.parametrize("sector", [2, 803], ids=["written-at-boot", "to-be-replayed"])
+def test_recovery_stops_at_a_foreign_write_to_a_remote_disk(make_rig, sector):
+    rig = make_rig(Drive("nbd"), Drive("nbd"))
+    history = rig.history()
+    with rig.run(XSYNC) as guest:
+        syncs = guest.journal()["syncs"]
+        guest.client.run(history.add(Step([history.write(0, 0, 8)])))
+        wait_for(lambda: guest.journal()["syncs"] >= syncs + 3, "both copies of the header")
+        # Ends the session, as a backup does.
+        guest.vm.qmp("transaction", {"actions": []})
+        guest.wait_journal_active()
+        crash_remote(rig, history, guest)
+    before = rig.image(0).read_bytes()
+    assert stock_io(rig.image(0), "raw", f"write -P 9 {sector * 512} 512") == ""
+    assert_refused(rig, "another program has written to")
+
+    rig.image(0).write_bytes(before)
+    assert_same(rig.disks_after_restart(), history.state())
 
 
 def test_reading_and_changing_owners_are_no_foreign_writes(host_rig):

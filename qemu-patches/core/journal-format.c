@@ -38,10 +38,34 @@ static char *take_string(ByteReader *reader)
     return g_strndup((const char *)bytes_take(reader, length), length);
 }
 
+static void append_witnesses(GByteArray *array, const JournalDisk *disk)
+{
+    bytes_append(array, disk->witness_count, 1);
+    for (unsigned i = 0; i < disk->witness_count; i++) {
+        bytes_append(array, disk->witnesses[i].offset, 8);
+        for (unsigned sector = 0; sector < JOURNAL_WITNESS_SECTORS; sector++) {
+            bytes_append(array, disk->witnesses[i].hashes[sector], 4);
+        }
+    }
+}
+
+static void take_witnesses(ByteReader *reader, JournalDisk *disk)
+{
+    disk->witness_count = bytes_get(reader, 1);
+    disk->witnesses = g_new(JournalWitness, disk->witness_count);
+    for (unsigned i = 0; i < disk->witness_count; i++) {
+        disk->witnesses[i].offset = bytes_get(reader, 8);
+        for (unsigned sector = 0; sector < JOURNAL_WITNESS_SECTORS; sector++) {
+            disk->witnesses[i].hashes[sector] = bytes_get(reader, 4);
+        }
+    }
+}
+
 static void disk_clear(void *opaque)
 {
     JournalDisk *disk = opaque;
 
+    g_free(disk->witnesses);
     g_free(disk->name);
     g_free(disk->format);
     g_free(disk->location);
@@ -80,6 +104,7 @@ GByteArray *journal_header_encode(const JournalHeader *header)
         bytes_append(out, disk->key_check, 8);
         bytes_append(out, disk->inode, 8);
         bytes_append(out, disk->written_until, 8);
+        append_witnesses(out, disk);
         append_string(out, disk->name);
         append_string(out, disk->format);
         append_string(out, disk->location);
@@ -115,6 +140,7 @@ static bool header_take_disks(ByteReader *reader, uint32_t version,
             disk.key_check = bytes_get(reader, 8);
             disk.inode = bytes_get(reader, 8);
             disk.written_until = bytes_get(reader, 8);
+            take_witnesses(reader, &disk);
         }
         disk.name = take_string(reader);
         disk.format = take_string(reader);

@@ -43,6 +43,15 @@ typedef enum JournalDiskKind {
     JOURNAL_DISK_TEMPORARY, /* gone with the process: never recovered */
 } JournalDiskKind;
 
+#define JOURNAL_WITNESSES 48 /* of one disk */
+#define JOURNAL_WITNESS_SECTORS 8
+
+/* What a block of an image holds; see journal-witness.h. */
+typedef struct JournalWitness {
+    uint64_t offset; /* beyond the disk's end if the place is free */
+    uint32_t hashes[JOURNAL_WITNESS_SECTORS]; /* 0 if unknown */
+} JournalWitness;
+
 typedef struct JournalDisk {
     JournalDiskKind kind;
     uint64_t size;
@@ -52,6 +61,9 @@ typedef struct JournalDisk {
     /* Unless 0: the file whose mtime tells of another program's writes. */
     uint64_t inode;
     uint64_t written_until; /* unless 0, no later mtime is the session's */
+
+    uint32_t witness_count;
+    JournalWitness *witnesses;
 
     char *name;
     char *format;

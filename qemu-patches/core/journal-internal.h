@@ -30,6 +30,15 @@ typedef struct Entry {
     GArray *displaced; /* Extent: what an abort puts back into the view */
 } Entry;
 
+typedef struct DiskWitnesses {
+    unsigned count;
+    unsigned chosen;    /* so far */
+    unsigned late_left; /* to choose before the next write-back */
+    JournalWitness now[JOURNAL_WITNESSES];
+    uint64_t
+        before[JOURNAL_WITNESSES]; /* offsets that a header may still have */
+} DiskWitnesses;
+
 typedef struct DiskState {
     /* The newest entry for each byte that has one. */
     ExtentMap *view;
@@ -39,6 +48,7 @@ typedef struct DiskState {
     uint64_t direct_flushed;
     unsigned direct_under_way;
     uint64_t failed_flushes;
+    DiskWitnesses witnesses; /* only write-back changes them */
 } DiskState;
 
 typedef struct Speculation {
@@ -110,6 +120,14 @@ typedef struct Resize {
     uint64_t count;
 } Resize;
 
+/* Of witnesses; see journal-witness.c. */
+typedef struct Choice {
+    bool needed;   /* some disk has places for them */
+    bool unstored; /* no header has the last ones */
+    GList *last;   /* the entry that was considered last, or NULL */
+    int64_t not_before;
+} Choice;
+
 struct Journal {
     /* Constant */
     JournalOptions options;
@@ -141,6 +159,7 @@ struct Journal {
     Through through;
     Lease lease;
     Resize resize;
+    Choice choice;
 
     DiskQueue *stream;     /* for a standby, or NULL */
     uint64_t stream_first; /* sequence number */
@@ -166,6 +185,7 @@ struct Journal {
 
     Worker write_back;
     bool copying;   /* it is reading the ring */
+    uint64_t begun; /* it has tried to copy the entries below this */
     uint64_t urged; /* something waits for the entries below this to retire */
 
     JournalFault lost; /* permanent */
@@ -205,6 +225,11 @@ static inline uint64_t journal_max_entries(uint64_t capacity)
 static inline bool journal_has_entries(Journal *j, unsigned parts)
 {
     return j->entries.length >= journal_max_entries(j->header.capacity) / parts;
+}
+
+static inline bool journal_may_copy(Journal *j, const Entry *entry)
+{
+    return entry && entry->synced && entry->record.sequence < j->recorded;
 }
 
 /* Whether write-back has copied every entry. */
@@ -277,6 +302,15 @@ void journal_lease_describe(Journal *j); /* needs no lock */
 bool journal_may_grow(Journal *j);
 int64_t journal_resize_due(Journal *j);
 void journal_resize(Journal *j, JournalFault *fault);
+
+void journal_witness_init(Journal *j);
+/* Whether @write touches one, and so has to become a record. */
+bool journal_witness_guards(Journal *j, const JournalRequest *write);
+int64_t journal_witness_due(Journal *j);
+/* @records are in the images.  Drops the lock before it changes anything. */
+void journal_witness_follow(Journal *j, const GArray *records);
+/* For a header with j->new_applied. */
+void journal_witness_describe(Journal *j);
 
 /* Notes how a worker's turn ended. */
 void journal_end_turn(Journal *j, Worker *worker, const JournalFault *fault);

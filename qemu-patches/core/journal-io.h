@@ -38,6 +38,7 @@ typedef enum JournalAction {
     JOURNAL_ZERO = 2,
     JOURNAL_ZERO_UNMAP = 3,
     JOURNAL_DISCARD = 4,
+    JOURNAL_READ,
     JOURNAL_FLUSH,
     /* Durably: the image may lack writes, or it no longer does. */
     JOURNAL_FLAG,
@@ -49,7 +50,7 @@ typedef struct JournalRequest {
     uint32_t disk;
     uint64_t offset;
     uint64_t length;
-    void *data; /* for JOURNAL_WRITE */
+    void *data; /* for JOURNAL_WRITE and JOURNAL_READ */
     int result;
 } JournalRequest;
 

@@ -66,7 +66,7 @@ static bool sync_can_place(Journal *j)
 static bool sync_header_is_stale(Journal *j)
 {
     return j->copies_left || j->new_tail != j->header.tail ||
-           j->new_applied != j->header.applied ||
+           j->new_applied != j->header.applied || j->choice.unstored ||
            journal_wants_drained(j) != j->header.drained ||
            journal_lease_due(j) <= g_get_monotonic_time();
 }
@@ -136,6 +136,7 @@ static void sync_start_header(Journal *j, uint64_t committed)
     j->storing.drained = journal_wants_drained(j);
     j->copies_left = 2;
     journal_lease_plan(j);
+    journal_witness_describe(j);
 }
 
 static void sync_plan(Journal *j)

@@ -21,11 +21,6 @@
 /* Guest requests and checkpoints get the lock after this many entries. */
 #define LOCKED_ENTRIES 128
 
-static bool write_back_may_copy(Journal *j, const Entry *entry)
-{
-    return entry && entry->synced && entry->record.sequence < j->recorded;
-}
-
 /* Whether the header is still to be told of the last turn. */
 static bool write_back_is_waiting(Journal *j)
 {
@@ -36,7 +31,7 @@ static bool write_back_has_work(Journal *j)
 {
     return !write_back_is_waiting(j) && !j->resize.capacity &&
            (j->retired != j->header.applied ||
-            write_back_may_copy(j, journal_oldest(j)) ||
+            journal_may_copy(j, journal_oldest(j)) ||
             journal_needed_from(j) != j->header.tail);
 }
 
@@ -102,7 +97,7 @@ static GList *write_back_collect(Journal *j, GList *next, GArray *records)
         write_back_let_others_in(j, records->len);
         last = next;
         next = last->next;
-    } while (next && write_back_may_copy(j, next->data) && bytes < TURN_BYTES &&
+    } while (next && journal_may_copy(j, next->data) && bytes < TURN_BYTES &&
              records->len < TURN_ENTRIES &&
              !write_back_is_barrier(j, last->data, next->data));
     return last;
@@ -147,13 +142,15 @@ static GList *write_back_part(Journal *j, GList *first, JournalFault *fault)
     GList *last = write_back_collect(j, first, records);
     Entry *next;
 
+    j->begun = MAX(j->begun, ((Entry *)last->data)->record.sequence + 1);
     if (!write_back_copy(j, records, fault)) {
         return NULL;
     }
+    journal_witness_follow(j, records);
     next = last->next ? last->next->data : NULL;
     j->new_tail = next && next->synced ? next->batch : j->head;
     j->new_applied = ((Entry *)last->data)->record.sequence + 1;
-    return write_back_may_copy(j, next) &&
+    return journal_may_copy(j, next) &&
                    write_back_is_barrier(j, last->data, next)
                ? last->next
                : NULL;
@@ -164,7 +161,7 @@ static void write_back_advance(Journal *j, JournalFault *fault)
     GList *next = j->entries.head;
 
     j->write_back.since = JOURNAL_NEVER;
-    if (!write_back_may_copy(j, journal_oldest(j))) {
+    if (!journal_may_copy(j, journal_oldest(j))) {
         /* Aborted records alone were in the way. */
         j->new_tail = journal_needed_from(j);
     } else if (journal_lease_write_back(j)) {
@@ -230,17 +227,34 @@ void journal_wake_write_back(Journal *j)
     bool clock_ran = j->write_back.since != JOURNAL_NEVER;
     int64_t due = write_back_due(j);
 
-    if (!due || (!clock_ran && due != JOURNAL_NEVER)) {
+    if (!due || (!clock_ran && due != JOURNAL_NEVER) ||
+        !journal_witness_due(j)) {
         g_cond_signal(&j->write_back.wake);
     }
 }
 
+static int64_t write_back_turn_due(Journal *j)
+{
+    int64_t step = write_back_due(j), witness = journal_witness_due(j);
+
+    return MIN(step, witness);
+}
+
 static void write_back_turn(Journal *j)
 {
-    journal_write_back_step(j);
+    bool witness;
+
+    g_mutex_lock(&j->lock);
+    witness = !journal_witness_due(j);
+    g_mutex_unlock(&j->lock);
+    if (witness) {
+        journal_witness_step(j);
+    } else {
+        journal_write_back_step(j);
+    }
 }
 
 void journal_run_write_back(Journal *j)
 {
-    journal_run_worker(j, &j->write_back, write_back_due, write_back_turn);
+    journal_run_worker(j, &j->write_back, write_back_turn_due, write_back_turn);
 }

@@ -53,6 +53,7 @@ Journal *journal_new(const JournalOptions *options, const JournalHeader *header)
         .check_place_at = options->file->put_back ? 0 : JOURNAL_NEVER,
     };
     j->lease.until = JOURNAL_NEVER;
+    journal_witness_init(j);
 
     worker_init(&j->syncer);
     worker_init(&j->write_back);
@@ -273,7 +274,8 @@ JournalRoute journal_route(Journal *j, const JournalRequest *write,
 
     may_wait &= !stuck;
     if (!j->open->len && !j->stream && !stuck &&
-        (!j->options.xsync || j->streak + data >= STREAK_BYTES)) {
+        (!j->options.xsync || j->streak + data >= STREAK_BYTES) &&
+        !journal_witness_guards(j, write)) {
         if (j->acknowledged > journal_safe(j)) {
             /* It could overtake writes that the guest takes for durable. */
             journal_want(j, j->acknowledged);

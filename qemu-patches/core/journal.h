@@ -216,6 +216,8 @@ void journal_set_draining(Journal *journal, bool draining);
  */
 bool journal_sync_step(Journal *journal);
 bool journal_write_back_step(Journal *journal);
+/* What write-back does between its turns. */
+bool journal_witness_step(Journal *journal);
 /* What the syncer does when it falls idle. */
 void journal_write_receipt(Journal *journal);
 

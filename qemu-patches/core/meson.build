@@ -25,6 +25,7 @@ speculation_core_files = files(
   'journal-stream.c',
   'journal-sync.c',
   'journal-through.c',
+  'journal-witness.c',
   'journal-write-back.c',
   'journal.c',
   'layers.c',

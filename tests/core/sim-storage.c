@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "core/journal-session.h"
+#include "core/journal-witness.h"
 
 typedef struct Sector {
     uint64_t offset;
@@ -165,6 +166,8 @@ static int run_request(SimStorage *s, const JournalRequest *r)
     int result;
 
     switch (r->action) {
+    case JOURNAL_READ:
+        return file_read(&f->file, r->data, r->length, r->offset);
     case JOURNAL_FLUSH:
         return flush_image(s, r->disk, false);
     case JOURNAL_FLAG:
@@ -317,6 +320,9 @@ Journal *sim_storage_start(SimStorage *s, uint64_t capacity, bool xsync,
         g_array_append_val(disks, disk);
     }
     header.salt = scan->header.salt + 1;
+    if (s->guarded) {
+        journal_witnesses_start(&header, &s->images, 1, 5, NULL);
+    }
     g_assert_true(journal_start_session(file, scan, &header, &fault));
     s->client = journal_new(&options, &header);
     /* Sets the flags, if there is xsync. */

@@ -36,7 +36,8 @@ struct SimStorage {
 
     /* For sim_storage_start(). */
     bool may_grow;
-    bool guarded; /* disk 0 is known by its mtime, and disk 1 is encrypted */
+    /* Disk 0 is known by its mtime; disk 1 is encrypted, and has witnesses. */
+    bool guarded;
 
     /* Optional.  Runs before each write and sync, and returns its error. */
     int (*before)(void *opaque, SimFile *file, bool sync);

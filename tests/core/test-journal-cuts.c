@@ -21,7 +21,7 @@
 #include <string.h>
 
 #include "core/disk-write.h"
-#include "core/journal-scan.h"
+#include "core/journal-witness.h"
 #include "sim-storage.h"
 
 #define SECTORS 96
@@ -49,6 +49,7 @@ typedef struct Tally {
     unsigned epochs;
     unsigned unflagged; /* cuts, while the journal had committed writes */
     unsigned watched;   /* cuts after which any write would be noticed */
+    bool witnessed;     /* a wiped disk was noticed */
     unsigned grown;
     unsigned shrunk;
     uint64_t journalled;
@@ -182,6 +183,12 @@ static SimStorage *interrupt_recovery(History *h, SimStorage *crashed)
     return at.left;
 }
 
+static bool witnesses_object(SimStorage *s, JournalScan *scan)
+{
+    return scan && journal_scan_count(scan, 1) &&
+           journal_witnesses_agree(&s->journal.file, scan, &s->images, 1) != 1;
+}
+
 static bool suspects_foreign_write(History *h, SimStorage *crashed)
 {
     g_autoptr(JournalScan) scan = journal_scan(&crashed->journal.file, NULL);
@@ -189,8 +196,15 @@ static bool suspects_foreign_write(History *h, SimStorage *crashed)
                         ? journal_disk(&scan->header, 0)->written_until
                         : 0;
 
+    if (!h->tally->witnessed) {
+        g_autoptr(SimStorage) wiped = sim_storage_copy(crashed);
+
+        memset(wiped->disks[1].cached->data, 0xff, wiped->disks[1].cached->len);
+        h->tally->witnessed = witnesses_object(wiped, scan);
+    }
     h->tally->watched += until && until <= g_get_real_time() * 1000;
-    return until && crashed->disks[0].written_at > until;
+    return (until && crashed->disks[0].written_at > until) ||
+           witnesses_object(crashed, scan);
 }
 
 static void check_cut(History *h)
@@ -241,6 +255,7 @@ static bool run_write_back(History *h)
 
     if (!h->in_write_back) {
         h->in_write_back = true;
+        journal_witness_step(h->journal);
         worked = journal_write_back_step(h->journal);
         h->in_write_back = false;
     }
@@ -542,7 +557,7 @@ static void test_every_cut_recovers(void)
 
     /* The histories went where the traps are. */
     g_assert_true(tally.direct && tally.full && tally.faults && tally.epochs);
-    g_assert_true(tally.unflagged && tally.watched);
+    g_assert_true(tally.unflagged && tally.watched && tally.witnessed);
     g_assert_true(tally.grown && tally.shrunk);
     g_assert_cmpuint(tally.journalled, >, seeds * 2 * JOURNAL_MIN_CAPACITY);
 }

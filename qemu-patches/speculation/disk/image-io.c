@@ -143,6 +143,8 @@ image_io_co_request(ImageIO *io, const JournalRequest *request)
                    : image_io_co_zero(child, start, end, BDRV_REQ_MAY_UNMAP);
     case JOURNAL_DISCARD:
         return image_io_co_discard(child, start, end);
+    case JOURNAL_READ:
+        return bdrv_co_pread(child, start, end - start, request->data, 0);
     case JOURNAL_FLUSH:
         return image_io_co_flush(io, request->disk, NULL, NULL);
     case JOURNAL_FLAG:

@@ -10,6 +10,7 @@
 #include "speculation/core/journal-file.h"
 #include "speculation/core/journal-marker.h"
 #include "speculation/core/journal-session.h"
+#include "speculation/core/journal-witness.h"
 #include "speculation/disk/image-io.h"
 #include "speculation/disk/image.h"
 #include "speculation/disk/recovery.h"
@@ -166,6 +167,23 @@ static bool recovery_finds_foreign_write(const Image *image,
            image_mtime(&status) > disk->written_until;
 }
 
+static bool recovery_refuse_foreign_write(Recovery *r, const Image *image,
+                                          Error **errp)
+{
+    error_setg(errp,
+               "another program has written to image '%s' while its last "
+               "writes were in journal '%s'. Nothing was replayed. Keep the "
+               "image as it is with 'specvm journal discard', or replay all "
+               "the same with 'specvm journal recover --overwrite'",
+               image->path, r->path);
+    return false;
+}
+
+static bool recovery_may_overwrite(const Image *image)
+{
+    return strstart(bdrv_get_node_name(image->bs), OVERWRITE_PREFIX, NULL);
+}
+
 /* For a disk that has records. */
 static bool recovery_check_content(Recovery *r, unsigned index, Error **errp)
 {
@@ -184,17 +202,26 @@ static bool recovery_check_content(Recovery *r, unsigned index, Error **errp)
                        r->path, image->path);
         }
     }
-    if (!*errp && recovery_finds_foreign_write(image, disk) &&
-        !strstart(bdrv_get_node_name(image->bs), OVERWRITE_PREFIX, NULL)) {
-        error_setg(errp,
-                   "another program has written to image '%s' while its last "
-                   "writes were in journal '%s'. Nothing was replayed. Keep "
-                   "the image as it is with 'specvm journal discard', or "
-                   "replay all the same with 'specvm journal recover "
-                   "--overwrite'",
-                   image->path, r->path);
+    return !*errp && (recovery_may_overwrite(image) ||
+                      !recovery_finds_foreign_write(image, disk) ||
+                      recovery_refuse_foreign_write(r, image, errp));
+}
+
+/* The same, once it can be read. */
+static bool recovery_check_witnesses(Recovery *r, unsigned index, Error **errp)
+{
+    const Image *image = r->found[index];
+    int ret;
+
+    if (recovery_may_overwrite(image)) {
+        return true;
     }
-    return !*errp;
+    ret = journal_witnesses_agree(r->file, r->scan, &r->io->images, index);
+    if (ret < 0) {
+        error_setg_errno(errp, -ret, "cannot read '%s'", image->path);
+        return false;
+    }
+    return ret || recovery_refuse_foreign_write(r, image, errp);
 }
 
 static bool recovery_check_found(Recovery *r, unsigned index, Error **errp)
@@ -288,7 +315,8 @@ static bool recovery_replay(Recovery *r, Error **errp)
             writers[i] = recovery_open_disk(r->found[i]->bs, errp);
             io->targets[i].child =
                 writers[i] ? (BdrvChild *)blk_root(writers[i]) : NULL;
-            ok = writers[i];
+            ok = writers[i] && (!journal_scan_count(r->scan, i) ||
+                                recovery_check_witnesses(r, i, errp));
         }
     }
     if (ok && !(journal_recover(r->file, r->scan, &io->images, &fault) &&

@@ -12,11 +12,13 @@
 #include "speculation/core/journal-file.h"
 #include "speculation/core/journal-marker.h"
 #include "speculation/core/journal-session.h"
+#include "speculation/core/journal-witness.h"
 #include "speculation/disk/filter.h"
 #include "speculation/disk/report.h"
 #include "speculation/disk/session-internal.h"
 #include "speculation/disk/session.h"
 #include "system/block-backend.h"
+#include "system/runstate.h"
 
 static char *last_name;
 
@@ -158,6 +160,24 @@ static bool session_check_named(Session *s, const char *path, Error **errp)
     return true;
 }
 
+/* What the @last session of the journal at @path knew of @image, or NULL. */
+static const JournalDisk *session_find_last(const Image *image,
+                                            const char *path,
+                                            const JournalHeader *last)
+{
+    g_autofree char *location = image_location(image, path);
+
+    for (unsigned i = 0; i < last->disks->len; i++) {
+        const JournalDisk *disk = journal_disk(last, i);
+
+        if (!strcmp(disk->location, location) ||
+            !strcmp(disk->location, image->path)) {
+            return disk;
+        }
+    }
+    return NULL;
+}
+
 /* The journal's last session, if any, must have had one of our disks. */
 static bool session_check_last(Session *s, const char *path,
                                const JournalHeader *last, Error **errp)
@@ -165,14 +185,7 @@ static bool session_check_last(Session *s, const char *path,
     bool known = !session_rests_on_path(s) || !last->disks->len;
 
     for (unsigned i = 0; !known && i < s->count; i++) {
-        const Image *image = s->disks[i].image;
-        g_autofree char *location = image_location(image, path);
-
-        for (unsigned other = 0; other < last->disks->len; other++) {
-            const char *theirs = journal_disk(last, other)->location;
-
-            known |= !strcmp(theirs, location) || !strcmp(theirs, image->path);
-        }
+        known = session_find_last(s->disks[i].image, path, last);
     }
     if (!known) {
         error_setg(errp,
@@ -290,6 +303,29 @@ static bool session_describe_disk(Session *s, unsigned index,
     return !*errp;
 }
 
+/* For the disks that have nothing better to tell of another program. */
+static void session_add_witnesses(Session *s, JournalHeader *header,
+                                  const JournalHeader *last)
+{
+    /* The blocks that the guest wrote as it booted stay the best ones. */
+    bool boots = runstate_check(RUN_STATE_PRELAUNCH);
+
+    s->io->ignore_drain = true;
+    for (unsigned i = 0; i < s->count; i++) {
+        const Image *image = s->disks[i].image;
+
+        if (image->kind == JOURNAL_DISK_ADDRESS &&
+            !s->io->targets[i].flag->qcow2 &&
+            !(image->bs->open_flags & BDRV_O_NO_FLUSH)) {
+            journal_witnesses_start(
+                header, &s->io->images, i,
+                MIN(JOURNAL_WITNESSES, JOURNAL_ALL_WITNESSES / s->count),
+                boots ? NULL : session_find_last(image, s->path, last));
+        }
+    }
+    s->io->ignore_drain = false;
+}
+
 static bool session_start_header(Session *s, JournalHeader *header,
                                  Error **errp)
 {
@@ -306,6 +342,7 @@ static bool session_start_header(Session *s, JournalHeader *header,
             return false;
         }
     }
+    session_add_witnesses(s, header, &scan->header);
     if (spec_config->journal_size != SPEC_DEFAULT_SIZE) {
         scan->header.usual_capacity =
             journal_capacity_of(spec_config->journal_size);
