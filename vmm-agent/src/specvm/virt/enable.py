@@ -79,7 +79,7 @@ def _speculative(
     for problem in found:
         assert problem.mend
         problem.mend()
-        done.append(f"Fixed: {problem.device} {problem.reason}. {problem.fix}.")
+        done.append(problem.outcome or f"Fixed: {problem.device} {problem.reason}. {problem.fix}.")
 
     if options.emulator or old is None:
         emulator = options.emulator or str(find_qemu())

@@ -25,6 +25,7 @@ class Problem:
     fix: str
     mend: Callable[[], object] | None = None
     minor: bool = False
+    outcome: str = ""  # what to say after `mend`, if the rest of the fix is up to the guest
 
 
 # Devices that are refused whatever their model.
@@ -106,10 +107,13 @@ def _machine_problems(root: Element) -> Iterator[Problem]:
     if root.find("genid") is None and root.find("features/acpi") is not None:
         yield Problem(
             "generation ID",
-            "is missing, so the guest would repeat its random numbers after a rollback",
+            "is missing, so the guest's services cannot know to reseed after a rollback",
             "Add <genid/>",
             lambda: root.insert(2, etree.Element("genid")),
             minor=True,
+            outcome="Added a generation ID. With a vmgenid driver, which Debian 12's cloud kernel "
+            "lacks, the guest reseeds its random numbers just after a rollback. 'specvm try' "
+            "reseeds any Linux by itself.",
         )
 
 
