@@ -10,7 +10,8 @@ from specvm_command import assert_fails, command
 
 import specvm
 from lab.devices import Args
-from lab.kernel import available_series
+from lab.kernel import DEFAULT_SERIES, available_series
+from lab.packages import package_fields
 
 DRAW = ["head", "-c16", "/dev/urandom"]
 ROUNDS = 10
@@ -128,3 +129,16 @@ def test_every_kernel_draws_new_numbers(launch):
         vm.run(["true"])
         assert len(set(draws(vm, 30))) == 30
         vm.kill()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("series", ["cloud", DEFAULT_SERIES])
+def test_guest_with_a_generation_id_draws_new_numbers(launch, monkeypatch, series):
+    """Debian 12's cloud kernel has no driver for it, and the other's is a moment late."""
+    if series == "cloud":
+        package = package_fields("linux-image-cloud-amd64")["Depends"].split()[0]
+        monkeypatch.setattr("lab.kernel._packages", lambda: {series: package})
+    machine = commanded_machine(devices=[Args(["-device", "vmgenid"])])
+    vm = take_command(launch(replace(machine, kernel_series=series))).vm
+    vm.run(["true"])
+    assert len(set(draws(vm, 30))) == 30
