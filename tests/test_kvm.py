@@ -90,6 +90,11 @@ def test_each_dirty_log_and_backend_works(kvm, setting):
     kvm("tests/under_kvm.py", setting=setting)
 
 
+@pytest.mark.thorough
+def test_events_in_flight_are_neither_lost_nor_kept(kvm):
+    kvm("tests/under_kvm_events.py", "tests/test_power.py", "-k", "under_kvm or triple")
+
+
 @pytest.mark.long
 def test_faults_of_similar_tools_are_absent(kvm):
     kvm("-rP", "tests/under_kvm_long.py", "-k", "not swapped")

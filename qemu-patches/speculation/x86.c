@@ -101,29 +101,58 @@ static void x86_flush_tlb(CPUState *cpu)
     x86_require(kvm_vcpu_ioctl(cpu, KVM_SET_SREGS, &sregs), "flush a TLB");
 }
 
-/*
- * A task may be waiting for a page whose arrival was announced after the
- * checkpoint.  Enabling asynchronous faults wakes all such tasks, but only if
- * KVM has no other announcement queued.  Disabling them empties that queue.
- */
-static void x86_cancel_async_faults(CPUState *cpu)
+static void x86_clear_msr(CPUState *cpu, uint32_t index)
 {
     g_autofree struct kvm_msrs *msrs =
         g_malloc0(sizeof(*msrs) + sizeof(*msrs->entries));
 
-    if (cpu_env(cpu)->features[FEAT_KVM] & CPUID_KVM_ASYNCPF) {
-        msrs->nmsrs = 1;
-        msrs->entries[0].index = MSR_KVM_ASYNC_PF_EN;
-        x86_require(kvm_vcpu_ioctl(cpu, KVM_SET_MSRS, msrs),
-                    "cancel asynchronous page faults");
-    }
+    msrs->nmsrs = 1;
+    msrs->entries[0].index = index;
+    x86_require(kvm_vcpu_ioctl(cpu, KVM_SET_MSRS, msrs), "clear an MSR");
 }
 
-/* The loaded state overwrites what these two change. */
-static void x86_forget_future(CPUState *cpu, run_on_cpu_data data)
+/*
+ * KVM checks the control registers and the nested state against the SMM flag,
+ * which QEMU writes after them.  QEMU never writes the interrupt shadow.
+ */
+static void x86_reset_events(CPUState *cpu)
 {
+    struct kvm_vcpu_events events = {
+        .flags = KVM_VCPUEVENT_VALID_SMM | KVM_VCPUEVENT_VALID_SHADOW,
+        .smi.smm = !!(cpu_env(cpu)->hflags & HF_SMM_MASK),
+    };
+
+    x86_require(kvm_vcpu_ioctl(cpu, KVM_SET_VCPU_EVENTS, &events),
+                "reset a vCPU's events");
+}
+
+/*
+ * The part of a reset that KVM's own copy of a vCPU needs before the loaded
+ * state overwrites it.  Writing all of the reset state would take much longer.
+ */
+static void x86_reset_in_kvm(CPUState *cpu, run_on_cpu_data data)
+{
+    CPUX86State *env = cpu_env(cpu);
+
     x86_flush_tlb(cpu);
-    x86_cancel_async_faults(cpu);
+
+    /*
+     * A task may be waiting for a page whose arrival was announced after the
+     * checkpoint.  Enabling asynchronous faults wakes all such tasks, but only
+     * if KVM has no other announcement queued.  This empties that queue.
+     */
+    if (env->features[FEAT_KVM] & CPUID_KVM_ASYNCPF) {
+        x86_clear_msr(cpu, MSR_KVM_ASYNC_PF_EN);
+    }
+    /* KVM drops the AMX tiles that it is given while XFD disables them. */
+    if (env->features[FEAT_XSAVE] & CPUID_D_1_EAX_XFD) {
+        x86_clear_msr(cpu, MSR_IA32_XFD);
+    }
+    /* Leaves VMX operation, in which CR4.VMXE cannot be cleared. */
+    if (cpu_has_vmx(env)) {
+        x86_clear_msr(cpu, MSR_IA32_FEATURE_CONTROL);
+    }
+    x86_reset_events(cpu);
 }
 
 static bool parameter_is_off(const char *path)
@@ -230,7 +259,7 @@ void spec_x86_loaded(int64_t elapsed_ns)
         CPUX86State *env = cpu_env(cpu);
 
         env->tsc += muldiv64(elapsed_ns, env->tsc_khz, SCALE_MS);
-        async_run_on_cpu(cpu, x86_forget_future, RUN_ON_CPU_NULL);
+        async_run_on_cpu(cpu, x86_reset_in_kvm, RUN_ON_CPU_NULL);
     }
     if (x86_host_shadows_all() || spec_x86_has_run_vms()) {
         x86_drop_shadow_tables();
