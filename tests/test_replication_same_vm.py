@@ -156,7 +156,7 @@ def test_read_only_medium_must_be_the_same_and_stay(launch, tmp_path):
 
 def test_cpu_with_enlightenments_takes_over_another_microcode(launch):
     """Under KVM the vCPUs are set up again, and re-enlightenment needs a known TSC frequency."""
-    cpu = "qemu64,hv-vpindex,hv-synic,hv-time,hv-reenlightenment"
+    cpu = "qemu64,hv-vpindex,hv-time,hv-reenlightenment"
     probe = {"path": "/machine/unattached/device[0]", "property": "ucode-rev"}
     standby = waiting(launch, cpu=f"{cpu},ucode-rev=2")
     fail_over(paused(launch, cpu=f"{cpu},ucode-rev=1"), standby)
