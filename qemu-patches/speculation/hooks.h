@@ -26,6 +26,9 @@ bool speculation_check_reset(Error **errp);
 /* Also hands RAM, the dirty log and the images back to QEMU. */
 bool speculation_prepare_migration(Error **errp);
 
+/* The host is about to press a button of the guest, or to move its balloon. */
+void speculation_prepare_host_request(void);
+
 /* Whether tap must do without vhost.  If so, closes the descriptor. */
 bool speculation_replaces_vhost(const char *netdev, const char *vhostfd);
 

@@ -63,6 +63,13 @@ bool speculation_prepare_migration(Error **errp)
     return spec_disk_prepare_migration(errp);
 }
 
+void speculation_prepare_host_request(void)
+{
+    if (spec_config) {
+        spec_predict_withdraw();
+    }
+}
+
 void speculation_shutdown(void)
 {
     if (spec_config) {
