@@ -62,6 +62,12 @@ def test_deadline_passes_while_the_vm_is_stopped(talker):
     vm.qmp("cont")
 
 
+def test_longest_deadline_is_kept(talker):
+    with talker.vm.speculate(deadline=7 * 86400):
+        (speculation,) = talker.vm.status().open
+    assert speculation.age + speculation.time_left == pytest.approx(7 * 86400, abs=1)
+
+
 def test_default_deadline_is_ten_minutes(talker):
     vm = talker.vm
     with vm.speculate():

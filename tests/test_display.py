@@ -108,7 +108,7 @@ def test_drawing_never_makes_the_vm_wait(desk):
             last = desk.paint()
         status = desk.vm.status()
         assert not status.waiting
-        assert held_items(desk.vm, "display") < 70
+        assert 0 < held_items(desk.vm, "display") <= 64
     desk.wait_picture(last)
 
 

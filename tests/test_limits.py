@@ -9,11 +9,12 @@ from contextlib import closing
 
 import pytest
 from observe import QUIET, assert_nothing_more, held_items, run_state, wait_until_waiting
+from specvm_command import command
 from talker import RAW_CHANNELS, talker_guest
 
 import specvm
 from lab.devices import Args, Disk, Nic, create_image
-from lab.host import wait_for
+from lab.host import PATIENCE, wait_for
 from lab.machine import Machine
 from lab.service import Service
 from lab.vm import StartError
@@ -84,6 +85,17 @@ def test_same_output_stays_under_the_default_limit(talker):
         vm.agent.call("say", "net", TEXT, LINES)
         assert vm.status().waiting == ()
         attempt.fail()
+
+
+@pytest.mark.long
+def test_vm_waits_at_the_default_held_limit(talker):
+    vm, service = talker.vm, talker.services["virtio"]
+    with vm.speculate() as attempt:
+        vm.agent.start("say", service.address, "x" * 1000, 70_000)
+        wait_for(lambda: vm.status().waiting == ("held-limit",), "the limit", 5 * PATIENCE)
+        assert 56 << 20 < vm.status().held_bytes <= 64 << 20
+        attempt.fail()
+    assert_nothing_more(service)
 
 
 @pytest.mark.parametrize("ending", ["commit", "fail"])
@@ -180,7 +192,9 @@ def test_silent_guest_agent_is_given_up(monkeypatch):
 
 
 def test_largest_xml_file(tmp_path):
-    for size, words in ((10 << 20, "well-formed"), ((10 << 20) + 1, "larger than 10 MiB")):
-        (tmp_path / "domain.xml").write_bytes(bytes(size))
-        with pytest.raises(specvm.DomainError, match=words):
-            specvm.check(tmp_path / "domain.xml")
+    path, comments = tmp_path / "domain.xml", f"<!--{' ' * 1000}-->" * 10_000
+    domain = f"<domain>{comments}<devices><tpm/></devices></domain>"
+    for excess, words in (0, "tpm"), (1, "larger than 10 MiB"):
+        path.write_text(domain.ljust((10 << 20) + excess))
+        done = command("check", path)
+        assert (done.returncode, words in done.stdout + done.stderr) == (1, True)

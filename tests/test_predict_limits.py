@@ -77,12 +77,15 @@ def test_a_flood_gets_errors_until_it_ends(asking):
     assert asking.run("sleep 1; ask q") == ["q"]
 
 
-def test_what_a_silent_controller_owes_is_bounded(asking):
+@pytest.mark.parametrize(
+    ("verb", "most"), [("large", 512), pytest.param("row", 4096, marks=pytest.mark.long)]
+)
+def test_what_a_silent_controller_owes_is_bounded(asking, verb, most):
     monitor = SocketMonitor(str(asking.vm.spare_qmp), PATIENCE)
     with Link.open(monitor, "speculation-resolve", {"deadline-ms": 1}):
         monitor.close()
-        flood = asking.run("asker large test 520 >/tmp/row; cat /tmp/row")
-        assert results(flood) == {"ETIMEDOUT": 512, "EAGAIN": 8}
+        flood = asking.run(f"asker {verb} test {most + 8} >/tmp/row; cat /tmp/row")
+        assert results(flood) == {"ETIMEDOUT": most, "EAGAIN": 8}
         assert asking.counts().controller
     asking.serve(Echo())
     assert asking.run("ask q") == ["q"]
