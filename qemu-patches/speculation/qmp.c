@@ -92,7 +92,7 @@ qmp_speculation_begin(bool has_deadline_ms, int64_t deadline_ms, bool has_rules,
         return NULL;
     }
     if (rules && !(spec_qmp_check_object(errp) &&
-                   (request.rules = spec_policy_parse(rules, errp)))) {
+                   (request.rules = spec_policy_parse(0, rules, errp)))) {
         return NULL;
     }
     aio_bh_schedule_oneshot(iohandler_get_aio_context(), qmp_begin_step,

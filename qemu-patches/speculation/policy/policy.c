@@ -12,6 +12,13 @@
 #include "policy.h"
 #include "schema.h"
 
+/*
+ * libvirt passes on no reply above 4 MiB, and gives the monitor up for good at
+ * 10 MiB.  These bound that of query-speculation.
+ */
+#define MAX_OPEN_RULES 4096
+#define MAX_LISTED_ADDRESSES 65536
+
 static Policy policy;
 static uint64_t held_from;
 static strList *not_held;
@@ -166,8 +173,23 @@ void spec_policy_close(uint64_t id)
     policy_update();
 }
 
-GArray *spec_policy_parse(const SpeculationRuleList *list, Error **errp)
+GArray *spec_policy_parse(uint64_t id, const SpeculationRuleList *list,
+                          Error **errp)
 {
+    size_t total = QAPI_LIST_LENGTH((SpeculationRuleList *)list);
+
+    for (guint i = 0; i < policy.scopes->len; i++) {
+        Scope *scope = &g_array_index(policy.scopes, Scope, i);
+
+        total += scope->rules && scope->id != id ? scope->rules->len : 0;
+    }
+    if (total > MAX_OPEN_RULES) {
+        error_setg(errp,
+                   "Open speculations can have %d rules in all. Give fewer, or "
+                   "commit or fail a speculation first",
+                   MAX_OPEN_RULES);
+        return NULL;
+    }
     return rules_from_schema(&policy, list, errp);
 }
 
@@ -207,7 +229,7 @@ void qmp_speculation_set_rules(uint64_t id, SpeculationRuleList *list,
     GArray *rules;
 
     if (spec_qmp_check_object(errp) && spec_explicit_check_open(id, errp) &&
-        (rules = spec_policy_parse(list, errp))) {
+        (rules = spec_policy_parse(id, list, errp))) {
         spec_policy_set(id, rules);
         spec_output_release();
     }
@@ -217,6 +239,7 @@ SpeculationPolicyInfo *spec_policy_query(void)
 {
     SpeculationPolicyInfo *info = g_new0(SpeculationPolicyInfo, 1);
     SpeculationRulesInfoList **tail = &info->speculations;
+    size_t room = MAX_LISTED_ADDRESSES;
 
     for (guint i = 0; i < policy.scopes->len; i++) {
         Scope *scope = &g_array_index(policy.scopes, Scope, i);
@@ -225,7 +248,7 @@ SpeculationPolicyInfo *spec_policy_query(void)
             SpeculationRulesInfo *each = g_new(SpeculationRulesInfo, 1);
 
             each->id = scope->id;
-            each->rules = rules_to_schema(scope->rules);
+            each->rules = rules_to_schema(scope->rules, &room);
             QAPI_LIST_APPEND(tail, each);
         }
     }

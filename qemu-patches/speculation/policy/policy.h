@@ -14,8 +14,12 @@ void spec_policy_init(void);
 void spec_policy_open(uint64_t id);
 void spec_policy_close(uint64_t id);
 
-/* Checks a controller's rules.  Give them to one of the two below. */
-GArray *spec_policy_parse(const SpeculationRuleList *list, Error **errp);
+/*
+ * Checks a controller's rules for speculation @id, or with 0 for a new one.
+ * Give them to one of the two below.
+ */
+GArray *spec_policy_parse(uint64_t id, const SpeculationRuleList *list,
+                          Error **errp);
 void spec_policy_set(uint64_t id, GArray *rules);
 void spec_policy_free(GArray *rules);
 

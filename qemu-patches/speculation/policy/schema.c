@@ -165,7 +165,8 @@ GArray *rules_from_schema(Policy *policy, const SpeculationRuleList *list,
     return rules;
 }
 
-static void host_to_schema(const Rule *rule, SpeculationRule *shown)
+static void host_to_schema(const Rule *rule, SpeculationRule *shown,
+                           size_t *room)
 {
     g_autoptr(GArray) all = g_array_new(false, false, sizeof(Address));
     strList **tail = &shown->addresses;
@@ -181,11 +182,12 @@ static void host_to_schema(const Rule *rule, SpeculationRule *shown)
         }
     }
     shown->host = rule->host ? g_strdup(rule->host->names->pdata[0]) : NULL;
-    for (guint i = 0; i < all->len; i++) {
+    for (guint i = 0; i < all->len && (*room || !shown->host); i++) {
         char *text = address_format(&g_array_index(all, Address, i));
 
         if (shown->host) {
             QAPI_LIST_APPEND(tail, text);
+            --*room;
         } else {
             shown->host = text;
         }
@@ -193,7 +195,7 @@ static void host_to_schema(const Rule *rule, SpeculationRule *shown)
     shown->has_addresses = shown->addresses;
 }
 
-SpeculationRuleList *rules_to_schema(const GArray *rules)
+SpeculationRuleList *rules_to_schema(const GArray *rules, size_t *room)
 {
     SpeculationRuleList *list = NULL, **tail = &list;
 
@@ -212,7 +214,7 @@ SpeculationRuleList *rules_to_schema(const GArray *rules)
             .has_guest_port = rule->guest_port,
             .guest_port = rule->guest_port,
         };
-        host_to_schema(rule, shown);
+        host_to_schema(rule, shown, room);
         QAPI_LIST_APPEND(tail, shown);
     }
     return list;

@@ -10,7 +10,8 @@
 GArray *rules_from_schema(Policy *policy, const SpeculationRuleList *list,
                           Error **errp);
 
-SpeculationRuleList *rules_to_schema(const GArray *rules);
+/* Lists no more addresses of hosts than @room, and takes them off that. */
+SpeculationRuleList *rules_to_schema(const GArray *rules, size_t *room);
 
 SpeculationAction verdict_to_schema(Verdict verdict);
 
