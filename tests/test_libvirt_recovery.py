@@ -293,6 +293,7 @@ def test_the_journal_of_a_lun_is_named_and_never_made_anew(libvirt, with_lun):
     assert_refused_alike("is missing")
     for words in (["enable", guest.name, "--no-xsync"], ["disable", guest.name]):
         assert "is missing" in one_line_error(libvirt, *words)
+    assert "is missing" in complaint(guest.virsh, "start", "--paused")
     assert not journal.exists()
     enable(guest, journal=JOURNAL)
     assert specvm.check(guest.name, uri=libvirt.uri) == []
