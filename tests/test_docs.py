@@ -124,6 +124,7 @@ def test_failover_on_bare_sockets(tmp_path):
         "tcp:backup:": "tcp:127.0.0.1:",
         "# On the backup host": "cd db",
         "# On the primary's host": "cd ../web",
+        "scp -p backup:": "cp -p ../db/",
     }.items():
         assert theirs in block
         block = block.replace(theirs, ours)

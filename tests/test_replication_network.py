@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """The switch sends the guest's traffic to the host that runs it, and no other host speaks up."""
 
+import struct
 from contextlib import suppress
 
 import pytest
@@ -10,12 +11,15 @@ from supervision import restart
 
 from lab.cluster import wait_state
 from lab.devices import GUEST_ADDRESS, Args
-from lab.host import wait_for
+from lab.host import PATIENCE, wait_for
 from lab.machine import Machine
 from lab.network import LanNic
 
 OWN_MAC = "52:54:00:00:00:01"
 CHOSEN_MAC = "02:00:00:00:07:07"
+MAX_ADDRESSES = 256
+# Linux takes the tag out of a frame, and reports it beside it.
+SOL_PACKET, PACKET_AUXDATA, AUXDATA_VLAN = 263, 8, "16xH"
 
 
 def frames_from(sniffer, mac):
@@ -43,6 +47,35 @@ def test_switch_finds_an_address_that_the_guest_has_chosen(launch_cluster):
     pair.fail_over()
     wait_for(lambda: pair.network.port_of(OWN_MAC) == "b", "QEMU's own announcement")
     assert pair.network.port_of(CHOSEN_MAC) == "b"
+
+
+@pytest.mark.thorough
+def test_takeover_announces_the_latest_addresses_in_their_vlans(launch_cluster):
+    macs = [f"02:00:00:07:{n >> 8:02x}:{n & 255:02x}" for n in range(MAX_ADDRESSES + 1)]
+    pair = launch_cluster(Machine(devices=[LanNic("lan")], modules=["8021q"]))
+    pair.primary.agent.run("""
+        set -e
+        ip link add link lan name vlan type vlan id 7
+        ip address add 192.0.2.7/24 dev vlan
+        echo 1 >/proc/sys/net/ipv4/conf/vlan/arp_notify
+        ip link set dev vlan up
+    """)
+    for first in range(0, len(macs), 32):
+        some = " ".join(macs[first : first + 32])
+        pair.primary.agent.run(f"for mac in {some}; do ip link set dev vlan address $mac; done")
+    wait_for(lambda: pair.network.port_of(macs[-1]) == "a", "the last address")
+    pair.protect()
+    with pair.network.client.sniff() as sniffer:
+        pair.fail_over()
+        sniffer.settimeout(PATIENCE)
+        sniffer.setsockopt(SOL_PACKET, PACKET_AUXDATA, 1)
+        frame = b""
+        while frame[6:12].hex(":") not in macs:
+            frame, details, _, _ = sniffer.recvmsg(1 << 16, 256)
+        assert struct.unpack_from(AUXDATA_VLAN, details[0][2]) == (7,)
+    wait_for(lambda: pair.network.port_of(macs[-1]) == "b", "the announcements")
+    wait_for(lambda: pair.network.port_of(macs[2]) == "b", "the announcements")
+    assert pair.network.port_of(macs[0]) != "b"
 
 
 def test_allowed_nic_is_silent_while_the_guest_may_run_elsewhere(launch_cluster, tmp_path):
