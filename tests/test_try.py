@@ -166,7 +166,7 @@ def test_yes_after_the_end_of_the_speculation_is_an_error(guest):
 
 def test_later_speculation_that_could_rewind_the_command_prevents_the_commit(guest):
     with under_way(guest) as process:
-        guest.vm.begin()
+        guest.vm.qmp("speculation-begin")
         guest.vm.agent.run("touch /tmp/go")
         assert process.wait(PATIENCE) == 1
         assert "Both were rolled back" in process.stderr.read()
@@ -190,6 +190,21 @@ def test_command_that_ends_the_agent_is_undone(guest, script):
 def test_command_does_not_start_after_the_deadline(guest):
     assert_fails(attempt(guest, WITNESS, "--deadline", "1ms"), 1, "was not started")
     assert guest.runs() == 0
+
+
+@pytest.mark.parametrize("told_by", ["run", "commit", "event"])
+def test_command_after_a_bare_begin_starts_only_once_its_failure_is_known(guest, told_by):
+    vm, words = guest.vm, ["sh", "-c", WITNESS]
+    speculation = vm.begin(deadline=0.001)
+    wait_for(lambda: not open_ids(vm), "the deadline")
+    if told_by == "event":
+        vm.wait_event("SPECULATION_FAILED")
+    else:
+        with pytest.raises(specvm.Error, match=f"peculation {speculation.id} "):
+            vm.run(words) if told_by == "run" else speculation.commit()
+    assert guest.runs() == 0
+    vm.run(words)
+    assert guest.runs() == 1
 
 
 @pytest.mark.parametrize(("guarded", "runs"), [(True, 0), (False, 1)], ids=["guarded", "control"])

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from specvm import pairs, replication
 from specvm.arbiter import open_arbiter
-from specvm.errors import Error
+from specvm.errors import Error, GuestError
 from specvm.guest.command import Command, Completed, Listener, check_command, ping
 from specvm.key_file import read_key
 from specvm.monitor import Event, Monitor, SocketMonitor
@@ -54,6 +54,8 @@ class VM:
         self._monitor = monitor
         # Ids of the `speculate` blocks under way whose speculations are still to decide.
         self._undecided: set[int] = set()
+        # Ids of all that it has begun, until the caller ends them or hears of their end.
+        self._believed_open: set[int] = set()
 
     def __enter__(self) -> Self:
         return self
@@ -81,7 +83,9 @@ class VM:
             arguments["deadline-ms"] = round(check_deadline(deadline) * 1000)
         if listed := to_qmp(rules):
             arguments["rules"] = listed
-        return Speculation(self, self.qmp("speculation-begin", arguments or None)["id"])
+        id = self.qmp("speculation-begin", arguments or None)["id"]
+        self._believed_open.add(id)
+        return Speculation(self, id)
 
     def set_rules(self, id: int, rules: Iterable[Rule]) -> None:
         """Replace the rules of an open speculation. Held output that they allow leaves now."""
@@ -89,11 +93,13 @@ class VM:
 
     def commit(self, id: int) -> None:
         """Keep what a speculation did. Its output leaves once no earlier one is open."""
+        self._believed_open.discard(id)
         self.qmp("speculation-commit", {"id": id})
         self._undecided.discard(id)
 
     def fail(self, id: int, *, input: Input = "replay") -> None:
         """Roll back to where a speculation began, undoing all later ones too."""
+        self._believed_open = {each for each in self._believed_open if each < id}
         self.qmp("speculation-fail", {"id": id, "input": input})
         self._undecided = {each for each in self._undecided if each < id}
 
@@ -134,13 +140,19 @@ class VM:
     ) -> Completed:
         """Run a command in the guest through qemu-guest-agent, at most once.
 
-        In a `speculate` block it runs inside that speculation or not at all. The listeners
-        get its output as it comes. A rollback, `timeout` and `cancel` raise `GuestError`;
-        only the first of these ends the command.
+        It runs inside the speculations that this connection has begun, or not at all. The
+        listeners get its output as it comes. A rollback, `timeout` and `cancel` raise
+        `GuestError`; only the first of these ends the command.
         """
         check_command(command, input)
-        call = Command(self._monitor, self._undecided, timeout, cancel, on_stdout, on_stderr)
-        return call.run(command, input)
+        inside = self._undecided | self._believed_open
+        try:
+            call = Command(self._monitor, inside, timeout, cancel, on_stdout, on_stderr)
+            return call.run(command, input)
+        except GuestError:
+            if self._believed_open:
+                self._believed_open &= {each.id for each in self.status().open}
+            raise
 
     def check_agent(self) -> None:
         """Ping the guest's agent. Raises `GuestError` unless `run` can work in a speculation.
@@ -324,7 +336,10 @@ class VM:
 
     def next_event(self, timeout: float | None = None) -> Event | None:
         """The oldest unread QMP event, or None if none comes in `timeout` seconds."""
-        return self._monitor.next_event(timeout)
+        event = self._monitor.next_event(timeout)
+        if event and event.name in ("SPECULATION_COMMITTED", "SPECULATION_FAILED"):
+            self._believed_open.discard(event.data["id"])
+        return event
 
     def qmp(self, command: str, arguments: Mapping[str, object] | None = None) -> Any:
         """Run any QMP command, and return its result."""
