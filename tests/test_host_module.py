@@ -10,9 +10,11 @@ import pytest
 from lab.devices import Args
 from lab.host import LabError, wait_for
 from lab.host_module import IN_GUEST, SOURCE, host_module, selftest
+from lab.initramfs import initramfs
 from lab.kbuild import checkpatch_warnings, sparse_warnings
 from lab.kernel import DEFAULT_SERIES, NEWEST, available_series, kernel
 from lab.machine import Machine
+from lab.nested import Setting, nested_host
 from lab.vm import LabVM, boot
 
 pytestmark = [pytest.mark.own_host, pytest.mark.timeout(3600)]
@@ -179,3 +181,15 @@ def test_selftest_catches_a_broken_module(tmp_path, old, new, command):
     (source / "mapping.c").write_text(code.replace(old, new))
     with module_host(DEFAULT_SERIES, source) as host, pytest.raises(LabError, match="is false"):
         host.run(f"/selftest {command}")
+
+
+@pytest.mark.long
+@pytest.mark.own_host
+@pytest.mark.timeout(3600)
+def test_qemu_refuses_a_speculation_at_the_limit_of_copies():
+    initramfs()  # the nested host cannot download
+    with nested_host(1536) as nested:
+        setting = Setting(backend="module")
+        assert "1 passed" in nested.pytest(
+            "tests/under_kvm_module.py", setting=setting, timeout=3000
+        )

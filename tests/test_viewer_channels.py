@@ -11,7 +11,7 @@ from lab.desktop import CLIPBOARD_PORT
 from lab.host import wait_for
 
 SCROLL_LOCK = 1
-SECOND_OF_FRAMES = 48000
+SECOND_OF_FRAMES, FRAME_BYTES = 48000, 4
 
 
 @pytest.fixture
@@ -199,7 +199,10 @@ def test_failed_sound_is_never_heard_and_the_tune_goes_on(loud_desk):
     desk.spice.wait("sound 4")
     with desk.vm.speculate() as attempt:
         play(desk, 20, seconds=1.5)  # more than is kept
-        assert not desk.vm.status().waiting
+        status = desk.vm.status()
+        (held,) = (each.held_bytes for each in status.channels if each.kind == "audio")
+        assert not status.waiting
+        assert 0 < held < 1.25 * SECOND_OF_FRAMES * FRAME_BYTES
         attempt.fail()
     play(desk, 6)
     desk.spice.wait("sound 6")
