@@ -147,6 +147,8 @@ class Cluster:
         (host,) = (each for each in self.network.servers if each is not self.host_of(self.primary))
         self.standby = self.start(machine, host, as_standby=True)
         self._places[self.standby].stack.callback(shutil.rmtree, folder)
+        # Before that, or it could still make files there.
+        self._places[self.standby].stack.callback(self.standby.kill)
         return self.standby
 
     def listen(self, *, relay: bool = False, **options: object) -> str:
