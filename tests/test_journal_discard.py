@@ -8,7 +8,10 @@ from disk_checks import XSYNC, assert_same, crash, stock_io
 from specvm_command import assert_fails, command, output
 
 import specvm.journal
+from lab import nbd
+from lab.devices import Args, Disk, create_image
 from lab.disk_rig import MARKERS, Drive, Rig
+from lab.machine import Machine
 
 READ = "read 0 512"
 
@@ -79,3 +82,23 @@ def test_an_image_that_begins_like_a_journal_is_not_emptied(storage, tmp_path):
     before = rig.image(0).read_bytes()
     output("journal", "discard", rig.image(0))
     assert (rig.image(0).read_bytes(), os.listxattr(rig.image(0))) == (before, [])
+
+
+def test_a_remote_disk_that_has_gone_on_with_another_journal_keeps_its_flag(launch, tmp_path):
+    image, address = create_image(tmp_path / "image", 1, "qcow2"), tmp_path / "nbd"
+    disk = Disk("disk", nbd.client_options(address), "qcow2")
+
+    def crash_with(journal):
+        journal.touch()
+        properties = {**XSYNC, "journal": str(journal)}
+        machine = Machine(devices=[disk, Args(["-S"])], speculation=properties)
+        launch(machine, booted=False).kill()
+
+    with nbd.serve(image, address, {}):
+        crash_with(tmp_path / "old")
+        specvm.journal.discard(uri := f"nbd+unix://?socket={address}")
+        crash_with(tmp_path / "new")
+        specvm.journal.discard(tmp_path / "old")
+        assert "specvm" in stock_io(uri, "qcow2", READ)
+        specvm.journal.discard(tmp_path / "new")
+        assert stock_io(uri, "qcow2", READ) == ""

@@ -1,9 +1,11 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """An image that lacks an acknowledged write is never used unnoticed, by any tool or name."""
 
+import errno
 import os
 import shutil
 import subprocess
+import time
 
 import pytest
 from disk_checks import (
@@ -15,7 +17,9 @@ from disk_checks import (
     stock_io,
     wait_for_images,
 )
+from observe import refusal
 
+from lab import powercut
 from lab.devices import Args, Disk
 from lab.disk_history import Step
 from lab.disk_rig import IMAGES, MARKERS, Drive, Rig
@@ -114,6 +118,81 @@ def test_recovery_stops_at_a_foreign_write_after_a_crash_in_write_back(rig, stor
         rig.cut(guest, keep=1.0)
     assert stock_io(rig.image(0), "raw", FOREIGN_WRITE) == ""
     assert_refused(rig, "another program has written to")
+
+
+@pytest.mark.parametrize("disk", [0, 1], ids=["raw", "qcow2"])
+def test_recovery_stops_at_a_backup_that_was_put_in_the_images_place(host_rig, tmp_path, disk):
+    rig = host_rig(Drive(), Drive("qcow2"))
+    backup = shutil.copy2(rig.image(disk), tmp_path / "backup")
+    history = rig.history()
+    with rig.run(None) as stock:
+        stock.client.run(history.fill(disk))
+        stock.vm.quit()
+    kill_with_writes_in_the_journal(rig)
+    shutil.copy2(backup, rig.image(disk))
+    assert_refused(rig, "or replaced it")
+
+
+def test_recovery_stops_at_a_backup_from_the_same_run(host_rig, tmp_path):
+    rig = host_rig(Drive(), Drive("qcow2"))
+    history = rig.history()
+
+    def write_and_pause():
+        guest.client.run(history.flushed_writes(4))
+        guest.vm.qmp("stop")
+        guest.vm.qmp("cont")
+        wait_for(lambda: "write-through" not in guest.journal(), "the journal to count again")
+
+    with rig.run(XSYNC) as guest:
+        write_and_pause()
+        backup = shutil.copy2(rig.image(0), tmp_path / "backup")
+        guest.client.run(history.add(Step([history.write(0, 0, 8)])))
+        write_and_pause()
+        guest.client.run(history.flushed_writes(4))
+    shutil.copy2(backup, rig.image(0))
+    assert_refused(rig, "or replaced it")
+
+
+def test_a_recovery_that_has_failed_still_stops_at_a_foreign_write(rig, storage):
+    crash(rig)
+    storage.fail_syncs(errno.EIO, "disk0.img")
+    assert rig.journal_command("recover").returncode == 1
+    storage.mend()
+    assert stock_io(rig.image(0), "raw", FOREIGN_WRITE) == ""
+    assert_refused(rig, "another program has written to")
+
+
+@pytest.mark.thorough
+def test_a_write_back_that_outlasts_its_lease_is_no_foreign_write(make_rig, storage, tmp_path):
+    rig = make_rig(*[Drive(size_mib=32)] * 2)
+    history = rig.history()
+    with powercut.mount(tmp_path / "journals") as journals:
+        rig.journal = journals.path / "journal"
+        with rig.run({**XSYNC, "journal-size": 128 << 20}) as guest:
+            with guest.vm.speculate():
+                guest.control.run(history.fill(0))
+                storage.set_write_rate(4 << 20)
+                writes = storage.counters(IMAGES).writes
+            guest.client.run([])
+            wait_for(lambda: storage.counters(IMAGES).writes > writes, "write-back to begin")
+            journals.fail_writes(errno.EIO)
+            time.sleep(5.5)  # the lease is 4 s, and the writes would take 8 s
+        journals.mend()
+        storage.set_write_rate(0)
+        assert_same(rig.disks_after_restart(), history.state())
+
+
+def test_no_job_or_export_reads_an_undrained_image(rig, launch, tmp_path):
+    crash(rig)
+    vm = launch(Machine(devices=[Args(["-S"])], speculation=None), booted=False)
+    file = {"driver": "file", "filename": str(rig.image(1))}
+    vm.qmp("blockdev-add", {"driver": "qcow2", "node-name": "node", "file": file})
+    vm.qmp("nbd-server-start", {"addr": {"type": "unix", "data": {"path": str(tmp_path / "s")}}})
+    backup = {"job-id": "job", "device": "node", "target": str(tmp_path / "copy"), "sync": "full"}
+    assert "undrained" in refusal(vm.qmp, "drive-backup", backup)
+    assert "undrained" in refusal(vm.qmp, "drive-mirror", backup)
+    export = {"type": "nbd", "id": "export", "node-name": "node"}
+    assert "undrained" in refusal(vm.qmp, "block-export-add", export)
 
 
 def crash_remote(rig, history, guest):

@@ -13,6 +13,7 @@ from lab.devices import Args, create_image
 from lab.host import wait_for
 from lab.machine import Machine
 from lab.vm import qemu_binary, start
+from specvm.ownership import only_root_can_change
 
 pytestmark = pytest.mark.root
 
@@ -109,3 +110,17 @@ def test_a_journal_of_roots_that_others_can_write_is_refused(crashed):
 def test_the_owner_need_not_be_able_to_reach_the_emulator(crashed, tmp_path, monkeypatch):
     monkeypatch.setenv("SPECVM_QEMU", shutil.copy(qemu_binary(), tmp_path))
     assert "undrained" in output("journal", "inspect", crashed.journal)
+
+
+def test_no_user_can_change_what_root_runs_as_a_hook(monkeypatch):
+    monkeypatch.setenv("SUDO_UID", str(OWNER))
+    with tempfile.TemporaryDirectory() as top:
+        program = Path(top) / "specvm"
+        program.touch(0o755)
+        assert only_root_can_change(program)
+        for path in (program, program.parent):
+            os.chown(path, OWNER, -1)
+            assert not only_root_can_change(program)
+            os.chown(path, 0, -1)
+        program.chmod(0o777)
+        assert not only_root_can_change(program)

@@ -2,10 +2,19 @@
 """Where nobody could rely on the journal, the images themselves have what was acknowledged."""
 
 import json
+import os
 import shutil
 
 import pytest
-from disk_checks import FILE_AND_NBD, XSYNC, assert_same, crash, start_up_refusal, stock_io
+from disk_checks import (
+    FILE_AND_NBD,
+    XSYNC,
+    allocate,
+    assert_same,
+    crash,
+    start_up_refusal,
+    stock_io,
+)
 from observe import assert_held
 
 from lab.disk_rig import IMAGES, Drive
@@ -167,3 +176,20 @@ def test_a_journal_that_cannot_be_put_back_is_not_relied_on(rig, tmp_path):
         guest.client.run(history.flushed_writes(10))
         rig.cut(guest)
     assert_same(rig.disks_after_restart(), history.state())
+
+
+def test_a_journal_that_is_cut_short_puts_no_zeroes_in_the_images(rig):
+    history = rig.history()
+    allocate(rig, history)
+    before = history.state()
+    with rig.run(XSYNC) as guest:
+        with guest.vm.speculate():
+            guest.control.run(history.flushed_writes(10))
+            wait_for(lambda: not guest.journal()["pending-bytes"], "the records to be synced")
+            os.truncate(rig.journal_path, 0)
+            guest.control.send(history.flushed_writes(2))
+            error = guest.vm.wait_event("SPECULATION_STORAGE_ERROR")
+        assert not error.data["recoverable"]
+        assert "cut short" in guest.vm.qemu_output()
+    assert_same(rig.images(), before)
+    assert "specvm" in stock_io(rig.image(1), "qcow2", "read 0 512")

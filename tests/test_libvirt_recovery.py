@@ -21,11 +21,12 @@ from domains import (
 from protected import NAME, replication, two_sites
 
 import specvm
-from lab.host import run, wait_for
+from lab.host import REPOSITORY, run, wait_for
 from lab.libvirt_guest import AGENT_CHANNEL, define_guest
 from lab.libvirt_host import IMAGES, QEMU_USER, SOCKETS, libvirt_host
 from lab.luks import create_encrypted_image, secret_object
 from lab.network import network
+from specvm.ownership import only_root_can_change
 
 JOURNAL = f"{IMAGES}/web1.journal"
 LUN = f"{IMAGES}/web1.lun"
@@ -34,7 +35,7 @@ XSYNC = ("--xsync", "--journal-size", "16M", "--allow", AGENT_CHANNEL)
 
 
 def enable_on_the_host(guest, *options):
-    """There it also sees to the hooks."""
+    guest.host.specvm("libvirt-hook", "add")
     return guest.host.specvm("enable", guest.name, *XSYNC, *options)
 
 
@@ -139,7 +140,10 @@ def test_a_host_recovers_as_it_boots():
     with network() as net, libvirt_host(net.servers[0]) as host:
         guest = define_guest(host, "web1")
         assert "hooks" in host.specvm("doctor")
-        assert "Added /etc/libvirt/hooks/" in enable_on_the_host(guest)
+        # Root is to run it unasked, so a user's checkout will not do.
+        is_roots = only_root_can_change(REPOSITORY)
+        assert ("Added /etc/libvirt/hooks/" in host.specvm("enable", "web1")) == is_roots
+        enable_on_the_host(guest)
         assert "hooks" not in host.specvm("doctor")
         guest.start()
         host.stop_libvirtd()

@@ -1,9 +1,12 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Disks whose flushes mean less than they say, or that have none."""
 
+import errno
+
 import pytest
 from crowded import UEFI_VARIABLE
 from disk_checks import MIB, XSYNC, assert_same
+from observe import wait_until_waiting
 from specvm_command import output
 
 from lab.devices import Args, Disk, Serial, create_image, escape
@@ -66,6 +69,22 @@ def test_a_flush_covers_the_writes_from_before_a_reconnect(remote, properties, k
         assert (guest.disks() == history.state()) == kept
         remote.cut(guest)
     assert (remote.images() == history.state()) == kept
+
+
+def test_a_server_that_refuses_the_repeated_writes_is_a_storage_error(remote, storage):
+    history = remote.history()
+    with remote.run({**XSYNC, "journal-size": MIB}) as guest:
+        with storage.stalled_syncs(IMAGES):
+            guest.client.run(history.flushed_writes(5, sectors=128))
+            storage.wait_stalled()
+            cut_servers(remote)
+        storage.fail_writes(errno.ENOSPC, IMAGES)
+        start_servers(remote)
+        wait_until_waiting(guest.vm, "storage-error")
+        storage.mend()
+        wait_for(lambda: not guest.journal()["used"], "write-back to end")
+        guest.vm.quit()
+    assert_same(remote.images(), history.state())
 
 
 def test_copies_for_a_reconnect_are_bounded(remote, storage):

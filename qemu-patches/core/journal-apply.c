@@ -13,6 +13,7 @@ typedef struct Window {
     JournalFile *file;
     const JournalHeader *header;
     JournalImages *images;
+    JournalPermit *permit;
     JournalFault *fault;
 
     JournalRequest requests[WINDOW_REQUESTS];
@@ -45,7 +46,8 @@ static bool window_send(Window *w)
     size_t count = w->count;
 
     w->count = w->filled = 0;
-    return journal_run_requests(w->images, w->requests, count, w->fault);
+    return w->permit->ask(w->permit, w->fault) &&
+           journal_run_requests(w->images, w->requests, count, w->fault);
 }
 
 /* A request that ends at @offset and can grow, or NULL after a failure. */
@@ -127,7 +129,8 @@ static bool window_add_map(Window *w, ExtentMap *map)
 
 bool journal_apply_writes(JournalFile *file, const JournalHeader *header,
                           JournalImages *images, const GArray *records,
-                          uint64_t *written, JournalFault *fault)
+                          JournalPermit *permit, uint64_t *written,
+                          JournalFault *fault)
 {
     unsigned disks = header->disks->len;
     g_autofree ExtentMap **maps = g_new0(ExtentMap *, disks);
@@ -136,6 +139,7 @@ bool journal_apply_writes(JournalFile *file, const JournalHeader *header,
         .file = file,
         .header = header,
         .images = images,
+        .permit = permit,
         .fault = fault,
         .buffer = memory + -(uintptr_t)memory % JOURNAL_BLOCK,
     };
@@ -181,13 +185,4 @@ bool journal_apply_flushes(const JournalHeader *header, JournalImages *images,
         }
     }
     return journal_run_requests(images, flushes, count, fault);
-}
-
-bool journal_apply(JournalFile *file, const JournalHeader *header,
-                   JournalImages *images, const GArray *records,
-                   uint64_t *written, JournalFault *fault)
-{
-    return journal_apply_writes(file, header, images, records, written,
-                                fault) &&
-           journal_apply_flushes(header, images, records, fault);
 }

@@ -5,20 +5,24 @@
 
 #include "journal-format.h"
 
+/* Asked before each few MiB go to the images.  A refusal need be no fault. */
+typedef struct JournalPermit JournalPermit;
+struct JournalPermit {
+    bool (*ask)(JournalPermit *permit, JournalFault *fault);
+};
+
 /*
  * Brings the images to the state after @records, an ordered array of
- * JournalRecord, and flushes them.  Each byte is written once, in the order of
+ * JournalRecord.  Each byte is written once, in the order of
  * the disk, and neighbours share a request.  It can be repeated after a failure
  * or a cut.  Adds the bytes of data that it wrote to @written.
  */
-bool journal_apply(JournalFile *file, const JournalHeader *header,
-                   JournalImages *images, const GArray *records,
-                   uint64_t *written, JournalFault *fault);
-
-/* The two halves of that. */
 bool journal_apply_writes(JournalFile *file, const JournalHeader *header,
                           JournalImages *images, const GArray *records,
-                          uint64_t *written, JournalFault *fault);
+                          JournalPermit *permit, uint64_t *written,
+                          JournalFault *fault);
+
+/* Flushes the images that @records are for. */
 bool journal_apply_flushes(const JournalHeader *header, JournalImages *images,
                            const GArray *records, JournalFault *fault);
 

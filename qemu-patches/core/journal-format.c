@@ -103,7 +103,9 @@ GByteArray *journal_header_encode(const JournalHeader *header)
         bytes_append(out, disk->kind, 4);
         bytes_append(out, disk->key_check, 8);
         bytes_append(out, disk->inode, 8);
+        bytes_append(out, disk->written_from, 8);
         bytes_append(out, disk->written_until, 8);
+        bytes_append(out, disk->has_bit, 1);
         append_witnesses(out, disk);
         append_string(out, disk->name);
         append_string(out, disk->format);
@@ -139,7 +141,9 @@ static bool header_take_disks(ByteReader *reader, uint32_t version,
         if (version >= 2) {
             disk.key_check = bytes_get(reader, 8);
             disk.inode = bytes_get(reader, 8);
+            disk.written_from = bytes_get(reader, 8);
             disk.written_until = bytes_get(reader, 8);
+            disk.has_bit = bytes_get(reader, 1);
             take_witnesses(reader, &disk);
         }
         disk.name = take_string(reader);

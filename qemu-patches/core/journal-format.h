@@ -60,7 +60,9 @@ typedef struct JournalDisk {
 
     /* Unless 0: the file whose mtime tells of another program's writes. */
     uint64_t inode;
-    uint64_t written_until; /* unless 0, no later mtime is the session's */
+    uint64_t written_from;  /* no earlier mtime is the session's */
+    uint64_t written_until; /* unless 0, nor is a later one */
+    bool has_bit; /* the image has a flag as long as it lacks a record */
 
     uint32_t witness_count;
     JournalWitness *witnesses;

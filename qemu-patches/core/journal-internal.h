@@ -80,7 +80,8 @@ typedef struct Worker {
     GCond wake;
     JournalFault fault;
     int64_t retry_at; /* after a fault */
-    int64_t since;    /* when there was first something to do, or NEVER */
+    bool has_thread;
+    int64_t since; /* when there was first something to do, or NEVER */
 } Worker;
 
 typedef enum FlagState {
@@ -287,6 +288,9 @@ bool journal_wants_drained(Journal *j);
 int64_t journal_flags_due(Journal *j);
 bool journal_update_flags(Journal *j, JournalFault *fault);
 void journal_check_place(Journal *j); /* drops the lock too */
+/* So does this.  A file that was cut short is lost: its ring reads as zeroes.
+ */
+void journal_check_length(Journal *j);
 
 /* Each asks for the lease, and returns whether writing may begin now. */
 bool journal_lease_straight(Journal *j, uint32_t disk);

@@ -7,7 +7,9 @@
  *
  * A write starts only under a lease that both copies of the header have.
  */
+#include "journal-apply.h"
 #include "journal-internal.h"
+#include "journal-session.h"
 
 #define LEASE (4 * G_TIME_SPAN_SECOND)
 #define RENEW_BEFORE (3 * G_TIME_SPAN_SECOND)
@@ -103,34 +105,86 @@ void journal_lease_plan(Journal *j)
     }
 }
 
-/* 0 for no limit. */
-static uint64_t lease_latest_mtime(Journal *j, uint32_t disk)
+/* For no more writes, or for those of the next LEASE. */
+static void lease_describe_disk(JournalHeader *header, JournalImages *images,
+                                uint32_t index, bool writes)
 {
-    JournalImages *images = j->options.images;
-    int64_t mtime;
+    JournalDisk *disk = journal_disk(header, index);
+    int64_t mtime = disk->inode ? images->written_at(images, index) : -1;
+    int64_t now = g_get_real_time() * NS_PER_US;
 
-    if (!journal_disk(&j->header, disk)->inode ||
-        j->lease.storing_until == JOURNAL_NEVER) {
-        return 0;
-    }
-    mtime = images->written_at(images, disk);
     if (mtime < 0) {
-        return 0;
+        disk->written_until = 0;
+        return;
     }
-    if (!j->lease.storing_until) {
-        return MAX(mtime, 1);
+    /* A file server's clock may be ahead of ours, and ours may go back. */
+    disk->written_until = writes ? (uint64_t)MAX(mtime, now) + LEASE * NS_PER_US
+                                 : (uint64_t)MAX(mtime, 1);
+    if ((uint64_t)MIN(mtime, now) < disk->written_from) {
+        disk->written_from = 0;
     }
-    /* A file server's clock may be ahead of ours. */
-    return (uint64_t)MAX(mtime, g_get_real_time() * NS_PER_US) +
-           LEASE * NS_PER_US;
 }
 
 void journal_lease_describe(Journal *j)
 {
     for (unsigned disk = 0; !j->lease.described && disk < j->header.disks->len;
          disk++) {
-        journal_disk(&j->header, disk)->written_until =
-            lease_latest_mtime(j, disk);
+        if (j->lease.storing_until == JOURNAL_NEVER) {
+            journal_disk(&j->header, disk)->written_until = 0;
+        } else {
+            lease_describe_disk(&j->header, j->options.images, disk,
+                                j->lease.storing_until);
+        }
     }
     j->lease.described = true;
+}
+
+/* A replay has a lease too, since it can be interrupted in its turn. */
+
+typedef struct Replay {
+    JournalPermit permit;
+    JournalFile *file;
+    JournalScan *scan;
+    JournalImages *images;
+    int64_t until;
+} Replay;
+
+static bool replay_store_lease(Replay *replay, bool writes, JournalFault *fault)
+{
+    JournalHeader *header = &replay->scan->header;
+    bool needed = false;
+
+    replay->until = g_get_monotonic_time() + LEASE;
+    for (unsigned disk = 0; disk < header->disks->len; disk++) {
+        if (journal_disk(header, disk)->inode &&
+            journal_scan_count(replay->scan, disk)) {
+            lease_describe_disk(header, replay->images, disk, writes);
+            needed = true;
+        }
+    }
+    return !needed || journal_store_header(replay->file, header, fault);
+}
+
+static bool replay_ask(JournalPermit *permit, JournalFault *fault)
+{
+    Replay *replay = (Replay *)permit;
+
+    return replay->until - RENEW_BEFORE > g_get_monotonic_time() ||
+           replay_store_lease(replay, true, fault);
+}
+
+bool journal_replay(JournalFile *file, JournalScan *scan, JournalImages *images,
+                    JournalFault *fault)
+{
+    Replay replay = { { replay_ask }, file, scan, images, 0 };
+    uint64_t written = 0;
+    JournalFault ignored;
+
+    if (journal_apply_writes(file, &scan->header, images, scan->records,
+                             &replay.permit, &written, fault) &&
+        journal_apply_flushes(&scan->header, images, scan->records, fault)) {
+        return true;
+    }
+    replay_store_lease(&replay, false, &ignored);
+    return false;
 }

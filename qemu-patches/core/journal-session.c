@@ -101,33 +101,16 @@ static bool settle_header(JournalFile *file, JournalScan *scan,
     return true;
 }
 
-/* A recovery that is repeated must not take the last one for a stranger. */
-static bool allow_writes(JournalFile *file, JournalScan *scan,
-                         JournalFault *fault)
-{
-    bool limited = false;
-
-    for (unsigned i = 0; i < scan->header.disks->len; i++) {
-        limited |= journal_disk(&scan->header, i)->written_until != 0;
-        journal_disk(&scan->header, i)->written_until = 0;
-    }
-    return !limited || journal_store_header(file, &scan->header, fault);
-}
-
 bool journal_recover(JournalFile *file, JournalScan *scan,
                      JournalImages *images, JournalFault *fault)
 {
-    uint64_t written = 0;
-
     if (!settle_ring(file, scan, fault) || !settle_header(file, scan, fault)) {
         return false;
     }
     if (scan->header.drained) {
         return true;
     }
-    if (!allow_writes(file, scan, fault) ||
-        !journal_apply(file, &scan->header, images, scan->records, &written,
-                       fault)) {
+    if (!journal_replay(file, scan, images, fault)) {
         return false;
     }
     scan->header.drained = true;

@@ -17,6 +17,10 @@ static inline uint64_t journal_capacity_of(uint64_t size)
 /* Turns a blank file into a drained journal of about @size bytes. */
 bool journal_create(JournalFile *file, uint64_t size, JournalFault *fault);
 
+/* For the next one: brings the records into the images, durably. */
+bool journal_replay(JournalFile *file, JournalScan *scan, JournalImages *images,
+                    JournalFault *fault);
+
 /* Replays what @scan found, and leaves the journal drained. */
 bool journal_recover(JournalFile *file, JournalScan *scan,
                      JournalImages *images, JournalFault *fault);

@@ -330,6 +330,7 @@ static void sync_round(Journal *j, GPtrArray *garbage, JournalFault *fault)
         g_mutex_lock(&j->lock);
         if (ok) {
             journal_check_place(j);
+            ok = !j->lost.error;
         }
     }
     if (ok) {
@@ -427,7 +428,7 @@ static int64_t sync_due(Journal *j)
 static void sync_turn(Journal *j)
 {
     int64_t now = g_get_monotonic_time();
-    bool step, receipt;
+    bool step, receipt, lost;
 
     g_mutex_lock(&j->lock);
     step = j->round_open || sync_step_due(j) <= now;
@@ -435,9 +436,12 @@ static void sync_turn(Journal *j)
     if (!step && j->through.check_place_at <= now) {
         journal_check_place(j);
     }
+    lost = j->lost.error;
     g_mutex_unlock(&j->lock);
 
-    if (step) {
+    if (lost) {
+        j->options.changed();
+    } else if (step) {
         journal_sync_step(j);
     } else if (receipt) {
         journal_write_receipt(j);

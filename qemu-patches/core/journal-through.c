@@ -9,6 +9,8 @@
  *   3. the flags go.
  * The way back has the same steps in reverse.
  */
+#include <errno.h>
+
 #include "journal-apply.h"
 #include "journal-internal.h"
 
@@ -76,11 +78,27 @@ void journal_write_through(Journal *j, bool through)
     j->options.changed();
 }
 
+void journal_check_length(Journal *j)
+{
+    JournalFile *file = j->options.file;
+    int64_t needed = JOURNAL_RING_OFFSET + j->header.capacity, size;
+
+    g_mutex_unlock(&j->lock);
+    size = file->size(file);
+    g_mutex_lock(&j->lock);
+    if (size >= 0 && size < needed && !j->lost.error) {
+        j->lost =
+            (JournalFault){ ENODATA, JOURNAL_ITSELF, JOURNAL_OP_READ, true };
+        j->failures++;
+    }
+}
+
 void journal_check_place(Journal *j)
 {
     JournalFile *file = j->options.file;
     bool misplaced;
 
+    journal_check_length(j);
     if (!file->put_back) {
         return;
     }

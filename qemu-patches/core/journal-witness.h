@@ -1,9 +1,9 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /*
- * Lets recovery tell that another program has used a disk that has neither a
- * flag nor an mtime.  The header has hashes of a few blocks, the witnesses: the
- * first that the guest wrote, which the next boot or mount writes again, and
- * some of those that a replay would overwrite.
+ * Lets recovery tell by its content that a raw disk has been used or replaced.
+ * The header has hashes of a few blocks, the witnesses: the first that the
+ * guest wrote, which the next boot or mount writes again, and some of the last,
+ * which a replay would overwrite and a backup lacks.
  */
 #ifndef SPECULATION_CORE_JOURNAL_WITNESS_H
 #define SPECULATION_CORE_JOURNAL_WITNESS_H

@@ -103,11 +103,31 @@ static GList *write_back_collect(Journal *j, GList *next, GArray *records)
     return last;
 }
 
+typedef struct Permit {
+    JournalPermit permit;
+    Journal *journal;
+} Permit;
+
+/* Waits for the lease, if a syncer is there to renew it. */
+static bool write_back_ask(JournalPermit *permit, JournalFault *fault)
+{
+    Journal *j = ((Permit *)permit)->journal;
+    g_autoptr(GMutexLocker) locked = g_mutex_locker_new(&j->lock);
+
+    journal_check_length(j);
+    while (!journal_lease_allows(j) && j->syncer.has_thread && !j->stopping &&
+           !j->lost.error) {
+        g_cond_wait(&j->write_back.wake, &j->lock);
+    }
+    return journal_lease_allows(j) && !j->lost.error;
+}
+
 /* Drops the lock while it waits. */
 static bool write_back_copy(Journal *j, GArray *records, JournalFault *fault)
 {
     JournalHeader header = j->header;
     g_autofree uint64_t *failed = g_new(uint64_t, header.disks->len);
+    Permit permit = { { write_back_ask }, j };
     uint64_t written = 0;
     bool ok;
 
@@ -116,7 +136,7 @@ static bool write_back_copy(Journal *j, GArray *records, JournalFault *fault)
     }
     g_mutex_unlock(&j->lock);
     ok = journal_apply_writes(j->options.file, &header, j->options.images,
-                              records, &written, fault);
+                              records, &permit.permit, &written, fault);
     g_mutex_lock(&j->lock);
     j->counters.written_back_bytes += written;
     journal_lease_flushing(j);

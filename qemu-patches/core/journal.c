@@ -493,6 +493,7 @@ void journal_run_worker(Journal *j, Worker *worker, int64_t (*due)(Journal *),
                         void (*step)(Journal *))
 {
     g_mutex_lock(&j->lock);
+    worker->has_thread = true;
     while (!j->stopping) {
         int64_t time = worker->fault.error ? worker->retry_at : due(j);
 

@@ -12,6 +12,9 @@
  */
 bool spec_disk_attached(BlockBackend *blk, Error **errp);
 
+/* A job or an export is about to use @bs.  Refuses one that is not whole. */
+bool spec_disk_check_whole(BlockDriverState *bs, Error **errp);
+
 /* The device of @blk is about to let go of it. */
 void spec_disk_detaching(BlockBackend *blk);
 

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /* The hooks in files that QEMU's tools and tests link too. */
 #include "qemu/osdep.h"
+#include "disk-hooks.h"
 #include "hooks.h"
 #include "nbd-hooks.h"
 
@@ -51,6 +52,11 @@ bool speculation_check_device(DeviceState *dev, Error **errp)
 bool speculation_hold_event(int event, QDict *message)
 {
     return false;
+}
+
+bool spec_disk_check_whole(BlockDriverState *bs, Error **errp)
+{
+    return true;
 }
 
 NBDUnflushed *nbd_unflushed_new(void)

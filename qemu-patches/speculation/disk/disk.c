@@ -152,8 +152,7 @@ static const char *disk_obstacle(GPtrArray *backends, bool standby)
 static bool disk_open_session(GPtrArray *backends, Error **errp)
 {
     for (unsigned i = 0; i < backends->len; i++) {
-        if (!image_check_markers(blk_bs(backends->pdata[i]), session_name(),
-                                 errp)) {
+        if (!spec_disk_check_whole(blk_bs(backends->pdata[i]), errp)) {
             return false;
         }
     }
@@ -324,7 +323,12 @@ bool spec_disk_attached(BlockBackend *blk, Error **errp)
             return false;
         }
     }
-    return image_check_markers(blk_bs(blk), session_name(), errp);
+    return spec_disk_check_whole(blk_bs(blk), errp);
+}
+
+bool spec_disk_check_whole(BlockDriverState *bs, Error **errp)
+{
+    return image_check_markers(bs, session_name(), errp);
 }
 
 void spec_disk_detaching(BlockBackend *blk)

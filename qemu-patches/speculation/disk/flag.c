@@ -66,6 +66,12 @@ JournalMarker *flag_read_marker(const char *path)
                              getxattr(path, XATTR, text, MAX_XATTR_BYTES));
 }
 
+bool flag_has_own_bit(const ImageFlag *flag, const char *session)
+{
+    return flag_has_bit(flag->qcow2) &&
+           !flag_has_foreign_bit(flag->qcow2, session);
+}
+
 bool flag_is_set_by(const ImageFlag *flag, const char *session)
 {
     g_autofree char *text = g_malloc(MAX_XATTR_BYTES);
@@ -73,8 +79,7 @@ bool flag_is_set_by(const ImageFlag *flag, const char *session)
         text, fgetxattr(flag->fd, XATTR, text, MAX_XATTR_BYTES));
 
     return (marker && !strcmp(marker->session, session)) ||
-           (flag_has_bit(flag->qcow2) &&
-            !flag_has_foreign_bit(flag->qcow2, session));
+           flag_has_own_bit(flag, session);
 }
 
 ImageFlag *flag_new(const Image *image)
@@ -199,13 +204,19 @@ static BlockBackend *flag_open(const char *name, const char *format, int flags,
                         flags | BDRV_O_NO_BACKING | BDRV_O_NO_IO, errp);
 }
 
-void qmp_speculation_discard_marks(const char *image, Error **errp)
+void qmp_speculation_discard_marks(const char *image, const char *session,
+                                   Error **errp)
 {
     BlockBackend *blk = flag_open(image, "qcow2", 0, NULL);
     /* A guest can make its raw image look like qcow2, which is left alone. */
     const char *format = blk && flag_has_bit(blk_bs(blk)) ? "qcow2" : "raw";
+    bool is_others =
+        blk && session && flag_has_foreign_bit(blk_bs(blk), session);
 
     blk_unref(blk);
+    if (is_others) {
+        return;
+    }
     blk = flag_open(image, format, BDRV_O_RDWR, errp);
     if (blk &&
         !blk_set_perm(blk, BLK_PERM_WRITE, BLK_PERM_CONSISTENT_READ, errp)) {

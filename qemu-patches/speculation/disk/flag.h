@@ -36,6 +36,9 @@ int coroutine_fn GRAPH_RDLOCK flag_co_set(ImageFlag *flag, bool set);
 /* Whether the image has a flag of @session. */
 bool flag_is_set_by(const ImageFlag *flag, const char *session);
 
+/* The same for the bit alone. */
+bool flag_has_own_bit(const ImageFlag *flag, const char *session);
+
 /* Whether this very node has the bit, and not from @session, if that is set. */
 bool flag_has_foreign_bit(BlockDriverState *bs, const char *session);
 

@@ -23,6 +23,8 @@
 /* The same with --overwrite. */
 #define OVERWRITE_PREFIX "specvm-overwrite-"
 
+#define COARSEST_TIME (2 * NANOSECONDS_PER_SECOND) /* of ZIP and FAT */
+
 typedef struct Recovery {
     const char *path;
     JournalFile *file;
@@ -155,26 +157,44 @@ static bool recovery_is_in_place_of(Recovery *r, const Image *image,
            other->stamp == journal_file_stamp(image->path);
 }
 
-/* A copy has times of its own, which tell nothing. */
-static bool recovery_finds_foreign_write(const Image *image,
-                                         const JournalDisk *disk)
+/* A copy may be newer, or have lost the fractions of its time. */
+static bool recovery_finds_foreign_time(const Image *image,
+                                        const JournalDisk *disk)
 {
     struct stat status;
+    uint64_t mtime;
 
-    return disk->written_until && image->kind == JOURNAL_DISK_FILE &&
-           !stat(image->path, &status) && status.st_ino == disk->inode &&
-           journal_file_stamp(image->path) == disk->stamp &&
-           image_mtime(&status) > disk->written_until;
+    if (!disk->inode || image->kind != JOURNAL_DISK_FILE ||
+        stat(image->path, &status)) {
+        return false;
+    }
+    mtime = MAX(image_mtime(&status), 0);
+    if (status.st_ino != disk->inode ||
+        journal_file_stamp(image->path) != disk->stamp) {
+        return mtime + COARSEST_TIME < disk->written_from;
+    }
+    return mtime < disk->written_from ||
+           (disk->written_until && mtime > disk->written_until);
+}
+
+static bool recovery_finds_foreign_write(Recovery *r, unsigned index)
+{
+    const JournalDisk *disk = recovery_disk(r, index);
+
+    return disk->has_bit
+               ? !flag_has_own_bit(r->io->targets[index].flag, r->session)
+               : recovery_finds_foreign_time(r->found[index], disk);
 }
 
 static bool recovery_refuse_foreign_write(Recovery *r, const Image *image,
                                           Error **errp)
 {
     error_setg(errp,
-               "another program has written to image '%s' while its last "
-               "writes were in journal '%s'. Nothing was replayed. Keep the "
-               "image as it is with 'specvm journal discard', or replay all "
-               "the same with 'specvm journal recover --overwrite'",
+               "another program has written to image '%s', or replaced it, "
+               "while its last writes were in journal '%s'. Nothing was "
+               "replayed. If it is meant to be as it is now, run 'specvm "
+               "journal discard'. To have those writes all the same, run "
+               "'specvm journal recover --overwrite'",
                image->path, r->path);
     return false;
 }
@@ -203,7 +223,7 @@ static bool recovery_check_content(Recovery *r, unsigned index, Error **errp)
         }
     }
     return !*errp && (recovery_may_overwrite(image) ||
-                      !recovery_finds_foreign_write(image, disk) ||
+                      !recovery_finds_foreign_write(r, index) ||
                       recovery_refuse_foreign_write(r, image, errp));
 }
 

@@ -50,17 +50,24 @@ SpeculationStorageError *report_describe_fault(const char *file,
     return error;
 }
 
+static const char *report_outlook(const SpeculationStorageError *error)
+{
+    if (error->recoverable) {
+        return "The VM waits, and goes on when that is mended";
+    }
+    return error->operation == SPECULATION_STORAGE_OPERATION_READ
+               ? "It was cut short, and the writes in it are lost. End the VM, "
+                 "and run 'specvm journal discard' on it and its images"
+               : "Writes that no output depends on are lost; restart the VM";
+}
+
 static void report_announce(void *opaque)
 {
     g_autoptr(SpeculationStorageError) error = opaque;
 
-    error_report(
-        "cannot %s '%s': %s. %s",
-        SpeculationStorageOperation_str(error->operation), error->file,
-        error->reason,
-        error->recoverable
-            ? "The VM waits, and goes on when that is mended"
-            : "Writes that no output depends on are lost; restart the VM");
+    error_report("cannot %s '%s': %s. %s",
+                 SpeculationStorageOperation_str(error->operation), error->file,
+                 error->reason, report_outlook(error));
     qapi_event_send_speculation_storage_error(error);
 }
 

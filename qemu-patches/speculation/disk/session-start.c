@@ -280,6 +280,17 @@ static JournalScan *session_scan(Session *s, Error **errp)
                : NULL;
 }
 
+/* Whether each sector has a place of its own, and there is no metadata. */
+static bool session_is_flat(const JournalDisk *disk)
+{
+    return !strcmp(disk->format, "raw") || !strcmp(disk->format, "luks");
+}
+
+static bool session_is_flushed(const Image *image)
+{
+    return !(image->bs->open_flags & BDRV_O_NO_FLUSH);
+}
+
 static bool session_describe_disk(Session *s, unsigned index,
                                   JournalHeader *header, Error **errp)
 {
@@ -297,13 +308,17 @@ static bool session_describe_disk(Session *s, unsigned index,
     /* Nothing else keeps other programs from writing to it after a crash. */
     if (!target->flag->qcow2 && !fstat(target->flag->fd, &status)) {
         disk->inode = status.st_ino;
-        s->flushes_write |=
-            strcmp(disk->format, "raw") && strcmp(disk->format, "luks");
+        s->flushes_write |= !session_is_flat(disk);
+        /* A power cut could take back an mtime that is not synced. */
+        if (session_is_flushed(image) && !fsync(target->flag->fd)) {
+            disk->written_from = MAX(image_mtime(&status), 0);
+        }
     }
+    disk->has_bit = target->flag->qcow2 && session_is_flushed(image);
     return !*errp;
 }
 
-/* For the disks that have nothing better to tell of another program. */
+/* Without xsync a file is seldom behind, and its writes should go straight. */
 static void session_add_witnesses(Session *s, JournalHeader *header,
                                   const JournalHeader *last)
 {
@@ -314,9 +329,10 @@ static void session_add_witnesses(Session *s, JournalHeader *header,
     for (unsigned i = 0; i < s->count; i++) {
         const Image *image = s->disks[i].image;
 
-        if (image->kind == JOURNAL_DISK_ADDRESS &&
-            !s->io->targets[i].flag->qcow2 &&
-            !(image->bs->open_flags & BDRV_O_NO_FLUSH)) {
+        if ((image->kind == JOURNAL_DISK_ADDRESS ||
+             (image->kind == JOURNAL_DISK_FILE && spec_config->xsync)) &&
+            session_is_flat(journal_disk(header, i)) &&
+            session_is_flushed(image)) {
             journal_witnesses_start(
                 header, &s->io->images, i,
                 MIN(JOURNAL_WITNESSES, JOURNAL_ALL_WITNESSES / s->count),

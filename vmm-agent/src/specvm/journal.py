@@ -150,9 +150,10 @@ def _empty(journal: OwnedFile, found: JournalFile | None) -> list[str]:
         except (BlockingIOError, PermissionError):
             raise Error(f"journal '{journal.path}' is in use. Stop its VM first.") from None
         images = list(_marked_images(journal, found)) if found else []
+        own = {"session": found.session} if found else {}
         with _denial_explained(journal, "name it too: specvm journal discard IMAGE JOURNAL"):
             for image in images:
-                _clear(qemu, image)
+                _clear(qemu, image, **own)
         os.ftruncate(fd, 0)
         os.fsync(fd)
     finally:
@@ -172,8 +173,8 @@ def _marked_images(journal: OwnedFile, found: JournalFile) -> Iterator[str]:
             yield _checked(disk, place)
 
 
-def _clear(qemu: BareQemu, image: str) -> None:
-    qemu.execute("speculation-discard-marks", {"image": image})
+def _clear(qemu: BareQemu, image: str, **only: str) -> None:
+    qemu.execute("speculation-discard-marks", {"image": image, **only})
 
 
 @contextmanager

@@ -71,6 +71,15 @@ def only_root_can_replace(path: Path) -> bool:
     return _first_open(way) is None
 
 
+def only_root_can_change(path: Path) -> bool:
+    """The same for what it holds. Not even one who has used sudo may, as root will not ask."""
+    try:
+        way = list(_way(path.absolute()))
+    except (OSError, RecursionError):
+        return False
+    return not any(found.st_uid or _is_shared(step, found, (0,)) for step, found in way)
+
+
 @contextmanager
 def lent(paths: Iterable[Path], user: User | None) -> Iterator[None]:
     """Give images that root has named to `user` for a while, as libvirt does for a QEMU."""
@@ -106,17 +115,17 @@ def _admins() -> tuple[int, ...]:
 
 def _first_open(way: Iterable[tuple[Path, os.stat_result]]) -> Path | None:
     for step, found in way:
-        if found.st_uid not in _admins() or _is_shared(step, found):
+        if found.st_uid not in _admins() or _is_shared(step, found, _admin_groups()):
             return step
     return None
 
 
-def _is_shared(path: Path, found: os.stat_result) -> bool:
+def _is_shared(path: Path, found: os.stat_result, admin_groups: tuple[int, ...]) -> bool:
     """Whether others can write to this file, or replace what is in this folder."""
     mode = found.st_mode
     if not (stat.S_ISREG(mode) or (stat.S_ISDIR(mode) and not mode & stat.S_ISVTX)):
         return False
-    if mode & stat.S_IWGRP and (found.st_gid not in _admin_groups() or _has_acl(path)):
+    if mode & stat.S_IWGRP and (found.st_gid not in admin_groups or _has_acl(path)):
         return True
     return bool(mode & stat.S_IWOTH)
 

@@ -3,6 +3,7 @@
 
 import os
 import posixpath
+import sys
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,7 @@ import libvirt
 from specvm.domains import Change, Finding, Options
 from specvm.errors import DomainError
 from specvm.locations import find_command, find_qemu
-from specvm.ownership import only_root_can_replace
+from specvm.ownership import only_root_can_change
 from specvm.virt import check, device_acl, drain, edit, hooks, journal_files, undo
 from specvm.virt.access import closed_to_qemu
 from specvm.virt.connection import explained
@@ -141,8 +142,9 @@ def _provide_hooks(connection: libvirt.virConnect) -> list[str]:
     """The package and `make install` have done so, unless they have staged the files."""
     if not hooks.are_missing(connection):
         return []
-    # From now on, root runs it unasked.
-    if os.geteuid() or not only_root_can_replace(Path(find_command()[0])):
+    # From now on, root runs these unasked.
+    code = (find_command()[0], sys.executable, __file__)
+    if os.geteuid() or not all(only_root_can_change(Path(each)) for each in code):
         return ["A crash is recovered only at its next start. Run 'sudo make install'."]
     hooks.install()
     return [f"Added {hooks.QEMU_HOOK} and {hooks.DAEMON_HOOK}, which recover after a crash."]
