@@ -4,6 +4,7 @@
 import errno
 import os
 import shutil
+import struct
 import subprocess
 import time
 
@@ -51,6 +52,19 @@ def kill_with_writes_in_the_journal(rig):
     with rig.run(XSYNC) as guest:
         guest.client.run(history.flushed_writes(4))
     return history
+
+
+def write_a_witness(rig, history, guest, sector):
+    """Returns once both copies of the header have its offset, and a hash, which is odd."""
+    guest.client.run(history.add(Step([history.write(0, sector, 8)])))
+    offset = struct.pack("<Q", sector * 512)
+
+    def is_witness():
+        with rig.journal_path.open("rb") as journal:
+            copies = [journal.read(128 << 10).partition(offset)[2] for _ in range(2)]
+        return all(rest and rest[0] % 2 for rest in copies)
+
+    wait_for(is_witness, "a witness")
 
 
 @pytest.fixture
@@ -136,19 +150,14 @@ def test_recovery_stops_at_a_backup_that_was_put_in_the_images_place(host_rig, t
 def test_recovery_stops_at_a_backup_from_the_same_run(host_rig, tmp_path):
     rig = host_rig(Drive(), Drive("qcow2"))
     history = rig.history()
-
-    def write_and_pause():
-        guest.client.run(history.flushed_writes(4))
+    with rig.run(XSYNC) as guest:
+        backup = shutil.copy2(rig.image(0), tmp_path / "backup")
+        write_a_witness(rig, history, guest, 1000)
+        # Has the image written.
         guest.vm.qmp("stop")
         guest.vm.qmp("cont")
         wait_for(lambda: "write-through" not in guest.journal(), "the journal to count again")
-
-    with rig.run(XSYNC) as guest:
-        write_and_pause()
-        backup = shutil.copy2(rig.image(0), tmp_path / "backup")
-        guest.client.run(history.add(Step([history.write(0, 0, 8)])))
-        write_and_pause()
-        guest.client.run(history.flushed_writes(4))
+        guest.client.run(history.add(Step([history.write(0, 2000, 8)])))
     shutil.copy2(backup, rig.image(0))
     assert_refused(rig, "or replaced it")
 
@@ -195,27 +204,18 @@ def test_no_job_or_export_reads_an_undrained_image(rig, launch, tmp_path):
     assert "undrained" in refusal(vm.qmp, "block-export-add", export)
 
 
-def crash_remote(rig, history, guest):
-    """With one write in the journal alone, once the header has a hash of its block."""
-    syncs = guest.journal()["syncs"]
-    with rig.storage.stalled_syncs(IMAGES):
-        guest.client.run(history.add(Step([history.write(0, 800, 8)])))
-        wait_for(lambda: guest.journal()["syncs"] >= syncs + 3, "both copies of the header")
-        rig.cut(guest)
-
-
-@pytest.mark.parametrize("sector", [2, 803], ids=["written-at-boot", "to-be-replayed"])
+@pytest.mark.parametrize("sector", [1002, 803], ids=["written-at-boot", "to-be-replayed"])
 def test_recovery_stops_at_a_foreign_write_to_a_remote_disk(make_rig, sector):
     rig = make_rig(Drive("nbd"), Drive("nbd"))
     history = rig.history()
     with rig.run(XSYNC) as guest:
-        syncs = guest.journal()["syncs"]
-        guest.client.run(history.add(Step([history.write(0, 0, 8)])))
-        wait_for(lambda: guest.journal()["syncs"] >= syncs + 3, "both copies of the header")
+        write_a_witness(rig, history, guest, 1000)
         # Ends the session, as a backup does.
         guest.vm.qmp("transaction", {"actions": []})
         guest.wait_journal_active()
-        crash_remote(rig, history, guest)
+        with rig.storage.stalled_syncs(IMAGES):
+            write_a_witness(rig, history, guest, 800)
+            rig.cut(guest)
     before = rig.image(0).read_bytes()
     assert stock_io(rig.image(0), "raw", f"write -P 9 {sector * 512} 512") == ""
     assert_refused(rig, "another program has written to")

@@ -122,6 +122,17 @@ def test_backend_with_other_queues_is_refused(launch):
     assert "queues=4" in refusal(replicate, primary, standby)
 
 
+def test_standby_whose_journal_could_not_take_an_epoch_is_refused(launch, tmp_path):
+    def with_journal(gib):
+        disk = Disk("disk", create_image(tmp_path / f"{gib}.img", 1))
+        return Machine(devices=[disk, Args(["-S"])], speculation={"journal-size": gib << 30})
+
+    primary = launch(with_journal(4), booted=False)
+    small, large = (launch(incoming(with_journal(gib)), booted=False) for gib in (1, 8))
+    assert "the journal's size" in refusal(replicate, primary, small)
+    fail_over(primary, large)
+
+
 def test_state_that_does_not_load_is_refused_while_the_primary_lives(launch):
     """Nothing but the state itself tells how many slots the hotplug controller has."""
 

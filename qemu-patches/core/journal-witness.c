@@ -316,9 +316,10 @@ static GList *choice_next(Journal *j)
     GList *next = j->choice.last ? j->choice.last->next : j->entries.head;
 
     return j->choice.needed && !j->choice.unstored && !j->copies_left &&
-                   !journal_is_through(j) && !j->lost.error &&
-                   j->retired == j->new_applied && j->begun <= j->retired &&
-                   next && journal_may_copy(j, next->data)
+                   (j->options.xsync || !journal_is_through(j)) &&
+                   !j->lost.error && j->retired == j->new_applied &&
+                   j->begun <= j->retired && next &&
+                   journal_may_copy(j, next->data)
                ? next
                : NULL;
 }

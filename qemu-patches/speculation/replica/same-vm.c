@@ -18,6 +18,7 @@
 #include "system/block-backend.h"
 #include "system/system.h"
 #include "speculation/disk-stream.h"
+#include "speculation/disk.h"
 #include "speculation/hooks.h"
 #include "cpu-model.h"
 #include "properties.h"
@@ -227,6 +228,19 @@ static void describe_first_part(Describer *describer)
     qemu_savevm_foreach_vmsd(describe_section, describer);
 }
 
+/* An epoch can be as large as the primary's journal; see DISK_SLACK. */
+static void describe_journal(Describer *describer)
+{
+    static const char what[] = "the journal's size in GiB";
+    g_autoptr(SpeculationJournalInfo) journal = spec_disk_query();
+    uint64_t ours = journal ? DIV_ROUND_UP(journal->size, GiB) : 0;
+    uint64_t theirs = describer->primary
+                          ? description_get_number(describer->primary, what)
+                          : ours;
+
+    describe(describer, what, "%" PRIu64, MIN(ours, theirs));
+}
+
 static void describe_second_part(Describer *describer)
 {
     const CpuTopology *smp = &current_machine->smp;
@@ -242,6 +256,7 @@ static void describe_second_part(Describer *describer)
              smp->max_cpus, smp->sockets, smp->dies, smp->modules, smp->cores,
              smp->threads);
     cpu_model_describe(describer->ours, describer->primary);
+    describe_journal(describer);
     describe_details(describer, true);
 }
 
