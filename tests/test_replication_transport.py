@@ -8,7 +8,9 @@ from authority import Authority
 from observe import refusal
 from replicated import assert_takeover_is_refused
 
-from lab.host import PATIENCE
+from lab.devices import Args
+from lab.host import PATIENCE, wait_for
+from lab.machine import Machine
 from specvm import ReplicationError
 
 STANDBY_NAME = "standby.test"
@@ -101,6 +103,28 @@ def test_key_file_is_made_once_and_a_bad_one_is_refused(guest, tmp_path):
     assert "TLS" in refusal(guest.vm.replicate, uri, tls_key_file=other)
     other.write_text(key.upper(), encoding="utf-8-sig", newline="\r\n")
     guest.vm.replicate(uri, link_timeout=PATIENCE, tls_key_file=other)
+
+
+def test_mistakes_with_keys_and_addresses_are_named(launch_cluster, tmp_path):
+    pair = launch_cluster(Machine(devices=[Args(["-S"])]), booted=False)
+    standby, key = pair.start_standby(), "5eed" * 8
+
+    def assert_both_say(ours, theirs, uri, **options):
+        assert ours in refusal(pair.replicate, uri, **options)
+        wait_for(lambda: theirs in (standby.status().replication.error or ""), theirs)
+        assert ".." not in refusal(standby.takeover)
+
+    assert_both_say("another key", "another key", pair.listen(tls_key=key), tls_key=key[::-1])
+    assert_both_say("TLS or neither", "does not use TLS", pair.listen(tls_key=key))
+    assert_both_say("does not use TLS", "TLS", pair.listen(), tls_key=key)
+
+    new, old = tmp_path / "new.key", tmp_path / "old.key"
+    host = pair.host_of(standby).link_address
+    uri = standby.standby(f"tcp://{host}:0/", tls_key_file=old)
+    for path in (new, old):
+        assert "no address" in refusal(standby.standby, "nowhere", tls_key_file=path)
+    assert not new.exists()
+    pair.primary.replicate(uri.replace(":", "://", 1), link_timeout=PATIENCE, tls_key_file=old)
 
 
 def test_x509_admits_only_a_primary_that_is_trusted(guest, ours, tmp_path_factory):

@@ -3,6 +3,7 @@
 #include "qemu/osdep.h"
 #include <ifaddrs.h>
 #include <net/if.h>
+#include <gnutls/gnutls.h>
 #include "io/channel-tls.h"
 #include "io/dns-resolver.h"
 #include "qapi/error.h"
@@ -36,6 +37,15 @@ SocketAddress *transport_parse_uri(const char *uri, Error **errp)
         error_setg(errp, "'%s' is no address. Write tcp:HOST:PORT or unix:PATH",
                    uri);
         return NULL;
+    }
+    /* As a URL. */
+    if (g_str_has_prefix(text, "tcp://")) {
+        char *host = text + strlen("tcp://");
+
+        if (g_str_has_suffix(host, "/")) {
+            host[strlen(host) - 1] = '\0';
+        }
+        memmove(text + strlen("tcp:"), host, strlen(host) + 1);
     }
     address = socket_parse(text, errp);
     if (!address) {
@@ -210,11 +220,36 @@ static gboolean transport_timed_out(void *opaque)
     return G_SOURCE_REMOVE;
 }
 
+/* GnuTLS names only the symptom, and QEMU passes on only its text. */
+static void transport_explain(Transport *transport, Error **errp)
+{
+    g_autofree char *symptom = g_strdup(error_get_pretty(*errp));
+    const char *peer = transport->server ? "primary" : "standby";
+    bool is_plain =
+        strstr(symptom, gnutls_strerror(GNUTLS_E_UNEXPECTED_PACKET));
+
+    if (!is_plain &&
+        !object_dynamic_cast(OBJECT(transport->creds), "tls-creds-psk")) {
+        return;
+    }
+    if (g_str_has_suffix(symptom, ".")) {
+        symptom[strlen(symptom) - 1] = '\0';
+    }
+    g_clear_pointer(errp, error_free);
+    error_setg(errp,
+               "the %s probably %s. Give both sides the same key, as with "
+               "--tls-key-file and a copy of the standby's file (%s)",
+               peer, is_plain ? "does not use TLS" : "has another key",
+               symptom);
+}
+
 static void transport_secured(QIOTask *task, void *opaque)
 {
     Error *error = NULL;
 
-    qio_task_propagate_error(task, &error);
+    if (qio_task_propagate_error(task, &error)) {
+        transport_explain(opaque, &error);
+    }
     transport_finish(opaque, error);
 }
 

@@ -6,10 +6,11 @@ import re
 import secrets
 import stat
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from specvm.errors import ReplicationError
+from specvm.errors import CommandError, ReplicationError
 
 _KEY_BYTES = 32
 _KEY = re.compile(r"(?:[0-9A-Fa-f]{2}){16,64}")
@@ -36,6 +37,21 @@ def read_key(path: str | os.PathLike[str], *, create: bool = False) -> str:
             "'specvm standby' makes a key if its file does not exist."
         )
     return key
+
+
+@contextmanager
+def standby_key(path: str | os.PathLike[str] | None) -> Iterator[str | None]:
+    """A missing file gets a new key, and goes again if QEMU refuses to listen."""
+    if path is None:
+        yield None
+        return
+    is_new = path != "-" and not os.path.lexists(path)
+    try:
+        yield read_key(path, create=True)
+    except CommandError:
+        if is_new:
+            Path(path).unlink(missing_ok=True)
+        raise
 
 
 def _create(path: str | os.PathLike[str]) -> None:

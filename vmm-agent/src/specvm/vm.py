@@ -11,7 +11,7 @@ from specvm import pairs, replication
 from specvm.arbiter import open_arbiter
 from specvm.errors import Error, GuestError
 from specvm.guest.command import Command, Completed, Listener, check_command, ping
-from specvm.key_file import read_key
+from specvm.key_file import read_key, standby_key
 from specvm.monitor import Event, Monitor, SocketMonitor
 from specvm.predict.controller import Controller
 from specvm.predict.resolver import Resolver
@@ -213,14 +213,15 @@ class VM:
         An address on a network needs TLS, or `plain_text`. A `tls_key_file` that does not exist
         gets a new key, which the primary needs too. Returns `uri`, with a port of 0 filled in.
         """
-        return replication.listen(
-            self._monitor,
-            uri,
-            tls_key=None if tls_key_file is None else read_key(tls_key_file, create=True),
-            tls_creds=tls_creds,
-            tls_authz=tls_authz,
-            plain_text=plain_text or None,
-        )
+        with standby_key(tls_key_file) as key:
+            return replication.listen(
+                self._monitor,
+                uri,
+                tls_key=key,
+                tls_creds=tls_creds,
+                tls_authz=tls_authz,
+                plain_text=plain_text or None,
+            )
 
     def replicate(
         self,
@@ -302,7 +303,7 @@ class VM:
         """Run this standby from its last whole epoch, after winning at the `arbiter`.
 
         A domain that `protect` has set up asks its own arbiter, or else the primary's host.
-        If the primary may be running alone, only `force` vouches that it is not.
+        With no arbiter, a primary that has not ended must consent, or `force` vouch for it.
         A remark tells if the old primary could not be ended.
         """
         return pairs.takeover(self._monitor, arbiter, force=force)
