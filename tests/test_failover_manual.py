@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """A person's replicate, unprotect and takeover, beside supervisors and an arbiter."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,6 +13,7 @@ from supervision import SHORT_TIMEOUT_MS, SUPERSEDED, assert_superseded
 import specvm
 from lab.cluster import frozen, wait_state
 from lab.devices import Args
+from lab.frames import Frame, Place
 from lab.host import wait_for
 from lab.machine import Machine
 from specvm.arbiter import open_arbiter
@@ -147,9 +149,62 @@ def test_takeover_from_a_primary_that_may_run_alone_takes_force(guest, fault):
     assert run_state(standby) == "inmigrate"
 
 
+@pytest.fixture
+def idle_pair(launch_cluster):
+    return launch_cluster(Machine(devices=[Args(["-S"])]), booted=False)
+
+
+def test_takeover_in_the_first_moment_of_a_partition_is_refused(idle_pair):
+    standby = idle_pair.protect(relay=True, timeout_ms=2000)
+    idle_pair.link.cut()
+    with pytest.raises(specvm.ReplicationError, match=r"may be running.*--force"):
+        standby.takeover()
+    wait_state(idle_pair.primary, "off")
+    assert run_state(standby) == "inmigrate"
+
+
+def test_takeover_that_the_primary_does_not_answer_changes_nothing(idle_pair):
+    primary, standby = idle_pair.primary, idle_pair.protect()
+    with frozen(primary):
+        assert_fails(command("takeover", standby.spare_qmp), 1, "may be running", "--force")
+    epochs = primary.status().replication.counters.epochs
+    primary.qmp("cont")
+    wait_for(lambda: primary.status().replication.counters.epochs > epochs + 1, "more epochs")
+    # The request that came late binds it no longer.
+    standby.kill()
+    wait_state(primary, "off")
+
+
+def test_primary_that_consented_waits_although_it_misses_the_takeover(idle_pair):
+    primary, standby = idle_pair.primary, idle_pair.protect(relay=True)
+    idle_pair.link.to_primary.cut(Place(Frame.TAKEOVER))
+    standby.takeover()
+    assert run_state(standby) == "running"
+    idle_pair.link.close()
+    wait_state(primary, "lost")
+
+
+def test_takeover_deposes_a_primary_that_answers(idle_pair):
+    standby = idle_pair.protect()
+    standby.takeover()
+    assert run_state(standby) == "running"
+    wait_state(idle_pair.primary, "deposed")
+
+
+def test_connection_that_closes_after_a_silence_is_no_sign_of_death(idle_pair):
+    """As when a partition heals just after the primary has given up, and its host resets."""
+    standby = idle_pair.protect(relay=True, timeout_ms=2000)
+    idle_pair.link.cut()
+    time.sleep(1.2)
+    idle_pair.link.close()
+    wait_state(idle_pair.primary, "off")
+    wait_link(standby, "lost")
+    assert_fails(command("takeover", standby.spare_qmp), 1, "may be running", "--force")
+
+
 @pytest.mark.parametrize("end", ["kill", "quit", "force"])
-def test_takeover_from_a_primary_that_has_ended_needs_no_force(launch_cluster, end):
-    pair = launch_cluster(Machine(devices=[Args(["-S"])]), booted=False)
+def test_takeover_from_a_primary_that_has_ended_needs_no_force(idle_pair, end):
+    pair = idle_pair
     standby = pair.protect()
     if end == "force":
         pair.primary.unprotect()

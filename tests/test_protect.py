@@ -327,6 +327,18 @@ def test_standby_is_forced_to_boot_when_the_primary_is_gone_for_good(sites):
 
 
 @long
+def test_takeover_is_refused_if_the_primarys_host_answers_but_its_link_does_not(sites):
+    port = sites.protect()["link"].rpartition(":")[2]
+    cut = ("ipproto", "tcp", "sport", port, "blackhole")
+    sites.there.host.run("ip", "rule", "add", *cut)
+    assert_fails(specvm(sites.there, "takeover"), 1, "may be running", "--force")
+    sites.there.host.run("ip", "rule", "del", *cut)
+    sites.count()
+    sites.there.host.specvm("takeover", NAME)
+    sites.follow()
+
+
+@long
 def test_takeover_is_refused_once_the_primary_has_gone_on_alone(sites):
     port = sites.protect("--link-timeout", "4s")["link"].rpartition(":")[2]
     sites.there.host.signal_qemu(NAME, "STOP")

@@ -9,6 +9,7 @@
 #include "qemu/stats64.h"
 #include "qemu/timer.h"
 #include "speculation/clock.h"
+#include "speculation/core/bytes.h"
 #include "link.h"
 
 #define HANDSHAKE_TIMEOUT_MS 5000
@@ -48,6 +49,7 @@ struct Link {
 
     /* The reader's, until it has ended */
     Error *error;
+    int64_t heard_ms;
     bool hung_up;
 };
 
@@ -152,12 +154,22 @@ static void *link_writer(void *opaque)
                                : g_async_queue_pop(link->jobs);
 
         if (job && job != link) {
-            link->ops->work(job);
+            link->ops->work(link, job);
         } else if (!job && !link_reader_is_stuck(link)) {
             link_send(link, STREAM_PING, NULL, 0);
         }
     }
     return NULL;
+}
+
+/*
+ * A peer that has timed out in a partition resets the connection once that
+ * heals, and its last word is lost.  It was unheard for most of the timeout.
+ */
+static bool link_may_have_timed_out(Link *link)
+{
+    return link_is_overdue(link) || qatomic_read(&link->was_silent) ||
+           spec_now_ms() - link->heard_ms > qatomic_read(&link->timeout_ms) / 2;
 }
 
 static bool link_read(Link *link, void *buffer, size_t length, Error **errp)
@@ -185,10 +197,10 @@ static bool link_read(Link *link, void *buffer, size_t length, Error **errp)
             if (!got) {
                 error_setg(errp, "the peer closed the connection");
             }
-            link->hung_up =
-                !link_is_overdue(link) && !qatomic_read(&link->was_silent);
+            link->hung_up = !link_may_have_timed_out(link);
             return false;
         } else {
+            link->heard_ms = spec_now_ms();
             stat64_add(&link->traffic, got);
             buffer += got;
             length -= got;
@@ -241,7 +253,7 @@ static bool link_read_frame(Link *link, uint64_t index, uint8_t *payload,
         return link_blame_peer(error, errp);
     }
     qatomic_set(&link->busy_since_ms, spec_now_ms());
-    going = head.type == STREAM_PING ||
+    going = (head.type == STREAM_PING && !head.length) ||
             link->ops->received(link, head.type, payload, head.length, errp);
     qatomic_set(&link->busy_since_ms, 0);
     return going;
@@ -296,6 +308,14 @@ void link_establish(Link *link, int timeout_ms)
 void link_submit(Link *link, void *job)
 {
     g_async_queue_push(link->jobs, job);
+}
+
+void link_send_number(Link *link, StreamFrameType type, uint64_t number)
+{
+    uint8_t bytes[8];
+
+    bytes_put(bytes, number, sizeof(bytes));
+    link_send(link, type, bytes, sizeof(bytes));
 }
 
 bool link_has_ended(Link *link)

@@ -16,8 +16,8 @@ typedef struct Link Link;
 
 typedef struct LinkOps {
     /*
-     * In the reader, for each intact frame but heartbeats.  Returns false to
-     * end the link, with an error unless that is on purpose.
+     * In the reader, for each intact frame but empty heartbeats.  Returns
+     * false to end the link, with an error unless that is on purpose.
      */
     bool (*received)(Link *link, StreamFrameType type, const uint8_t *payload,
                      size_t length, Error **errp);
@@ -26,7 +26,7 @@ typedef struct LinkOps {
     void (*ending)(void);
 
     /* In the writer, for each job.  May be NULL if there are none. */
-    void (*work)(void *job);
+    void (*work)(Link *link, void *job);
 } LinkOps;
 
 /* Takes @channel, which runs over @fd.  Schedules @on_end when it has ended. */
@@ -41,10 +41,11 @@ void link_submit(Link *link, void *job);
 /* Any thread.  Blocks; on a broken or closing link it does nothing. */
 void link_send(Link *link, StreamFrameType type, const void *payload,
                size_t length);
+void link_send_number(Link *link, StreamFrameType type, uint64_t number);
 
 bool link_has_ended(Link *link);
 
-/* Without a last word, and not because this side had been silent. */
+/* Without a last word, and not after a silence of either side. */
 bool link_peer_has_hung_up(Link *link);
 
 /* Also if frames from before the peer hung up have still to be read. */

@@ -100,7 +100,7 @@ static bool primary_keeps_past(void)
 static bool primary_must_ask(void)
 {
     return primary.hello.terms.on_loss == SPECULATION_ON_LOSS_WAIT ||
-           primary.exiting ||
+           primary.exiting || sender_report().consented ||
            spec_wait_is_set(SPECULATION_WAIT_REASON_HAND_OVER);
 }
 
@@ -271,6 +271,7 @@ static void primary_step(void *opaque)
     if (primary_is_over() || primary.leave_by_ms) {
         /* Nothing more is sent. */
     } else if (primary.phase == PHASE_ARMED) {
+        sender_consent();
         next_ns = epochs_step(tick, &primary.failure);
     } else if (primary.phase == PHASE_SYNCING) {
         if (first_sync_step(&primary.failure)) {

@@ -152,7 +152,6 @@ static void receiver_acknowledge(Link *link, const EpochEnd *end,
                                  int64_t arrived_ns)
 {
     ReceiverReport now = report;
-    uint8_t number[8];
 
     if (end->flags & EPOCH_WHOLE) {
         receiver.last_whole = *end;
@@ -161,8 +160,7 @@ static void receiver_acknowledge(Link *link, const EpochEnd *end,
         now.counters.epochs++;
         receiver_update(&now);
     }
-    bytes_put(number, end->number, sizeof(number));
-    link_send(link, STREAM_ACK, number, sizeof(number));
+    link_send_number(link, STREAM_ACK, end->number);
 }
 
 static bool receiver_apply(bool whole, Error **errp)
@@ -260,6 +258,14 @@ static bool receiver_received(Link *link, StreamFrameType type,
         link_send(link, STREAM_BYE, NULL, 0);
         return false;
     }
+    if (report.accepted && type == STREAM_PING) {
+        ByteReader reader = { .at = payload, .left = length };
+        ReceiverReport now = report;
+
+        now.consent = bytes_get(&reader, 8);
+        receiver_update(&now);
+        return true;
+    }
     if (report.accepted && type == STREAM_REFUSE) {
         error_setg(errp, "the primary has lost the link, and goes on alone");
         return false;
@@ -273,9 +279,23 @@ static void receiver_ending(void)
     receiver_verify(NULL);
 }
 
+static void receiver_send_request(Link *link, void *request)
+{
+    link_send_number(link, STREAM_PING, qatomic_read((uint64_t *)request));
+}
+
+void receiver_ask_consent(Link *link, uint64_t request)
+{
+    static uint64_t latest;
+
+    qatomic_set(&latest, request);
+    link_submit(link, &latest);
+}
+
 const LinkOps receiver_link_ops = {
     .received = receiver_received,
     .ending = receiver_ending,
+    .work = receiver_send_request,
 };
 
 const uint8_t *receiver_machine_state(void)

@@ -16,6 +16,7 @@ typedef struct ReceiverReport {
     bool synced;  /* RAM, disks and state are one whole epoch, or about to be */
     bool goodbye; /* from a primary that may go on unasked */
     bool primary_quits;
+    uint64_t consent;      /* the last request that the primary has answered */
     bool unloadable;       /* the devices have been left with half a state */
     int64_t last_epoch_ns; /* on the realtime clock */
     SpeculationReplicationCounters counters;
@@ -29,6 +30,12 @@ extern const LinkOps receiver_link_ops;
  */
 void receiver_reset(QEMUBH *on_change);
 void receiver_free(void);
+
+/*
+ * Main loop.  Asks the primary never to go on alone unasked.  Each @request has
+ * a new number, and 0 withdraws it.  It travels in a heartbeat.
+ */
+void receiver_ask_consent(Link *link, uint64_t request);
 
 /* Any time. */
 ReceiverReport receiver_report(void);

@@ -373,9 +373,29 @@ void qmp_speculation_supervised(const char *arbiter, const char *error,
     }
 }
 
-void qmp_speculation_takeover(const char *session, Error **errp)
+static void takeover_bh(void *opaque)
 {
-    if (spec_qmp_check_object(errp) && replica_check_session(session, errp)) {
-        standby_take_over(session != NULL, errp);
+    Waiter *waiter = opaque;
+    Error *error = NULL;
+
+    standby_take_over(waiter->options, &error);
+    waiter_done(waiter, error);
+}
+
+void coroutine_fn qmp_speculation_takeover(const char *session,
+                                           bool has_only_with_consent,
+                                           bool only_with_consent, Error **errp)
+{
+    TakeoverTerms terms = {
+        .only_in_session = session != NULL,
+        .only_with_consent = has_only_with_consent && only_with_consent,
+    };
+
+    if (!spec_qmp_check_object(errp) || !replica_check_session(session, errp)) {
+        return;
     }
+    if (terms.only_with_consent) {
+        standby_await_consent();
+    }
+    waiter_run(&(Waiter){ .options = &terms, .errp = errp }, takeover_bh);
 }

@@ -39,10 +39,12 @@ static struct {
     /* To the link's threads; atomic */
     bool abandoning;
     bool leaving;
+    uint64_t consent; /* the last request that was answered */
 
     /* From the link's threads; atomic */
     uint64_t encoded;
     uint64_t acknowledged;
+    uint64_t request; /* for consent to a takeover; 0 if none or withdrawn */
     bool accepted;
     bool refused;
     bool no_rollback;
@@ -51,7 +53,7 @@ static struct {
 } sender;
 
 /* The writer's jobs are epochs, and these. */
-static char hello_job, goodbye_job;
+static char hello_job, goodbye_job, consent_job;
 
 static void sender_emit(const void *payload, size_t length, bool last,
                         void *opaque)
@@ -62,7 +64,7 @@ static void sender_emit(const void *payload, size_t length, bool last,
     }
 }
 
-static void sender_work(void *job)
+static void sender_work(Link *link, void *job)
 {
     Epoch *epoch = job;
     EpochEnd end;
@@ -75,6 +77,11 @@ static void sender_work(void *job)
     if (job == &goodbye_job) {
         link_send(sender.link, STREAM_BYE, &sender.goodbye,
                   sender.goodbye != GOODBYE_GOES_ON);
+        return;
+    }
+    if (job == &consent_job) {
+        link_send_number(sender.link, STREAM_PING,
+                         qatomic_read(&sender.consent));
         return;
     }
     capture_encode(epoch, sender.encoder, sender.state_block);
@@ -111,6 +118,8 @@ static bool sender_received(Link *link, StreamFrameType type,
                qatomic_read(&sender.leaving)) {
         qatomic_set(&sender.goodbye_confirmed, true);
         return false;
+    } else if (accepted && type == STREAM_PING) {
+        qatomic_set(&sender.request, bytes_get(&reader, 8));
     } else if (accepted && type == STREAM_TAKEOVER) {
         qatomic_set(&sender.deposed, true);
         error_setg(errp, "the standby has taken over");
@@ -159,6 +168,8 @@ SenderReport sender_report(void)
         .no_rollback = qatomic_read(&sender.no_rollback),
         .goodbye_confirmed = qatomic_read(&sender.goodbye_confirmed),
         .deposed = qatomic_read(&sender.deposed),
+        .consented =
+            sender.consent && sender.consent == qatomic_read(&sender.request),
         .mark = sender.reaped_mark,
     };
 }
@@ -226,6 +237,16 @@ void sender_reap(void)
 uint64_t sender_bytes_in_flight(void)
 {
     return sender.bytes_in_flight;
+}
+
+void sender_consent(void)
+{
+    uint64_t request = qatomic_read(&sender.request);
+
+    if (request && request != sender.consent) {
+        qatomic_set(&sender.consent, request);
+        link_submit(sender.link, &consent_job);
+    }
 }
 
 void sender_abandon_epochs(void)

@@ -14,7 +14,8 @@ typedef struct SenderReport {
     bool no_rollback;
     bool goodbye_confirmed;
     bool deposed;
-    uint64_t mark; /* of the last whole epoch that was reaped; 0 if none */
+    bool consented; /* to a takeover that the standby may still make */
+    uint64_t mark;  /* of the last whole epoch that was reaped; 0 if none */
 } SenderReport;
 
 /* Forgets the last session. */
@@ -41,6 +42,9 @@ void sender_submit(Epoch *epoch);
 void sender_reap(void);
 
 uint64_t sender_bytes_in_flight(void);
+
+/* Answers a standby that asks to take over.  See SenderReport.consented. */
+void sender_consent(void);
 
 /* Lets a goodbye overtake the epochs that have not been sent. */
 void sender_abandon_epochs(void);

@@ -30,6 +30,8 @@
 
 /* How long a goodbye may be on its way. */
 #define GOODBYE_DELAY_MS 2000
+/* How long a takeover waits for the primary's consent. */
+#define CONSENT_DELAY_MS 3000
 
 static struct {
     QIONetListener *listener;
@@ -38,9 +40,10 @@ static struct {
     strList *addresses;
     Transport *transport;
     Link *link;
-    Link *refusal; /* tells a second primary why not */
-    bool touched;  /* RAM has changed since receiver_reset() */
-    bool unusable; /* a load of the devices has failed half way */
+    Link *refusal;    /* tells a second primary why not */
+    uint64_t request; /* for consent, while a takeover is under way */
+    bool touched;     /* RAM has changed since receiver_reset() */
+    bool unusable;    /* a load of the devices has failed half way */
 } standby;
 
 static QEMUBH *step_bh;
@@ -316,10 +319,11 @@ static bool standby_check_synced(Error **errp)
         error_setg(errp, "The primary has dismissed this standby: its guest "
                          "has ended, or runs on alone. Protect it again");
     } else if (standby.unusable || !receiver_report().synced) {
-        error_setg(
-            errp,
-            "This standby has no whole epoch to take over from%s%s. Wait until it is synced, or replicate to it again",
-            replica_status.error ? ": " : "", replica_status.error ?: "");
+        error_setg(errp,
+                   "This standby has no whole epoch to take over from. Wait "
+                   "until it is synced, or replicate to it again%s%s",
+                   replica_status.error ? ". Its last error: " : "",
+                   replica_status.error ?: "");
     } else {
         return true;
     }
@@ -349,9 +353,53 @@ static bool standby_run(Error **errp)
     return true;
 }
 
-void standby_take_over(bool only_in_session, Error **errp)
+static bool standby_has_consent(void)
 {
-    if (!standby_check_synced(errp)) {
+    ReceiverReport report = receiver_report();
+
+    return standby.request && report.consent == standby.request &&
+           !report.goodbye;
+}
+
+void coroutine_fn standby_await_consent(void)
+{
+    static uint64_t requests;
+    int64_t until_ms = spec_now_ms() + CONSENT_DELAY_MS;
+
+    if (!standby.link || !receiver_report().synced) {
+        return;
+    }
+    standby.request = ++requests;
+    receiver_ask_consent(standby.link, standby.request);
+    while (standby.link && !standby_has_consent() && spec_now_ms() < until_ms) {
+        qemu_co_sleep_ns(QEMU_CLOCK_REALTIME, SCALE_MS);
+    }
+}
+
+static bool standby_check_terms(const TakeoverTerms *terms, Error **errp)
+{
+    bool goodbye = receiver_report().goodbye;
+
+    if (terms->only_in_session && goodbye) {
+        error_setg(errp, "The primary has ended this session, and may run on "
+                         "alone. To take over anyway, name no session");
+    } else if (terms->only_with_consent && !replica_status.primary_ended &&
+               !standby_has_consent()) {
+        error_setg(errp,
+                   "The primary may be running (%s). Make sure that it is not, "
+                   "then take over with --force (in QMP, without "
+                   "'only-with-consent')",
+                   goodbye ? "it has unprotected"
+                           : replica_status.error ?: "it does not answer");
+    } else {
+        return true;
+    }
+    return false;
+}
+
+static void standby_try_takeover(const TakeoverTerms *terms, Error **errp)
+{
+    if (!standby_check_synced(errp) || !standby_check_terms(terms, errp)) {
         return;
     }
     if (standby.link) {
@@ -363,16 +411,23 @@ void standby_take_over(bool only_in_session, Error **errp)
         standby_close_link(STREAM_TAKEOVER);
     }
     /* The last frames may have changed either. */
-    if (only_in_session && receiver_report().goodbye) {
-        error_setg(errp, "The primary has ended this session, and may run on "
-                         "alone. To take over anyway, name no session");
-    } else if (standby_check_synced(errp) && standby_run(errp)) {
+    if (standby_check_terms(terms, errp) && standby_check_synced(errp) &&
+        standby_run(errp)) {
         replica_status.state = SPECULATION_REPLICATION_STATE_OFF;
         addresses_announce();
         standby_stop_listening();
         receiver_free();
     }
     replica_status_publish();
+}
+
+void standby_take_over(const TakeoverTerms *terms, Error **errp)
+{
+    standby_try_takeover(terms, errp);
+    if (standby.link && standby.request) {
+        receiver_ask_consent(standby.link, 0);
+    }
+    standby.request = 0;
 }
 
 void standby_shutdown(void)

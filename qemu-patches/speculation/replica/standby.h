@@ -9,8 +9,15 @@ void standby_init(void);
 
 /* speculation-standby and speculation-takeover in the schema say what for. */
 void standby_start(const SpeculationStandbyOptions *options, Error **errp);
-/* With @only_in_session, fails if the primary may go on unasked. */
-void standby_take_over(bool only_in_session, Error **errp);
+
+typedef struct TakeoverTerms {
+    bool only_in_session;   /* not after a goodbye from one that goes on */
+    bool only_with_consent; /* from standby_await_consent(), or it has ended */
+} TakeoverTerms;
+
+/* Asks a primary that has a link.  standby_take_over() must follow. */
+void coroutine_fn standby_await_consent(void);
+void standby_take_over(const TakeoverTerms *terms, Error **errp);
 
 /* A primary that goes on alone need not wait until we have heard of it. */
 void coroutine_fn standby_await_goodbye(void);

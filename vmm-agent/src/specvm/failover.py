@@ -23,8 +23,6 @@ from specvm.status import Replication
 
 _LINKED = ("syncing", "protected")
 _IN_DOUBT = ("lost", "unconfirmed")
-# A running primary sends an epoch every second, but its link's timeout may be an hour.
-_SILENCE = 3.0
 
 
 def unprotect(monitor: Monitor, arbiter: Arbiter | None, peer: Monitor | None) -> None:
@@ -70,20 +68,21 @@ def go_on_regardless(monitor: Monitor) -> None:
 
 
 def take_over_unasked(monitor: Monitor) -> None:
-    """Only from a primary that has ended, or that will hear of it."""
     now = query(monitor)
     # Otherwise QEMU refuses, and says why.
     if now.state == "standby" and now.synced:
         _check_has_no_arbiter(monitor, now)
-        is_heard = now.link == "up" and (now.epoch_age or 0) < _SILENCE
-        ended = monitor.execute("query-speculation", None)["replication"].get("primary-ended")
-        if not is_heard and not ended:
-            why = "it has unprotected" if now.link == "closed" else now.error or "it is silent"
-            raise ReplicationError(
-                f"{monitor.name}: the primary may be running ({why}). Make sure that it is not, "
-                "then take over with --force."
-            )
-    monitor.execute("speculation-takeover", None)
+    take_over_with_consent(monitor, now)
+
+
+def take_over_with_consent(monitor: Monitor, now: Replication) -> None:
+    """Only from a primary that has ended, or that promises not to go on alone."""
+    try:
+        monitor.execute("speculation-takeover", {"only-with-consent": True})
+    except CommandError as error:
+        if not now.synced:
+            raise
+        raise ReplicationError(str(error)) from error
 
 
 def _has_arbiter(now: Replication) -> bool:

@@ -252,7 +252,8 @@ def takeover(domain: str, arbiter: str | None, force: bool) -> None:
     """Run a standby from its last whole epoch.
 
     A domain that 'specvm protect' has set up asks its arbiter, or else the primary's
-    host. A primary that is merely silent may be running, so that takes --force.
+    host. With no arbiter, a primary that has not ended must consent. One that is
+    merely silent may be running, so that takes --force.
     """
     with open_vm(domain) as vm:
         notes = vm.takeover(arbiter=arbiter, force=force)

@@ -15,7 +15,7 @@ from specvm.status import Replication
 from specvm.virt.connection import explained
 from specvm.virt.monitor import LibvirtMonitor
 from specvm.virt.protection.alone import go_on_alone
-from specvm.virt.protection.peer import Peer, open_peer
+from specvm.virt.protection.peer import FENCED, Peer, open_peer
 from specvm.virt.protection.protect import protect
 from specvm.virt.protection.record import Record, read_record, set_renewal, write_record
 from specvm.virt.protection.standby import remove_standby
@@ -74,9 +74,10 @@ def takeover(ours: LibvirtMonitor, record: Record, *, force: bool) -> tuple[str,
         failover.takeover(ours, None)
     elif record.arbiter:
         failover.takeover(ours, record.open_arbiter())
-    else:
-        _ask_primary(ours, record, now)
+    elif _primary_is_fenced(ours, record, now):
         failover.takeover(ours, None)
+    else:
+        failover.take_over_with_consent(ours, now)
     try:
         with open_peer(ours, record.peer, _BRIEF_TIMEOUT) as peer:
             theirs = peer.replication()
@@ -132,11 +133,12 @@ def _end_if_fenced(peer: Peer) -> None:
         peer.destroy()
 
 
-def _ask_primary(ours: LibvirtMonitor, record: Record, now: Replication) -> None:
-    """A silent host may be cut off from us alone, and run the guest on."""
+def _primary_is_fenced(ours: LibvirtMonitor, record: Record, now: Replication) -> bool:
+    """Fails if it has gone on, or may have: a silent host may be cut off from us alone."""
     try:
         with open_peer(ours, record.peer, _BRIEF_TIMEOUT) as peer:
-            alone = _has_gone_on(peer, now)
+            theirs = peer.replication()
+            alone = _has_gone_on(peer, theirs, now)
     except Error as error:
         raise ReplicationError(
             f"{error} So the primary may be running. If it is not, take over with --force."
@@ -146,11 +148,12 @@ def _ask_primary(ours: LibvirtMonitor, record: Record, now: Replication) -> None
             f"{ours.name}: the primary at {record.peer} has gone on alone, so this copy is out "
             "of date. Protect it again, or remove it there and take over with --force."
         )
+    return not theirs or theirs.state in FENCED
 
 
-def _has_gone_on(peer: Peer, now: Replication) -> bool:
+def _has_gone_on(peer: Peer, theirs: Replication | None, now: Replication) -> bool:
     """It may be fenced again by now, but for a later session."""
-    if theirs := peer.replication():
+    if theirs:
         return theirs.session != now.session or theirs.state == "off"
     past = peer.past()
     return peer.domain is not None and (not past or past.session != now.session)
