@@ -42,6 +42,31 @@ def test_disable_recovers_the_journal_after_a_crash(libvirt, define):
     assert not marker(guest).exists()
 
 
+def test_check_and_disable_look_below_an_external_snapshot(libvirt, define):
+    guest, overlay = define(), f"{IMAGES}/web1.overlay"
+    enable(guest, xsync=True)
+    guest.virsh(
+        "snapshot-create-as", "--disk-only", "--no-metadata", "--diskspec", f"vda,file={overlay}"
+    )
+    assert "undrained" not in libvirt.specvm("check", guest.name)
+    written = crash_with_a_write_in_the_journal(guest, image=overlay)
+    assert not libvirt.path(f"{overlay}.specvm-marker").exists()
+    assert "undrained" in libvirt.specvm("check", guest.name)
+
+    specvm.disable(guest.name, uri=libvirt.uri)
+    assert read_image(guest, overlay) == written
+    assert not list(libvirt.path(IMAGES).glob("*specvm*"))
+
+
+def test_an_old_qcow2_image_is_told_that_it_can_have_no_flag(libvirt, define):
+    guest, advice = define(), "qemu-img amend -o compat=1.1"
+    libvirt.run("qemu-img", "amend", "-o", "compat=0.10", guest.image)
+    assert advice in libvirt.specvm("check", guest.name)
+    assert advice in libvirt.specvm("enable", guest.name, "--xsync")
+    libvirt.run(*advice.split(), guest.image)
+    assert advice not in libvirt.specvm("check", guest.name)
+
+
 def test_disable_drains_a_running_domain_for_good(libvirt, define):
     guest = define()
     original = settled_xml(guest)

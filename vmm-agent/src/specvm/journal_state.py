@@ -6,9 +6,11 @@ Nothing here takes a lock, which could make the start or the migration of a VM f
 
 import fcntl
 import os
+import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from specvm.locations import MARKER_SUFFIX
@@ -17,18 +19,36 @@ MAGIC = b"SPECVMJ\n"
 
 _HEADER_COPIES = (0, 128 << 10)
 _HEADER = struct.Struct("<8s88xI")  # the magic and the flags
+HEADERS_END = _HEADER_COPIES[-1] + _HEADER.size
 _DRAINED = 1
 _FLOCK = struct.Struct("hhqqi4x")
 _MARKER_ATTRIBUTE = "user.specvm.marker"
 _LONGEST_MARKER = 16384
+_MARKER = re.compile(r"^session=(\w+)\ndisk=(\d{1,9})\njournal=(/[^\n\0]*)$", re.MULTILINE)
+_ESCAPES = {"s": " ", "n": "\n", "t": "\t", "r": "\r"}  # of GLib's key files
+_FLAGGED_QCOW2 = re.compile(rb"QFI\xfb\0\0\0\x03.{64}[\x80-\xff]", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Marker:
+    """Whoever could write to the image, or beside it, has chosen all this."""
+
+    session: str
+    disk: int
+    journal: Path
 
 
 def has_header(journal: Path) -> bool:
-    return bool(_header_flags(journal))
+    return bool(_header_flags(_start(journal)))
 
 
 def is_undrained(journal: Path) -> bool:
-    return any(not flags & _DRAINED for flags in _header_flags(journal))
+    return begins_undrained(_start(journal))
+
+
+def begins_undrained(start: bytes) -> bool:
+    """`start` is a journal's bytes up to HEADERS_END."""
+    return any(not flags & _DRAINED for flags in _header_flags(start))
 
 
 def is_in_use(journal: Path) -> bool:
@@ -49,6 +69,22 @@ def marks(image: Path) -> list[bytes]:
     return list(filter(None, found))
 
 
+def markers(image: Path) -> list[Marker]:
+    """What its marks say."""
+    return [
+        Marker(found[1], int(found[2]), Path(_unescaped(found[3])))
+        for mark in marks(image)
+        if (found := _MARKER.search(os.fsdecode(mark)))
+    ]
+
+
+def has_qcow2_flag(image: Path) -> bool:
+    """Of any session."""
+    with suppress(OSError):
+        return bool(_FLAGGED_QCOW2.match(_start(image)))
+    return False
+
+
 def is_image(path: Path) -> bool:
     """Whether it has a marker, be it empty."""
     return os.path.lexists(_marker(path)) or bool(marks(path))
@@ -58,9 +94,17 @@ def _marker(image: Path) -> Path:
     return Path(os.path.realpath(image) + MARKER_SUFFIX)
 
 
-def _header_flags(journal: Path) -> list[int]:
-    with _opened(journal) as fd:
-        copies = [os.pread(fd, _HEADER.size, offset) for offset in _HEADER_COPIES]
+def _unescaped(value: str) -> str:
+    return re.sub(r"\\(.)", lambda escape: _ESCAPES.get(escape[1], escape[1]), value)
+
+
+def _start(path: Path) -> bytes:
+    with _opened(path) as fd:
+        return os.pread(fd, HEADERS_END, 0)
+
+
+def _header_flags(start: bytes) -> list[int]:
+    copies = [start[offset : offset + _HEADER.size] for offset in _HEADER_COPIES]
     headers = (_HEADER.unpack(copy) for copy in copies if len(copy) == _HEADER.size)
     return [flags for magic, flags in headers if magic == MAGIC]
 

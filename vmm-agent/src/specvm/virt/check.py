@@ -2,6 +2,7 @@
 """What stands between a domain and speculation."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import libvirt
@@ -9,7 +10,7 @@ import libvirt
 from specvm.domains import Finding
 from specvm.errors import DomainError
 from specvm.virt import drain, files, journal_files
-from specvm.virt.document import Element, definition, parse
+from specvm.virt.document import Element, attribute, definition, parse
 from specvm.virt.settings import Settings, read_settings
 from specvm.virt.support import problems
 
@@ -18,7 +19,7 @@ _LARGEST_XML = 10 << 20  # as libvirt's
 
 def check_domain(domain: libvirt.virDomain) -> list[Finding]:
     root = definition(domain)
-    return [*_check_xml(root), *_check_files(domain, root)]
+    return [*_check_xml(root), *_check_files(domain, root), *unflaggable_images(domain, root)]
 
 
 def check_file(path: Path) -> list[Finding]:
@@ -70,6 +71,21 @@ def missing_journal(domain: libvirt.virDomain, root: Element) -> Finding | None:
     return Finding(f"journal '{journal}'", reason, fix, True, False)
 
 
+def unflaggable_images(domain: libvirt.virDomain, root: Element) -> list[Finding]:
+    connection, found = domain.connect(), []
+    reason = (
+        "is qcow2 of compat=0.10, which stock tools cannot be made to refuse while it lacks writes"
+    )
+    # A domain may be enabled before its storage is there.
+    with suppress(DomainError, libvirt.libvirtError):
+        for disk, path in journal_files.qcow2_files(connection, root):
+            if (status := files.stat_file(connection, path)) and status.is_old_qcow2:
+                name = f"disk {attribute(disk, 'target', 'dev')}"
+                fix = f"With the domain off, run 'qemu-img amend -o compat=1.1' on '{path}'"
+                found.append(Finding(name, reason, fix, False, False))
+    return found
+
+
 def _check_files(domain: libvirt.virDomain, root: Element) -> Iterator[Finding]:
     connection = domain.connect()
     if found := named_journal_problem(domain, root):
@@ -82,13 +98,16 @@ def _check_files(domain: libvirt.virDomain, root: Element) -> Iterator[Finding]:
     if journal_files.is_inherited(root):
         yield Finding(name, "is another domain's", "Give this one its own", True, True)
         return
-    if journal_files.is_named(root) and (other := journal_files.other_user(connection, root)):
+    other = journal_files.other_user(connection, root) if journal_files.is_named(root) else None
+    if other:
         fix = "Give the copy its own with 'specvm enable --journal PATH'"
         yield Finding(name, f"is also that of {other}", fix, False, False)
     folder = journal_files.own_folder(journal)
     if folder and files.stat_file(connection, folder) is None:
         yield Finding(name, "has lost its folder", "Create that", True, True)
-    if not domain.isActive() and drain.is_marked(connection, root):
+    if not domain.isActive() and (
+        drain.is_marked(connection, root) or (not other and drain.is_undrained(connection, root))
+    ):
         reason = "is undrained after a crash, so the images are not whole"
         fix = "Start the domain, paused if you like"
         yield Finding(name, reason, fix, False, False)

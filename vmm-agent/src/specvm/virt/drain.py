@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import libvirt
 
+from specvm import journal_state
 from specvm.errors import DomainError
 from specvm.locations import REPLICA_SUFFIX
 from specvm.virt import files, hooks, journal_files
@@ -67,6 +68,15 @@ def is_marked(connection: libvirt.virConnect, root: Element) -> bool:
     """Whether an image says that it is not whole without a journal."""
     found = (files.stat_file(connection, path) for path in journal_files.markers(connection, root))
     return any(status is not None and status.size for status in found)
+
+
+def is_undrained(connection: libvirt.virConnect, root: Element) -> bool:
+    """Whether the journal says so itself. Not every disk has a marker."""
+    journal = journal_files.journal_path(connection, root)
+    if not journal or not _was_used(connection, root):
+        return False
+    start = files.read_file(connection, journal, journal_state.HEADERS_END)
+    return journal_state.begins_undrained(start or b"")
 
 
 def _was_used(connection: libvirt.virConnect, root: Element) -> bool:

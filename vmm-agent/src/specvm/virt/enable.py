@@ -27,7 +27,10 @@ def enable(domain: libvirt.virDomain, options: Options, dry_run: bool) -> Change
     after, done = _speculative(domain, before, options)
     _check_journal(domain, before, after, options)
     diff = edit.difference(before, after)
-    uses_module = (read_settings(after) or Settings()).uses_module
+    settings = read_settings(after) or Settings()
+    for each in check.unflaggable_images(domain, after) if settings.xsync else ():
+        done.append(f"Note: {each.device} {each.reason}. {each.fix}.")
+    uses_module = settings.uses_module
     if uses_module:
         device_acl.allow_device(domain.connect(), domain.name(), dry_run=True)
     if not dry_run:

@@ -36,6 +36,9 @@ class Owner:
 class FileStatus:
     size: int
     owner: Owner
+    # By what the file begins with, which for a raw image is the guest's choice.
+    is_old_qcow2: bool = False
+    backing: str | None = None
 
 
 def qemu_owner(connection: libvirt.virConnect, root: Element) -> Owner:
@@ -126,7 +129,13 @@ def stat_file(connection: libvirt.virConnect, path: str) -> FileStatus | None:
             return None
         xml = parse(volume.XMLDesc())
     user, group = (int(xml.findtext(f".//permissions/{key}", "0")) for key in ("owner", "group"))
-    return FileStatus(int(xml.findtext("capacity", "0")), Owner(user, group))
+    is_qcow2 = attribute(xml, "target/format", "type") == "qcow2"
+    return FileStatus(
+        int(xml.findtext("capacity", "0")),
+        Owner(user, group),
+        is_qcow2 and xml.findtext("target/compat", "0.10") == "0.10",
+        xml.findtext("backingStore/path"),
+    )
 
 
 def create_folder(connection: libvirt.virConnect, path: str, owner: Owner) -> bool:

@@ -9,6 +9,7 @@ import os
 import posixpath
 import re
 import stat
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -32,12 +33,39 @@ _SELINUX_LABEL = "system_u:object_r:svirt_image_t:s0"
 def images(connection: libvirt.virConnect, root: Element) -> list[str]:
     """The writable disks that are files."""
     paths = (files.disk_file(connection, disk) for disk in writable_disks(root))
-    resolve = os.path.realpath if files.is_local(connection) else posixpath.normpath
-    return [resolve(path) for path in paths if path]
+    return [_resolved(connection, path) for path in paths if path]
 
 
 def markers(connection: libvirt.virConnect, root: Element) -> list[str]:
     return [f"{image}{MARKER_SUFFIX}" for image in images(connection, root)]
+
+
+def qcow2_files(connection: libvirt.virConnect, root: Element) -> Iterator[tuple[Element, str]]:
+    """The writable disks of that format that are files, with their paths."""
+    for disk in writable_disks(root):
+        if attribute(disk, "driver", "type") == "qcow2" and (
+            path := files.disk_file(connection, disk)
+        ):
+            yield disk, _resolved(connection, path)
+
+
+def _backing_files(connection: libvirt.virConnect, root: Element) -> list[str]:
+    """By the images' headers, as the XML need not list them. Each may once have been the top."""
+    found: list[str] = []
+    for _, path in qcow2_files(connection, root):
+        with suppress(DomainError):  # the chain leaves the host's folders
+            status = files.stat_file(connection, path)
+            while status and status.backing and posixpath.isabs(status.backing):
+                below = _resolved(connection, status.backing)
+                if below in found or below.startswith("/dev/"):
+                    break
+                status = files.stat_file(connection, below)
+                found.append(below)
+    return found
+
+
+def _resolved(connection: libvirt.virConnect, path: str) -> str:
+    return os.path.realpath(path) if files.is_local(connection) else posixpath.normpath(path)
 
 
 def default_journal(connection: libvirt.virConnect, root: Element) -> str:
@@ -168,7 +196,8 @@ def remove(connection: libvirt.virConnect, root: Element) -> None:
 
 
 def remove_markers(connection: libvirt.virConnect, root: Element) -> None:
-    for marker in markers(connection, root):
+    below = [f"{image}{MARKER_SUFFIX}" for image in _backing_files(connection, root)]
+    for marker in [*markers(connection, root), *below]:
         status = files.stat_file(connection, marker)
         if status is not None and not status.size:
             files.remove_file(connection, marker)
