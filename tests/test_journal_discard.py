@@ -68,7 +68,7 @@ def test_nothing_of_a_running_vm_is_discarded(rig):
     with rig.run(XSYNC) as guest:
         guest.client.run(history.flushed_writes(4))
         assert_fails(command("journal", "discard", rig.journal_path), 1, "in use")
-        assert_fails(command("journal", "discard", rig.image(1)), 1, "lock")
+        assert_fails(command("journal", "discard", rig.image(1)), 1, "in use by a VM")
         rig.cut(guest)
     assert_same(rig.disks_after_restart(), history.state())
 
@@ -80,7 +80,7 @@ def test_an_image_that_begins_like_a_journal_is_not_emptied(storage, tmp_path):
     with rig.image(0).open("r+b") as image:
         image.write(rig.journal_path.read_bytes()[: 1 << 20])
     before = rig.image(0).read_bytes()
-    output("journal", "discard", rig.image(0))
+    output("journal", "discard", rig.image(0), rig.journal_path)
     assert (rig.image(0).read_bytes(), os.listxattr(rig.image(0))) == (before, [])
 
 

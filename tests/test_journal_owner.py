@@ -79,6 +79,18 @@ def test_an_image_that_root_names_is_lent_and_taken_back(crashed):
     assert "nothing to replay" in output("journal", "recover", crashed.journal)
 
 
+def test_an_image_that_names_its_journal_gives_that_no_rights(crashed):
+    refused = command("journal", "recover", crashed.image)
+    assert_fails(refused, 1, "Permission denied", f"{crashed.journal} --disk")
+    lending = command("journal", "recover", crashed.image, "--disk", f"0={crashed.image}")
+    assert_fails(lending, 1, f"{crashed.journal} --disk")
+    assert crashed.sector() == BLANK
+
+    os.chown(crashed.image, OWNER, OWNER)
+    output("journal", "recover", crashed.image)
+    assert crashed.sector() == WRITTEN
+
+
 @pytest.mark.parametrize("verb", ["inspect", "recover", "discard"])
 def test_a_journal_that_another_user_could_swap_is_refused(crashed, verb):
     os.chown(crashed.journal, 0, 0)

@@ -72,7 +72,9 @@ bool location_check_disks(GPtrArray *backends, Error **errp)
         if (image->kind != JOURNAL_DISK_TEMPORARY) {
             error_setg(errp,
                        "disk '%s' is no local file to put a journal beside. "
-                       "Add journal=PATH to the speculation object",
+                       "Add journal=PATH to the speculation object. If the VM "
+                       "crashed with xsync, that must be the journal that it "
+                       "had, which holds the disk's last writes",
                        image->path);
             return false;
         }

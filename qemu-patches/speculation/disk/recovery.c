@@ -122,6 +122,7 @@ static bool recovery_check_absent(Recovery *r, unsigned index, Error **errp)
     const JournalDisk *disk = recovery_disk(r, index);
     g_autofree char *folder = g_path_get_dirname(r->path);
     g_autofree char *path = g_canonicalize_filename(disk->location, folder);
+    g_autofree char *word = g_shell_quote(r->path);
 
     if (!journal_scan_count(r->scan, index) &&
         (disk->kind != JOURNAL_DISK_FILE ||
@@ -130,12 +131,14 @@ static bool recovery_check_absent(Recovery *r, unsigned index, Error **errp)
     }
     error_setg(errp,
                "journal '%s' is undrained, and its disk %u ('%s') is missing "
-               "here%s: it may be another VM's journal. Attach that disk, "
-               "choose another journal=PATH, or run 'specvm journal recover'",
+               "here%s. If it is another VM's journal, choose another "
+               "journal=PATH. Otherwise put that disk back, or say where it "
+               "is: specvm journal recover %s --disk %u=PATH",
                r->path, index, disk->location,
                disk->kind == JOURNAL_DISK_FILE
                    ? ", read-only or without its marker"
-                   : "");
+                   : "",
+               word, index);
     return false;
 }
 

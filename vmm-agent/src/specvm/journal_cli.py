@@ -66,13 +66,20 @@ def inspect_command(path: Path) -> None:
     help="The path or NBD URI of a disk that has moved, has lost its marker, or is root's again.",
 )
 @click.option(
-    "--overwrite", is_flag=True, help="Replay even over what another program has written since."
+    "--overwrite", is_flag=True, help="Replay even into another image, or over newer writes."
 )
 def recover_command(path: Path, disks: tuple[tuple[int, str], ...], overwrite: bool) -> None:
-    """Replay JOURNAL, so that any tool can use its images."""
+    """Replay JOURNAL, so that any tool can use its images.
+
+    In JOURNAL's place you may name one of those images.
+    """
     found = recover(path, dict(disks), overwrite=overwrite)
     if found.state == "clean":
-        report(found, "The journal is clean; there was nothing to replay.")
+        report(
+            found,
+            "The journal is clean; there was nothing to replay. If tools still refuse an image, "
+            "run 'specvm journal recover IMAGE'.",
+        )
     else:
         report(found, f"Replayed {found.records} records, {format_size(found.bytes)}.")
 
