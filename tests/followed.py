@@ -36,13 +36,14 @@ class Follower:
         self.verifier.start()
         self.state, self.id = {}, 0
 
-    def __call__(self, *frames, writes=()):
+    def __call__(self, *frames, writes=(), serial=()):
         """The results for one more epoch. A write is an offset and its data."""
         self.id += 1
         output = [Region("packet", "net", 0, memoryview(frame)) for frame in frames]
+        output += [Region("bytes", "port", 0, memoryview(data)) for data in serial]
         written = [Region("write", "disk", at, memoryview(data)) for at, data in writes]
         epoch = SimpleNamespace(id=self.id, output=output, writes=written)
         return list(self.verifier.follow(epoch, self.state))
 
-    def finds(self, *frames, writes=()):
-        return any(isinstance(result, Finding) for result in self(*frames, writes=writes))
+    def finds(self, *frames, **others):
+        return any(isinstance(result, Finding) for result in self(*frames, **others))

@@ -1,8 +1,11 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """The shipped verifiers on packets that a guest would rarely send, and on their options."""
 
+import base64
+import json
 import random
 import struct
+from itertools import pairwise
 from unicodedata import normalize
 
 import pytest
@@ -78,6 +81,26 @@ def test_datagrams_fragments_and_other_protocols():
         assert [follow.finds(frame) for frame in frames] == [False, True]
 
 
+@pytest.mark.parametrize("member", ["buf-b64", "out-data", "err-data"])
+def test_agents_base64_is_decoded_however_replies_and_epochs_cut_it(member):
+    for seed in range(40):
+        rng, is_planted = random.Random(seed), seed % 4 > 0
+        data = rng.randbytes(seed % 7) + (SECRET if is_planted else SECRET[:-1] + b"d") + b"\n"
+        cuts = [0, *sorted(rng.sample(range(len(data)), seed % 5)), len(data)]
+        parts = [base64.b64encode(data[start:end]).decode() for start, end in pairwise(cuts)]
+        sent = "".join(json.dumps({"return": {member: each, "eof": True}}) + "\n" for each in parts)
+        follow, size = Follower(), rng.choice([1, 2, 7, 1000])
+        epochs = [sent[at : at + size].encode() for at in range(0, len(sent), size)]
+        assert any(follow.finds(serial=[each]) for each in epochs) == is_planted, seed
+
+
+def test_malformed_replies_raise_nothing():
+    rng, follow = random.Random(1), Follower()
+    words = [b'"buf-b64": "', b'"', b"=", b"A", b"QUJD", b"\xff", b"\n"]
+    for _ in range(1000):
+        assert not follow.finds(serial=rng.choices(words, k=5))
+
+
 def test_malformed_frames_raise_nothing():
     rng, follow = random.Random(1), Follower()
     for _ in range(3000):
@@ -124,6 +147,53 @@ def test_secrets_as_people_type_them(tmp_path, content, form):
     assert follow.finds(ipv4(17, udp(b"it is " + SECRET + b".")))
 
 
+def is_kept_in(file, text):
+    return Follower(Secrets.from_files(file)).finds(ipv4(17, udp(f"it is {text}.".encode())))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        *("STRIPE={}", "stripe = {}", "export X='{}'", 'export X="{}" # label', "X={} # label"),
+        *('"{}"', "'{}',", "\u201c{}\u201d", "`{}`", "{} # label", "{}\tlabel", "label\t{}"),
+        *("label: {}", '  "label": "{}",', '{{"label":"{}"}}', "- {}", "label,{}", "label:{}"),
+        *("label {}", "Server=production0123;Password={};Encrypt=true", "A=true B={}"),
+        *("\xef\xbb\xbf{}", "\ufeff\xef\xbb\xbfX={}", "https://label.example/?key={}&a=true"),
+    ],
+)
+@pytest.mark.parametrize(
+    "value", ["sk_live_4eC39HqLyjWDarj", "wJalrXUtn/K7MDENG+bPx0Rfi3CYEX==", "bPx0Rfi3CYEXwJa="]
+)
+def test_value_in_a_line_is_a_secret_too(tmp_path, form, value):
+    file = write_secrets(tmp_path, line := form.format(value))
+    assert is_kept_in(file, value)
+    assert is_kept_in(file, line)
+    assert not is_kept_in(file, "export STRIPE stripe label Server production0123 Password true")
+
+
+@pytest.mark.parametrize(
+    ("line", "secret", "harmless"),
+    [
+        ("QUJDREVGRw==", None, "QUJDREVGRw"),
+        ("DEBUG=false", None, "false"),
+        ("sk_live_4eC39HqLyjWDarj:password", "sk_live_4eC39HqLyjWDarj", "password"),
+        ("abc=secret", None, "secret"),
+        ("correct horse battery", None, "correct battery"),
+        ("SERVER=localhost;UID=sa;PWD=letmein", None, "localhost letmein"),
+        ("postgres://me:letmein@database0123/db?ssl=require", None, "database0123/db require"),
+        ("URL=postgres://me:letmein@host/db", "postgres://me:letmein@host/db", "postgres"),
+        ('"ENV=production # or not"', "ENV=production # or not", "production"),
+        ("\xef\xbb\xbfletmein", "letmein", "let"),
+    ],
+)
+def test_line_stays_a_secret_and_its_common_words_do_not_become_one(
+    tmp_path, line, secret, harmless
+):
+    file = write_secrets(tmp_path, line)
+    assert is_kept_in(file, secret or line)
+    assert not is_kept_in(file, harmless)
+
+
 @pytest.mark.parametrize(("typed", "sent"), [("NFC", "NFD"), ("NFD", "NFC"), ("NFC", "NFC")])
 def test_accents_match_however_they_are_composed(tmp_path, typed, sent):
     (tmp_path / "secrets").write_text(normalize(typed, "a café's password"))
@@ -153,6 +223,14 @@ def test_largest_list_of_secrets(tmp_path):
         ("secrets", 2 * "long enough".encode("utf-8-sig"), "line 1 .* byte order mark"),
         ("secrets", "long\xa0enough".encode(), "line 1 .* U[+]00A0"),
         ("secrets", "long enough\u2028and another".encode(), "line 1 .* U[+]2028"),
+        ("secrets", "long enough\xef\xbb\xbfand more".encode(), "line 1 .* byte order mark"),
+        ("secrets", b"long enough\nMODE=enough", "line 2 .* alone .* quotes"),
+        ("secrets", b"db_password: 'enough'", "line 1 .* alone"),
+        ("secrets", b"enough # a comment0123456789", "line 1 .* alone"),
+        ("secrets", b"abc=enough # a comment", "line 1 .* alone"),
+        ("secrets", b"enough\tlabel", "line 1 .* alone"),
+        ("secrets", b'X="enough0123456789\\n"', "line 1 .* backslash"),
+        ("secrets", b'"true"', "line 1 .* from 6"),
         ("yara", RULE.encode("utf-8-sig"), r"\(1\).* byte order mark"),
         ("yara", b"\n" + RULE.encode("utf-8-sig"), r"\(2\).* byte order mark"),
         ("yara", RULE.encode("utf-16"), "UTF-8"),

@@ -26,8 +26,14 @@ from weakref import WeakKeyDictionary
 from specvm.errors import CommandError, GuestError
 from specvm.guest import reseed
 from specvm.guest.agent import PATIENCE, OversizeError, RefusedError
-from specvm.guest.conversation import LONGEST_PAUSE, Conversation, find_port, query_status
-from specvm.guest.obstacles import Obstacle
+from specvm.guest.conversation import (
+    LONGEST_PAUSE,
+    Conversation,
+    find_port,
+    query_status,
+    run_state,
+)
+from specvm.guest.obstacles import Obstacle, find_finding
 from specvm.monitor import Monitor
 from specvm.status import Status
 
@@ -36,6 +42,9 @@ Listener = Callable[[bytes], object]
 MOST_INPUT = 1 << 20
 MOST_CHARACTERS = 128 << 10
 MOST_KEPT = 16 << 20
+# A reply does not say which file its data is from. The agent echoes one of these first, so
+# that verifiers can put the output and the error output together again, each by itself.
+OUTPUT_MARKS = (0x73_7065_6376_6D01, 0x73_7065_6376_6D02)
 
 # With its NUL: Linux's MAX_ARG_STRLEN.
 _LONGEST_WORD = 128 << 10
@@ -136,7 +145,7 @@ class Command(Conversation):
         self._cancel = cancel
         self._outputs = (_Output(on_stdout), _Output(on_stderr))
         self._began = time.monotonic()
-        self._started = False
+        self._started = self._is_verified = False
         self._before = before = query_status(monitor)
         if ended := set(inside) - {each.id for each in before.open}:
             raise self._error(f"speculation {min(ended)} has ended", "Give it a later deadline")
@@ -166,7 +175,10 @@ class Command(Conversation):
     def _look(self) -> Status:
         """Raise unless all that the agent has said so far is still true."""
         now = super()._look()
+        self._is_verified = now.verification is not None
         if now.rollback.count != self._before.rollback.count:
+            if finding := find_finding(run_state(self._monitor), self._before, now):
+                raise self._error(finding.cause, finding.fix)
             raise self._error("the VM rolled back", "If a deadline passed, give a later one")
         if "power-event" in now.waiting:
             raise self._error("the guest powered off or panicked", "See its console")
@@ -329,6 +341,8 @@ class Command(Conversation):
         return b""
 
     def _read_on(self, read: Callable[[_Output], bytes], output: _Output) -> int:
+        if self._is_verified:
+            self._call("guest-sync", {"id": OUTPUT_MARKS[self._outputs.index(output)]}, int)
         total = 0
         while True:
             if data := read(output):

@@ -18,7 +18,7 @@ LONGEST_PAUSE = 0.25
 
 def find_port(monitor: Monitor, status: Status, *, speculating: bool) -> Port:
     """The agent's port, if a command can use it now."""
-    if problem := why_not_running(status, _run_state(monitor)):
+    if problem := why_not_running(status, run_state(monitor)):
         raise GuestError(f"{monitor.name}: {problem}")
     port = Port(monitor)
     allowed = {each.name for each in status.channels if each.allow or each.action == "allow"}
@@ -34,7 +34,7 @@ def find_port(monitor: Monitor, status: Status, *, speculating: bool) -> Port:
     raise GuestError(f"{monitor.name}: {problem}")
 
 
-def _run_state(monitor: Monitor) -> str:
+def run_state(monitor: Monitor) -> str:
     return str(monitor.execute("query-status", None)["status"])
 
 
@@ -87,6 +87,6 @@ class Conversation:
         except SilentError:
             if obstacle := self._watch():
                 raise self._error(obstacle.cause, obstacle.fix) from None
-            if (state := _run_state(self._monitor)) != "running":
+            if (state := run_state(self._monitor)) != "running":
                 raise self._error(f"the VM stopped in state '{state}'", way_to_run(state)) from None
             raise

@@ -92,6 +92,18 @@ def find_obstacle(monitor: Monitor, status: Status, channel: str) -> Obstacle | 
     return None
 
 
+def find_finding(state: str, before: Status, now: Status) -> Obstacle | None:
+    """What a verifier has done to the VM between the two. `state` is that of query-status."""
+    earlier = before.verification.findings if before.verification else 0
+    if not now.verification or now.verification.findings <= earlier:
+        return None
+    cause, fix = "a verifier's finding rolled the VM back", "See what 'specvm verify' has printed"
+    if state == "paused":
+        cause += " and paused it"
+        fix += ", then let the VM go on with 'virsh resume' or cont"
+    return Obstacle(cause, fix, lasting=True)
+
+
 def _has_fixed_journal_size(monitor: Monitor) -> bool:
     return any(
         monitor.execute("qom-get", {"path": f"/objects/{each['name']}", "property": "journal-size"})

@@ -7,25 +7,39 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
+from specvm.verify.secret_lines import values_in
+
 # Unicode calls these letters, marks and symbols, but they show nothing.
 _BLANKS = re.compile("[ \u034f\u115f\u1160\u2800\u3164\ufe00-\ufe0f\uffa0]")
 _UNDECODED = "\ufffd"
+# That of UTF-8, read as Latin-1 and saved again.
+_GARBLED_MARK = codecs.BOM_UTF8.decode("latin-1")
 
 
-def read_secrets(file: Path, most_bytes: int) -> Iterator[tuple[int, bytes]]:
-    """Each secret in UTF-8, with the number of its line."""
+def read_secrets(
+    file: Path, most_bytes: int, longest: int
+) -> Iterator[tuple[int, tuple[bytes, ...]]]:
+    """The number of each line, with the line and the values in it, in UTF-8.
+
+    A line of more than `longest` characters is not taken apart.
+    """
     with file.open("rb") as opened:
         content = opened.read(most_bytes + 1)
     if len(content) > most_bytes:
         raise ValueError(f"{file} is too large for a list of secrets")
     is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = content.decode("utf-16" if is_wide else "utf-8", errors="replace")
+    text = text.replace(_GARBLED_MARK, "\ufeff")
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         secret = line.strip("".join(filter(_is_invisible, set(line))))
-        if fault := _fault(secret, is_wide):
-            raise ValueError(f"line {number} of {file} {fault}")
+        try:
+            if fault := _fault(secret, is_wide):
+                raise ValueError(fault)
+            values = values_in(secret) - {secret} if len(secret) <= longest else set()
+        except ValueError as error:
+            raise ValueError(f"line {number} of {file} {error}") from None
         if secret:
-            yield number, secret.encode()
+            yield number, tuple(each.encode() for each in (secret, *sorted(values)))
 
 
 def spellings(secret: bytes) -> set[bytes]:

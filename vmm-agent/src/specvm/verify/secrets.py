@@ -24,6 +24,7 @@ MIN_LENGTH = 6
 MAX_LENGTH = 4096
 MAX_SECRETS = 1024
 
+_MOST_FILE_BYTES = 2 * MAX_SECRETS * MAX_LENGTH
 _DEFAULT_PLACES = ("output", "disks")
 # A stream that ends in this much of a secret is held. With less, chance would stall the VM.
 _HELD_PREFIX = 4
@@ -49,19 +50,25 @@ class _Held(NamedTuple):
 
 
 class Secrets(Verifier):
-    """Looks for each of `secrets`, byte for byte. A finding names only its key."""
+    """Looks for each of `secrets`, byte for byte. A finding names only its key.
+
+    A tuple has several forms of one secret.
+    """
 
     def __init__(
-        self, secrets: Mapping[str, bytes], *, scan: Collection[str] = _DEFAULT_PLACES
+        self,
+        secrets: Mapping[str, bytes | tuple[bytes, ...]],
+        *,
+        scan: Collection[str] = _DEFAULT_PLACES,
     ) -> None:
         if not 0 < len(secrets) <= MAX_SECRETS:
             raise ValueError(f"give from 1 to {MAX_SECRETS} secrets, not {len(secrets)}")
-        for label, secret in secrets.items():
-            if not MIN_LENGTH <= len(secret) <= MAX_LENGTH:
-                raise ValueError(f"{label} must have from {MIN_LENGTH} to {MAX_LENGTH} bytes")
-        self._secrets = [
-            (label, spelling) for label, secret in secrets.items() for spelling in spellings(secret)
-        ]
+        self._secrets: list[tuple[str, bytes]] = []
+        for label, forms in secrets.items():
+            for secret in forms if isinstance(forms, tuple) else (forms,):
+                if not MIN_LENGTH <= len(secret) <= MAX_LENGTH:
+                    raise ValueError(f"{label} must have from {MIN_LENGTH} to {MAX_LENGTH} bytes")
+                self._secrets += [(label, spelling) for spelling in spellings(secret)]
         self._places = check_places(scan)
         self._context = max(len(secret) for _, secret in self._secrets) - 1
 
@@ -69,11 +76,11 @@ class Secrets(Verifier):
     def from_files(
         cls, *files: str | os.PathLike[str], scan: Collection[str] = _DEFAULT_PLACES
     ) -> Self:
-        """Each line that is not blank is a secret, without the invisible characters around it."""
+        """Each line that is not blank is a secret, and so is a value in it, as in NAME=VALUE."""
         secrets = {
             f"the secret in line {number} of {file}": secret
             for file in files
-            for number, secret in read_secrets(expand_home(file), 2 * MAX_SECRETS * MAX_LENGTH)
+            for number, secret in read_secrets(expand_home(file), _MOST_FILE_BYTES, MAX_LENGTH)
         }
         return cls(secrets, scan=scan)
 

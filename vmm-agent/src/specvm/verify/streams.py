@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from specvm.verify.epoch import Epoch
 from specvm.verify.known import Known, Stretch, known_in, overlay
 from specvm.verify.packets import FIN, RST, SYN, Flow, Segment, segments
+from specvm.verify.replies import Decoder
 from specvm.verify.verifier import State
 
 # Seconds of silence after which a flow is over. The peer's reset is not to be seen, so an open
@@ -70,6 +71,7 @@ def reassemble(epoch: Epoch, state: State, context: int) -> Iterator[Piece]:
     """The epoch's TCP, UDP, fragments and character streams, for `Verifier.follow`.
 
     Every run of up to `context` + 1 bytes that the epoch completes is whole in some piece.
+    What the guest's agent sends in base64 also comes decoded, in streams of its own.
     """
     if not epoch.output:
         return
@@ -81,8 +83,22 @@ def reassemble(epoch: Epoch, state: State, context: int) -> Iterator[Piece]:
             else:
                 for segment in segments(region.data):
                     yield from streams.add_segment(segment)
+        for name, data in _decode_replies(epoch, state, context):
+            yield from streams.add(name, None, memoryview(data))
         yield from streams.finish()
         known.expire()
+
+
+def _decode_replies(epoch: Epoch, state: State, context: int) -> Iterator[tuple[str, bytes]]:
+    """No epoch says which channel is the agent's, so any may be."""
+    channels: dict[str, list[memoryview]] = {}
+    for region in epoch.output:
+        if region.kind == "bytes":
+            channels.setdefault(region.name, []).append(region.data)
+    for channel, parts in channels.items():
+        key = Decoder, channel, context
+        state[key], found = state.get(key, Decoder()).feed(b"".join(parts))
+        yield from ((f"{name} on {channel}", data) for name, data in found)
 
 
 class _Streams:
