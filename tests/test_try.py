@@ -122,6 +122,36 @@ def test_missing_program_is_a_failed_command(guest):
     done = command("try", guest.vm.spare_qmp, "--", "no-such-program")
     assert done.returncode == 127
     assert "no-such-program: not found" in done.stderr
+    assert "sh -c" not in done.stderr
+
+
+def test_command_line_in_one_word_gets_a_hint(guest):
+    done = command("try", guest.vm.spare_qmp, "--", "ls -l /")
+    assert done.returncode == 127
+    assert "-- sh -c 'ls -l /'" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("kind", "waiting", "options", "is_told"),
+    [
+        ("pipe", b"abc\n", [], True),
+        ("file", b"abc\n", [], True),
+        ("pipe", b"", [], False),
+        ("file", b"", [], False),
+        ("pipe", b"y\n", ["--ask"], False),
+    ],
+)
+def test_input_that_the_command_will_not_get_is_pointed_out_and_left(
+    guest, tmp_path, kind, waiting, options, is_told
+):
+    path = tmp_path / "input"
+    os.mkfifo(path) if kind == "pipe" else path.touch()
+    words = [SPECVM, "try", guest.vm.spare_qmp, *options, "--", "sh", "-c", "cat; echo ran >&2"]
+    with path.open("r+b", 0) as writer, path.open("rb", 0) as reader:
+        writer.write(waiting)
+        done = subprocess.run(words, stdin=reader, capture_output=True, check=True)
+        assert (b"--stdin" in done.stderr.partition(b"ran\n")[0], done.stdout) == (is_told, b"")
+        assert not is_told or reader.read(100) == waiting
 
 
 def test_command_may_wreck_the_guest(guest):

@@ -1,9 +1,12 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """`specvm try`: run a command in the guest, then keep or undo all that happened."""
 
+import fcntl
 import os
+import shlex
 import signal
 import sys
+import termios
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,14 +16,17 @@ from typing import BinaryIO
 import click
 
 from specvm.cli_common import deadline_option, domain_argument, open_vm, report, say, wants_json
-from specvm.errors import CommandError, Error, GuestError
+from specvm.errors import CommandError, Error, GuestError, MonitorError
 from specvm.guest.command import MOST_INPUT, MOST_KEPT, Completed, Listener, check_command
 from specvm.guest.interactive import awaits_commands
+from specvm.guest.obstacles import Obstacle, find_finding
 from specvm.rules import Rule
 from specvm.rules_cli import rule_options
+from specvm.status import Status
 from specvm.units import format_duration
 from specvm.vm import VM, Speculation
 
+_NOT_FOUND = 127
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
@@ -94,6 +100,34 @@ def _operator_agrees(vm: VM, attempt: Speculation, ending: str, stop: _Interrupt
     return False
 
 
+def _finding_since(before: Status, vm: VM) -> Obstacle | None:
+    try:
+        return find_finding(vm.qmp("query-status")["status"], before, vm.status())
+    except MonitorError:  # as when the guest has powered off after the commit
+        return None
+
+
+@contextmanager
+def _naming_findings(vm: VM) -> Iterator[None]:
+    """A finding can upset any step, and may pause the VM until the very end."""
+    before = vm.status()
+    try:
+        yield
+    except Error as error:
+        if isinstance(error, MonitorError) or not (finding := _finding_since(before, vm)):
+            raise
+        raise GuestError(f"{vm.name}: {finding.cause}. {finding.fix}. Nothing was kept.") from None
+    except click.exceptions.Exit:
+        _tell_finding(before, vm)
+        raise
+    _tell_finding(before, vm)
+
+
+def _tell_finding(before: Status, vm: VM) -> None:
+    if finding := _finding_since(before, vm):
+        say(f"{vm.name}: meanwhile, {finding.cause}. {finding.fix}.")
+
+
 def _rollbacks_while_open(attempt: Speculation, vm: VM) -> int:
     now = vm.status()
     if all(each.id != attempt.id for each in now.open):
@@ -155,6 +189,20 @@ def _tell_unmatched(vm: VM) -> None:
             f"{vm.name}: no rule let the guest reach {', '.join(unmatched)}. "
             "If the command needs a host, give --allow HOST:PORT."
         )
+
+
+def _tell_of_one_word(command: tuple[str, ...]) -> None:
+    if len(command[0].split()) > 1:
+        line = " ".join([command[0], *map(shlex.quote, command[1:])])
+        say(f"no shell splits a command into words. For that, give -- sh -c {shlex.quote(line)}")
+
+
+def _has_waiting_input() -> bool:
+    """Neither reads nor waits: the input may be meant for the script that runs us."""
+    try:
+        return not sys.stdin.isatty() and any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
+    except OSError:  # as for /dev/null
+        return False
 
 
 def _read_input() -> bytes:
@@ -237,7 +285,13 @@ def try_command(
 
     with open_vm(domain) as vm:
         vm.check_agent()
-        with _deferred_signals() as stop, vm.speculate(deadline=deadline, rules=rules) as attempt:
+        if not (stdin or ask) and _has_waiting_input():
+            say("the command will not get the data on standard input. To pass it on, give --stdin.")
+        with (
+            _deferred_signals() as stop,
+            _naming_findings(vm),
+            vm.speculate(deadline=deadline, rules=rules) as attempt,
+        ):
             # Not before: to begin, QEMU undoes open predictions.
             rollbacks = _rollbacks_while_open(attempt, vm)
             try:
@@ -260,6 +314,8 @@ def try_command(
                 say(f"{vm.name}: the end of the command's output could not be read")
             if status := _exit_status(done):
                 _tell_unmatched(vm)
+            if status == _NOT_FOUND:
+                _tell_of_one_word(command)
             ending = f"the command exited with {status}"
             keep = _operator_agrees(vm, attempt, ending, stop) if ask else not (status or dry_run)
             if stop.is_set():
