@@ -14,6 +14,7 @@ from verified import ByHand
 
 from lab.cluster import replication
 from lab.devices import Args, Disk, Nic, create_image
+from lab.host import wait_for
 from lab.machine import Machine
 
 
@@ -78,7 +79,8 @@ def test_difference_is_named_and_harms_neither_side(guest, tmp_path, difference)
 
     assert replication(guest.vm)["state"] == "off"
     assert_takeover_is_refused(standby)
-    assert replication(standby)["error"]
+    # It refuses first, and records why once its link has ended.
+    wait_for(lambda: replication(standby).get("error"), "the standby's reason")
     standby.quit()
     assert image.read_bytes().startswith(b"precious")
     guest.count()
