@@ -207,6 +207,12 @@ def rig(make_rig):
     return make_rig()
 
 
+@pytest.fixture
+def qcow2_rig(make_rig):
+    """For counting on the journal's syncs: a raw image's lease and witnesses add some."""
+    return make_rig(Drive("qcow2"), Drive("qcow2"))
+
+
 @pytest.fixture(scope="session")
 def libvirt_network():
     with network() as net:

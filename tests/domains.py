@@ -9,7 +9,7 @@ import pytest
 import specvm
 from lab.host import LabError
 from lab.libvirt_guest import AGENT_CHANNEL
-from lab.libvirt_host import EMULATOR
+from lab.libvirt_host import EMULATOR, IMAGES
 
 
 def enable(guest, **options):
@@ -74,6 +74,20 @@ def read_image(guest, image=None):
         data[72] = 0
     guest.host.path(copy).write_bytes(data)
     return read_by_stock_tool(guest, copy)
+
+
+@contextmanager
+def images_pool(host):
+    """virt-install leaves one of that name behind."""
+    if "images" in host.virsh("pool-list", "--name").split():
+        host.virsh("pool-refresh", "images")
+        yield "images"
+        return
+    host.virsh("pool-create-as", "images", "dir", "--target", IMAGES)
+    try:
+        yield "images"
+    finally:
+        host.virsh("pool-destroy", "images")
 
 
 @contextmanager

@@ -28,6 +28,7 @@ from lab.host import run, wait_for
 from lab.machine import Machine
 
 READ = "read 0 512"
+LATEST_MTIME = 156  # its place in the header
 FOREIGN_WRITE = "write -P 0 4095k 512"
 
 
@@ -54,15 +55,24 @@ def kill_with_writes_in_the_journal(rig):
     return history
 
 
+def headers(rig):
+    with rig.journal_path.open("rb") as journal:
+        return [journal.read(128 << 10) for _ in range(2)]
+
+
+def has_no_lease(rig):
+    """Whether the latest mtime that the headers allow for disk 0 is the one that it has."""
+    latest = {struct.unpack_from("<Q", header, LATEST_MTIME)[0] for header in headers(rig)}
+    return latest == {rig.image(0).stat().st_mtime_ns}
+
+
 def write_a_witness(rig, history, guest, sector):
     """Returns once both copies of the header have its offset, and a hash, which is odd."""
     guest.client.run(history.add(Step([history.write(0, sector, 8)])))
     offset = struct.pack("<Q", sector * 512)
 
     def is_witness():
-        with rig.journal_path.open("rb") as journal:
-            copies = [journal.read(128 << 10).partition(offset)[2] for _ in range(2)]
-        return all(rest and rest[0] % 2 for rest in copies)
+        return all((rest := each.partition(offset)[2]) and rest[0] % 2 for each in headers(rig))
 
     wait_for(is_witness, "a witness")
 
@@ -127,8 +137,7 @@ def test_recovery_stops_at_a_foreign_write_after_a_crash_in_write_back(rig, stor
     with rig.run({**XSYNC, "journal-size": 1 << 20}) as guest, storage.stalled_syncs("disk0.img"):
         guest.client.run(history.flushed_writes(5, sectors=128))
         storage.wait_stalled()
-        syncs = guest.journal()["syncs"]
-        wait_for(lambda: guest.journal()["syncs"] >= syncs + 1, "a note that the writes are done")
+        wait_for(lambda: has_no_lease(rig), "a note that the writes are done")
         rig.cut(guest, keep=1.0)
     assert stock_io(rig.image(0), "raw", FOREIGN_WRITE) == ""
     assert_refused(rig, "another program has written to")

@@ -58,22 +58,22 @@ def test_drained_records_never_replay_over_later_writes(rig, drain):
     assert_same(rig.disks_after_restart(), history.state())
 
 
-def test_a_torn_tail_is_normal(rig, storage):
-    history = rig.history()
-    with rig.run(XSYNC) as guest:
+def test_a_torn_tail_is_normal(qcow2_rig, storage):
+    history = qcow2_rig.history()
+    with qcow2_rig.run(XSYNC) as guest:
         guest.client.run(history.flushed_writes(10))
         enough = storage.counters(JOURNAL).written_bytes + MIB
         with storage.stalled_syncs(JOURNAL):
             guest.client.send([*history.flushed_writes(1, sectors=2048), Say("durable")])
             wait_for(lambda: storage.counters(JOURNAL).written_bytes > enough, "the last batch")
-            rig.cut(guest, keep=1.0)
-    data = bytearray(rig.journal_path.read_bytes())
+            qcow2_rig.cut(guest, keep=1.0)
+    data = bytearray(qcow2_rig.journal_path.read_bytes())
     end = len(data.rstrip(b"\0"))
     data[end - 50_000 : end] = bytes(50_000)
-    rig.journal_path.write_bytes(data)
+    qcow2_rig.journal_path.write_bytes(data)
 
-    assert rig.inspect()["torn-tail"]
-    assert_same(rig.disks_after_restart(), history.state(10))
+    assert qcow2_rig.inspect()["torn-tail"]
+    assert_same(qcow2_rig.disks_after_restart(), history.state(10))
 
 
 @pytest.mark.parametrize("by", ["start-up", "command"])

@@ -10,6 +10,7 @@ from domains import (
     crash_with_a_write_in_the_journal,
     edit,
     enable,
+    images_pool,
     read_by_stock_tool,
     read_disk,
     write_disk,
@@ -22,9 +23,8 @@ from lab.qemu_ga import files_that_start_qemu_ga
 
 @pytest.fixture
 def pool(libvirt):
-    libvirt.virsh("pool-create-as", "images", "dir", "--target", IMAGES)
-    yield "images"
-    libvirt.virsh("pool-destroy", "images")
+    with images_pool(libvirt) as name:
+        yield name
 
 
 def test_libvirt_reads_a_flagged_image_and_its_tools_refuse_it_after_a_crash(libvirt, define, pool):

@@ -11,6 +11,7 @@ from domains import (
     crash_with_a_write_in_the_journal,
     edit,
     enable,
+    images_pool,
     one_line_error,
     read_by_stock_tool,
     read_disk,
@@ -181,8 +182,7 @@ def test_a_crashed_side_of_a_pair_gets_whole_images_and_still_may_not_run():
 def test_a_pool_volume_a_backing_chain_and_a_late_disk_are_recovered(libvirt, define):
     late, overlay = f"{IMAGES}/web1.late", f"{IMAGES}/web1.overlay"
     libvirt.run("truncate", "-s", "1M", LUN, late)
-    libvirt.virsh("pool-create-as", "images", "dir", "--target", IMAGES)
-    try:
+    with images_pool(libvirt):
         volume = disk("volume", "<source pool='images' volume='web1.lun'/>")
         spare = "<controller type='pci' index='6' model='pcie-root-port'/>"
         guest = define(devices=volume + spare)
@@ -200,8 +200,6 @@ def test_a_pool_volume_a_backing_chain_and_a_late_disk_are_recovered(libvirt, de
         guest.wait_state("shut off")
         assert [read_by_stock_tool(guest, each) for each in (overlay, LUN, late)] == written
         assert "below" in libvirt.run("qemu-io", "-r", "-c", "read -v 4k 16", overlay)
-    finally:
-        libvirt.virsh("pool-destroy", "images")
 
 
 @pytest.mark.parametrize("format", ["raw", "qcow2"])

@@ -51,9 +51,9 @@ def test_a_reply_after_an_unflushed_write_is_not_held(rig, storage):
 
 @pytest.mark.quick
 @pytest.mark.parametrize("rollback", [True, False], ids=["rollback", "no-rollback"])
-def test_one_sync_serves_any_number_of_flushes(rig, storage, rollback):
-    history = rig.history()
-    with rig.run({**XSYNC, "rollback": rollback}) as guest:
+def test_one_sync_serves_any_number_of_flushes(qcow2_rig, storage, rollback):
+    history = qcow2_rig.history()
+    with qcow2_rig.run({**XSYNC, "rollback": rollback}) as guest:
         before = storage.counters(JOURNAL).syncs
         with storage.stalled_syncs():
             guest.client.send([*history.flushed_writes(1), Say("first")])
@@ -63,8 +63,8 @@ def test_one_sync_serves_any_number_of_flushes(rig, storage, rollback):
             assert_held(guest.vm, "client", guest.client.channel)
         assert [guest.client.channel.receive() for _ in range(2)] == ["first", "second"]
         assert storage.counters(JOURNAL).syncs - before <= 10
-        rig.cut(guest)
-    assert_same(rig.disks_after_restart(), history.state())
+        qcow2_rig.cut(guest)
+    assert_same(qcow2_rig.disks_after_restart(), history.state())
 
 
 def test_without_xsync_the_guest_waits_for_its_flush(rig, storage):
@@ -91,9 +91,9 @@ def test_packets_and_power_off_wait_for_the_disk_too(rig, storage):
         assert guest.vm.process.wait(PATIENCE) == 0
 
 
-def test_waiting_output_triggers_a_commit(rig, storage):
-    history, replies = rig.history(), 30
-    with rig.run(XSYNC) as guest:
+def test_waiting_output_triggers_a_commit(qcow2_rig, storage):
+    history, replies = qcow2_rig.history(), 30
+    with qcow2_rig.run(XSYNC) as guest:
         before, started = storage.counters(JOURNAL).syncs, time.monotonic()
         for _ in range(replies):
             guest.client.run(history.flushed_writes(5))
@@ -102,9 +102,9 @@ def test_waiting_output_triggers_a_commit(rig, storage):
         assert replies <= storage.counters(JOURNAL).syncs - before <= 2 * replies
 
 
-def test_without_output_the_timer_commits(rig, storage):
-    history = rig.history()
-    with rig.run(XSYNC) as guest:
+def test_without_output_the_timer_commits(qcow2_rig, storage):
+    history = qcow2_rig.history()
+    with qcow2_rig.run(XSYNC) as guest:
         before = storage.counters(JOURNAL).syncs
         guest.client.send(history.flushed_writes(50))
         wait_for_flushes(guest, 50)
@@ -114,8 +114,8 @@ def test_without_output_the_timer_commits(rig, storage):
             timeout=20,
         )
         assert storage.counters(JOURNAL).syncs - before <= 10
-        rig.cut(guest)
-    assert_same(rig.disks_after_restart(), history.state())
+        qcow2_rig.cut(guest)
+    assert_same(qcow2_rig.disks_after_restart(), history.state())
 
 
 def test_a_filling_journal_commits_and_is_reused(rig, storage):

@@ -90,8 +90,11 @@ def test_a_write_back_error_makes_the_vm_wait_and_loses_nothing(
 
 def test_a_failed_flush_of_straight_writes_keeps_the_gate_shut_for_good(rig, storage):
     history = rig.history()
+    # Earlier records, or witnesses, would send the large writes to the journal too.
     with rig.run(XSYNC) as guest:
         guest.client.run(history.extend(10))
+        guest.vm.quit()
+    with rig.run(XSYNC) as guest:
         storage.fail_syncs(errno.EIO, "disk0.img", times=1)
         guest.client.send([*history.fill(0), Say("durable")])
         assert not await_error(guest, rig.image(0), errno.EIO)["recoverable"]

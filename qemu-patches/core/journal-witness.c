@@ -19,7 +19,7 @@
 #define NOWHERE HASH_POSITION
 
 /* Each choice that finds something costs a new header. */
-#define CHOICE_INTERVAL (50 * G_TIME_SPAN_MILLISECOND)
+#define CHOICE_INTERVAL G_TIME_SPAN_SECOND
 #define CHOICE_ENTRIES 1024
 
 /* Where hashes come from. */

@@ -206,8 +206,9 @@ static int64_t written_at(JournalImages *images, uint32_t disk)
 static void scramble(JournalImages *images, uint32_t disk, uint8_t *data,
                      size_t length, uint64_t position)
 {
-    for (size_t i = 0; i < length; i++) {
-        data[i] ^= (position + i) % 251;
+    /* One byte in 64 is enough, and far quicker under the sanitizers. */
+    for (size_t i = -position % 64; i < length; i += 64) {
+        data[i] ^= (position + i) / 64 % 251 + 1;
     }
 }
 

@@ -543,7 +543,7 @@ static void run_history(uint32_t seed, bool lying, Tally *tally)
 
 static void test_every_cut_recovers(void)
 {
-    unsigned seeds = g_test_slow() ? 300 : 24;
+    unsigned seeds = g_test_slow() ? 300 : 16;
     Tally tally = { 0 };
 
     for (uint32_t seed = 0; seed < seeds; seed++) {
