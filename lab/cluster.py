@@ -9,7 +9,6 @@ with cluster(Machine(devices=[LanNic("lan")])) as pair:
     client.ask("add")
 """
 
-import json
 import os
 import shutil
 import signal
@@ -132,8 +131,7 @@ class Cluster:
             if not isinstance(device.source, Path):
                 raise LabError(f"the disk {device.id} of a cluster must be an image file")
             if device.source not in self._sizes:
-                info = run("qemu-img", "info", "-U", "--output=json", device.source)
-                self._sizes[device.source] = json.loads(info)["virtual-size"]
+                self._sizes[device.source] = _virtual_size(device.source, device.format)
             path, size = folder / device.source.name, self._sizes[device.source]
             run("qemu-img", "create", "-q", "-f", device.format, path, str(size))
             return replace(device, source=path)
@@ -236,3 +234,11 @@ def _arguments(uri: str, options: Mapping[str, object]) -> dict[str, object]:
     dashed = {name.replace("_", "-"): value for name, value in options.items()}
     plain = {} if dashed.keys() & {"tls-key", "tls-creds"} else {"plain-text": True}
     return {"uri": uri, **plain, **dashed}
+
+
+def _virtual_size(image: Path, format: str) -> int:
+    """Not by qemu-img, which refuses the qcow2 image of a VM that runs with xsync."""
+    if format == "raw":
+        return image.stat().st_size
+    with image.open("rb") as file:
+        return int.from_bytes(file.read(32)[24:], "big")
