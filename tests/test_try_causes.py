@@ -91,7 +91,7 @@ def test_wait_that_ends_does_not_end_the_command(guest):
 def test_standby_and_a_primary_that_waits_for_it_are_named(launch_cluster, monkeypatch):
     pair = launch_cluster(commanded_machine())
     vm, standby = take_command(pair.primary).vm, pair.start_standby()
-    vm.replicate(pair.listen(), link_timeout=3600)
+    vm.replicate(pair.listen(), link_timeout=3600, plain_text=True)
     assert_fails(attempt(standby, "true"), 1, "is a standby", "primary")
     assert "on the primary" in refusal(standby.begin)
     monkeypatch.setattr("specvm.guest.agent.PATIENCE", 1)
