@@ -30,7 +30,7 @@ test-long: lab
 	@scripts/run-tests.sh long $(ARGS)
 
 test-kvm: lab
-	@$(PYTHON) -m lab.kvm_suite $(ARGS)
+	@$(PYTHON) -m lab.hosts.kvm_suite $(ARGS)
 
 test-core: setup
 	@$(MESON) test -C build/meson --print-errorlogs
@@ -40,7 +40,7 @@ lint: all
 	@$(PYTHON) scripts/check_warnings.py
 
 soak: lab
-	@$(PYTHON) -m soak $(ARGS)
+	@$(PYTHON) -m tests.soak $(ARGS)
 
 bench: lab
 	@scripts/install-packages.sh bench

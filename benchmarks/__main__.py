@@ -15,10 +15,10 @@ from pathlib import Path
 import benchmarks
 from benchmarks import page
 from benchmarks.result import Result
+from lab.guests.kernel import kernel
 from lab.host import REPOSITORY, run
-from lab.kernel import kernel
-from lab.machine import default_accelerator
-from lab.vm import qemu_binary
+from lab.machines.machine import default_accelerator
+from lab.machines.vm import qemu_binary
 
 
 def find_benchmarks() -> dict[str, Callable[[bool], Result]]:

@@ -17,11 +17,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from benchmarks.result import Result, progress, summarize_ms
-from lab.devices import Disk, Nic, create_image
 from lab.host import LabError
-from lab.machine import Machine
-from lab.memory import host_memory
-from lab.vm import LabVM, boot
+from lab.machines.devices import Disk, Nic, create_image
+from lab.machines.machine import Machine
+from lab.machines.memory import host_memory
+from lab.machines.vm import LabVM, boot
 
 
 @dataclass(frozen=True, order=True)

@@ -17,13 +17,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.result import Result, progress, summarize_ms
-from lab import powercut
-from lab.cluster import cluster
-from lab.desktop import desktop_machine, echo_keys
-from lab.desktop.viewers import view
-from lab.devices import Disk, create_image
-from lab.machine import Machine
-from lab.vm import LabVM, boot
+from lab.guests.desktop import desktop_machine, echo_keys
+from lab.guests.desktop.viewers import view
+from lab.hosts.cluster import cluster
+from lab.machines.devices import Disk, create_image
+from lab.machines.machine import Machine
+from lab.machines.vm import LabVM, boot
+from lab.storage import powercut
 
 CARD = "virtio-vga"
 FLUSH_SECONDS = 0.008

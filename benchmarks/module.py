@@ -16,9 +16,9 @@ from statistics import median
 
 from benchmarks.result import Result, progress, seconds_for
 from lab.host import LabError
-from lab.machine import Machine
-from lab.nested import Setting, nested_host, runs_here
-from lab.vm import LabVM, boot
+from lab.hosts.nested import Setting, nested_host, runs_here
+from lab.machines.machine import Machine
+from lab.machines.vm import LabVM, boot
 
 HEADLINE_PAGES = 25_000
 # Rounds by dirty pages

@@ -4,12 +4,12 @@
 import time
 
 from demo.stage import Stage
-from lab.cluster import Cluster, cluster, frozen
-from lab.devices import GUEST_ADDRESS
-from lab.lines import Lines
-from lab.machine import Machine
-from lab.network import LanNic
-from lab.supervisor import supervised
+from lab.hosts.cluster import Cluster, cluster, frozen
+from lab.hosts.supervisor import supervised
+from lab.machines.devices import GUEST_ADDRESS
+from lab.machines.machine import Machine
+from lab.network.lan import LanNic
+from lab.network.lines import Lines
 from specvm.arbiter import open_arbiter
 from specvm.units import format_duration
 

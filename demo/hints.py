@@ -5,13 +5,14 @@ import statistics
 from contextlib import ExitStack
 
 from demo.stage import Stage
-from lab import guest_tools, powercut
-from lab.bystander import COMMITS_PER_SECOND, committing, page_latencies
-from lab.clients import psql
-from lab.debian import POSTGRES_PORT, boot_debian, root_disk
-from lab.devices import Nic
-from lab.machine import Machine
-from lab.vm import LabVM
+from lab.guests import guest_tools
+from lab.guests.debian import POSTGRES_PORT, boot_debian, root_disk
+from lab.machines.devices import Nic
+from lab.machines.machine import Machine
+from lab.machines.vm import LabVM
+from lab.network.bystander import COMMITS_PER_SECOND, committing, page_latencies
+from lab.network.clients import psql
+from lab.storage import powercut
 from specvm.units import format_duration
 
 FLUSH_SECONDS = 0.03

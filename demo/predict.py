@@ -5,12 +5,12 @@ import time
 from contextlib import ExitStack
 
 from demo.stage import Stage
-from lab.devices import Serial
-from lab.driver import HintDevice
-from lab.machine import Machine
-from lab.predictions import asking_programs, specvm_predict
-from lab.vm import LabVM, boot
-from lab.web import WebServer, chain, web_server
+from lab.guests.driver import HintDevice
+from lab.guests.predictions import asking_programs, specvm_predict
+from lab.machines.devices import Serial
+from lab.machines.machine import Machine
+from lab.machines.vm import LabVM, boot
+from lab.network.web import WebServer, chain, web_server
 from specvm.units import format_duration
 
 PAGES = 100

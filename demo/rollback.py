@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 import specvm
 from demo.stage import Stage
-from lab import clients, debian
-from lab.devices import Nic
+from lab.guests import debian
 from lab.host import wait_for
-from lab.lines import Lines
-from lab.machine import Machine
-from lab.vm import LabVM
+from lab.machines.devices import Nic
+from lab.machines.machine import Machine
+from lab.machines.vm import LabVM
+from lab.network import clients
+from lab.network.lines import Lines
 from specvm.units import format_duration, format_size
 
 DOOMED = "/etc /usr/bin /usr/sbin /var/lib"

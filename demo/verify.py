@@ -6,11 +6,11 @@ import secrets
 from contextlib import ExitStack
 
 from demo.stage import Stage
-from lab.devices import Serial
+from lab.guests.service import Service
 from lab.host import PATIENCE
-from lab.machine import Machine
-from lab.service import Service
-from lab.vm import boot
+from lab.machines.devices import Serial
+from lab.machines.machine import Machine
+from lab.machines.vm import boot
 from specvm.verify import Incident, Secrets
 
 

@@ -6,16 +6,16 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 from demo.stage import Stage
-from lab import powercut
-from lab.database_guest import (
+from lab.guests.database_guest import (
     DatabaseGuest,
     boot_databases,
     create_data_image,
     cut_power,
     data_disk,
 )
-from lab.devices import Disk
-from lab.lines import Lines
+from lab.machines.devices import Disk
+from lab.network.lines import Lines
+from lab.storage import powercut
 from specvm.units import format_duration
 
 FLUSH_SECONDS = 0.01

@@ -28,7 +28,7 @@ licence_lines() {
 mapfile -d '' c_files < <(files '*.[ch]')
 mapfile -d '' python_files < <(files '*.py')
 mapfile -d '' shell_files < <(files '*.sh' './.ci/run' './lab/*init' './packaging/debian/p*' './packaging/*.sh.in')
-mapfile -d '' typed_files < <(files './'{vmm-agent/src,lab,demo,soak,benchmarks,scripts,packaging}'/*.py')
+mapfile -d '' typed_files < <(files './'{vmm-agent/src,lab,demo,tests/soak,benchmarks,scripts,packaging}'/*.py')
 
 case ${1:-} in
 '') ;;

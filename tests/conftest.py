@@ -3,29 +3,25 @@
 
 import os
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 
-from lab import powercut
-from lab.cluster import cluster
-from lab.disk_rig import Drive, Rig
-from lab.kernel import DEFAULT_SERIES, NEWEST
-from lab.libvirt_guest import define_guest
-from lab.libvirt_host import libvirt_host
-from lab.network import network
-from lab.vm import boot, logs, start
+from lab.guests.kernel import DEFAULT_SERIES, NEWEST
+from lab.hosts.cluster import cluster
+from lab.hosts.libvirt_guest import define_guest
+from lab.hosts.libvirt_host import libvirt_host
+from lab.machines.vm import boot, logs, start
+from lab.network.lan import network
+from lab.storage import powercut
+from lab.storage.disk_rig import Drive, Rig
 
-pytest.register_assert_rewrite(
-    *(file.stem for file in Path(__file__).parent.glob("*.py") if file.stem != "conftest")
-)
+pytest.register_assert_rewrite("tests.support", "tests.system.kvm.under_kvm")
 
-from asking import asking_guest  # noqa: E402
-from replicated import Replicated, replicated_guest, replicated_machine  # noqa: E402
-from supervision import Drill  # noqa: E402
-from talker import talker_guest  # noqa: E402
-from thorough import names_of, thorough_tests  # noqa: E402
-from tracked import tracked_guest  # noqa: E402
+from tests.support.guests.asking import asking_guest  # noqa: E402
+from tests.support.guests.replicated import Replicated, replicated_guest, replicated_machine  # noqa: E402
+from tests.support.guests.talker import talker_guest  # noqa: E402
+from tests.support.guests.tracked import tracked_guest  # noqa: E402
+from tests.support.supervision import Drill  # noqa: E402
 
 # No test may reach this machine's own libvirt, or start a session's daemon.
 os.environ["LIBVIRT_DEFAULT_URI"] = "qemu+unix:///system?socket=/nonexistent/libvirt-sock"
@@ -40,9 +36,8 @@ _FAILED = pytest.StashKey[bool]()
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    listed = thorough_tests()
     for item in items:
-        if listed & names_of(item.nodeid):
+        if any(item.callspec.id in mark.args for mark in item.iter_markers("thorough_cases")):
             item.add_marker("thorough")
         if "libvirt_network" in item.fixturenames:
             item.add_marker("root")

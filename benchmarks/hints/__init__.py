@@ -16,8 +16,8 @@ from benchmarks.hints import jobs
 from benchmarks.result import Result, alternating, by_turn, progress, summarize_ms
 from benchmarks.xsync.applications import Pgbench
 from benchmarks.xsync.peers import Peer, PeerFigures, in_turns
-from lab import guest_tools
-from lab.bystander import committing, page_latencies
+from lab.guests import guest_tools
+from lab.network.bystander import committing, page_latencies
 
 BYSTANDER_FLUSH_SECONDS = 0.03
 MOUNT_FLUSH_SECONDS = 0.01

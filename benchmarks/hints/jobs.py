@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from benchmarks.result import seconds_for
 from benchmarks.xsync.applications import run_postmark
 from benchmarks.xsync.peers import Peer
-from lab.bystander import page_latencies
-from lab.guest_tools import SHELL_PORT
+from lab.guests.guest_tools import SHELL_PORT
 from lab.host import REPOSITORY, LabError
+from lab.network.bystander import page_latencies
 
 Job = Callable[[Peer], float]
 """Returns its operations a second."""
 
 _FOLDER = "/srv/postmark"
-_SOURCES = REPOSITORY / "lab/guest"
+_SOURCES = REPOSITORY / "lab/programs/agent"
 # Debian's own configuration, with its access log on the database's file system.
 _START_NGINX = """
 mkdir /srv/nginx; mount --bind /srv/nginx /var/log/nginx; mount -t tmpfs state /var/lib/nginx

@@ -8,13 +8,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from benchmarks.result import Result, alternating, by_turn, progress
-from lab.devices import Device, Serial
-from lab.driver import HintDevice
+from lab.guests.driver import HintDevice
+from lab.guests.predictions import asking_programs, specvm_predict
 from lab.host import LabError
-from lab.machine import Machine
-from lab.predictions import asking_programs, specvm_predict
-from lab.vm import LabVM, boot
-from lab.web import WebServer, chain, web_server
+from lab.machines.devices import Device, Serial
+from lab.machines.machine import Machine
+from lab.machines.vm import LabVM, boot
+from lab.network.web import WebServer, chain, web_server
 
 ORIGIN_DELAY = 0.030
 STALE_SHARE = 0.01

@@ -15,10 +15,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from benchmarks.result import Result, progress
-from lab.devices import Serial
 from lab.host import LabError
-from lab.machine import Machine
-from lab.vm import LabVM, boot
+from lab.machines.devices import Serial
+from lab.machines.machine import Machine
+from lab.machines.vm import LabVM, boot
 from specvm.verify import Epoch, Finding, Settings, Verifier
 
 

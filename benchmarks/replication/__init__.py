@@ -18,11 +18,11 @@ from benchmarks.replication import colo, requests, workloads
 from benchmarks.replication.modes import FIXED, OURS, UNPROTECTED, Mode, running_in
 from benchmarks.replication.requests import DIFFERING, IDENTICAL, PORT
 from benchmarks.result import Figures, Result, alternating, summarize_ms
-from lab.cluster import Cluster, cluster
-from lab.lines import Lines
-from lab.machine import Machine
-from lab.memory import guest_memory, host_memory
-from lab.network import LanNic
+from lab.hosts.cluster import Cluster, cluster
+from lab.machines.machine import Machine
+from lab.machines.memory import guest_memory, host_memory
+from lab.network.lan import LanNic
+from lab.network.lines import Lines
 
 SMALL = Machine(memory_mib=256, devices=[LanNic("lan")])
 LINKS_MS = (0, 1, 10)

@@ -16,12 +16,12 @@ import specvm
 from benchmarks.replication.requests import DIFFERING, IDENTICAL, PORT, at_random, warm_up
 from benchmarks.result import summarize_ms
 from lab.host import LabError, run, wait_for
-from lab.lines import Lines
-from lab.machine import Machine
-from lab.memory import host_memory
-from lab.network import LanNic, network
-from lab.saved import incoming
-from lab.vm import LabVM, boot, start
+from lab.machines.machine import Machine
+from lab.machines.memory import host_memory
+from lab.machines.saved import incoming
+from lab.machines.vm import LabVM, boot, start
+from lab.network.lan import LanNic, network
+from lab.network.lines import Lines
 
 REQUESTS = {"identical": IDENTICAL, "differing": DIFFERING}
 

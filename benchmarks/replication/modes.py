@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from lab.cluster import Cluster
 from lab.host import LabError
+from lab.hosts.cluster import Cluster
 
 FIXED_EPOCH_MS = 25
 

@@ -7,10 +7,10 @@ import time
 from collections.abc import Iterator
 
 from benchmarks.replication.modes import FIXED_EPOCH_MS
-from lab.cluster import DEFAULT_TIMEOUT_MS, Cluster
 from lab.host import PATIENCE, LabError
-from lab.lines import Lines
-from lab.supervisor import supervised
+from lab.hosts.cluster import DEFAULT_TIMEOUT_MS, Cluster
+from lab.hosts.supervisor import supervised
+from lab.network.lines import Lines
 
 PORT = 7000
 # Two VMs in step give the same reply to the first, and never to the second.

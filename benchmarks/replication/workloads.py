@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from lab.clients import clean_environment, pgbench_command
-from lab.cluster import Cluster, cluster
-from lab.database_guest import create_data_image, data_disk, database_machine, enter_debian
+from lab.guests.database_guest import create_data_image, data_disk, database_machine, enter_debian
 from lab.host import PATIENCE, REPOSITORY, LabError, run
-from lab.network import LanNic
+from lab.hosts.cluster import Cluster, cluster
+from lab.network.clients import clean_environment, pgbench_command
+from lab.network.lan import LanNic
 
 PGBENCH_CLIENTS = 4
 
@@ -68,7 +68,7 @@ def _compiler() -> dict[str, Path]:
 
 def _sources(folder: Path) -> dict[str, Path]:
     """The lab's own agent, preprocessed so that the guest needs no headers."""
-    sources = sorted((REPOSITORY / "lab/guest").glob("*.c"))
+    sources = sorted((REPOSITORY / "lab/programs/agent").glob("*.c"))
     for source in sources:
         run("gcc", "-E", "-O2", "-D_GNU_SOURCE", "-o", folder / f"{source.stem}.i", source)
     return {f"/src/{source.stem}.i": folder / f"{source.stem}.i" for source in sources}

@@ -13,15 +13,15 @@ from pathlib import Path
 from benchmarks.checkpoint import Samples
 from benchmarks.replication.requests import PORT
 from benchmarks.scale.costs import Costs, costs_of
-from lab.cluster import cluster
-from lab.devices import Disk, Serial, create_image
-from lab.driver import HintDevice
+from lab.guests.driver import HintDevice
+from lab.guests.tracker import BPF_LSM, Tracker
 from lab.host import LabError, wait_for
-from lab.machine import Machine
-from lab.memory import host_memory
-from lab.network import LanNic
-from lab.tracker import BPF_LSM, Tracker
-from lab.vm import LabVM, boot
+from lab.hosts.cluster import cluster
+from lab.machines.devices import Disk, Serial, create_image
+from lab.machines.machine import Machine
+from lab.machines.memory import host_memory
+from lab.machines.vm import LabVM, boot
+from lab.network.lan import LanNic
 
 _TIMES = ("fill", "fail", "commit", "commit_cpu")
 _Step = Callable[[], object]

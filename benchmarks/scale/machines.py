@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from benchmarks.checkpoint import Point, Samples, filled_guest, measure_rounds, speculation_round
 from benchmarks.scale.costs import Costs, costs_of
-from lab.memory import host_memory
+from lab.machines.memory import host_memory
 
 _DIRTY_PAGES = 1000
 _SMALL_MIB = 256

@@ -13,7 +13,7 @@ from benchmarks.replication.modes import OURS, UNPROTECTED, running_in
 from benchmarks.result import Figures, Result, alternating, by_turn, progress, summarize_ms
 from benchmarks.summary import idle
 from lab import host
-from lab.initramfs import static_program
+from lab.guests.initramfs import static_program
 
 _PAGES_PER_MIB = 256
 _IDLE_SECONDS = 0.005

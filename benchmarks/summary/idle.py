@@ -16,10 +16,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.result import alternating, progress, seconds_for
-from lab.devices import Disk, Nic
 from lab.host import PATIENCE, REPOSITORY, LabError, run
-from lab.machine import Machine
-from lab.vm import LabVM, boot
+from lab.machines.devices import Disk, Nic
+from lab.machines.machine import Machine
+from lab.machines.vm import LabVM, boot
 
 _MEMORY_MIB = 128
 _DISK_MIB = 128

@@ -10,9 +10,9 @@ from contextlib import ExitStack
 
 from benchmarks.result import seconds_for
 from benchmarks.xsync.peers import Peer
-from lab.clients import clean_environment, pgbench_command, psql
 from lab.host import LabError, wait_for
-from lab.lines import Lines
+from lab.network.clients import clean_environment, pgbench_command, psql
+from lab.network.lines import Lines
 
 # PostMark divides by zero if it is given fewer transactions.
 _FIRST_COUNT = 10

@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import TypeVar
 
 from benchmarks.result import Figures, alternating
-from lab import powercut
-from lab.database_guest import (
+from lab.guests.database_guest import (
     SPARE_PORT,
     DatabaseGuest,
     boot_databases,
     create_data_image,
     data_disk,
 )
-from lab.devices import Device, Disk, create_image
-from lab.disk_script import Script
+from lab.machines.devices import Device, Disk, create_image
+from lab.storage import powercut
+from lab.storage.disk_script import Script
 
 T = TypeVar("T")
 

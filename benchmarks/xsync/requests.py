@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from benchmarks.result import seconds_for
 from benchmarks.xsync.peers import RAW_DISK_MIB, Peer
-from lab.disk_script import SECTORS_PER_MIB, Change, Flush, Request
+from lab.storage.disk_script import SECTORS_PER_MIB, Change, Flush, Request
 
 _BLOCK = 8  # sectors
 # Sequential writes keep to the rest of the disk.

@@ -11,7 +11,7 @@ QEMU detects a lost link and holds output by itself. All that is left to do here
 
 A side whose storage fails leaves the claim to the other.
 
-tests/failover.pml is a model of this.
+tests/system/failover/failover.pml is a model of this.
 """
 
 import logging

@@ -1,0 +1,180 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""A guest with hints: services of lab/programs/store on a LAN, and their file on an ext4 disk."""
+
+import socket
+import tempfile
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from lab.guests.driver import HintDevice
+from lab.guests.tracker import BPF_LSM, Tracker
+from lab.host import PATIENCE, run, wait_for
+from lab.hosts.cluster import cluster
+from lab.machines.devices import GUEST_ADDRESS, Disk, create_image
+from lab.machines.machine import Machine
+from lab.network.lan import LanNic
+from lab.network.lines import Lines
+from lab.programs.store import store_binary
+from lab.storage import powercut
+from tests.support.guests.replicated import clustered_state
+from tests.support.observe import QUIET, assert_held
+
+WRITER, BYSTANDER = 7000, 7001
+# Opted in to running ahead of speculations and standbys.
+EARLY_WRITER, EARLY = 7002, 7003
+
+GUEST_MAC = "52:54:00:00:00:01"
+GUEST_ADDRESS_6, CLIENT_ADDRESS_6 = "fd00::15", "fd00::100"
+ADDRESSES = {"ipv4": GUEST_ADDRESS, "ipv6": GUEST_ADDRESS_6}
+
+
+def hinted_machine(folder, *more, nic=None, kernel_args="", **changes):
+    image = create_image(folder / "disk.raw", 16)
+    run("mke2fs", "-q", "-t", "ext4", "-E", "lazy_itable_init=0", image)
+    early = [EARLY_WRITER, EARLY]
+    return Machine(
+        memory_mib=256,
+        devices=[nic or LanNic("lan"), Disk("disk", image), HintDevice(), Tracker(), *more],
+        speculation={
+            "xsync": True,
+            "journal-size": 16 << 20,
+            "early-explicit": early,
+            "early-replica": early,
+        },
+        modules=["crc32c_generic", "ext4", "veth"],
+        files={"/bin/store": store_binary()},
+        kernel_args=f"{BPF_LSM} ipv6.disable=0 ipv6.autoconf=0 {kernel_args}",
+        **changes,
+    )
+
+
+def booted_state():
+    """A saved `hinted_machine`, whose tracker runs and whose disk is not mounted yet."""
+    with tempfile.TemporaryDirectory() as scratch:
+        software = replace(hinted_machine(Path(scratch)), devices=[HintDevice(), Tracker()])
+    return clustered_state("hinted", hinted_machine, software)
+
+
+class Hinted:
+    """While the storage stalls, the agent's answers are held: use the network."""
+
+    def __init__(self, pair, storage):
+        self.pair = pair
+        self.storage = storage
+        self._connections = []
+        self.client = pair.network.client
+        self.client.ip(f"address add {CLIENT_ADDRESS_6}/64 dev lan nodad")
+        self.know_guest()
+        self.set_up()
+
+    @property
+    def vm(self):
+        return self.pair.primary
+
+    @property
+    def hints(self):
+        return self.vm.status().hints
+
+    def know_guest(self):
+        """Neighbour discovery would be held, and is not the subject."""
+        known = f"lladdr {GUEST_MAC} dev lan nud permanent"
+        self.client.ip(*(f"neighbour replace {each} {known}" for each in ADDRESSES.values()))
+
+    def set_up(self):
+        """Once for each boot."""
+        ports = f"{WRITER} {BYSTANDER} {EARLY_WRITER} {EARLY}"
+        self.vm.agent.run(f"""
+            set -e
+            echo 0 >/proc/sys/net/ipv6/conf/lan/accept_dad
+            ip address add {GUEST_ADDRESS_6}/64 dev lan
+            mount -t ext4 -o noatime /dev/vda /mnt
+            for port in {ports}; do store $port /mnt/counter; done
+        """)
+        for address in ADDRESSES.values():
+            assert self.connect(BYSTANDER, address).ask("hello") == "hello"
+
+    def connect(self, port, address=GUEST_ADDRESS, source_port=0):
+        """Closing it frees its port at once."""
+        connection = self.client.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+        connection.settimeout(PATIENCE)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, (1).to_bytes(8, "little"))
+        connection.bind(("", source_port))
+        connection.connect((address, port))
+        self._connections.append(Lines(connection))
+        return self._connections[-1]
+
+    def talking(self, port, address=GUEST_ADDRESS, source_port=0):
+        """A connection whose process has started."""
+        lines = self.connect(port, address, source_port)
+        assert lines.ask("hello") == "hello"
+        return lines
+
+    def close(self):
+        while self._connections:
+            self._connections.pop().close()
+
+    def assert_barrier_works(self):
+        """The waiter's answer would be held anyway, so it leaves a trace in a file."""
+        waiter, reader = self.talking(WRITER), self.talking(EARLY)
+
+        def counter():
+            return self.vm.agent.run("od -An -td8 /mnt/counter")
+
+        before = counter()
+        with self.vm.speculate():
+            waiter.send("barrier")
+            waiter.send("put")
+            wait_for(lambda: self.vm.agent.run("grep -l specvm /proc/*/wchan; :"), "the barrier")
+            assert counter() == before
+        assert waiter.receive() == "0"
+        assert waiter.receive() == reader.ask("get")
+        assert counter() != before
+
+    @contextmanager
+    def flush_pending(self, writer=None, verb="commit"):
+        """Within the block, a flush of the writer's has completed and is not durable."""
+        writer = writer or self.talking(WRITER)
+        self.vm.agent.run("sync")
+        with self.storage.stalled_syncs():
+            writer.send(verb)
+            self.storage.wait_stalled()
+            wait_for(lambda: self.vm.status().held_bytes, "the writer's answer")
+            yield writer
+
+    def assert_waits(self, lines, line="wait"):
+        """The guest has answered, and the answer is held."""
+        before = self.vm.status().held_bytes
+        lines.send(line + 500 * " ")
+        wait_for(
+            lambda: self.vm.status().held_bytes >= before + 500 or not lines.is_silent(0),
+            "the guest's answer",
+        )
+        assert_held(self.vm, "lan", lines)
+
+    def assert_hints_work(self, address=GUEST_ADDRESS):
+        bystander = self.talking(BYSTANDER, address)
+        with self.flush_pending(self.talking(WRITER, address)) as writer:
+            assert bystander.ask("add") == "1"
+            assert writer.is_silent(QUIET)
+        assert writer.receive().isdigit()
+
+    def assert_whole_vm_waits(self):
+        bystander = self.talking(BYSTANDER)
+        with self.flush_pending():
+            self.assert_waits(bystander)
+        assert bystander.receive().strip() == "wait"
+
+
+@contextmanager
+def hinted_guest(**changes):
+    """Without changes it resumes a saved guest, so its hints have been through a migration."""
+    state = None if changes else booted_state()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        powercut.mount(Path(folder) / "storage") as storage,
+        cluster(hinted_machine(storage.path, storage, **changes), state=state) as pair,
+        closing(Hinted(pair, storage)) as guest,
+    ):
+        yield guest

@@ -1,0 +1,410 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Rules for output: what they let out, what stays held, and what a rollback does."""
+
+import json
+import socket
+import sys
+import time
+from contextlib import suppress
+
+import pytest
+
+from lab.host import REPOSITORY, wait_for
+from lab.network.mirror import ADDRESS_6, CDN_ADDRESSES, OTHER_ADDRESS
+from specvm import Rule, allow, block, defer
+from tests.support.guests.ruled import (
+    BYSTANDER,
+    CHECKSUM,
+    HELD_LIMIT,
+    OPEN,
+    SHELL,
+    as_guest_sees,
+    ruled_guest,
+    run_on,
+)
+from tests.support.observe import (
+    QUIET,
+    assert_held,
+    assert_nothing_more,
+    held_items,
+    open_ids,
+    refusal,
+)
+from tests.support.specvm_command import SPECVM, assert_fails, command, output
+
+ALLOW_OPEN, ALLOW_SHELL = allow(f"guest-port={OPEN}"), allow(f"guest-port={SHELL}")
+# More than a virtqueue takes.
+LINES, TEXT = 1500, "x" * 10
+
+
+@pytest.fixture
+def guest(reuse):
+    guest = reuse(ruled_guest)
+    guest.start_afresh()
+    return guest
+
+
+def assert_is_reset(lines):
+    with pytest.raises(ConnectionResetError):
+        lines.receive()
+
+
+def assert_answer_is_held(guest, lines):
+    before = guest.vm.status().held_bytes
+    lines.send("held" + 500 * " ")
+    wait_for(lambda: guest.vm.status().held_bytes >= before + 500 or not lines.is_silent(0), "it")
+    assert lines.is_silent(QUIET)
+
+
+def wait_unmatched(guest, what):
+    wait_for(lambda: what in guest.policy.unmatched, f"the guest to try {what}")
+    time.sleep(QUIET)
+
+
+def frames_from_guest(sniffer):
+    sniffer.setblocking(False)
+    with suppress(BlockingIOError):
+        while True:
+            if (frame := sniffer.recv(1 << 16))[6:9] == bytes.fromhex("525400"):
+                yield frame
+
+
+@pytest.mark.parametrize(
+    ("host", "addresses"),
+    [
+        pytest.param("mirror.test", CDN_ADDRESSES, marks=pytest.mark.quick),
+        ("six.test", (ADDRESS_6,)),
+        (OTHER_ADDRESS, ()),
+        (f"[{ADDRESS_6}]", ()),
+    ],
+)
+def test_download_passes_while_all_other_output_is_held(guest, host, addresses):
+    bystander = guest.talking(BYSTANDER)
+    with guest.vm.speculate(rules=as_guest_sees(allow(f"{host}:80"))) as attempt:
+        assert_answer_is_held(guest, bystander)
+        guest.forget_neighbours()
+        assert guest.download(host) == CHECKSUM
+        assert bystander.is_silent(QUIET)
+        assert sorted(guest.policy.rules[attempt.id][0].addresses) == sorted(addresses)
+        assert guest.vm.status().input_bytes < 30_000
+    assert bystander.receive().strip() == "held"
+    assert guest.mirror.requests == ["/file"]
+
+
+def test_without_a_rule_the_download_waits_until_one_is_set(guest):
+    with guest.vm.speculate(rules=[ALLOW_OPEN]) as attempt:
+        guest.start_download("mirror.test")
+        wait_unmatched(guest, "mirror.test")
+        assert (guest.mirror.lookups(), guest.mirror.requests) == ([], [])
+        attempt.set_rules(as_guest_sees(allow("mirror.test:80")))
+        wait_for(lambda: guest.mirror.requests == ["/file"], "the request")
+        attempt.fail()
+
+
+def test_other_names_addresses_ports_and_protocols_never_show(guest):
+    cdn, new = CDN_ADDRESSES[0], "10.0.2.66"
+    with guest.client.sniff() as sniffer:
+        with guest.vm.speculate(rules=as_guest_sees(allow("http://mirror.test"))) as attempt:
+            assert guest.download("MIRROR.test") == CHECKSUM
+            assert any(b"GET /file" in frame for frame in list(frames_from_guest(sniffer)))
+            for host in ("secret.mirror.test", OTHER_ADDRESS, f"{cdn}:81"):
+                guest.start_download(host)
+            guest.in_background(f"nslookup -type=txt mirror.test & tftp -g -r secret {cdn} 80")
+            guest.vm.agent.run(f"ip address add {new}/24 dev lan")
+            guest.vm.agent.run(f"arping -U -c 1 -I lan {new} & ping -c 1 -w 1 -s 3000 {cdn}; wait")
+            with guest.client.socket(type=socket.SOCK_DGRAM) as neighbour:
+                neighbour.sendto(b"who has it?", (new, 9))
+            guest.start_download(f"[{ADDRESS_6}]")
+            for what in ("secret.mirror.test", f"{OTHER_ADDRESS}:80", f"{cdn}:81"):
+                wait_unmatched(guest, what)
+            attempt.fail()
+        time.sleep(QUIET)
+        for frame in frames_from_guest(sniffer):
+            assert socket.inet_aton(new) not in frame
+            if frame[12:14] == b"\x86\xdd":
+                assert frame[20] != socket.IPPROTO_TCP
+            elif frame[12:14] == b"\x08\x00":
+                assert (frame[23], frame[36:38]) == (socket.IPPROTO_TCP, (80).to_bytes(2))
+                assert socket.inet_ntoa(frame[30:34]) in CDN_ADDRESSES
+    assert set(guest.mirror.lookups()) == {"MIRROR.test"}
+
+
+@pytest.mark.parametrize(("rules", "runs_again"), [([ALLOW_SHELL], False), ([ALLOW_OPEN], True)])
+def test_rollback_resets_what_was_allowed_and_replays_the_rest(guest, rules, runs_again):
+    shell, bystander, idle = (guest.talking(port) for port in (SHELL, BYSTANDER, OPEN))
+    with guest.vm.speculate(rules=rules) as attempt:
+        shell.send("touch /tmp/made; echo done")
+        wait_for(lambda: guest.has("/tmp/made"), "the command")
+        assert_answer_is_held(guest, bystander)
+        assert shell.receive(QUIET) is None if runs_again else shell.receive() == "done"
+        attempt.fail()
+    if runs_again:
+        assert shell.receive() == "done"
+    else:
+        assert_is_reset(shell)
+        port = f":{shell.socket.getsockname()[1]} "
+        wait_for(lambda: port not in guest.vm.agent.run("netstat -tn"), "the guest's end to go")
+    assert bystander.receive().strip() == "held"
+    assert idle.ask("alive") == "alive"
+    assert guest.has("/tmp/made") == runs_again
+
+
+def test_connection_from_within_is_reset_by_a_rollback_and_outlasts_a_commit(guest):
+    listener = guest.listen(9000)
+    for ending in ("fail", "commit"):
+        attempt = guest.vm.begin(rules=[allow(f"{guest.client.address}:9000")])
+        shell = guest.call_out(listener)
+        assert shell.ask("echo early") == "early"
+        getattr(attempt, ending)()
+        if ending == "fail":
+            assert_is_reset(shell)
+    with guest.vm.speculate():
+        shell.send("echo late")
+        assert_held(guest.vm, "lan", shell)
+    assert shell.receive() == "late"
+
+
+def test_many_connections_are_all_reset(guest):
+    resets = guest.policy.reset_connections
+    with guest.vm.speculate(rules=[ALLOW_OPEN]) as attempt:
+        many = [guest.talking(OPEN) for _ in range(200)]
+        attempt.fail()
+    for lines in many:
+        assert_is_reset(lines)
+    assert guest.policy.reset_connections >= resets + len(many)
+
+
+def test_download_may_be_larger_than_the_input_that_is_kept(guest):
+    (guest.mirror.folder / "large").write_bytes(bytes(2 * HELD_LIMIT))
+    with guest.vm.speculate(rules=[allow(f"{OTHER_ADDRESS}:80")]) as attempt:
+        size = guest.vm.agent.run(f"wget -q -O - http://{OTHER_ADDRESS}/large | wc -c")
+        attempt.fail()
+    assert int(size) == 2 * HELD_LIMIT
+
+
+@pytest.mark.parametrize("target", ["flow", "net", "uart"])
+def test_inner_rule_lets_out_nothing_that_the_outer_speculation_holds(guest, target):
+    lines = guest.talking(OPEN) if target == "flow" else guest.services[target].outside
+    outer = guest.vm.begin()
+    with guest.vm.speculate(rules=[ALLOW_OPEN if target == "flow" else allow(target)]):
+        assert_answer_is_held(guest, lines)
+        outer.commit()
+        assert lines.receive().strip() == "held"
+        assert lines.ask("free") == "free"
+
+
+@pytest.mark.parametrize("target", ["net", "uart", "virtio"])
+def test_outer_rule_waits_for_the_inner_speculation(guest, target):
+    vm, service = guest.vm, guest.services[target]
+    with vm.speculate(rules=[allow(target)]) as outer:
+        for word, ending in (("wrong", "fail"), ("right", "commit")):
+            inner = vm.begin()
+            vm.agent.call("say", service.address, word)
+            assert_held(vm, target, service.outside)
+            getattr(inner, ending)()
+        assert service.outside.receive() == "right"
+        assert service.outside.ask("add") == str(counted := service.counter())
+        outer.fail()
+    assert service.outside.ask("get") == str(counted - 1)
+
+
+def test_rule_can_hold_a_channel_of_the_allow_list(guest):
+    with guest.vm.speculate(rules=[defer("agent")]) as attempt:
+        request = guest.vm.agent.start("echo", "through")
+        assert_held(guest.vm, "agent", guest.vm.channel("agent"))
+        attempt.set_rules([])
+        assert guest.vm.agent.result(request) == "through"
+
+
+def test_first_rule_counts_and_an_allowed_nic_resets_its_connections(guest):
+    held, free = guest.talking(BYSTANDER), guest.talking(OPEN)
+    with guest.vm.speculate(rules=[defer(f"guest-port={BYSTANDER}"), allow("lan")]) as attempt:
+        assert_answer_is_held(guest, held)
+        assert free.ask("free") == "free"
+        attempt.fail()
+    assert_is_reset(free)
+    assert held.receive().strip() == "held"
+
+
+def test_controller_that_dies_leaves_no_rule_behind(guest):
+    lines = guest.talking(OPEN)
+    id = int(output("begin", guest.vm.spare_qmp, "--allow", "lan", "--deadline", "50ms"))
+    assert guest.vm.wait_event("SPECULATION_FAILED").data == {"id": id, "reason": "deadline"}
+    assert guest.policy.rules == {}
+    with guest.vm.speculate():
+        assert_answer_is_held(guest, lines)
+
+
+@pytest.mark.parametrize("target", ["net", "uart", "virtio"])
+def test_blocked_sender_waits_and_loses_nothing(guest, target):
+    vm, service = guest.vm, guest.services[target]
+    with vm.speculate(rules=[block(target)]):
+        request = vm.agent.start("say", service.address, TEXT, LINES)
+        with pytest.raises(TimeoutError):
+            vm.agent.result(request, 5 * QUIET)
+        assert vm.agent.call("echo", "running") == "running"
+        assert held_items(vm, target) <= 1
+        assert vm.status().waiting == ()
+        vm.begin().fail()
+        assert service.outside.is_silent(QUIET)
+    for n in range(LINES):
+        assert service.outside.receive() == f"{n} {TEXT}"
+    vm.agent.result(request)
+
+
+@pytest.mark.parametrize("target", ["net", "uart", "virtio"])
+def test_rollback_frees_a_blocked_sender_and_a_deferred_one_never_waits(guest, target):
+    vm, service = guest.vm, guest.services[target]
+    with vm.speculate(rules=[defer(target)]) as attempt:
+        vm.agent.call("say", service.address, TEXT, LINES)
+        assert vm.status().held_bytes > LINES * len(TEXT) / 2
+        attempt.set_rules([block(target)])
+        request = vm.agent.start("say", service.address, TEXT, LINES)
+        with pytest.raises(TimeoutError):
+            vm.agent.result(request, 3 * QUIET)
+        attempt.fail()
+    assert_nothing_more(service)
+
+
+def test_blocked_connection_piles_up_no_repeats_and_others_go_on(guest):
+    blocked, free = guest.talking(SHELL), guest.talking(OPEN)
+    sent_again = "awk '/^Tcp: [0-9]/ { print $13 }' /proc/net/snmp"
+    # One segment. The guest's announcements after earlier rollbacks can add up to another.
+    answer, repeats = 1400 * "x", 3
+
+    def copies():
+        lan = next(each for each in guest.vm.status().channels if each.name == "lan")
+        return lan.held_bytes // len(answer)
+
+    with guest.vm.speculate(rules=[ALLOW_SHELL]) as attempt:
+        wait = "until [ -e /tmp/made ]; do usleep 20000; done"
+        assert blocked.ask(f"echo {answer} >/tmp/x; echo on; {wait}; cat /tmp/x") == "on"
+        attempt.set_rules([ALLOW_OPEN, block(f"guest-port={SHELL}")])
+        guest.vm.agent.run("touch /tmp/made")
+        wait_for(copies, "the answer")
+        goal = int(guest.vm.agent.run(sent_again)) + repeats
+        wait_for(lambda: int(guest.vm.agent.run(sent_again)) >= goal, "retransmissions")
+        kept = copies()
+        assert kept < repeats
+        assert blocked.is_silent(0)
+        assert free.ask("free") == "free"
+        attempt.set_rules([ALLOW_OPEN])
+        wait_for(lambda: copies() > kept, "a deferred retransmission")
+    assert blocked.receive() == answer
+
+
+def test_allowed_flow_does_not_wait_for_xsync_until_its_speculation_ends(guest):
+    lines = guest.talking(OPEN)
+    with guest.storage.stalled_syncs():
+        guest.vm.agent.start("sh", "echo data | dd of=/dev/vda conv=fsync")
+        guest.storage.wait_stalled()
+        with guest.vm.speculate(rules=[ALLOW_OPEN]):
+            assert lines.ask("early") == "early"
+        assert_answer_is_held(guest, lines)
+    assert lines.receive().strip() == "held"
+
+
+@pytest.mark.parametrize(
+    ("rule", "words"),
+    [
+        ({"channel": "nowhere"}, "no channel 'nowhere'. It has: "),
+        ({"channel": "events"}, "no channel 'events'"),
+        ({"channel": "uart", "port": 80}, "no NIC 'uart'. It has: lan, net"),
+        ({"port": 0}, "0 is no port"),
+        ({"host": "a b"}, "'a b' is no host"),
+        ({"host": ""}, "'' is no host"),
+        ({"host": "10.0.2.256"}, "is no host"),
+        ({"host": "10.0.2.0/33"}, "is no host"),
+        ({"host": "a.test", "addresses": ["b.test"]}, "'b.test' is no address"),
+        ({"addresses": ["10.0.2.1"]}, "no 'host'"),
+        ({"action": "defer", "host": "b.test"}, "no known address"),
+        ({"action": "block", "protocol": "udp"}, "UDP sender"),
+    ],
+)
+def test_bad_rule_is_refused_and_changes_nothing(guest, rule, words):
+    vm, rules = guest.vm, [{"action": "allow", "host": "a.test"}, {"action": "allow", **rule}]
+    message = refusal(vm.qmp, "speculation-begin", {"rules": rules})
+    assert message.startswith("Rule 2 is invalid")
+    assert words in message
+    assert open_ids(vm) == []
+    with vm.speculate(rules=[block("uart")]) as attempt:
+        assert refusal(vm.qmp, "speculation-set-rules", {"id": attempt.id, "rules": rules})
+        assert guest.policy.rules == {attempt.id: (Rule("block", "uart", addresses=()),)}
+    assert "already resolved" in refusal(attempt.set_rules, [])
+
+
+def test_limits_of_rules_and_their_addresses(guest):
+    addresses = [f"10.1.{n >> 8}.{n & 255}" for n in range(257)]
+    most = Rule("allow", host="a.test", addresses=tuple(addresses[:256]))
+    with guest.vm.speculate(rules=[most] + [ALLOW_OPEN] * 255) as attempt:
+        assert len(guest.policy.rules[attempt.id]) == 256
+        assert "256 rules at most" in refusal(attempt.set_rules, [ALLOW_OPEN] * 257)
+        more = Rule("allow", host="a.test", addresses=tuple(addresses))
+        assert "more than 256 addresses" in refusal(attempt.set_rules, [more])
+
+
+def test_commands_set_and_show_rules(guest):
+    path = guest.vm.spare_qmp
+    id = output(
+        "begin", path, "--block", "uart", "--allow", "10.0.2.0/24:*, [fd00::1]:https"
+    ).strip()
+    assert [line for line in output("status", path).splitlines() if line.startswith("rule")] == [
+        f"rule:       {id}, allow 10.0.2.0/24:*",
+        f"rule:       {id}, allow [fd00::1]:443",
+        f"rule:       {id}, block uart",
+    ]
+    output("rules", path, id, "--allow", "virtio")
+    channels = json.loads(output("status", path, "--json"))["channels"]
+    allowed = {each["name"] for each in channels if each["action"] == "allow"}
+    assert allowed == {"agent", "qga", "virtio"}
+    assert_fails(command("rules", path, id, "--allow", "mirror"), 1, "no channel 'mirror'")
+    assert_fails(command("rules", path, id, "--allow", "mirror.test"), 2, "mirror.test:PORT")
+    output("fail", path, id)
+
+
+def test_try_downloads_and_names_what_it_has_held(guest):
+    script = "wget -q -O /tmp/file http://mirror.test/file && timeout 2 wget http://other.test/"
+    words = [SPECVM, "try", guest.vm.spare_qmp, "--allow", " Mirror.Test : 80 ", "sh", "-c", script]
+    done = run_on(guest.client, *words)
+    assert "no rule let the guest reach other.test" in done.stderr
+    assert done.stderr.endswith("rolled back\n")
+    assert (guest.mirror.requests, guest.has("/tmp/file")) == (["/file"], False)
+
+
+@pytest.mark.parametrize(("checksum", "kept"), [(CHECKSUM, True), ("0" * 64, False)])
+def test_example_keeps_only_the_right_file(guest, checksum, kept):
+    example = [sys.executable, REPOSITORY / "examples/download.py", guest.vm.spare_qmp]
+    done = run_on(guest.client, *example, "http://mirror.test/file", "/tmp/file", checksum)
+    assert (done.returncode == 0, guest.has("/tmp/file")) == (kept, kept), done.stderr
+    assert guest.mirror.requests == ["/file"]
+
+
+def test_migration_waits_for_the_resets_of_a_paused_guest(guest):
+    lines = guest.talking(OPEN)
+    with guest.vm.speculate(rules=[ALLOW_OPEN]) as attempt:
+        assert lines.ask("early") == "early"
+        guest.vm.qmp("stop")
+        attempt.fail()
+    uri = {"uri": f"file:{guest.vm.folder / 'state'}"}
+    assert "connections to reset" in refusal(guest.vm.qmp, "migrate", uri)
+    guest.vm.qmp("cont")
+    assert_is_reset(lines)
+
+
+@pytest.mark.thorough
+def test_with_a_standby_only_new_connections_run_ahead():
+    with ruled_guest() as guest:
+        old = guest.talking(OPEN)
+        guest.pair.protect(on_loss="wait")
+        guest.vm.begin(rules=[*as_guest_sees(allow("mirror.test:80")), ALLOW_OPEN])
+        assert guest.download("mirror.test") == CHECKSUM
+        new = guest.talking(OPEN)
+        assert_answer_is_held(guest, old)
+        with guest.vm.speculate(rules=[ALLOW_OPEN]):
+            assert_answer_is_held(guest, new)
+        assert new.receive().strip() == "held"
+
+        guest.pair.fail_over()
+        assert old.receive().strip() == "held"
+        new.send("anyone?")
+        assert_is_reset(new)

@@ -1,0 +1,117 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""A device is reset before its load, unless it is shown here that it need not be."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from lab.host import REPOSITORY
+from lab.machines.devices import Args
+from lab.machines.machine import Machine
+from tests.support.guests.busy import (
+    Busy,
+    assert_cd_is_read,
+    assert_no_driver_has_recovered,
+    cd,
+    old_pc,
+    pc,
+    q35,
+)
+
+PLANS = [pc, old_pc, q35]
+
+# A section that a guest answers for must have changed in at least one rollback of so many.
+RAREST = 20
+
+
+class Trace:
+    """What the rollbacks have loaded without a reset of the machine, and the causes of those."""
+
+    def __init__(self, launch, machine, folder):
+        self.loaded, self.causes = Counter(), Counter()
+        self._path, self._read = folder / "trace", 0
+        tracing = Args(["-D", str(self._path), "-trace", "speculation_*"])
+        self.vm = launch(replace(machine, devices=[*machine.devices, tracing]))
+
+    def fail(self, speculation):
+        speculation.fail()
+        with self._path.open() as file:
+            file.seek(self._read)
+            lines, self._read = file.read(), file.tell()
+        self.loaded.update(set(re.findall(r"speculation_load_section (.*)", lines)))
+        self.causes.update(re.findall(r"speculation_reset_machine (.*)", lines))
+
+
+@pytest.mark.quick
+def test_every_exempt_section_has_a_guest_that_answers_for_it(tmp_path):
+    source = (REPOSITORY / "qemu-patches/speculation/resets.c").read_text()
+    exempt = set(re.findall(r'\{ "(.+)", SPEC_RESET_', source))
+    assert exempt == {name for plan in PLANS for name in plan(tmp_path).sections.split()}
+
+
+@pytest.mark.parametrize(
+    ("plan", "times"),
+    [
+        (pc, 20),
+        *(pytest.param(plan, 20, marks=pytest.mark.thorough) for plan in (old_pc, q35)),
+        *(
+            pytest.param(plan, 1000, marks=[pytest.mark.long, pytest.mark.timeout(7200)])
+            for plan in PLANS
+        ),
+    ],
+)
+def test_exempt_devices_survive_rollbacks_in_the_middle_of_requests(launch, tmp_path, plan, times):
+    plan = plan(tmp_path)
+    trace = Trace(launch, plan.machine, tmp_path)
+    vm, guest = trace.vm, Busy(trace.vm, plan)
+
+    def behind():
+        return {
+            name: count for name in plan.sections.split() if (count := trace.loaded[name]) < times
+        }
+
+    while behind():
+        assert vm.status().rollback.count < RAREST * times, f"{behind()}, resets: {trace.causes}"
+        speculations = []
+        for _ in range(2):
+            guest.work()
+            speculations.append(vm.begin())
+        for speculation in reversed(speculations):
+            guest.work()
+            guest.poke()
+            trace.fail(speculation)
+        guest.assert_answered()
+    print(f"{vm.status().rollback.count} rollbacks: {trace.loaded}, resets: {trace.causes}")
+    guest.assert_healthy()
+    assert trace.causes.total() < vm.status().rollback.count / 2, trace.causes
+
+
+def test_change_in_any_other_device_resets_the_machine_first(launch, tmp_path):
+    trace = Trace(launch, Machine(), tmp_path)
+    vm = trace.vm
+    speculation = vm.begin()
+    vm.agent.run("true")
+    trace.fail(speculation)
+    assert vm.status().resets == 0
+
+    speculation = vm.begin()
+    vm.hmp("o /b 0x87 1")  # a page register of the first ISA DMA controller
+    trace.fail(speculation)
+    assert (vm.status().resets, trace.causes) == (1, {"dma": 1})
+    assert vm.agent.call("echo", "alive") == "alive"
+
+
+@pytest.mark.thorough
+def test_ide_cd_that_is_being_read_survives_rollbacks(launch, tmp_path):
+    """Some of the checkpoints fall between a command and the start of its DMA."""
+    vm = launch(Machine("pc", devices=[cd(tmp_path, "ide.1")], modules=["ata_piix"]))
+    vm.agent.call("read-load", "/dev/sr0")
+    for _ in range(1000):
+        speculation = vm.begin()
+        vm.agent.call("echo")
+        speculation.fail()
+        vm.agent.call("echo")
+    assert_cd_is_read(vm)
+    assert_no_driver_has_recovered(vm)

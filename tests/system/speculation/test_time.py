@@ -1,0 +1,160 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""What does not go back: the clock and the VM generation ID."""
+
+import time
+
+import pytest
+
+from lab.host import wait_for
+from lab.machines.devices import Args, Serial
+from lab.machines.machine import Machine, uses_kvm
+from tests.support.observe import assert_kernel_is_healthy, wait_until_waiting
+
+# Longer than the ACPI timer takes to wrap, and than RAM stays copy-on-write.
+LONG = 12
+
+
+def clocks(vm):
+    return [float(seconds) for seconds in vm.agent.call("clocks").split()]
+
+
+@pytest.mark.parametrize(
+    ("kernel_args", "duration"),
+    [("", LONG), ("clocksource=hpet nolapic_timer", 3)],
+    ids=["apic", "hpet"],
+)
+@pytest.mark.thorough
+def test_idle_guests_timers_fire_after_a_long_speculation_fails(launch, kernel_args, duration):
+    port = Serial("ticks", "virtio")
+    vm = launch(Machine(cpus=2, interleave=True, devices=[port], kernel_args=kernel_args))
+    ticks = vm.channel("ticks")
+    vm.agent.start("sh", "n=0; while sleep 0.5; do echo $((n += 1)); done >/dev/port2")
+    assert ticks.receive() == "1"
+
+    speculation = vm.begin()
+    time.sleep(duration)
+    before = list(iter(lambda: ticks.receive(0), None))
+    assert vm.status().held_bytes > 0
+    speculation.fail()
+    # Nothing is sent to the guest from here on, because that would wake it.
+    first = len(before) + 2
+    assert [ticks.receive() for _ in range(3)] == [str(first + n) for n in range(3)]
+
+
+def test_clocks_move_on_across_a_rollback(talker):
+    vm = talker.vm
+    read_rtc = "cat /sys/class/rtc/rtc0/since_epoch"
+    before, rtc_before = clocks(vm), int(vm.agent.run(read_rtc))
+    with vm.speculate() as attempt:
+        vm.agent.call("sleep", 2000)
+        during, rtc_during = clocks(vm), int(vm.agent.run(read_rtc))
+        attempt.fail()
+    for old, speculative, new in zip(before, during, clocks(vm), strict=True):
+        assert old + 2 <= speculative <= new
+    assert rtc_before < rtc_during <= int(vm.agent.run(read_rtc))
+
+
+def random_number_repeats(vm):
+    def draw():
+        # The guest learns of a new generation through an interrupt, and then a worker.
+        vm.agent.call("sleep", 300)
+        return vm.agent.call("random")
+
+    with vm.speculate() as attempt:
+        speculative = draw()
+        attempt.fail()
+    return draw() == speculative
+
+
+def test_random_numbers_differ_after_a_rollback_with_vmgenid(launch):
+    vm = launch(Machine(devices=[Args(["-device", "vmgenid"])]))
+
+    def generation():
+        return vm.qmp("query-vm-generation-id")["guid"]
+
+    generations = [generation()]
+    vm.begin().commit()
+    assert generation() == generations[0]
+    for _ in range(8):
+        assert not random_number_repeats(vm)
+        generations.append(generation())
+    assert len(set(generations)) == len(generations)
+    assert vm.agent.run("dmesg").count("reseeded due to virtual machine fork") == 8
+
+
+def test_random_numbers_repeat_without_vmgenid(talker):
+    # Now and then the guest reseeds by itself.
+    assert any(random_number_repeats(talker.vm) for _ in range(20))
+
+
+def clock_lag(vm):
+    """How far the guest's monotonic clock is behind ours: at least, and at most."""
+    before = time.monotonic()
+    guest = clocks(vm)[0]
+    return before - guest, time.monotonic() - guest
+
+
+def machine_with_clock(source, **options):
+    hpet = "on" if source == "hpet" else "off"
+    return Machine(f"q35,hpet={hpet}", kernel_args=f"clocksource={source}", **options)
+
+
+def boot_with_clock(launch, source, **options):
+    vm = launch(machine_with_clock(source, **options))
+    in_use = "cat /sys/devices/system/clocksource/clocksource0/current_clocksource"
+    assert vm.agent.run(in_use) == source
+    return vm
+
+
+@pytest.mark.skipif(uses_kvm(), reason="a guest of KVM has kvmclock, which does not wrap")
+@pytest.mark.parametrize(
+    ("source", "duration", "meanwhile"),
+    [
+        ("acpi_pm", 6, "idles"),
+        pytest.param("acpi_pm", LONG, "spins", marks=pytest.mark.thorough),
+        pytest.param("acpi_pm", LONG, "powers off", marks=pytest.mark.thorough),
+        pytest.param("acpi_pm", 180, "idles", marks=pytest.mark.long),
+        pytest.param("hpet", 50, "idles", marks=pytest.mark.long),
+    ],
+)
+def test_clock_that_wraps_loses_no_time_in_a_rollback(launch, source, duration, meanwhile):
+    vm = boot_with_clock(launch, source)
+    if meanwhile == "spins":
+        vm.agent.start("spin")
+    _, lag_before = clock_lag(vm)
+    with vm.speculate(deadline=2 * duration + 60) as attempt:
+        if meanwhile == "powers off":
+            vm.agent.start("sh", "poweroff -f")
+        time.sleep(duration)
+        attempt.fail()
+    # The shortest wrap, and so the least loss, is 4.7 s.
+    wait_for(lambda: clock_lag(vm)[1] < lag_before + 1, "the clock to be right")
+    assert clock_lag(vm)[1] > lag_before - 2
+    vm.agent.call("sleep", 100)
+    assert_kernel_is_healthy(vm)
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif(uses_kvm(), reason="a guest of KVM has kvmclock, which does not wrap")
+def test_clock_that_wraps_loses_no_time_while_the_vm_waits(launch):
+    vm = boot_with_clock(launch, "acpi_pm", speculation={"layer-limit": 4 << 20})
+    vm.agent.call("hold", 16)
+    _, lag_before = clock_lag(vm)
+    with vm.speculate():
+        vm.agent.call("dirty", 4096)
+        with vm.speculate():
+            wait_until_waiting(vm, "layer-limit")
+            time.sleep(LONG)
+    wait_for(lambda: clock_lag(vm)[1] < lag_before + 1, "the clock to be right")
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif(uses_kvm(), reason="a guest of KVM has kvmclock, which does not wrap")
+def test_clock_that_wraps_loses_no_time_in_a_late_takeover(launch_cluster):
+    pair = launch_cluster(machine_with_clock("acpi_pm"))
+    standby = pair.protect()
+    _, lag_before = clock_lag(pair.primary)
+    pair.primary.kill()
+    time.sleep(LONG)
+    standby.qmp("speculation-takeover")
+    wait_for(lambda: clock_lag(standby)[1] < lag_before + 2, "the clock to be right")
