@@ -12,7 +12,7 @@ _REPLY = re.compile(r"@(\d+) (\d+) ([0-9a-f]+)")
 
 
 class Agent:
-    """Runs the verbs of guest/*.c.
+    """Runs the verbs of programs/agent/*.c.
 
     A rollback forgets the requests since its checkpoint, and answers again one that
     was under way then. Ids keep such replies from being taken for another's.

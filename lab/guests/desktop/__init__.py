@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lab.guests.initramfs import static_program
+from lab.host import REPOSITORY
 from lab.machines.devices import Device, Wiring, escape
 from lab.machines.machine import Machine
 from lab.machines.vm import LabVM
@@ -27,8 +28,7 @@ _SOUND_CARDS = {
 
 def desktop_files() -> Mapping[str, Path]:
     """For an initramfs: an agent that has the further verbs."""
-    here = Path(__file__).parent
-    folders = (here.parent / "guest", here / "guest")
+    folders = (REPOSITORY / "lab/programs/agent", Path(__file__).parent / "guest")
     return {"bin/agent": static_program("agent", *folders, headers_of=("libdrm", "spice-protocol"))}
 
 
