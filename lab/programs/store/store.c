@@ -25,7 +25,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include "../../guest-tools/include/specvm-driver.h"
+#include "../../../guest-tools/include/specvm-driver.h"
 
 static long load(int file)
 {
