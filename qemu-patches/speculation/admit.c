@@ -12,9 +12,9 @@
 #include "system/kvm.h"
 #include "system/system.h"
 #include "system/tcg.h"
-#include "admit.h"
-#include "config.h"
-#include "hooks.h"
+#include "speculation/admit.h"
+#include "speculation/base/config.h"
+#include "speculation/hooks.h"
 
 /* clang-format off */
 /* Subtypes are admitted too. */

@@ -12,49 +12,15 @@ system_ss.add(speculation_core_files, speculation_core_deps)
 
 system_ss.add(files(
   'admit.c',
-  'catch-up.c',
-  'channels.c',
-  'checkpoint.c',
-  'connections.c',
-  'controller-link.c',
-  'devices.c',
-  'explicit.c',
-  'gate-char.c',
-  'gate-events.c',
-  'gate-input.c',
-  'gate-net.c',
-  'hot-pages.c',
-  'input-log.c',
-  'items.c',
-  'mounts.c',
   'object.c',
-  'output-query.c',
-  'output.c',
-  'pause.c',
-  'power-button.c',
   'push-back.c',
   'qmp.c',
-  'quirks.c',
-  'ram-blocks.c',
-  'ram-map.c',
-  'ram-module.c',
-  'ram-portable.c',
-  'ram-upkeep.c',
-  'resets.c',
   'sanitizers.c',
-  'sources.c',
-  'state-arrays.c',
-  'wait.c',
-))
-specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: files(
-  'dirty-log.c',
-  'x86.c',
 ))
 
-subdir('disk')
-subdir('hints')
-subdir('policy')
-subdir('predict')
-subdir('replica')
-subdir('verify')
-subdir('viewer')
+subdir('base')
+subdir('channels')
+subdir('features')
+subdir('gate')
+subdir('state')
+subdir('timeline')

@@ -1,9 +1,9 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /* Makes character devices wait for the gate. */
 #include "qemu/osdep.h"
-#include "mounts.h"
-#include "output.h"
-#include "push-back.h"
+#include "speculation/features/mounts/mounts.h"
+#include "speculation/gate/output.h"
+#include "speculation/push-back.h"
 
 typedef struct RoomWatch {
     GSource source;

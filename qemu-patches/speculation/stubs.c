@@ -1,9 +1,9 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /* The hooks in files that QEMU's tools and tests link too. */
 #include "qemu/osdep.h"
-#include "disk-hooks.h"
-#include "hooks.h"
-#include "nbd-hooks.h"
+#include "speculation/disk-hooks.h"
+#include "speculation/hooks.h"
+#include "speculation/nbd-hooks.h"
 
 QEMUFile *speculation_state_file;
 

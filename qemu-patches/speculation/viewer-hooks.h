@@ -8,7 +8,7 @@
 #define SPECULATION_VIEWER_HOOKS_H
 
 #include "qemu/notify.h"
-#include "hooks.h"
+#include "speculation/hooks.h"
 
 struct Audiodev;
 struct AudioState;

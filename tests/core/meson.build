@@ -3,6 +3,7 @@
 core = static_library(
   'speculation-core',
   speculation_core_files,
+  include_directories: include_directories('../../qemu-patches'),
   dependencies: speculation_core_deps,
 )
 

@@ -5,8 +5,8 @@
 #include <errno.h>
 #include <string.h>
 
-#include "core/journal-session.h"
-#include "core/journal-witness.h"
+#include "speculation/core/journal/session.h"
+#include "speculation/core/journal/witness.h"
 
 typedef struct Sector {
     uint64_t offset;

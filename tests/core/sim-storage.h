@@ -7,7 +7,7 @@
 #ifndef TESTS_SIM_STORAGE_H
 #define TESTS_SIM_STORAGE_H
 
-#include "core/journal.h"
+#include "speculation/core/journal/journal.h"
 
 #define SIM_SECTOR 512
 #define SIM_DISKS 2

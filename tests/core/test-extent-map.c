@@ -2,7 +2,7 @@
 /* The extent map against an array with one owner for each byte. */
 #include <string.h>
 
-#include "core/extent-map.h"
+#include "speculation/core/journal/extent-map.h"
 
 #define SIZE 200
 #define STEPS 2000

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /* The gate of each flow, and connections that run ahead. */
-#include "core/early-flows.h"
+#include "speculation/core/net/early-flows.h"
 
 #include <string.h>
 

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /* The gate, by example and against a model. */
-#include "core/gate.h"
+#include "speculation/core/gate/gate.h"
 
 typedef struct Item {
     GateItem gate;

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /* The reading of packets and of the flow table, by example and by fuzzing. */
-#include "core/hint-table.h"
+#include "speculation/core/net/hint-table.h"
 
 #include <glib.h>
 #include <string.h>

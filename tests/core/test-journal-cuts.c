@@ -20,8 +20,8 @@
 #include <errno.h>
 #include <string.h>
 
-#include "core/disk-write.h"
-#include "core/journal-witness.h"
+#include "speculation/core/journal/disk-write.h"
+#include "speculation/core/journal/witness.h"
 #include "sim-storage.h"
 
 #define SECTORS 96

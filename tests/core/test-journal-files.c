@@ -2,8 +2,8 @@
 /* Markers and locks, in the host's file system. */
 #include <glib/gstdio.h>
 
-#include "core/journal-file.h"
-#include "core/journal-marker.h"
+#include "speculation/core/journal/file.h"
+#include "speculation/core/journal/marker.h"
 
 static char *path;
 

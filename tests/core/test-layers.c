@@ -2,8 +2,8 @@
 /* Page layers, against a model that keeps a whole copy for each checkpoint. */
 #include <string.h>
 
-#include "core/layers.h"
-#include "core/page-copy.h"
+#include "speculation/core/ram/layers.h"
+#include "speculation/core/ram/page-copy.h"
 
 enum {
     PAGES = 48,

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /* Mount marks, against a model of a guest's page cache and its disk. */
-#include "core/mount-marks.h"
+#include "speculation/core/gate/mount-marks.h"
 
 #define SEEDS 300
 #define STEPS 400

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /* The matching of rules and the following of lookups, by example and fuzzing.
  */
-#include "core/rules.h"
+#include "speculation/core/net/rules.h"
 
 #include <string.h>
 

@@ -2,8 +2,8 @@
 /* Epochs from encoder to receiver, and a receiver fed with damaged ones. */
 #include <zstd.h>
 
-#include "core/epoch.h"
-#include "core/page-delta.h"
+#include "speculation/core/stream/epoch.h"
+#include "speculation/core/stream/page-delta.h"
 
 enum {
     BLOCKS = 2,

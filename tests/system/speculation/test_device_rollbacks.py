@@ -46,7 +46,7 @@ class Trace:
 
 @pytest.mark.quick
 def test_every_exempt_section_has_a_guest_that_answers_for_it(tmp_path):
-    source = (REPOSITORY / "qemu-patches/speculation/resets.c").read_text()
+    source = (REPOSITORY / "qemu-patches/speculation/state/devices/resets.c").read_text()
     exempt = set(re.findall(r'\{ "(.+)", SPEC_RESET_', source))
     assert exempt == {name for plan in PLANS for name in plan(tmp_path).sections.split()}
 

@@ -1,0 +1,42 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/*
+ * The changes that a standby's disks still need: the guest's writes since the
+ * queue began, and a first copy of the images.  Not thread-safe.
+ *
+ * The copy may read an image at any time, with any of the queued writes in it
+ * or not, but none that can still be aborted.  It leaves ahead of the writes
+ * that are queued, and without the bytes that those before them have covered.
+ * So it never undoes a write, and has to wait for none.
+ */
+#ifndef SPECULATION_CORE_JOURNAL_DISK_QUEUE_H
+#define SPECULATION_CORE_JOURNAL_DISK_QUEUE_H
+
+#include "speculation/core/journal/disk-write.h"
+
+/* Copies the data of @request, if it has any. */
+DiskWrite *disk_write_new(const JournalRequest *request);
+
+typedef struct DiskQueue DiskQueue;
+
+DiskQueue *disk_queue_new(uint32_t disks);
+void disk_queue_free(DiskQueue *queue);
+
+/* Takes ownership of a write of the guest. */
+void disk_queue_push(DiskQueue *queue, DiskWrite *write);
+
+/* Adds the next part of a disk's copy, which goes from its start to its end. */
+void disk_queue_add_copy(DiskQueue *queue, const JournalRequest *part);
+
+/* Names the point after the last write, for the three functions below. */
+uint64_t disk_queue_end(const DiskQueue *queue);
+
+/* Drops the writes after @end. */
+void disk_queue_truncate(DiskQueue *queue, uint64_t end);
+
+/* The memory that disk_queue_take() would return. */
+uint64_t disk_queue_bytes(const DiskQueue *queue, uint64_t end);
+
+/* The copy so far and the writes before @end, in an array that owns them. */
+GPtrArray *disk_queue_take(DiskQueue *queue, uint64_t end);
+
+#endif

@@ -1,0 +1,254 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* Output policies. */
+#include "speculation/core/net/rules.h"
+
+static Scope *policy_scope(const Policy *policy, guint index)
+{
+    return &g_array_index(policy->scopes, Scope, index);
+}
+
+void policy_init(Policy *policy)
+{
+    *policy = (Policy){
+        .scopes = g_array_new(false, false, sizeof(Scope)),
+        .used = g_array_new(false, false, sizeof(Address)),
+    };
+}
+
+void policy_destroy(Policy *policy)
+{
+    while (policy->scopes->len) {
+        policy_close(policy, policy_scope(policy, 0)->id);
+    }
+    g_array_unref(policy->scopes);
+    g_array_unref(policy->used);
+}
+
+void policy_open(Policy *policy, uint64_t id)
+{
+    Scope scope = { .id = id };
+
+    g_array_append_val(policy->scopes, scope);
+}
+
+/* How many open speculations @mark depends on. */
+static guint policy_depth(const Policy *policy, uint64_t mark)
+{
+    guint low = 0, high = policy->scopes->len;
+
+    while (low < high) {
+        guint middle = (low + high) / 2;
+
+        if (policy_scope(policy, middle)->id <= mark) {
+            low = middle + 1;
+        } else {
+            high = middle;
+        }
+    }
+    return low;
+}
+
+uint64_t policy_newest(const Policy *policy, uint64_t mark)
+{
+    guint depth = policy_depth(policy, mark);
+
+    return depth ? policy_scope(policy, depth - 1)->id : 0;
+}
+
+void policy_free_rules(Policy *policy, GArray *rules)
+{
+    if (!rules) {
+        return;
+    }
+    for (guint i = 0; i < rules->len; i++) {
+        Rule *rule = &g_array_index(rules, Rule, i);
+
+        g_free(rule->channel);
+        g_clear_pointer(&rule->networks, g_array_unref);
+        if (rule->host) {
+            hosts_put(&policy->hosts, rule->host);
+        }
+    }
+    g_array_unref(rules);
+}
+
+void policy_set(Policy *policy, uint64_t id, GArray *rules)
+{
+    Scope *scope;
+
+    g_assert(id && policy_newest(policy, id) == id);
+    scope = policy_scope(policy, policy_depth(policy, id) - 1);
+    if (rules && !rules->len) {
+        g_clear_pointer(&rules, g_array_unref);
+    }
+    policy->ruled += !!rules - !!scope->rules;
+    policy_free_rules(policy, scope->rules);
+    scope->rules = rules;
+    if (!policy->ruled) {
+        g_array_set_size(policy->used, 0);
+    }
+}
+
+void policy_close(Policy *policy, uint64_t id)
+{
+    policy_set(policy, id, NULL);
+    g_array_remove_index(policy->scopes, policy_depth(policy, id) - 1);
+}
+
+bool rule_is_about_flows(const Rule *rule)
+{
+    return rule->protocol || rule->host || rule->networks || rule->port ||
+           rule->guest_port;
+}
+
+static bool rule_covers(const Rule *rule, const Origin *origin)
+{
+    return !rule->channel || !g_strcmp0(rule->channel, origin->name) ||
+           !g_strcmp0(rule->channel, origin->alias);
+}
+
+static bool rule_has_address(const Rule *rule, const struct specvm_flow *flow)
+{
+    Address address = address_of(flow->ip_version, flow->remote);
+
+    return (!rule->host && !rule->networks) ||
+           (rule->host && addresses_contain(rule->host->addresses, &address)) ||
+           (rule->networks && addresses_contain(rule->networks, &address));
+}
+
+static bool rule_has_flow(const Rule *rule, const Packet *packet)
+{
+    const struct specvm_flow *flow = &packet->segment.flow;
+
+    return (!rule->protocol || rule->protocol == packet->kind) &&
+           (!rule->port || rule->port == GUINT16_FROM_BE(flow->remote_port)) &&
+           (!rule->guest_port ||
+            rule->guest_port == GUINT16_FROM_BE(flow->local_port)) &&
+           rule_has_address(rule, flow);
+}
+
+static Address packet_sender(const Packet *packet)
+{
+    const struct specvm_flow *flow = &packet->segment.flow;
+
+    return address_of(flow->ip_version, flow->local);
+}
+
+static bool policy_has_used(const Policy *policy, const Packet *packet)
+{
+    Address sender = packet_sender(packet);
+
+    return addresses_contain(policy->used, &sender);
+}
+
+bool policy_note_output(Policy *policy, const Packet *packet)
+{
+    Address sender = packet_sender(packet);
+
+    hosts_note_output(&policy->hosts, packet);
+    if (!policy->ruled ||
+        (packet->kind != PACKET_TCP && packet->kind != PACKET_UDP) ||
+        policy->used->len == POLICY_MAX_USED_ADDRESSES ||
+        policy_has_used(policy, packet)) {
+        return false;
+    }
+    g_array_append_val(policy->used, sender);
+    return true;
+}
+
+static bool rule_matches(const Policy *policy, const Rule *rule,
+                         const Packet *packet)
+{
+    bool allows = rule->verdict == VERDICT_ALLOW;
+    DnsQuestion question;
+
+    if (!rule_is_about_flows(rule)) {
+        return true;
+    }
+    if (!packet) {
+        return false;
+    }
+    if (packet->kind == PACKET_NEIGHBOUR) {
+        return allows && (!packet->is_reply || !rule->port ||
+                          policy_has_used(policy, packet));
+    }
+    /* With a source route, the header does not name the receiver. */
+    if (packet->kind == PACKET_OTHER || packet->has_extras) {
+        return !allows;
+    }
+    return rule_has_flow(rule, packet) ||
+           (allows && rule->host && packet_is_lookup(packet, &question) &&
+            host_is_called(rule->host, &question.name));
+}
+
+static Verdict scope_decide(const Policy *policy, guint index,
+                            const Origin *origin, const Packet *packet)
+{
+    const GArray *rules = policy_scope(policy, index)->rules;
+
+    for (guint i = 0; rules && i < rules->len; i++) {
+        const Rule *rule = &g_array_index(rules, Rule, i);
+
+        if (rule_covers(rule, origin) && rule_matches(policy, rule, packet)) {
+            return rule->verdict;
+        }
+    }
+    return origin->exempt ? VERDICT_EXEMPT : VERDICT_UNRULED;
+}
+
+Verdict policy_decide(const Policy *policy, const Origin *origin,
+                      const Packet *packet, uint64_t mark)
+{
+    guint depth = policy_depth(policy, mark);
+    Verdict strictest = VERDICT_EXEMPT;
+
+    if (!depth) {
+        return VERDICT_UNRULED;
+    }
+    for (guint i = 0; i < (policy->ruled ? depth : 1); i++) {
+        Verdict verdict = scope_decide(policy, i, origin, packet);
+
+        strictest = MAX(strictest, verdict);
+    }
+    return strictest;
+}
+
+uint64_t policy_allows_up_to(const Policy *policy, const Origin *origin,
+                             const Packet *packet)
+{
+    guint depth = 0;
+
+    while (depth < policy->scopes->len &&
+           scope_decide(policy, depth, origin, packet) <= VERDICT_ALLOW) {
+        depth++;
+    }
+    return depth ? policy_scope(policy, depth - 1)->id : 0;
+}
+
+bool policy_has_allow(const Policy *policy, const Origin *origin,
+                      const Packet *packet)
+{
+    for (guint i = 0; policy->ruled && i < policy->scopes->len; i++) {
+        if (scope_decide(policy, i, origin, packet) == VERDICT_ALLOW) {
+            return true;
+        }
+    }
+    return false;
+}
+
+bool policy_sorts_packets(const Policy *policy, const Origin *origin)
+{
+    for (guint i = 0; policy->ruled && i < policy->scopes->len; i++) {
+        const GArray *rules = policy_scope(policy, i)->rules;
+
+        for (guint n = 0; rules && n < rules->len; n++) {
+            const Rule *rule = &g_array_index(rules, Rule, n);
+
+            if (rule_covers(rule, origin) &&
+                (rule->verdict != VERDICT_DEFER || rule_is_about_flows(rule))) {
+                return true;
+            }
+        }
+    }
+    return false;
+}

@@ -1,0 +1,99 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/*
+ * Output policies: what the open explicit speculations do with output.
+ *
+ * Each speculation has its own rules, of which the first that matches counts.
+ * Output gets the strictest verdict of all the speculations that it depends on,
+ * so none can let out what another holds.  Not thread-safe.
+ */
+#ifndef SPECULATION_CORE_NET_RULES_H
+#define SPECULATION_CORE_NET_RULES_H
+
+#include "speculation/core/net/hosts.h"
+
+#define POLICY_MAX_USED_ADDRESSES 256
+
+/* From lax to strict. */
+typedef enum Verdict {
+    VERDICT_EXEMPT,  /* no rule, and a channel of the object's allow list */
+    VERDICT_ALLOW,   /* it leaves, and a rollback resets its connection */
+    VERDICT_UNRULED, /* no rule: it is held, unless a hint lets it out */
+    VERDICT_DEFER,
+    VERDICT_BLOCK,
+} Verdict;
+
+/* What is 0 or NULL matches all. */
+typedef struct Rule {
+    Verdict verdict;
+    char *channel;
+
+    /* With one of these, the rule is about flows. */
+    PacketKind protocol;
+    Host *host;
+    GArray *networks; /* of Address; they count beside the host's own */
+    uint16_t port;
+    uint16_t guest_port;
+} Rule;
+
+/* Where output comes from. */
+typedef struct Origin {
+    const char *name;
+    const char *alias; /* may be NULL */
+    bool exempt;
+} Origin;
+
+typedef struct Scope {
+    uint64_t id;   /* of the speculation */
+    GArray *rules; /* of Rule; NULL for none */
+} Scope;
+
+typedef struct Policy {
+    GArray *scopes; /* oldest first */
+    size_t ruled;   /* those with rules */
+    Hosts hosts;
+    GArray *used; /* of Address: the guest's, in the flows that have left */
+} Policy;
+
+void policy_init(Policy *policy);
+void policy_destroy(Policy *policy);
+
+void policy_open(Policy *policy, uint64_t id);
+void policy_close(Policy *policy, uint64_t id);
+
+/* The newest open speculation that explicit @mark depends on, or 0. */
+uint64_t policy_newest(const Policy *policy, uint64_t mark);
+
+/* Replaces the rules of @id, which is open, and takes @rules. */
+void policy_set(Policy *policy, uint64_t id, GArray *rules);
+void policy_free_rules(Policy *policy, GArray *rules);
+
+bool rule_is_about_flows(const Rule *rule);
+
+/*
+ * For output with explicit @mark.  Without @packet, it is for the channel as a
+ * whole, and rules about flows do not count.
+ *
+ * A rule that allows a flow also allows what the flow needs: neighbour
+ * discovery, and lookups of its host.  If it names the peer's port, the guest
+ * speaks first, and need answer only for the addresses that it has used.  Any
+ * other rule about flows also holds what cannot be told from its flows, such as
+ * fragments.
+ */
+Verdict policy_decide(const Policy *policy, const Origin *origin,
+                      const Packet *packet, uint64_t mark);
+
+/* The newest speculation that, like all before it, lets @packet out; or 0. */
+uint64_t policy_allows_up_to(const Policy *policy, const Origin *origin,
+                             const Packet *packet);
+
+/* @packet leaves.  Returns whether that can change a verdict. */
+bool policy_note_output(Policy *policy, const Packet *packet);
+
+/* Whether some open speculation allows it, whatever the others say. */
+bool policy_has_allow(const Policy *policy, const Origin *origin,
+                      const Packet *packet);
+
+/* Whether the packets of a NIC need a look each. */
+bool policy_sorts_packets(const Policy *policy, const Origin *origin);
+
+#endif

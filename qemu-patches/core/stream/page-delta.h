@@ -1,0 +1,22 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/*
+ * The XOR of two versions of a page, without its zeroes: 8 bytes with a bit
+ * for each 64-byte line that differs, a byte for each such line with a bit for
+ * each 8-byte word that differs, and then those words.
+ */
+#ifndef SPECULATION_CORE_STREAM_PAGE_DELTA_H
+#define SPECULATION_CORE_STREAM_PAGE_DELTA_H
+
+#include "speculation/core/bytes.h"
+#include "speculation/core/ram/page-pool.h"
+
+#define PAGE_DELTA_EMPTY_BYTES 8
+#define PAGE_DELTA_MAX_BYTES (8 + 64 + POOL_PAGE_SIZE)
+
+/* A NULL @before stands for zeroes.  Returns the bytes used at @delta. */
+size_t page_delta_encode(uint8_t *delta, const void *before, const void *after);
+
+/* Reads a delta, and XORs it into @page unless that is NULL. */
+void page_delta_read(ByteReader *reader, void *page);
+
+#endif

@@ -1,0 +1,8 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+
+subdir('hints')
+subdir('mounts')
+subdir('predict')
+subdir('replica')
+subdir('rules')
+subdir('verify')

@@ -1,0 +1,38 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/*
+ * Replication, as the rest of the subsystem sees it.  Main loop only.
+ *
+ * The replica source's mark is a place in the VM's history.  It moves on at
+ * each checkpoint and epoch, and commits when the standby has the VM's state
+ * from that place or a later one.
+ */
+#ifndef SPECULATION_FEATURES_REPLICA_REPLICA_H
+#define SPECULATION_FEATURES_REPLICA_REPLICA_H
+
+#include "qapi/qapi-types-speculation-replica.h"
+
+void spec_replica_init(void);
+
+/* Keeps the VM from running if its disks may belong to a run that has moved. */
+bool spec_replica_read_past(Error **errp);
+
+/* In a pause: returns the mark of all output so far, and starts a new one. */
+uint64_t spec_replica_close_mark(void);
+
+/* The oldest open speculation may have changed. */
+void spec_replica_notify(void);
+
+/* Whether another host may run this guest now, with its MAC addresses. */
+bool spec_replica_may_run_elsewhere(void);
+
+bool spec_replica_can_begin(Error **errp);
+
+/* Fails if there is a peer.  @action completes the sentence "Cannot ...". */
+bool spec_replica_check_off(const char *action, Error **errp);
+
+/* QEMU exits: sends the last epoch and a goodbye, while the disks are open. */
+void spec_replica_shutdown(void);
+
+SpeculationReplicationInfo *spec_replica_query(void);
+
+#endif

@@ -1,0 +1,77 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/*
+ * The epochs that have yet to pass, and their views.
+ *
+ *   closed | closed | open
+ *
+ * While the VM is verified, every speculation is also an epoch with the same
+ * id, whoever has begun it, and the next checkpoint closes it.  So each state
+ * that the VM can go back to is the end of an epoch.  BQL unless noted.
+ */
+#ifndef SPECULATION_FEATURES_VERIFY_EPOCHS_H
+#define SPECULATION_FEATURES_VERIFY_EPOCHS_H
+
+#include "speculation/core/journal/io.h"
+#include "speculation/features/verify/view.h"
+#include "speculation/gate/output.h"
+#include "speculation/state/ram/ram.h"
+
+/* So much of the unchanged neighbours goes with each run of changed pages. */
+#define EPOCH_MARGIN 256
+
+typedef struct ClosedEpoch {
+    uint64_t id;
+    View *view;
+    GArray *runs; /* of pages that the RAM backend has on loan */
+} ClosedEpoch;
+
+/* What the VM does.  Each does nothing unless an epoch is open. */
+
+/* Any thread. */
+void spec_epochs_note_write(const JournalRequest *write);
+
+/* Leaves out what @marks let go at once, on an exempt channel. */
+void spec_epochs_note_output(const SpecChannel *channel, Marks marks,
+                             const void *data, size_t length);
+
+/*
+ * For a RAM backend, in a checkpoint that cannot fail any more.  Copies the
+ * pages that @changed names, in a bitmap or NULL.  Unless @lend is NULL, it is
+ * then given each copy, which stays until the backend's @take_back.
+ */
+void spec_epochs_take_pages(const unsigned long *(*changed)(SpecRam *ram),
+                            void (*lend)(SpecRam *ram, size_t page,
+                                         const void *copy));
+
+/* For the explicit source, in a drained pause. */
+
+/* Before a checkpoint, so that nothing can fail after it. */
+bool spec_epochs_prepare(Error **errp);
+
+/* After it: the open epoch, if any, is closed, and @id is open. */
+void spec_epochs_open(uint64_t id);
+
+/* Forgets the epochs from @id on. */
+void spec_epochs_undo(uint64_t id);
+
+/* Forgets those up to @id, whose checkpoints have been released if need be. */
+void spec_epochs_pass(uint64_t id);
+
+/* Forgets all, and frees what was kept for more. */
+void spec_epochs_end(void);
+
+/* Each is 0 if there is none. */
+uint64_t spec_epochs_oldest_id(void);
+uint64_t spec_epochs_open_id(void);
+
+/* Of ClosedEpoch, oldest first. */
+GQueue *spec_epochs_closed(void);
+
+/* Of the open epoch's writes and output. */
+bool spec_epochs_open_is_empty(void);
+size_t spec_epochs_open_bytes(void);
+
+/* Of all views. */
+size_t spec_epochs_bytes(void);
+
+#endif

@@ -1,0 +1,104 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* The channels of the gate, and what a pause or rollback does to them all. */
+#include "qemu/osdep.h"
+#include "qapi/error.h"
+#include "speculation/base/config.h"
+#include "speculation/features/hints/hints.h"
+#include "speculation/features/mounts/mounts.h"
+#include "speculation/features/rules/connections.h"
+#include "speculation/features/rules/policy.h"
+#include "speculation/gate/input-log.h"
+#include "speculation/gate/output-internal.h"
+
+SpecChannelList spec_channels = QTAILQ_HEAD_INITIALIZER(spec_channels);
+
+bool spec_channel_is_called(const SpecChannel *channel, const char *name)
+{
+    return channel->kind != SPECULATION_CHANNEL_KIND_EVENT &&
+           (g_str_equal(name, channel->name) ||
+            !g_strcmp0(name, channel->alias));
+}
+
+void spec_channel_add(SpecChannel *channel, const SpecChannelOps *ops,
+                      SpeculationChannelKind kind, const char *name,
+                      const char *alias)
+{
+    channel->ops = ops;
+    channel->kind = kind;
+    channel->name = g_strdup(name);
+    channel->alias = g_strdup(alias);
+    for (strList *allow = spec_config->allow; allow; allow = allow->next) {
+        channel->allow |= spec_channel_is_called(channel, allow->value);
+    }
+    spec_policy_update_channel(channel);
+    output_add_channel(channel);
+    spec_input_log_add(channel);
+    QTAILQ_INSERT_TAIL(&spec_channels, channel, next);
+}
+
+void spec_channel_remove(SpecChannel *channel)
+{
+    QTAILQ_REMOVE(&spec_channels, channel, next);
+    output_remove_channel(channel);
+    spec_input_log_remove(channel);
+    g_free(channel->name);
+    g_free(channel->alias);
+    spec_output_retry();
+}
+
+static bool channels_have(const char *name)
+{
+    SpecChannel *channel;
+
+    QTAILQ_FOREACH(channel, &spec_channels, next) {
+        if (spec_channel_is_called(channel, name)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+bool spec_channels_check_allowed(Error **errp)
+{
+    for (strList *allow = spec_config->allow; allow; allow = allow->next) {
+        if (!channels_have(allow->value)) {
+            error_setg(errp,
+                       "speculation: allow=%s names no channel of the guest. "
+                       "Give the id of a chardev or netdev that a device uses, "
+                       "'display' or 'sound'",
+                       allow->value);
+            return false;
+        }
+    }
+    return true;
+}
+
+void spec_channels_settle(void)
+{
+    SpecChannel *channel;
+
+    QTAILQ_FOREACH(channel, &spec_channels, next) {
+        if (channel->ops->settle) {
+            channel->ops->settle(channel);
+        }
+    }
+}
+
+void spec_channels_roll_back(uint64_t id, SpeculationInput input)
+{
+    SpecChannel *channel;
+
+    spec_hints_roll_back();
+    early_flows_roll_back(spec_connections(), id);
+    spec_mounts_roll_back(id);
+    output_discard_since(id);
+    spec_input_log_roll_back(id, input == SPECULATION_INPUT_REPLAY);
+
+    QTAILQ_FOREACH(channel, &spec_channels, next) {
+        if (channel->ops->rolled_back) {
+            channel->ops->rolled_back(channel,
+                                      input == SPECULATION_INPUT_DROP &&
+                                          !spec_policy_exempts(channel));
+        }
+    }
+}

@@ -1,0 +1,10 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+
+system_ss.add(files(
+  'channels.c',
+  'input-log.c',
+  'items.c',
+  'output-query.c',
+  'output.c',
+  'sources.c',
+))

@@ -1,7 +1,0 @@
-# SPDX-License-Identifier: GPL-2.0-or-later
-
-system_ss.add(files(
-  'packets.c',
-  'policy.c',
-  'schema.c',
-))

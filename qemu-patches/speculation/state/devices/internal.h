@@ -1,0 +1,54 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* Saved device state, for the rollback and for its form on the wire. */
+#ifndef SPECULATION_STATE_DEVICES_INTERNAL_H
+#define SPECULATION_STATE_DEVICES_INTERNAL_H
+
+#include "qapi/qapi-types-run-state.h"
+#include "speculation/state/devices/devices.h"
+
+/* Follows each section, whose load would take some bytes for a subsection. */
+#define SECTION_END 0xff
+
+typedef struct Subsection {
+    const VMStateDescription *vmsd;
+    void *opaque;
+} Subsection;
+
+typedef struct Section {
+    const char *name; /* with @instance, the same on a standby */
+    uint32_t instance;
+    const VMStateDescription *vmsd;
+    void *opaque;
+    size_t start, end;                   /* in SpecDevices.bytes */
+    guint first_subsection, subsections; /* in SpecDevices.subsections */
+    bool load;                           /* in the rollback in progress */
+} Section;
+
+/* Of a resizeable RAM block: an ACPI table. */
+typedef struct BlockSize {
+    RAMBlock *block;
+    uint64_t size;
+} BlockSize;
+
+struct SpecDevices {
+    GArray *sections; /* one that is not needed has no bytes */
+    GArray *subsections;
+    uint8_t *bytes;
+    GArray *block_sizes;
+    int64_t guest_clock_ns;
+    int64_t guest_ticks;
+    ShutdownCause pending_reset;
+};
+
+static inline Section *devices_section(SpecDevices *devices, guint index)
+{
+    return &g_array_index(devices->sections, Section, index);
+}
+
+/* The subsection that a save in progress has entered last, or NULL. */
+const Subsection *devices_last_subsection(void);
+
+/* Loads the sections that are marked, in order. */
+bool devices_load_sections(SpecDevices *saved, Error **errp);
+
+#endif

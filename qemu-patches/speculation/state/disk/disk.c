@@ -1,0 +1,455 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/*
+ * Decides when the journal is in use, and for which disks.
+ *
+ * Whatever needs whole images or another set of disks ends the session: the
+ * journal is drained, and the filters and markers go.  The VM is then an
+ * ordinary one with honest flushes, on which all of QEMU's block operations
+ * work unchanged.  When nothing is in the way any more, a new session starts
+ * with the disks as they are by then.
+ */
+#include "qemu/osdep.h"
+
+#include "block/block-io.h"
+#include "block/block_int.h"
+#include "migration/misc.h"
+#include "migration/vmstate.h"
+#include "qapi/error.h"
+#include "qapi/qapi-commands-block-export.h"
+#include "qapi/qapi-commands-speculation-disk.h"
+#include "qemu/error-report.h"
+#include "qemu/job.h"
+#include "qemu/timer.h"
+#include "qemu/units.h"
+#include "speculation/base/clock.h"
+#include "speculation/base/config.h"
+#include "speculation/disk-hooks.h"
+#include "speculation/features/verify/verify.h"
+#include "speculation/hooks.h"
+#include "speculation/qmp.h"
+#include "speculation/state/disk/commands.h"
+#include "speculation/state/disk/disk.h"
+#include "speculation/state/disk/disks.h"
+#include "speculation/state/disk/image.h"
+#include "speculation/state/disk/location.h"
+#include "speculation/state/disk/marks.h"
+#include "speculation/state/disk/recovery.h"
+#include "speculation/state/disk/report.h"
+#include "speculation/state/disk/session.h"
+#include "speculation/state/disk/stream.h"
+#include "system/block-backend.h"
+#include "system/runstate.h"
+#include "system/system.h"
+
+#define MIN_JOURNAL_SIZE (1 * MiB)
+#define POLL_MS 100
+#define RETRY_MS 500
+
+static bool recovered;      /* at start-up */
+static bool started;        /* from the end of start-up until shutdown */
+static bool disk_unplugged; /* and still in the session */
+static bool disabled;       /* by speculation-disable, for good */
+
+static GPtrArray *held; /* the disks, while replication keeps the session */
+
+/* Runs in the main loop proper, so never in the middle of a command. */
+static QEMUTimer *resume_timer;
+
+static void disk_resume_in(int64_t ms)
+{
+    timer_mod(resume_timer, spec_now_ms() + ms);
+}
+
+static bool disk_is_writable(BlockBackend *blk)
+{
+    return blk_get_attached_dev(blk) && blk_bs(blk) &&
+           !bdrv_is_read_only(blk_bs(blk));
+}
+
+static int disk_compare(const void *a, const void *b)
+{
+    g_autofree char *left = blk_get_attached_dev_id(*(BlockBackend **)a);
+    g_autofree char *right = blk_get_attached_dev_id(*(BlockBackend **)b);
+
+    return strverscmp(left, right);
+}
+
+GPtrArray *disks_list(void)
+{
+    GPtrArray *backends;
+    BlockBackend *blk = NULL;
+
+    if (held) {
+        return g_ptr_array_ref(held);
+    }
+    backends = g_ptr_array_new();
+    while ((blk = blk_all_next(blk))) {
+        if (disk_is_writable(blk)) {
+            g_ptr_array_add(backends, blk);
+        }
+    }
+    /* By device, so that a standby has them in the same order. */
+    g_ptr_array_sort(backends, disk_compare);
+    return backends;
+}
+
+static bool disk_recover(Error **errp)
+{
+    const char *path = location_choose();
+
+    return !path || recovery_run(path, errp);
+}
+
+/* Every image on the command line is open before the first device is. */
+static bool disk_recover_at_start(Error **errp)
+{
+    if (recovered) {
+        return true;
+    }
+    recovered = true;
+    if (spec_config->journal_size != SPEC_DEFAULT_SIZE &&
+        (spec_config->journal_size < MIN_JOURNAL_SIZE ||
+         spec_config->journal_size > JOURNAL_MAX_CAPACITY)) {
+        error_setg(errp, "journal-size must be from 1M to 16T");
+        return false;
+    }
+    return disk_recover(errp);
+}
+
+/* What keeps the journal suspended, or NULL. */
+static const char *disk_obstacle(GPtrArray *backends, bool standby)
+{
+    g_autoptr(BlockExportInfoList) exports = qmp_query_block_exports(NULL);
+
+    if (migration_is_running() ||
+        (runstate_check(RUN_STATE_INMIGRATE) && !standby)) {
+        return "a migration is under way";
+    }
+    if (exports) {
+        return "a disk is exported";
+    }
+    if (commands_are_running()) {
+        return "a block command is running";
+    }
+    WITH_JOB_LOCK_GUARD()
+    {
+        for (Job *job = job_next_locked(NULL); job;
+             job = job_next_locked(job)) {
+            if (job->status != JOB_STATUS_CONCLUDED &&
+                job->status != JOB_STATUS_NULL) {
+                return "a block job is running";
+            }
+        }
+    }
+    for (unsigned i = 0; i < backends->len; i++) {
+        if (bdrv_is_inactive(blk_bs(backends->pdata[i]))) {
+            return "a disk is inactive";
+        }
+    }
+    return NULL;
+}
+
+static bool disk_open_session(GPtrArray *backends, Error **errp)
+{
+    for (unsigned i = 0; i < backends->len; i++) {
+        if (!spec_disk_check_whole(blk_bs(backends->pdata[i]), errp)) {
+            return false;
+        }
+    }
+    return session_open(location_path(), backends, errp);
+}
+
+/*
+ * Starts a session if one is needed.  If something is in the way, that is no
+ * error: @obstacle names it, and the timer tries again.
+ */
+static bool disk_resume(bool standby, const char **obstacle, Error **errp)
+{
+    g_autoptr(GPtrArray) backends = NULL;
+
+    *obstacle = NULL;
+    if (session_journal() || !started || disabled) {
+        return true;
+    }
+    backends = disks_list();
+    if (!backends->len) {
+        report_storage_error(NULL);
+        return true;
+    }
+    if (!location_check_disks(backends, errp)) {
+        return false;
+    }
+    *obstacle = disk_obstacle(backends, standby);
+    if (*obstacle) {
+        disk_resume_in(POLL_MS);
+        return true;
+    }
+    return disk_open_session(backends, errp);
+}
+
+/* For when there is nobody to return an error to. */
+static void disk_resume_or_wait(void)
+{
+    Error *error = NULL;
+    const char *obstacle;
+    SpeculationStorageError *report;
+
+    if (disk_resume(false, &obstacle, &error)) {
+        return;
+    }
+    report = g_new(SpeculationStorageError, 1);
+    *report = (SpeculationStorageError){
+        .file = g_strdup(location_path() ?: "journal"),
+        .operation = SPECULATION_STORAGE_OPERATION_OPEN,
+        .reason = g_strdup(error_get_pretty(error)),
+        .recoverable = true,
+    };
+    report_storage_error(report);
+    error_free(error);
+    disk_resume_in(RETRY_MS);
+}
+
+/* Lets go of an unplugged disk, as soon as the journal can be drained. */
+static void disk_release_unplugged(void)
+{
+    Journal *journal = session_journal();
+
+    if (journal &&
+        (disk_marks_oldest_open() || held ||
+         journal_status(journal).fault.error || !session_close(NULL))) {
+        disk_resume_in(POLL_MS);
+        return;
+    }
+    disk_unplugged = false;
+    disk_resume_in(0);
+}
+
+static void disk_timer(void *opaque)
+{
+    if (disk_unplugged) {
+        disk_release_unplugged();
+    }
+    disk_resume_or_wait();
+}
+
+static void disk_vm_state_changed(void *opaque, bool running, RunState state)
+{
+    /* Stock QEMU leaves a paused VM's images whole, and backups count on it. */
+    bool paused = state == RUN_STATE_PAUSED;
+
+    if (running || paused) {
+        session_write_through(SPECULATION_WRITE_THROUGH_PAUSED, paused);
+    }
+    if (qemu_in_coroutine()) {
+        return;
+    }
+    if (paused) {
+        session_await_images();
+    } else if (running) {
+        /* After an incoming migration, this checks the markers. */
+        disk_resume_or_wait();
+    }
+}
+
+static void disk_machine_done(Notifier *notifier, void *unused)
+{
+    const char *obstacle;
+
+    disk_recover_at_start(&error_fatal);
+    started = true;
+    disk_resume(false, &obstacle, &error_fatal);
+    /* A VM that arrived and then had no place for it could only wait. */
+    if (obstacle && location_path()) {
+        g_autoptr(GPtrArray) backends = disks_list();
+
+        location_check_access(&error_fatal);
+        session_check(location_path(), backends, &error_fatal);
+    }
+}
+
+/* Hooks */
+
+bool spec_disk_suspend(const char *operation, Error **errp)
+{
+    if (!spec_config) {
+        return true;
+    }
+    if (spec_verify_is_on()) {
+        error_setg(errp,
+                   "%s is not possible while the VM is verified. End that "
+                   "first",
+                   operation);
+        return false;
+    }
+    if (disk_marks_oldest_open()) {
+        error_setg(errp,
+                   "%s is not possible during a speculation. Commit or fail "
+                   "speculation %" PRIu64 " first",
+                   operation, disk_marks_oldest_open());
+        return false;
+    }
+    if (held) {
+        error_setg(errp,
+                   "%s is not possible during replication. End that first",
+                   operation);
+        return false;
+    }
+    if (!session_close(errp)) {
+        error_prepend(errp, "%s needs whole images, and ", operation);
+        return false;
+    }
+    disk_resume_in(0);
+    return true;
+}
+
+static bool disk_hotplug(Error **errp)
+{
+    const char *obstacle;
+
+    if (!spec_disk_suspend("adding a disk", errp)) {
+        return false;
+    }
+    return disk_recover(errp) && disk_resume(false, &obstacle, errp);
+}
+
+bool spec_disk_attached(BlockBackend *blk, Error **errp)
+{
+    if (!blk_bs(blk)) {
+        return true;
+    }
+    if (spec_config) {
+        if (!disk_recover_at_start(errp) ||
+            (started && disk_is_writable(blk) && !disk_hotplug(errp))) {
+            return false;
+        }
+    }
+    return spec_disk_check_whole(blk_bs(blk), errp);
+}
+
+bool spec_disk_check_whole(BlockDriverState *bs, Error **errp)
+{
+    return image_check_markers(bs, session_name(), errp);
+}
+
+void spec_disk_detaching(BlockBackend *blk)
+{
+    if (session_has_backend(blk)) {
+        disk_unplugged = true;
+        disk_release_unplugged();
+    }
+}
+
+void qmp_speculation_disable(Error **errp)
+{
+    if (spec_qmp_check_object(errp) &&
+        speculation_check_fixed("disable speculation", errp) &&
+        spec_disk_suspend("disabling speculation", errp)) {
+        disabled = true;
+    }
+}
+
+static bool disk_is_disabled(void *opaque)
+{
+    return disabled;
+}
+
+static int disk_load_disabled(void *opaque, int version_id)
+{
+    disabled = true;
+    return 0;
+}
+
+/* A saved VM comes back on its old command line, and must not journal again. */
+static const VMStateDescription vmstate_disabled = {
+    .name = "speculation/disabled",
+    .version_id = 1,
+    .needed = disk_is_disabled,
+    .post_load = disk_load_disabled,
+    .fields = (const VMStateField[]){ VMSTATE_END_OF_LIST() },
+};
+
+void spec_disk_init(void)
+{
+    static Notifier machine_done = { .notify = disk_machine_done };
+
+    resume_timer = timer_new_ms(QEMU_CLOCK_REALTIME, disk_timer, NULL);
+    disk_marks_init();
+    commands_init();
+    vmstate_register(NULL, 0, &vmstate_disabled, NULL);
+    qemu_add_machine_init_done_notifier(&machine_done);
+    qemu_add_vm_change_state_handler(disk_vm_state_changed, NULL);
+}
+
+/* Fails unless all disks are in a session, so that they can be @purpose. */
+static bool disk_require_session(bool standby, const char *purpose,
+                                 Error **errp)
+{
+    const char *obstacle;
+
+    if (disabled) {
+        error_setg(errp, "Speculation has been disabled until QEMU exits. "
+                         "Enable it, then shut the VM down and start it");
+        return false;
+    }
+    if (!disk_resume(standby, &obstacle, errp)) {
+        return false;
+    }
+    if (obstacle) {
+        error_setg(
+            errp,
+            "the disks cannot be %s while %s. Try again when that has ended",
+            purpose, obstacle);
+    }
+    return !obstacle;
+}
+
+bool disks_hold(bool standby, Error **errp)
+{
+    if (disk_unplugged) {
+        error_setg(errp, "a disk is still being unplugged. Try again");
+        return false;
+    }
+    if (!disk_require_session(standby, "replicated", errp)) {
+        return false;
+    }
+    held = disks_list();
+    return true;
+}
+
+void disks_release(void)
+{
+    g_clear_pointer(&held, g_ptr_array_unref);
+}
+
+bool spec_disk_can_begin(Error **errp)
+{
+    return disk_require_session(false, "rolled back", errp);
+}
+
+bool spec_disk_prepare_migration(Error **errp)
+{
+    return spec_disk_suspend("saving, loading or migrating the VM", errp);
+}
+
+void spec_disk_shutdown(void)
+{
+    Error *error = NULL;
+
+    started = false;
+    spec_disk_stream_stop();
+    spec_disk_abort(0);
+    if (!session_close(&error)) {
+        error_append_hint(&error, "The next start replays it.\n");
+        error_report_err(error);
+        session_abandon();
+    }
+}
+
+SpeculationJournalInfo *spec_disk_query(void)
+{
+    g_autoptr(GPtrArray) backends = disks_list();
+
+    return session_journal() || backends->len
+               ? session_query(location_path() ?: "")
+               : NULL;
+}

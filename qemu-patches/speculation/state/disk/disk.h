@@ -1,0 +1,51 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/*
+ * The VM's writable disks and their journal: the disk source, and the disk
+ * half of a checkpoint.  Main loop, outside coroutines.  Every function works
+ * in a VM without writable disks.
+ */
+#ifndef SPECULATION_STATE_DISK_DISK_H
+#define SPECULATION_STATE_DISK_DISK_H
+
+#include "qapi/qapi-types-speculation-disk.h"
+
+/* Called once spec_config is set, before any disk exists. */
+void spec_disk_init(void);
+
+/* Whether the disks allow a speculation now.  The vCPUs may be running. */
+bool spec_disk_can_begin(Error **errp);
+
+/*
+ * While set, guest flushes complete at once and raise the disk mark, those in
+ * flight included, so that a checkpoint never waits for one.
+ */
+void spec_disk_set_checkpointing(bool checkpointing);
+
+/* Later writes belong to speculation @id.  The disks are drained. */
+void spec_disk_begin(uint64_t id);
+
+/*
+ * No speculation up to @id is open any more, so their writes that were not
+ * aborted are real.  Later ones may be open.  The guest may be running.
+ */
+void spec_disk_commit(uint64_t id);
+
+/* Undoes every write since spec_disk_begin(@id).  The disks are drained. */
+void spec_disk_abort(uint64_t id);
+
+/*
+ * Makes the images whole for migration, savevm or loadvm.  No speculation is
+ * open; the guest may be running.
+ */
+bool spec_disk_prepare_migration(Error **errp);
+
+/*
+ * Drains the journal when QEMU exits, after the VM has stopped and before the
+ * disks close.  Writes of speculations that are still open are dropped.
+ */
+void spec_disk_shutdown(void);
+
+/* NULL if there is no journal. */
+SpeculationJournalInfo *spec_disk_query(void);
+
+#endif

@@ -1,0 +1,50 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* What the journal needs to know about a block node.  Main loop only. */
+#ifndef SPECULATION_STATE_DISK_IMAGE_H
+#define SPECULATION_STATE_DISK_IMAGE_H
+
+#include "qemu/timer.h"
+#include "speculation/core/journal/format.h"
+
+typedef struct Image {
+    BlockDriverState *bs;
+    JournalDiskKind kind;
+    char *path; /* of a file, without symbolic links; otherwise an address */
+    char *name; /* what the command line calls it; may be empty */
+    bool
+        unmarked; /* a file that can have no marker, and is known by its path */
+} Image;
+
+Image *image_new(BlockDriverState *bs);
+void image_free(Image *image);
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(Image, image_free)
+
+/* An Image for each writable node that no other node uses, oldest first. */
+GPtrArray *image_list_roots(void);
+
+/* Also flushes what other processes have left in the host's cache. */
+int image_flush(const Image *image);
+
+static inline int64_t image_mtime(const struct stat *status)
+{
+    return CLAMP(status->st_mtim.tv_sec, 0, UINT32_MAX) *
+               NANOSECONDS_PER_SECOND +
+           status->st_mtim.tv_nsec;
+}
+
+/* Where it is, relative to @journal's folder if it is in there. */
+char *image_location(const Image *image, const char *journal);
+
+/* Appends it to a table from journal_disks_new(). */
+void image_describe(const Image *image, const char *journal, GArray *disks);
+
+/*
+ * Refuses @bs if it, or a node below it, has a marker or flag of another
+ * session than
+ * @session, which may be NULL.  An inactive node passes while another QEMU
+ * has it: the source of a migration, which drains it before it hands over.
+ */
+bool image_check_markers(BlockDriverState *bs, const char *session,
+                         Error **errp);
+
+#endif

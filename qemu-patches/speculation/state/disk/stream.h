@@ -1,0 +1,92 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/*
+ * The disk half of replication.  Main loop, outside coroutines, unless noted.
+ * Every function works in a VM without writable disks.
+ *
+ * From a start to its stop, the set of disks is fixed: all that would suspend
+ * the journal is refused.
+ */
+#ifndef SPECULATION_STATE_DISK_STREAM_H
+#define SPECULATION_STATE_DISK_STREAM_H
+
+#include "speculation/core/journal/disk-write.h"
+
+/*
+ * The writable disks, in an order that is the same for the same devices.
+ * DiskWrite.disk is an index into them.
+ */
+uint32_t spec_disk_stream_count(void);
+uint64_t spec_disk_stream_size(uint32_t disk);
+/* Names the guest's device, not the image.  Free it with g_free(). */
+char *spec_disk_stream_name(uint32_t disk);
+
+/*
+ * The primary's side.  Starts to queue every write of the guest, in a drained
+ * pause.  spec_disk_abort() takes writes out again.  The first copy waits for
+ * the end of the open speculations that have written.
+ */
+bool spec_disk_stream_start(Error **errp);
+void spec_disk_stream_stop(void);
+
+/*
+ * Starts to queue the next few MiB of the first copy, holes as zeroing, unless
+ * that is under way or complete.  Calls @done from the main context when they
+ * are queued, with 0 or a negative errno; never after a stop.
+ */
+void spec_disk_stream_copy(void (*done)(int ret));
+
+/* Bytes of the disks that the first copy has not queued yet. */
+uint64_t spec_disk_stream_uncopied(void);
+
+/* About the memory that spec_disk_stream_take() would return. */
+uint64_t spec_disk_stream_queued(void);
+
+/*
+ * Returns the queued writes, in order, as an array of DiskWrite that owns them:
+ * those before the oldest open speculation or, with none open, all.  The guest
+ * may be running.  Applied in order, all arrays together give the disks as they
+ * were at that speculation's beginning, or at a take in a drained pause.
+ */
+GPtrArray *spec_disk_stream_take(void);
+
+/*
+ * The standby's side.  Makes the disks of a VM in state inmigrate writable for
+ * spec_disk_receive().  May be called again.
+ */
+bool spec_disk_receive_start(Error **errp);
+
+/*
+ * Applies an array of DiskWrite whose disks and ranges have been checked, and
+ * need not be aligned.  Blocks while storage is slow, and keeps the writes in
+ * memory if it fails.  For one thread without the BQL; needs the main context
+ * to be polled.  After a crash, the disks hold all of a call with @whole or
+ * none of it, if it fits into the journal.
+ */
+bool spec_disk_receive(const GPtrArray *writes, bool whole, Error **errp);
+
+/*
+ * For the same thread, after each call of the above.  Waits until storage works
+ * and, with @durable, until all that was received would survive a power cut.
+ * Fails if storage does for @patience_ms; what was received is kept even then.
+ */
+bool spec_disk_receive_settle(bool durable, int64_t patience_ms, Error **errp);
+
+/*
+ * Until the next start, spec_disk_receive() keeps in memory what storage is not
+ * ready for.  Call it before joining that thread.  Any thread.
+ */
+void spec_disk_receive_hurry(void);
+
+/* Syncs what has been received so far, and fails if any storage does. */
+bool spec_disk_receive_check(Error **errp);
+
+/* For a takeover: makes what was received durable, and hands the disks over. */
+bool spec_disk_receive_finish(Error **errp);
+
+/*
+ * For debugging on either side: a hash of the contents of all disks, read now.
+ * In a drained pause with no speculation open, or between receives.
+ */
+bool spec_disk_stream_hash(uint64_t *hash, Error **errp);
+
+#endif

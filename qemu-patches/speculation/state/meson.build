@@ -1,0 +1,10 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+
+system_ss.add(files(
+  'pause.c',
+))
+
+subdir('devices')
+subdir('disk')
+subdir('ram')
+subdir('x86')

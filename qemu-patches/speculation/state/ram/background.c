@@ -1,0 +1,171 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/*
+ * The portable backend's work outside checkpoints.
+ *
+ * Left alone, every page that the guest writes would cost twice: once in the
+ * base and once as a private copy.  So written pages are captured, folded into
+ * the base and, once cold, dropped.  Each step is a slice of a millisecond at
+ * most, with the main loop running in between.
+ */
+#include "qemu/osdep.h"
+#include "hw/boards.h"
+#include "qemu/timer.h"
+#include "qemu/units.h"
+#include "speculation/base/clock.h"
+#include "speculation/core/ram/page-pool.h"
+#include "speculation/features/verify/epochs.h"
+#include "speculation/state/pause.h"
+#include "speculation/state/ram/background.h"
+#include "speculation/state/ram/portable.h"
+#include "speculation/state/x86/x86.h"
+#include "speculation/timeline/explicit.h"
+
+#define SLICE_PAGES 1024
+/* A page is cold after one to two periods; they shorten under pressure. */
+#define PERIOD_MS 250
+#define PRESSED_PERIOD_MS 25
+/* Between pauses that drop cold pages. */
+#define DROP_INTERVAL_MS 2
+/* Between a checkpoint or commit and the first slice. */
+#define GRACE_MS 4
+#define SHARE_AFTER_IDLE_MS 10000
+
+static QEMUTimer upkeep_timer;
+static int64_t last_open_ms;
+static int64_t period_began_ms;
+static bool dropping; /* this period may have cold pages left */
+
+/* Whether there are enough private pages to be worth pauses to drop them. */
+static bool upkeep_is_pressed(void)
+{
+    return spec_ram_private_pages() * POOL_PAGE_SIZE >
+           MAX(8 * MiB, current_machine->ram_size / 64);
+}
+
+static int64_t upkeep_next_period_ms(void)
+{
+    return period_began_ms +
+           (upkeep_is_pressed() ? PRESSED_PERIOD_MS : PERIOD_MS);
+}
+
+static size_t upkeep_collect(void)
+{
+    size_t dirty;
+
+    spec_pause_begin();
+    dirty = spec_ram_collect();
+    spec_pause_end();
+    return dirty;
+}
+
+/* While a speculation is open, a copy is of use only to a nested one. */
+static bool upkeep_copy_slice(void)
+{
+    return spec_ram_fold(SLICE_PAGES) ||
+           (!spec_explicit_is_open() && spec_ram_capture(SLICE_PAGES));
+}
+
+static bool upkeep_drop_slice(void)
+{
+    size_t dropped;
+
+    if (!upkeep_is_pressed() || !spec_ram_may_have_cold()) {
+        return false;
+    }
+    spec_pause_begin();
+    spec_pause_drain();
+    dropped = spec_x86_check_remap(NULL) ? spec_ram_drop_cold(SLICE_PAGES) : 0;
+    spec_pause_end();
+    return dropped == SLICE_PAGES;
+}
+
+static bool upkeep_share(Error **errp)
+{
+    bool may_share;
+
+    spec_pause_begin();
+    spec_pause_drain();
+    may_share = spec_x86_check_remap(errp);
+    if (may_share) {
+        spec_ram_share();
+    }
+    spec_pause_end();
+    return may_share;
+}
+
+static void upkeep_new_period(void)
+{
+    period_began_ms = spec_now_ms();
+    dropping = true;
+    spec_ram_age();
+    if (spec_explicit_is_open()) {
+        return;
+    }
+    if (upkeep_collect() <= SPEC_PAUSE_PAGES &&
+        spec_now_ms() - last_open_ms >= SHARE_AFTER_IDLE_MS) {
+        upkeep_share(NULL);
+    }
+}
+
+static void upkeep_step(void *opaque)
+{
+    int64_t next_ms = 0;
+
+    if (!spec_ram_is_copy_on_write()) {
+        return;
+    }
+    if (upkeep_copy_slice() || spec_ram_prepare_buffers()) {
+        /* Come back at once. */
+    } else if (spec_now_ms() >= upkeep_next_period_ms()) {
+        upkeep_new_period();
+    } else {
+        dropping = dropping && upkeep_drop_slice();
+        next_ms = dropping ? spec_now_ms() + DROP_INTERVAL_MS
+                           : upkeep_next_period_ms();
+    }
+    /* A timer that is already due would run again without a break. */
+    timer_mod_ns(&upkeep_timer,
+                 MAX(next_ms * SCALE_MS, spec_now_ns() + 100 * SCALE_US));
+}
+
+void spec_upkeep_notify(void)
+{
+    if (!upkeep_timer.cb) {
+        timer_init_ms(&upkeep_timer, QEMU_CLOCK_REALTIME, upkeep_step, NULL);
+    }
+    last_open_ms = spec_now_ms();
+    if (!timer_pending(&upkeep_timer)) {
+        period_began_ms = spec_now_ms();
+    }
+    timer_mod_anticipate(
+        &upkeep_timer, MAX(upkeep_next_period_ms(), spec_now_ms() + GRACE_MS));
+}
+
+bool spec_upkeep_precopy(SpecPrecopy *precopy)
+{
+    /* Verifiers would not see what is copied ahead, and epochs are small. */
+    if (spec_epochs_open_id()) {
+        return false;
+    }
+    if (precopy->rounds && spec_ram_capture(SLICE_PAGES)) {
+        spec_ram_fold(SLICE_PAGES);
+        return true;
+    }
+    if (!spec_precopy_next_round(precopy, spec_ram_count_dirty())) {
+        return false;
+    }
+    upkeep_collect();
+    return true;
+}
+
+bool spec_upkeep_share_now(Error **errp)
+{
+    SpecPrecopy precopy = {};
+
+    if (!spec_ram_is_copy_on_write()) {
+        return true;
+    }
+    while (spec_upkeep_precopy(&precopy)) {
+    }
+    return upkeep_share(errp);
+}

@@ -1,0 +1,50 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* The VM's RAM blocks, and what each backend keeps for them.  BQL. */
+#ifndef SPECULATION_STATE_RAM_BLOCKS_H
+#define SPECULATION_STATE_RAM_BLOCKS_H
+
+#include "qemu/queue.h"
+#include "speculation/core/ram/layers.h"
+#include "speculation/state/ram/dirty-log.h"
+#include "speculation/state/ram/map.h"
+#include "speculation/state/ram/ram.h"
+
+struct SpecRam {
+    RAMBlock *block;
+    uint8_t *host;
+    size_t pages;
+    RamMap map; /* all zero if the block is ordinary memory */
+    bool adopted;
+    QLIST_ENTRY(SpecRam) next;
+
+    /* The portable backend's, set only while the block is copy-on-write. */
+    Layers *layers;
+    PageSet dirty;       /* collected, not yet captured */
+    PageSet private;     /* known to have a private copy */
+    unsigned long *hot;  /* written since spec_ram_age() */
+    unsigned long *warm; /* written in the period before */
+
+    /* The module backend's: what the module last said had changed. */
+    unsigned long *changed;
+
+    /* Set only while there is a standby: it may lack these pages. */
+    PageSet unsent;
+};
+
+extern QLIST_HEAD(SpecRamList, SpecRam) spec_rams;
+
+static inline uint8_t *spec_ram_live_page(SpecRam *ram, size_t page)
+{
+    return ram->host + page * POOL_PAGE_SIZE;
+}
+
+/* Whether the block is a part of the guest's state. */
+bool spec_ram_is_in_use(const SpecRam *ram);
+
+/*
+ * Makes it one although migration does not carry it.  Writes to it need
+ * spec_dirty_log_mark().
+ */
+void spec_ram_adopt(RAMBlock *block);
+
+#endif

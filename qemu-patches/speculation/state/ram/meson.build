@@ -1,0 +1,12 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+
+system_ss.add(files(
+  'background.c',
+  'blocks.c',
+  'hot-pages.c',
+  'map.c',
+  'module.c',
+  'portable.c',
+))
+
+specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: files('dirty-log.c'))

@@ -1,0 +1,49 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/*
+ * What upkeep can do to the RAM of the portable backend.  Main loop only.
+ *
+ * While RAM is copy-on-write, each page of the guest's mapping either equals
+ * its newest captured contents, or is dirty: in the dirty log, or collected
+ * from it and not yet captured.
+ */
+#ifndef SPECULATION_STATE_RAM_PORTABLE_H
+#define SPECULATION_STATE_RAM_PORTABLE_H
+
+/* Counts are in pages. */
+
+bool spec_ram_is_copy_on_write(void);
+
+/* These need a drained pause. */
+
+/* Frees up to @limit private pages that have not been written for a while. */
+size_t spec_ram_drop_cold(size_t limit);
+
+/* Ends copy-on-write and the dirty log.  There must be no checkpoint. */
+void spec_ram_share(void);
+
+/* This needs paused vCPUs. */
+
+/* Empties the dirty log.  Returns how many pages await capture. */
+size_t spec_ram_collect(void);
+
+/* These work while the guest runs. */
+
+/* About how many pages a checkpoint would copy now. */
+size_t spec_ram_count_dirty(void);
+
+/* Each does up to @limit pages, and returns how many it did. */
+size_t spec_ram_capture(size_t limit);
+size_t spec_ram_fold(size_t limit);
+
+/* Gets some buffers ready for later checkpoints; false once it has enough. */
+bool spec_ram_prepare_buffers(void);
+
+/* Whether spec_ram_drop_cold() could find anything. */
+bool spec_ram_may_have_cold(void);
+
+/* Pages that are not written between two calls of this become cold. */
+void spec_ram_age(void);
+
+size_t spec_ram_private_pages(void);
+
+#endif

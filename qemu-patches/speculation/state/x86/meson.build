@@ -1,0 +1,7 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+
+system_ss.add(files(
+  'catch-up.c',
+))
+
+specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: files('x86.c'))
