@@ -16,8 +16,7 @@ from pathlib import Path
 
 from manual import manual_page
 
-from specvm import completion
-from specvm.cli import cli
+from specvm.cli import cli, completion
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent

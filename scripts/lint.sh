@@ -19,6 +19,10 @@ files() {
     done
 }
 
+python_layers() {
+    quietly "$build/import-linter.log" lint-imports --no-cache vmm-agent/pyproject.toml
+}
+
 licence_lines() {
     local without
     without=$(grep --files-without-match SPDX-License-Identifier "$@") || true
@@ -44,6 +48,7 @@ check clang-format --dry-run --Werror "${c_files[@]}"
 check ruff check --quiet .
 check ruff format --quiet --diff .
 check mypy --no-error-summary "${typed_files[@]}"
+check python_layers
 check shellcheck --external-sources --source-path=SCRIPTDIR "${shell_files[@]}"
 check licence_lines "${c_files[@]}" "${python_files[@]}" "${shell_files[@]}"
 

@@ -26,7 +26,7 @@ from lab.machines import sanitizers
 from lab.machines.devices import Wiring, escape
 from lab.machines.machine import Machine
 from lab.network.lines import Lines
-from specvm.monitor import SocketMonitor
+from specvm.qemu.monitor import SocketMonitor
 
 _LOG_TAIL = 4000
 

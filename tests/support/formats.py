@@ -24,8 +24,8 @@ from lab.hosts.libvirt_host import IMAGES, libvirt_host
 from lab.machines.devices import Wiring
 from lab.machines.vm import start
 from lab.network.lan import network
+from specvm.protection.record import Record, write_record
 from specvm.verify import Finding, Verifier
-from specvm.virt.protection.record import Record, write_record
 
 DISKS = {"a.raw": "raw", "b.qcow2": "qcow2"}
 DISK_BYTES = 64 << 10

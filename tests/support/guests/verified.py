@@ -18,7 +18,7 @@ from lab.machines.devices import Disk, Nic, Serial, create_image
 from lab.machines.machine import Machine
 from lab.machines.vm import LabVM, boot
 from specvm import CommandError
-from specvm.link import Link
+from specvm.qemu.link import Link
 from specvm.verify import Epoch
 from tests.support.observe import run_state
 from tests.support.specvm_command import SPECVM

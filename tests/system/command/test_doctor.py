@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from lab.machines.vm import qemu_binary
-from specvm.doctor import examine_kernel
+from specvm.doctor.host import examine_kernel
 from tests.support.specvm_command import command
 
 _KVM = {"proc/cpuinfo": "flags: fpu vmx", "dev/kvm": ""}

@@ -18,7 +18,7 @@ from lab.host import PATIENCE, REPOSITORY, wait_for
 from lab.hosts.cluster import frozen
 from lab.machines.devices import Disk, create_image
 from lab.machines.machine import Machine
-from specvm.metrics import HELP
+from specvm.watch.metrics import HELP
 from tests.support.observe import assert_held
 from tests.support.specvm_command import (
     SPECVM,

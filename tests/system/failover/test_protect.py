@@ -12,8 +12,8 @@ from lab.host import PATIENCE, wait_for
 from lab.hosts.libvirt_guest import KERNEL
 from lab.hosts.libvirt_host import IMAGES
 from specvm import ReplicationError
-from specvm.virt.protection.link import Address, parse_address
-from specvm.virt.protection.turn import take_turn
+from specvm.protection.link import Address, parse_address
+from specvm.protection.lock import hold_lock
 from tests.support.guests.protected import (
     NAME,
     PATIENT,
@@ -81,7 +81,7 @@ def test_with_renew_the_supervisors_protect_again_until_unprotect(sites):
     first, second = sites.here, sites.there
     session = sites.protect(automatic=True)["session"]
     assert sites.protect("--renew", automatic=True)["session"] == session
-    with second.connect() as vm, take_turn(vm._monitor.domain, NAME):
+    with second.connect() as vm, hold_lock(vm._monitor.domain, NAME):
         kill(first)
         sites.follow()
         assert_fails(specvm(second, "protect"), 1, "is protecting it now")

@@ -11,7 +11,7 @@ from lab.host import wait_for
 from lab.machines.devices import GUEST_ADDRESS
 from lab.network.lan import LanNic
 from lab.network.lines import Lines
-from specvm.report import format_status
+from specvm.cli.status_text import format_status
 from tests.support.guests.hinted import ADDRESSES, BYSTANDER, WRITER, hinted_guest
 from tests.support.observe import QUIET, assert_kernel_is_healthy, reboot_guest
 

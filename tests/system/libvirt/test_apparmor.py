@@ -13,7 +13,7 @@ import pytest
 from lab.host import LabError
 from lab.hosts.nested import nested_host
 from lab.packages import unpacked
-from specvm.virt.apparmor import rules, with_rules
+from specvm.domains.apparmor import rules, with_rules
 from specvm.virt.document import parse
 from tests.support.installing import installed
 

@@ -8,7 +8,7 @@ from lab.hosts.libvirt_host import libvirt_host
 from lab.machines.machine import Machine
 from lab.machines.vm import StartError
 from lab.network.lan import network
-from specvm.virt.device_acl import DEVICE, with_device
+from specvm.domains.device_acl import DEVICE, with_device
 from tests.support.domains import complaint, enable, one_line_error
 
 # The lab's hosts see this machine's /dev, in a mount namespace of their own. The old mounts

@@ -12,8 +12,8 @@ import specvm
 from lab.hosts.libvirt_guest import AGENT_CHANNEL, KERNEL, Guest, install_boot_files
 from lab.hosts.libvirt_host import EMULATOR, IMAGES, QEMU_USER
 from lab.machines.machine import KERNEL_ARGS
+from specvm.domains.journal_files import selinux_label
 from specvm.virt.document import parse
-from specvm.virt.journal_files import selinux_label
 from specvm.virt.settings import Settings, read_settings
 from tests.support.domains import (
     assert_rollback_works,

@@ -13,8 +13,8 @@ from lab.guests.tracker import Tracker
 from lab.host import PATIENCE, LabError, wait_for
 from lab.machines.machine import Machine
 from lab.machines.vm import StartError
-from specvm.link import Link
-from specvm.monitor import SocketMonitor
+from specvm.qemu.link import Link
+from specvm.qemu.monitor import SocketMonitor
 from tests.support.guests.asking import Scripted, asked_in, asking_machine
 from tests.support.observe import assert_kernel_is_healthy, refusal
 

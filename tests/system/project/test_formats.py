@@ -15,8 +15,8 @@ from lab.hosts.cluster import replication
 from lab.hosts.libvirt_guest import Guest
 from lab.machines.vm import start
 from lab.network.frames import GREETING_BYTES, Frame, FrameIndex, Place
+from specvm.protection.record import read_record
 from specvm.verify import Epoch
-from specvm.virt.protection.record import read_record
 from tests.support.formats import (
     COUNT_ADDRESS,
     COUNTED,

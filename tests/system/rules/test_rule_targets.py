@@ -8,8 +8,8 @@ import pytest
 from click.testing import CliRunner
 
 from specvm import Rule, allow, block, defer
+from specvm.cli.rules import rule_options
 from specvm.rules import by_precedence, to_qmp
-from specvm.rules_cli import rule_options
 
 pytestmark = pytest.mark.quick
 

@@ -179,7 +179,7 @@ def test_size_out_of_range_is_refused_at_start(launch, tmp_path, property, bound
 
 
 def test_oldest_unread_events_go(launch, monkeypatch):
-    monkeypatch.setattr("specvm.monitor.UNREAD_EVENTS", 3)
+    monkeypatch.setattr("specvm.qemu.monitor.UNREAD_EVENTS", 3)
     vm = launch(Machine(devices=[Args(["-S"])]), booted=False)
     for _ in range(5):
         vm.begin().commit()

@@ -4,7 +4,8 @@
 The names listed here are the whole public interface; see docs/python.md.
 """
 
-from specvm.domains import Change, Finding, check, disable, enable
+from specvm.domains.types import Change, Finding
+from specvm.domains.verbs import check, disable, enable
 from specvm.errors import (
     ArbiterError,
     CommandError,
@@ -17,13 +18,13 @@ from specvm.errors import (
     VerifierError,
 )
 from specvm.guest.command import Completed
-from specvm.monitor import Event
-from specvm.pairs import Protection, Switchover
 from specvm.predict.controller import Controller
 from specvm.predict.http_cache import HttpCache
 from specvm.predict.quorum import Quorum
 from specvm.predict.record import Score
 from specvm.predict.resolver import RefusedError, ResolveError, Resolver
+from specvm.protection.types import Protection, Switchover
+from specvm.qemu.monitor import Event
 from specvm.rules import Rule, allow, block, defer
 from specvm.status import (
     Channel,

@@ -7,17 +7,20 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from specvm import pairs, replication
 from specvm.arbiter import open_arbiter
 from specvm.errors import Error, GuestError
 from specvm.guest.command import Command, Completed, Listener, check_command, ping
-from specvm.key_file import read_key, standby_key
-from specvm.monitor import Event, Monitor, SocketMonitor
 from specvm.predict.controller import Controller
 from specvm.predict.resolver import Resolver
+from specvm.protection import verbs as protection
+from specvm.protection.types import Protection, ProtectOptions, Switchover
+from specvm.qemu.monitor import Event, Monitor, SocketMonitor
+from specvm.replication import session
+from specvm.replication.key_file import read_key, standby_key
+from specvm.replication.session import OnLoss, Progress
+from specvm.replication.supervisor import Supervisor
 from specvm.rules import Rule, to_qmp
 from specvm.status import Status, parse_status
-from specvm.supervisor import Supervisor
 
 if TYPE_CHECKING:
     from specvm import verify as verification
@@ -214,7 +217,7 @@ class VM:
         gets a new key, which the primary needs too. Returns `uri`, with a port of 0 filled in.
         """
         with standby_key(tls_key_file) as key:
-            return replication.listen(
+            return session.listen(
                 self._monitor,
                 uri,
                 tls_key=key,
@@ -227,14 +230,14 @@ class VM:
         self,
         uri: str,
         *,
-        on_loss: replication.OnLoss = "continue",
+        on_loss: OnLoss = "continue",
         link_timeout: float | None = None,
         arbiter: str | None = None,
         tls_key_file: str | os.PathLike[str] | None = None,
         tls_creds: str | None = None,
         tls_hostname: str | None = None,
         plain_text: bool = False,
-        progress: replication.Progress = None,
+        progress: Progress = None,
     ) -> None:
         """Sync the standby that listens at `uri`, and return once the VM is protected.
 
@@ -249,22 +252,22 @@ class VM:
             "plain_text": plain_text or None,
         }
         chosen = None if arbiter is None else open_arbiter(arbiter)
-        replication.start(self._monitor, uri, on_loss, link_timeout, chosen, **tls)
-        replication.await_protection(self._monitor, progress)
+        session.start(self._monitor, uri, on_loss, link_timeout, chosen, **tls)
+        session.await_protection(self._monitor, progress)
 
     def protect(
         self,
         to: str | None = None,
         *,
         arbiter: str | None = None,
-        on_loss: replication.OnLoss | None = None,
+        on_loss: OnLoss | None = None,
         link_timeout: float | None = None,
         address: str | None = None,
         pool: str | None = None,
         own_uri: str | None = None,
         renew: bool | None = None,
-        progress: replication.Progress = None,
-    ) -> pairs.Protection:
+        progress: Progress = None,
+    ) -> Protection:
         """Give a libvirt domain a standby on the host with the URI `to`, and supervise both.
 
         `address` is the standby's HOST[:PORT] for the link, `pool` the storage pool for its
@@ -272,10 +275,10 @@ class VM:
         it again whenever it runs alone. What is not given stays as it was the last time.
         After an error, nothing is left of the attempt.
         """
-        options = pairs.ProtectOptions(
+        options = ProtectOptions(
             to, arbiter, on_loss, link_timeout, address, pool, own_uri, renew=renew
         )
-        return pairs.protect(self._monitor, options, progress)
+        return protection.protect(self._monitor, options, progress)
 
     def unprotect(
         self,
@@ -297,7 +300,7 @@ class VM:
         if arbiter is not None and peer is not None:
             raise ValueError("ask an arbiter or the peer, not both")
         other = peer._monitor if isinstance(peer, VM) else peer
-        return pairs.unprotect(self._monitor, arbiter, other, force=force, keep=keep_standby)
+        return protection.unprotect(self._monitor, arbiter, other, force=force, keep=keep_standby)
 
     def takeover(self, *, arbiter: str | None = None, force: bool = False) -> tuple[str, ...]:
         """Run this standby from its last whole epoch, after winning at the `arbiter`.
@@ -306,7 +309,7 @@ class VM:
         With no arbiter, a primary that has not ended must consent, or `force` vouch for it.
         A remark tells if the old primary could not be ended.
         """
-        return pairs.takeover(self._monitor, arbiter, force=force)
+        return protection.takeover(self._monitor, arbiter, force=force)
 
     def switchover(
         self,
@@ -314,15 +317,15 @@ class VM:
         *,
         arbiter: str | None = None,
         protect: bool = True,
-        progress: replication.Progress = None,
-    ) -> pairs.Switchover:
+        progress: Progress = None,
+    ) -> Switchover:
         """Move the guest to its standby `peer`, losing nothing, and end the old primary.
 
         A domain that `protect` has set up knows its peer and arbiter, and is protected
         again in the other direction unless `protect` is false.
         """
         other = peer._monitor if isinstance(peer, VM) else peer
-        return pairs.switchover(self._monitor, arbiter, other, back=protect, progress=progress)
+        return protection.switchover(self._monitor, arbiter, other, back=protect, progress=progress)
 
     def supervise(self, arbiter: str) -> None:
         """Fail over automatically, on either side, until QEMU exits.

@@ -34,7 +34,7 @@ from specvm.guest.conversation import (
     run_state,
 )
 from specvm.guest.obstacles import Obstacle, find_finding
-from specvm.monitor import Monitor
+from specvm.qemu.monitor import Monitor
 from specvm.status import Status
 
 Listener = Callable[[bytes], object]

@@ -9,7 +9,7 @@ from specvm.errors import GuestError
 from specvm.guest.agent import Agent, LibvirtAgent, RefusedError, SilentError, SocketAgent
 from specvm.guest.obstacles import Obstacle, Progress, find_obstacle, way_to_run, why_not_running
 from specvm.guest.port import Port
-from specvm.monitor import Monitor
+from specvm.qemu.monitor import Monitor
 from specvm.status import Status, parse_status
 
 # Seconds between two looks at the VM.

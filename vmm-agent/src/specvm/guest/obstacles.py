@@ -4,7 +4,7 @@
 import time
 from dataclasses import dataclass
 
-from specvm.monitor import Monitor
+from specvm.qemu.monitor import Monitor
 from specvm.status import Journal, Status
 from specvm.units import format_size
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from specvm.errors import CommandError, GuestError
-from specvm.monitor import Monitor
+from specvm.qemu.monitor import Monitor
 
 PORT_NAME = "org.qemu.guest_agent.0"
 

@@ -17,10 +17,10 @@ from dataclasses import dataclass
 from typing import Self
 
 from specvm.errors import DisconnectedError
-from specvm.link import Link, Message
-from specvm.monitor import Monitor
 from specvm.predict.record import Record, Score
 from specvm.predict.resolver import MAX_ANSWER, RefusedError, ResolveError, Resolver
+from specvm.qemu.link import Link, Message
+from specvm.qemu.monitor import Monitor
 
 MAX_RATE = 1_000_000
 

@@ -2,13 +2,13 @@
 """Check each epoch of a VM before any of it gets out. See docs/verify.md."""
 
 from specvm.verify.controller import Controller, Settings
-from specvm.verify.epoch import Epoch, Erasure, Region
 from specvm.verify.evidence import Incident
 from specvm.verify.rules import Yara
 from specvm.verify.seams import write_seams
 from specvm.verify.secrets import Secrets
 from specvm.verify.streams import Piece, reassemble
 from specvm.verify.verifier import Finding, Hold, State, Verifier
+from specvm.verify.view import Epoch, Erasure, Region
 
 __all__ = [
     "Controller",

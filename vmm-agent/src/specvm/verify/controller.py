@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from typing import Literal, Self
 
 from specvm.errors import DisconnectedError, Error, VerifierError
-from specvm.link import Link, Message
-from specvm.monitor import Monitor
+from specvm.qemu.link import Link, Message
+from specvm.qemu.monitor import Monitor
 from specvm.verify import evidence
 from specvm.verify.evidence import Incident
 from specvm.verify.pool import Pool

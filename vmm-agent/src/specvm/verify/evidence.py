@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from specvm.verify.epoch import Epoch
 from specvm.verify.verifier import Finding, expand_home
+from specvm.verify.view import Epoch
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from typing import Any, Self
 
 import yara
 
-from specvm.verify.epoch import Epoch, Region
 from specvm.verify.seams import write_seams
 from specvm.verify.streams import reassemble
 from specvm.verify.verifier import (
@@ -23,6 +22,7 @@ from specvm.verify.verifier import (
     expand_home,
     split_scan_options,
 )
+from specvm.verify.view import Epoch, Region
 
 # As much as QEMU adds to a run of pages.
 _CONTEXT = 256

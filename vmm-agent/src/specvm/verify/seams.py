@@ -6,9 +6,9 @@ The two ends of each write are kept until they are overwritten.
 
 from collections.abc import Iterable, Iterator
 
-from specvm.verify.epoch import Epoch, Region
 from specvm.verify.known import Known, Stretch, known_in
 from specvm.verify.verifier import State
+from specvm.verify.view import Epoch, Region
 
 
 def write_seams(epoch: Epoch, state: State, context: int) -> Iterator[Region]:

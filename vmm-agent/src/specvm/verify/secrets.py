@@ -5,7 +5,6 @@ import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Self, TypeVar
 
-from specvm.verify.epoch import Epoch, Region
 from specvm.verify.seams import write_seams
 from specvm.verify.secret_files import read_secrets, spellings
 from specvm.verify.streams import Piece, StreamKey, reassemble
@@ -19,6 +18,7 @@ from specvm.verify.verifier import (
     expand_home,
     split_scan_options,
 )
+from specvm.verify.view import Epoch, Region
 
 MIN_LENGTH = 6
 MAX_LENGTH = 4096

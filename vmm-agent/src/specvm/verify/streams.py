@@ -9,11 +9,11 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from specvm.verify.epoch import Epoch
 from specvm.verify.known import Known, Stretch, known_in, overlay
 from specvm.verify.packets import FIN, RST, SYN, Flow, Segment, segments
 from specvm.verify.replies import Decoder
 from specvm.verify.verifier import State
+from specvm.verify.view import Epoch
 
 # Seconds of silence after which a flow is over. The peer's reset is not to be seen, so an open
 # connection gets as long as in Linux's conntrack. Any other flow may only be sent again.

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from specvm import plugins
-from specvm.verify.epoch import Epoch
+from specvm.verify.view import Epoch
 
 ENTRY_POINTS = "specvm.verifiers"
 PLACES = ("memory", "disks", "output")

@@ -13,8 +13,8 @@ from multiprocessing import reduction
 from multiprocessing.connection import Connection
 
 from specvm.errors import VerifierError
-from specvm.verify.epoch import Epoch
 from specvm.verify.verifier import Finding, Hold, State, Verifier
+from specvm.verify.view import Epoch
 
 _MAX_FINDINGS = 16
 _START_TIMEOUT = 300

@@ -1,2 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Domains of libvirt. Its library is slow to load, so nothing imports these modules early."""
+"""The way to libvirt: connections, monitors, a domain's XML and the host's files.
+
+libvirt and lxml are slow to load, so what a bare QMP socket needs must not import these at its top.
+"""

@@ -8,7 +8,7 @@ import libvirt
 
 from specvm.errors import DomainError, MonitorError
 from specvm.virt.connection import disconnect, explained, open_connection, within
-from specvm.virt.drain import runs_speculatively
+from specvm.virt.settings import runs_speculatively
 
 
 def domain_names(uri: str | None, timeout: float) -> list[str]:

@@ -12,7 +12,7 @@ import libvirt
 import libvirt_qemu
 
 from specvm.errors import CommandError, DisconnectedError, MonitorError
-from specvm.monitor import UNREAD_EVENTS, Event
+from specvm.qemu.monitor import UNREAD_EVENTS, Event
 from specvm.virt.connection import (
     disconnect,
     explained,

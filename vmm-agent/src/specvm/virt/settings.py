@@ -6,8 +6,10 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
+import libvirt
+
 from specvm.errors import DomainError
-from specvm.virt.document import Element, arguments, set_arguments
+from specvm.virt.document import Element, arguments, parse, set_arguments
 
 Pairs = list[tuple[str, str]]
 
@@ -96,6 +98,10 @@ def read_settings(root: Element) -> Settings | None:
         early_explicit=explicit,
         others=others,
     )
+
+
+def runs_speculatively(domain: libvirt.virDomain) -> bool:
+    return bool(domain.isActive()) and read_settings(parse(domain.XMLDesc())) is not None
 
 
 def write_settings(root: Element, settings: Settings | None) -> None:

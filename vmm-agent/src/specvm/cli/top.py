@@ -1,0 +1,106 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""The tables of `specvm top`, and the screen that shows them."""
+
+import os
+import select
+import shutil
+import sys
+import termios
+import time
+import tty
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from specvm.status import Status
+from specvm.units import format_duration, format_size
+from specvm.watch.watcher import Sample
+
+_VM_COLUMNS = ("DOMAIN", "OPEN", "HELD", "JOURNAL", "REPLICA", "EPOCH AGE", "VM WAITS")
+_HELD_COLUMNS = ("DOMAIN", "CHANNEL", "ITEMS", "HELD", "FOR", "WAITS FOR")
+
+# The alternate screen, without a cursor or wrapping.
+_ENTER = "\x1b[?1049h\x1b[?25l\x1b[?7l"
+_LEAVE = "\x1b[?7h\x1b[?25h\x1b[?1049l"
+_HOME, _ERASE_RIGHT, _ERASE_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
+
+
+def format_samples(samples: Sequence[Sample]) -> str:
+    """A row for each VM, then one for each channel that holds output, the oldest first."""
+    known = [(each.name, each.status) for each in samples if each.status]
+    held = [(name, c) for name, status in known for c in status.channels if c.held_items]
+    held.sort(key=lambda pair: -pair[1].held_for)
+    held_rows = [
+        (
+            name,
+            channel.name,
+            str(channel.held_items),
+            format_size(channel.held_bytes),
+            format_duration(channel.held_for),
+            ", ".join(channel.waits_for) or "its receiver",
+        )
+        for name, channel in held
+    ]
+    parts = [
+        _table(_VM_COLUMNS, [_vm_row(name, status) for name, status in known]),
+        _table(_HELD_COLUMNS, held_rows),
+        "\n".join(each.error for each in samples if each.error),
+    ]
+    return "\n\n".join(filter(None, parts)) or "No speculative domain is running."
+
+
+def _vm_row(name: str, status: Status) -> tuple[str, ...]:
+    opened, journal, replication = status.open, status.journal, status.replication
+    return (
+        name,
+        f"{len(opened)}, {format_duration(opened[0].age)}" if opened else "-",
+        format_size(status.held_bytes) if status.held_bytes else "-",
+        f"{journal.used / journal.size:.0%}" if journal and journal.size else "-",
+        replication.state,
+        "-"
+        if replication.epoch_age is None or replication.state == "off"
+        else format_duration(replication.epoch_age),
+        ", ".join(status.waiting) or "-",
+    )
+
+
+def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    if not rows:
+        return ""
+    lines = [columns, *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+class Screen:
+    def __init__(self, keys: int | None) -> None:
+        self._keys = keys
+
+    def show(self, text: str) -> None:
+        lines = [f"specvm top, {time.strftime('%X')}. Press q to quit.", "", *text.splitlines()]
+        height = shutil.get_terminal_size().lines
+        if len(lines) > height:
+            lines[height - 1 :] = [f"and {len(lines) - height + 1} more lines"]
+        _write(_HOME + f"{_ERASE_RIGHT}\n".join(lines) + _ERASE_BELOW)
+
+    def wait(self, seconds: float) -> bool:
+        """Whether to go on. Any key but q only ends the wait."""
+        keys = [] if self._keys is None else [self._keys]
+        ready, _, _ = select.select(keys, [], [], seconds)
+        return not ready or os.read(ready[0], 1) not in (b"q", b"Q", b"\x04", b"")
+
+
+def _write(text: str) -> None:
+    sys.stdout.write(text)
+    sys.stdout.flush()
+
+
+@contextmanager
+def full_screen() -> Iterator[Screen]:
+    with ExitStack() as stack:
+        keys = sys.stdin.fileno() if sys.stdin.isatty() else None
+        if keys is not None:
+            stack.callback(termios.tcsetattr, keys, termios.TCSAFLUSH, termios.tcgetattr(keys))
+            tty.setcbreak(keys)
+        stack.callback(_write, _LEAVE)
+        _write(_ENTER)
+        yield Screen(keys)
