@@ -5,7 +5,9 @@ import fcntl
 import hashlib
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -39,3 +41,17 @@ def cached(name: str, inputs: Iterable[str | bytes | Path], build: Callable[[Pat
             build(partial)
             partial.rename(folder)
     return folder
+
+
+def mark_used(folder: Path) -> Path:
+    """Keep a folder of the cache from `remove_unused`."""
+    os.utime(folder)
+    return folder
+
+
+def remove_unused(name: str, seconds: float) -> None:
+    """Remove the folders of that name which nobody has built or marked for so long."""
+    for folder in (cache_root() / "lab").glob(f"{name}-{'?' * 16}"):
+        with suppress(FileNotFoundError):  # another process is removing it too
+            if folder.stat().st_mtime < time.time() - seconds:
+                shutil.rmtree(folder)

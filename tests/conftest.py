@@ -6,10 +6,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from lab.guests.kernel import DEFAULT_SERIES, NEWEST
-from lab.hosts.cluster import cluster
+from lab.hosts.cluster import cluster, restored_cluster
 from lab.hosts.libvirt_guest import define_guest
 from lab.hosts.libvirt_host import libvirt_host
+from lab.machines.booted import restore
 from lab.machines.vm import boot, logs, start
 from lab.network.lan import network
 from lab.storage import powercut
@@ -17,21 +17,15 @@ from lab.storage.disk_rig import Drive, Rig
 
 pytest.register_assert_rewrite("tests.support", "tests.system.kvm.under_kvm")
 
-from tests.support.guests.asking import asking_guest  # noqa: E402
-from tests.support.guests.replicated import Replicated, replicated_guest, replicated_machine  # noqa: E402
-from tests.support.guests.talker import talker_guest  # noqa: E402
-from tests.support.guests.tracked import tracked_guest  # noqa: E402
-from tests.support.supervision import Drill  # noqa: E402
 
 # No test may reach this machine's own libvirt, or start a session's daemon.
 os.environ["LIBVIRT_DEFAULT_URI"] = "qemu+unix:///system?socket=/nonexistent/libvirt-sock"
 
-_GUEST_FIXTURES = {"launch", "launch_cluster", "_kept_guest", "make_rig"}
+_GUEST_FIXTURES = {"launch", "launch_cluster", "start_guest", "make_rig"}
 
 _VMS = pytest.StashKey[list]()
 _CLUSTERS = pytest.StashKey[list]()
 _HOSTS = pytest.StashKey[list]()
-_FAILED = pytest.StashKey[bool]()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -51,7 +45,6 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_makereport(item):
     report = yield
     if report.failed:
-        item.stash[_FAILED] = True
         for vm in item.stash.get(_VMS, []):
             report.sections.append((f"QEMU, exit status {vm.process.poll()}", logs(vm.folder)))
         for pair in item.stash.get(_CLUSTERS, []):
@@ -62,12 +55,40 @@ def pytest_runtest_makereport(item):
 
 
 @pytest.fixture
-def launch(request):
-    """launch(machine) boots a VM for this test alone; with booted=False it does not wait."""
+def guest(request, start_guest):
+    """A fresh guest, of the kind that the nearest mark `fresh(guest=KIND, **options)` names."""
+    options = dict(request.node.get_closest_marker("fresh").kwargs)
+    return start_guest(options.pop("guest"), **options)
+
+
+@pytest.fixture
+def start_guest(request):
+    """start_guest(kind, *arguments) enters that context manager until the test ends."""
     with ExitStack() as stack:
 
-        def launch(machine, *, booted=True, **options):
-            vm = stack.enter_context((boot if booted else start)(machine, **options))
+        def start_guest(kind, *arguments, **options):
+            guest = stack.enter_context(kind(*arguments, **options))
+            if hasattr(guest, "pair"):
+                request.node.stash.setdefault(_CLUSTERS, []).append(guest.pair)
+            else:
+                request.node.stash.setdefault(_VMS, []).append(guest.vm)
+            guest.vm.events()
+            return guest
+
+        yield start_guest
+
+
+@pytest.fixture
+def launch(request):
+    """launch(machine) is a VM whose guest is ready, from a saved state unless `cold`.
+
+    With booted=False it only starts QEMU.
+    """
+    with ExitStack() as stack:
+
+        def launch(machine, *, booted=True, cold=False, **options):
+            how = start if not booted else boot if cold or options else restore
+            vm = stack.enter_context(how(machine, **options))
             request.node.stash.setdefault(_VMS, []).append(vm)
             return vm
 
@@ -76,108 +97,18 @@ def launch(request):
 
 @pytest.fixture
 def launch_cluster(request):
-    """launch_cluster(machine) boots a primary on a network of its own, for this test alone."""
+    """launch_cluster(machine) is the same for a primary, on a network of its own."""
     with ExitStack() as stack:
 
-        def launch_cluster(machine, **options):
-            pair = stack.enter_context(cluster(machine, **options))
+        def launch_cluster(machine, *, booted=True, cold=False):
+            restored = booted and not cold
+            pair = stack.enter_context(
+                restored_cluster(machine) if restored else cluster(machine, booted=booted)
+            )
             request.node.stash.setdefault(_CLUSTERS, []).append(pair)
             return pair
 
         yield launch_cluster
-
-
-class _KeptGuest:
-    """The guest that a worker keeps running between tests. Booting costs more than most."""
-
-    def __init__(self):
-        self._stack = ExitStack()
-        self._key = self.guest = None
-
-    def get(self, *key):
-        if key != self._key:
-            self.discard()
-            factory, *arguments = key
-            self.guest = self._stack.enter_context(factory(*arguments))
-            self._key = key
-        return self.guest
-
-    def discard(self):
-        self._key = self.guest = None
-        self._stack.close()
-
-
-@pytest.fixture(scope="session")
-def _kept_guest():
-    kept = _KeptGuest()
-    yield kept
-    kept.discard()
-
-
-@pytest.fixture
-def reuse(request, _kept_guest):
-    """reuse(factory, *arguments) enters that context manager, unless the last test did.
-
-    It yields an object with a `vm`. A test must leave that as usable as it found it;
-    after a failure the next test gets a new one.
-    """
-
-    def reuse(factory, *arguments):
-        guest = _kept_guest.get(factory, *arguments)
-        request.node.stash.setdefault(_VMS, []).append(guest.vm)
-        guest.vm.events()
-        return guest
-
-    yield reuse
-    if request.node.stash.get(_FAILED, False):
-        _kept_guest.discard()
-    elif _kept_guest.guest and (left := _kept_guest.guest.vm.status().open):
-        _kept_guest.discard()
-        pytest.fail(f"the test left speculations open: {left}")
-
-
-@pytest.fixture
-def talker(reuse):
-    return reuse(talker_guest)
-
-
-@pytest.fixture(
-    scope="module", params=[DEFAULT_SERIES, pytest.param(NEWEST, marks=pytest.mark.long)]
-)
-def tracker_series(request):
-    return request.param
-
-
-@pytest.fixture
-def tracked(reuse, tracker_series):
-    """The shared guest of the tracker's tests, without the last test's actors."""
-    guest = reuse(tracked_guest, tracker_series)
-    guest.start_afresh()
-    return guest
-
-
-@pytest.fixture
-def guest(request, reuse):
-    """The shared guest of the replication tests, unprotected."""
-    guest = reuse(replicated_guest)
-    request.node.stash.setdefault(_CLUSTERS, []).append(guest.pair)
-    guest.be_alone()
-    return guest
-
-
-@pytest.fixture
-def drill(guest):
-    """The shared guest, with an arbiter and supervisors at hand."""
-    with Drill(guest) as drill:
-        yield drill
-        drill.stop_ticking()
-
-
-@pytest.fixture
-def own_drill(launch_cluster, tmp_path):
-    """The same with a guest that need not survive."""
-    with Drill(Replicated(launch_cluster(replicated_machine(tmp_path)))) as drill:
-        yield drill
 
 
 @pytest.fixture
@@ -238,12 +169,3 @@ def define(libvirt):
             return guest
 
         yield define
-
-
-@pytest.fixture
-def asking(reuse):
-    """The shared guest of the tests of predictions. Its controllers end with the test."""
-    guest = reuse(asking_guest)
-    with guest.controllers:
-        yield guest
-    guest.wait_counts(controller=False, open=0)

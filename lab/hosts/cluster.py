@@ -15,7 +15,7 @@ import signal
 import tempfile
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -24,11 +24,12 @@ from typing import Any
 import specvm
 from lab.host import PATIENCE, LabError, run, wait_for
 from lab.hosts.arbiter import folder_arbiter
-from lab.machines.devices import Device, Disk
+from lab.machines.booted import booted_state
+from lab.machines.devices import Device, Disk, virtual_size
 from lab.machines.machine import Machine
 from lab.machines.saved import incoming, load
 from lab.machines.vm import LabVM, logs, start
-from lab.network.lan import Host, LanNic, Network, network
+from lab.network.lan import Host, Network, network
 from lab.network.lines import Lines
 from lab.network.link import Link
 
@@ -110,11 +111,7 @@ class Cluster:
 
     def start(self, machine: Machine, host: Host, *, as_standby: bool = False) -> LabVM:
         """Run QEMU on a host, with the machine's images as they are."""
-        devices = [
-            replace(each, host=host) if isinstance(each, LanNic) else each
-            for each in machine.devices
-        ]
-        placed = replace(machine, devices=[host, *devices])
+        placed = host.place(machine)
         stack = self._stack.enter_context(ExitStack())
         vm = stack.enter_context(start(incoming(placed) if as_standby else placed))
         self._places[vm] = _Place(host, machine, stack)
@@ -131,7 +128,7 @@ class Cluster:
             if not isinstance(device.source, Path):
                 raise LabError(f"the disk {device.id} of a cluster must be an image file")
             if device.source not in self._sizes:
-                self._sizes[device.source] = _virtual_size(device.source, device.format)
+                self._sizes[device.source] = virtual_size(device.source, device.format)
             path, size = folder / device.source.name, self._sizes[device.source]
             run("qemu-img", "create", "-q", "-f", device.format, path, str(size))
             return replace(device, source=path)
@@ -229,16 +226,13 @@ def cluster(
         yield pair
 
 
+def restored_cluster(machine: Machine) -> AbstractContextManager[Cluster]:
+    """As `cluster`, with a fresh guest from a saved state; see machines/booted.py."""
+    return cluster(machine, state=booted_state(machine))
+
+
 def _arguments(uri: str, options: Mapping[str, object]) -> dict[str, object]:
     """The link's network has only the two servers, and a relay must be able to read frames."""
     dashed = {name.replace("_", "-"): value for name, value in options.items()}
     plain = {} if dashed.keys() & {"tls-key", "tls-creds"} else {"plain-text": True}
     return {"uri": uri, **plain, **dashed}
-
-
-def _virtual_size(image: Path, format: str) -> int:
-    """Not by qemu-img, which refuses the qcow2 image of a VM that runs with xsync."""
-    if format == "raw":
-        return image.stat().st_size
-    with image.open("rb") as file:
-        return int.from_bytes(file.read(32)[24:], "big")

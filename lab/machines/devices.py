@@ -32,6 +32,7 @@ class Wiring:
     nics: int = 0
     files: dict[str, Path] = field(default_factory=dict)  # for the small guest
     kernel_series: str = DEFAULT_SERIES
+    dry_run: bool = False  # only to describe the machine, so nothing is opened
 
     def close(self) -> None:
         for channel in self.channels.values():
@@ -112,7 +113,8 @@ class Nic:
     def plug(self, wiring: Wiring) -> None:
         wiring.nics += 1
         mac = f"52:54:00:00:00:{wiring.nics:02x}"
-        wiring.args += ["-netdev", f"{self._backend(wiring)},id={self.id},{self.netdev}"]
+        backend = repr(self) if wiring.dry_run else self._backend(wiring)
+        wiring.args += ["-netdev", f"{backend},id={self.id},{self.netdev}"]
         nic = {"id": f"{self.id}-nic", "netdev": self.id, "mac": mac, "romfile": ""}
         queues = {"mq": True, "vectors": 2 * self.tap_queues + 2} if self.tap_queues > 1 else {}
         wiring.add("-device", {"driver": self.model, **nic, **queues, **self.properties})
@@ -191,3 +193,11 @@ class Disk:
 def create_image(path: Path, size_mib: int, format: str = "raw") -> Path:
     run("qemu-img", "create", "-q", "-f", format, path.absolute(), f"{size_mib}M")
     return path
+
+
+def virtual_size(image: Path, format: str) -> int:
+    """Not by qemu-img, which refuses the qcow2 image of a VM that runs with xsync."""
+    if format == "raw":
+        return image.stat().st_size
+    with image.open("rb") as file:
+        return int.from_bytes(file.read(32)[24:], "big")

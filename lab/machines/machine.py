@@ -63,9 +63,9 @@ class Machine:
     kernel_series: str = DEFAULT_SERIES
     kernel_args: str = ""
 
-    def wire(self, folder: Path) -> Wiring:
+    def wire(self, folder: Path, *, dry_run: bool = False) -> Wiring:
         """Prepare a start of this machine, with its sockets and logs in `folder`."""
-        wiring = Wiring(folder, kernel_series=self.kernel_series)
+        wiring = Wiring(folder, kernel_series=self.kernel_series, dry_run=dry_run)
         wiring.args += ["-nodefaults", "-no-user-config", "-display", "none"]
         interleave = self.interleave and self.accelerator == "tcg"
         accelerator = "tcg,thread=single" if interleave else self.accelerator

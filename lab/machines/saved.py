@@ -3,27 +3,39 @@
 
 import dataclasses
 import functools
+import hashlib
+import json
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from lab.cache import cached
+from lab.cache import cached, mark_used, remove_unused
 from lab.host import LabError, run, wait_for
 from lab.machines.devices import Args
 from lab.machines.machine import Machine
 from lab.machines.vm import LabVM, qemu_binary, start
 
+_MAPPED_STATE = "mapped-ram"
+# A state takes some 80 MB, and each change to a guest's programs outdates many.
+_UNUSED_SECONDS = 3 * 24 * 3600
+
 
 @functools.cache
-def _qemu_version() -> str:
-    return run(qemu_binary(), "--version")
+def _qemu_identity() -> str:
+    """Its version, and the layout of its devices' state. A rebuild keeps both as a rule."""
+    with tempfile.NamedTemporaryFile("r") as layout:
+        options = ("-nodefaults", "-display", "none", "-machine", "q35", "-accel", "tcg")
+        run(qemu_binary(), *options, "-dump-vmstate", layout.name)
+        devices = json.dumps(json.load(layout), sort_keys=True)
+    return run(qemu_binary(), "--version") + hashlib.sha256(devices.encode()).hexdigest()
 
 
-def inputs(machine: Machine) -> list[str]:
-    """What a saved state of this machine depends on, for the cache."""
-    wiring = machine.wire(Path())
-    return [_qemu_version(), *wiring.args, *wiring.setup]
+def inputs(machine: Machine, folder: Path = Path()) -> list[str]:
+    """What a saved state of this machine depends on, for the cache. `folder` does not count."""
+    wiring = machine.wire(folder, dry_run=True)
+    words = [word.replace(f"{folder.absolute()}/", "") for word in (*wiring.args, *wiring.setup)]
+    return [_qemu_identity(), *words]
 
 
 def migrate(vm: LabVM, uri: str) -> None:
@@ -38,15 +50,17 @@ def save(vm: LabVM, state: Path) -> None:
 
 
 def booted(
-    name: str, depends_on: Iterable[str], boot: Callable[[Path], AbstractContextManager[LabVM]]
+    depends_on: Iterable[str], boot: Callable[[Path], AbstractContextManager[LabVM]]
 ) -> Path:
     """The saved state of the guest that `boot` brings up in a scratch folder, from the cache."""
 
     def build(folder: Path) -> None:
+        remove_unused("state", _UNUSED_SECONDS)
         with tempfile.TemporaryDirectory() as scratch, boot(Path(scratch)) as vm:
-            save(vm, folder / "state")
+            _use_mapped_ram(vm, True)
+            save(vm, folder / _MAPPED_STATE)
 
-    return cached(name, depends_on, build) / "state"
+    return mark_used(cached("state", depends_on, build)) / _MAPPED_STATE
 
 
 def incoming(machine: Machine) -> Machine:
@@ -64,9 +78,26 @@ def resume(machine: Machine, state: Path) -> Iterator[LabVM]:
 
 def load(vm: LabVM, state: Path) -> None:
     """Run a saved guest in a VM that was started `incoming`."""
+    is_fresh = state.name == _MAPPED_STATE
+    rounds = vm.qmp("query-migrate-parameters")["announce-rounds"]
+    if is_fresh:
+        _use_mapped_ram(vm, True)
+        # A guest that has just booted does not announce itself.
+        vm.qmp("migrate-set-parameters", {"announce-rounds": 0})
     vm.qmp("migrate-incoming", {"uri": f"file:{state}", "exit-on-error": False})
     _await_migration(vm)
     wait_for(lambda: vm.qmp("query-status")["running"], "the guest to resume")
+    if is_fresh:
+        _use_mapped_ram(vm, False)
+        vm.qmp("migrate-set-parameters", {"announce-rounds": rounds})
+        vm.agent.call("echo")
+        vm.events()
+
+
+def _use_mapped_ram(vm: LabVM, on: bool) -> None:
+    """In this format, loading reads RAM in large pieces and never touches its zero pages."""
+    capability = {"capability": "mapped-ram", "state": on}
+    vm.qmp("migrate-set-capabilities", {"capabilities": [capability]})
 
 
 def _await_migration(vm: LabVM) -> None:
@@ -76,4 +107,4 @@ def _await_migration(vm: LabVM) -> None:
             raise LabError(f"the migration failed: {info.get('error-desc')}")
         return bool(info.get("status") == "completed")
 
-    wait_for(ended, "the migration to end")
+    wait_for(ended, "the migration to end", longest_pause=0.01)

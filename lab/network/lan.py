@@ -14,11 +14,12 @@ import socket
 import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from lab.host import PATIENCE, LabError, run
 from lab.machines.devices import GUEST_ADDRESS, Nic, Wiring
+from lab.machines.machine import Machine
 from lab.network.lines import Lines
 from lab.network.namespace import Namespace
 from lab.network.tap import add_tap
@@ -79,6 +80,14 @@ class Host(Namespace):
         self.ip(f"link set dev {name} master lan up")
         return fds
 
+    def place(self, machine: Machine) -> Machine:
+        """The machine as it runs on this host."""
+        devices = [
+            replace(each, host=self) if isinstance(each, LanNic) else each
+            for each in machine.devices
+        ]
+        return replace(machine, devices=[self, *devices])
+
     def plug(self, wiring: Wiring) -> None:
         """Among a machine's devices, a host makes QEMU run on it."""
         wiring.launcher = self.launcher
@@ -88,7 +97,7 @@ class Host(Namespace):
 class LanNic(Nic):
     """A NIC on the switch, at GUEST_ADDRESS. A Cluster fills in its `host`."""
 
-    host: Host | None = None
+    host: Host | None = field(default=None, repr=False)
     vnet_header: bool = True
 
     def plug(self, wiring: Wiring) -> None:

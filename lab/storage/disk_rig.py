@@ -276,4 +276,4 @@ def _saved_state(drives: Sequence[Drive]) -> Path:
 
     disks = [shape.disk(f"disk{index}", {}) for index, shape in enumerate(shapes)]
     inputs = [*saved.inputs(_machine(disks, None)), _NAME_DISK, _START_SCRIPTS, repr(shapes)]
-    return saved.booted("disk-rig", inputs, scripted)
+    return saved.booted(inputs, scripted)

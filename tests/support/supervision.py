@@ -44,10 +44,6 @@ class Drill(ExitStack):
         self._ticker = guest.vm.agent.run(f"sh -c '{_TICKER}' >/dev/null 2>&1 & echo $!")
         self.wait_ticks(guest.vm)
 
-    def stop_ticking(self):
-        if self.guest.vm.process.poll() is None:
-            self.guest.vm.agent.start("sh", f"kill {self._ticker}")
-
     def protect(self, on_loss="wait", **options):
         self.pair.protect(on_loss=on_loss, **options)
         return self.pair.primary, self.pair.standby

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""The guest that the tests of predictions share, and a resolver that a test drives by hand."""
+"""The guest of the tests of predictions, and a resolver that a test drives by hand."""
 
 import threading
 from contextlib import ExitStack, contextmanager
@@ -9,9 +9,9 @@ from lab.guests.driver import HintDevice
 from lab.guests.predictions import asking_programs, has_controller
 from lab.guests.tracker import Tracker
 from lab.host import wait_for
+from lab.machines.booted import restore
 from lab.machines.devices import Serial
 from lab.machines.machine import Machine
-from lab.machines.vm import boot
 
 OUT = "/dev/port2"
 
@@ -117,5 +117,5 @@ def asked_in(vm):
 
 @contextmanager
 def asking_guest():
-    with boot(asking_machine()) as vm:
-        yield Asking(vm)
+    with restore(asking_machine()) as vm, asked_in(vm) as guest:
+        yield guest

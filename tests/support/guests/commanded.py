@@ -8,6 +8,7 @@ from lab.guests.qemu_ga import START_QEMU_GA, QemuGa, files_that_start_qemu_ga, 
 from lab.guests.service import Service
 from lab.host import wait_for
 from lab.hosts.libvirt_guest import AGENT_CHANNEL, define_guest
+from lab.machines.booted import restore
 from lab.machines.devices import Nic, Serial
 from lab.machines.machine import Machine
 from lab.machines.vm import LabVM, boot
@@ -60,7 +61,8 @@ def take_command(vm):
 
 @contextmanager
 def commanded_guest(allowed=True, qemu=None):
-    with boot(commanded_machine(allowed), qemu=qemu) as vm:
+    machine = commanded_machine(allowed)
+    with boot(machine, qemu=qemu) if qemu else restore(machine) as vm:
         yield take_command(vm)
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from lab.guests.service import Service
 from lab.host import wait_for
+from lab.machines.booted import restore
 from lab.machines.devices import Args, Disk, Nic, Serial, create_image
 from lab.machines.machine import Machine
-from lab.machines.vm import boot
 
 UEFI_VARIABLE = "/sys/firmware/efi/efivars/Specvm-5f0c8d1e-7b1a-4c53-9a60-3d2f6e8b4a17"
 BALLOON = "/machine/peripheral/balloon"
@@ -153,5 +153,5 @@ class Crowded:
 def crowded_guest(kind):
     with tempfile.TemporaryDirectory() as folder:
         machine = crowded_machine(kind, Path(folder))
-        with boot(machine) as vm:
+        with restore(machine) as vm:
             yield Crowded(vm, machine)

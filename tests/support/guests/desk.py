@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""The guest that the tests of viewers share, with a SPICE and a VNC viewer connected."""
+"""The guest of the tests of viewers, with a SPICE and a VNC viewer connected."""
 
 import itertools
 import time
@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from lab.guests.desktop import CLIPBOARD_PORT, desktop_machine, echo_keys
 from lab.guests.desktop.viewers import picture, screendump, view
 from lab.host import wait_for
-from lab.hosts.cluster import cluster
+from lab.hosts.cluster import restored_cluster
 from lab.machines.devices import Args
 from tests.support.observe import QUIET, held_items
 
@@ -90,13 +90,9 @@ class Desk:
 
 
 @contextmanager
-def desk_guest(card, sound):
+def desk_guest(card, sound="hda"):
     tablet = Args(["-device", "qemu-xhci", "-device", "usb-tablet"])
-    with cluster(desktop_machine(card, tablet, sound=sound)) as pair, ExitStack() as stack:
-        yield Desk(pair, stack)
-
-
-def tidy_desk(reuse, card, sound="hda"):
-    desk = reuse(desk_guest, card, sound)
-    desk.tidy()
-    return desk
+    with restored_cluster(desktop_machine(card, tablet, sound=sound)) as pair, ExitStack() as stack:
+        desk = Desk(pair, stack)
+        desk.tidy()
+        yield desk

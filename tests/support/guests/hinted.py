@@ -4,20 +4,18 @@
 import socket
 import tempfile
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 from lab.guests.driver import HintDevice
 from lab.guests.tracker import BPF_LSM, Tracker
 from lab.host import PATIENCE, run, wait_for
-from lab.hosts.cluster import cluster
+from lab.hosts.cluster import restored_cluster
 from lab.machines.devices import GUEST_ADDRESS, Disk, create_image
 from lab.machines.machine import Machine
 from lab.network.lan import LanNic
 from lab.network.lines import Lines
 from lab.programs.store import store_binary
 from lab.storage import powercut
-from tests.support.guests.replicated import clustered_state
 from tests.support.observe import QUIET, assert_held
 
 WRITER, BYSTANDER = 7000, 7001
@@ -47,13 +45,6 @@ def hinted_machine(folder, *more, nic=None, kernel_args="", **changes):
         kernel_args=f"{BPF_LSM} ipv6.disable=0 ipv6.autoconf=0 {kernel_args}",
         **changes,
     )
-
-
-def booted_state():
-    """A saved `hinted_machine`, whose tracker runs and whose disk is not mounted yet."""
-    with tempfile.TemporaryDirectory() as scratch:
-        software = replace(hinted_machine(Path(scratch)), devices=[HintDevice(), Tracker()])
-    return clustered_state("hinted", hinted_machine, software)
 
 
 class Hinted:
@@ -169,12 +160,10 @@ class Hinted:
 
 @contextmanager
 def hinted_guest(**changes):
-    """Without changes it resumes a saved guest, so its hints have been through a migration."""
-    state = None if changes else booted_state()
     with (
         tempfile.TemporaryDirectory() as folder,
         powercut.mount(Path(folder) / "storage") as storage,
-        cluster(hinted_machine(storage.path, storage, **changes), state=state) as pair,
+        restored_cluster(hinted_machine(storage.path, storage, **changes)) as pair,
         closing(Hinted(pair, storage)) as guest,
     ):
         yield guest

@@ -9,8 +9,8 @@ from pathlib import Path
 from lab.guests.database_guest import database_machine
 from lab.guests.guest_tools import START_AGENT, enter_tools, with_tools
 from lab.host import run, wait_for
+from lab.machines.booted import restore
 from lab.machines.devices import Disk, Nic, Serial, create_image
-from lab.machines.vm import boot
 from lab.storage import powercut
 from tests.support.disk_checks import MIB, XSYNC
 
@@ -148,6 +148,6 @@ def mounted_guest():
     with (
         tempfile.TemporaryDirectory(prefix="specvm-mounts-") as folder,
         powercut.mount(Path(folder)) as storage,
-        boot(shared_machine(storage)) as vm,
+        restore(shared_machine(storage)) as vm,
     ):
         yield Mounted(vm, storage)

@@ -1,15 +1,13 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""The guest that the replication tests share. It moves from QEMU to QEMU, and is booted once."""
+"""The guest of the replication tests, which moves from QEMU to QEMU."""
 
-import inspect
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
 from lab.guests.service import Service
 from lab.host import wait_for
-from lab.hosts.cluster import cluster, replication
-from lab.machines import devices, saved
+from lab.hosts.cluster import replication, restored_cluster
 from lab.machines.devices import Disk, Nic, Serial, create_image
 from lab.machines.machine import Machine
 from lab.network.frames import Frame, Place
@@ -166,27 +164,10 @@ class Replicated:
         assert_kernel_is_healthy(self.vm)
 
 
-def clustered_state(name, make_machine, software, *details):
-    """The saved guest of `make_machine(folder)`. `software` is that machine without its paths."""
-
-    @contextmanager
-    def boot(scratch):
-        with cluster(make_machine(scratch)) as pair:
-            yield pair.primary
-
-    recipes = [inspect.getsource(each) for each in (make_machine, devices, LanNic)]
-    return saved.booted(name, [*saved.inputs(software), *recipes, *details], boot)
-
-
-def booted_state():
-    """A saved `replicated_machine`, with blank disks."""
-    return clustered_state("replicated", replicated_machine, Machine(), str(DISK_MIB))
-
-
 @contextmanager
 def replicated_guest():
     with (
         tempfile.TemporaryDirectory() as folder,
-        cluster(replicated_machine(Path(folder)), state=booted_state()) as pair,
+        restored_cluster(replicated_machine(Path(folder))) as pair,
     ):
         yield Replicated(pair)

@@ -13,7 +13,7 @@ from pathlib import Path
 from lab.guests.qemu_ga import QemuGa, qemu_ga_files
 from lab.guests.service import Service
 from lab.host import PATIENCE, wait_for
-from lab.hosts.cluster import cluster
+from lab.hosts.cluster import restored_cluster
 from lab.machines.devices import GUEST_ADDRESS, Disk, Nic, Serial, create_image
 from lab.machines.machine import Machine
 from lab.network.lan import LanNic
@@ -93,11 +93,6 @@ class Ruled:
     def policy(self):
         return self.vm.status().policy
 
-    def start_afresh(self):
-        self.connections.close()
-        self.vm.agent.run("killall wget; rm -f /tmp/made /tmp/file")
-        self.mirror.forget()
-
     def forget_neighbours(self):
         self.vm.agent.run("ip neigh flush dev lan")
         self.client.ip("neighbour flush dev lan")
@@ -142,7 +137,7 @@ def ruled_guest():
     with (
         tempfile.TemporaryDirectory() as folder,
         powercut.mount(Path(folder) / "storage") as storage,
-        cluster(ruled_machine(storage)) as pair,
+        restored_cluster(ruled_machine(storage)) as pair,
         mirror(pair.network.client, Path(folder)) as served,
     ):
         guest = Ruled(pair, storage, served)

@@ -1,13 +1,14 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""The guest that most tests share: a counter service on every kind of channel."""
+"""The guest of most tests: a counter service on every kind of channel."""
 
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from lab.guests.service import Service
+from lab.machines.booted import restore
 from lab.machines.devices import Args, Nic, Serial
 from lab.machines.machine import Machine
-from lab.machines.vm import LabVM, boot
+from lab.machines.vm import LabVM
 
 # Channels on which nothing is sent again, so that each loss or repeat shows.
 RAW_CHANNELS = ["net", "uart", "virtio"]
@@ -57,6 +58,6 @@ def talker_guest(held_limit=None):
     screen_and_keys = Args(["-device", "VGA"], modules=["evdev"])
     # Hundreds of layers can outgrow so small a guest's RAM, which is the default limit.
     limits = {"layer-limit": 2 << 30} | ({"held-limit": held_limit} if held_limit else {})
-    with boot(talker_machine(screen_and_keys, **limits)) as vm:
+    with restore(talker_machine(screen_and_keys, **limits)) as vm:
         vm.agent.call("hold", 16)
         yield serve_all(vm)

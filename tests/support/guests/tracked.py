@@ -11,9 +11,9 @@ from lab.guests.driver import HintDevice
 from lab.guests.kernel import DEFAULT_SERIES
 from lab.guests.tracker import BPF_LSM, Tracker
 from lab.host import run
+from lab.machines.booted import restore
 from lab.machines.devices import Disk, Nic, create_image
 from lab.machines.machine import Machine
-from lab.machines.vm import boot
 from lab.programs.actor import PORT, Actor, actor_binary, call
 from lab.programs.crowd import crowd_binary
 from lab.storage import powercut
@@ -109,7 +109,7 @@ def tracked_guest(series=DEFAULT_SERIES, memory_mib=256):
             kernel_args=f"{BPF_LSM} ipv6.disable=0",
             kernel_series=series,
         )
-        with boot(machine) as vm:
+        with restore(machine) as vm:
             yield Tracked(vm, storage)
 
 

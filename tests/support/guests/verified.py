@@ -14,9 +14,10 @@ from pathlib import Path
 
 from lab.guests.service import Service
 from lab.host import PATIENCE, REPOSITORY, wait_for
+from lab.machines.booted import restore
 from lab.machines.devices import Disk, Nic, Serial, create_image
 from lab.machines.machine import Machine
-from lab.machines.vm import LabVM, boot
+from lab.machines.vm import LabVM
 from specvm import CommandError
 from specvm.qemu.link import Link
 from specvm.verify import Epoch
@@ -112,7 +113,7 @@ def verified_machine(image):
 def verified_guest():
     with tempfile.TemporaryDirectory() as folder:
         image = create_image(Path(folder) / "disk.raw", 48)
-        with boot(verified_machine(image)) as vm:
+        with restore(verified_machine(image)) as vm:
             services = {
                 "net": Service(vm, "net"),
                 "tcp": Service(vm, 7000),

@@ -9,14 +9,15 @@ import pytest
 
 from specvm import cli
 from specvm.units import parse_duration, parse_size
+from tests.support.guests.talker import talker_guest
 from tests.support.observe import assert_held
 from tests.support.specvm_command import assert_fails, command, complete, output
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.quick, pytest.mark.fresh(guest=talker_guest)]
 
 
-def test_begin_status_commit(talker):
-    vm, service = talker.vm, talker.services["uart"]
+def test_begin_status_commit(guest):
+    vm, service = guest.vm, guest.services["uart"]
     assert "open:       none" in output("status", vm.spare_qmp)
     id = int(output("begin", vm.spare_qmp, "--deadline", "1h30m"))
     service.deliver("held")
@@ -35,8 +36,8 @@ def test_begin_status_commit(talker):
 
 
 @pytest.mark.parametrize(("options", "first"), [([], "sent"), (["--input", "drop"], "last")])
-def test_fail(talker, options, first):
-    vm, service = talker.vm, talker.services["net"]
+def test_fail(guest, options, first):
+    vm, service = guest.vm, guest.services["net"]
     id = int(output("begin", vm.spare_qmp))
     service.deliver("sent")
     assert output("fail", vm.spare_qmp, id, *options) == ""

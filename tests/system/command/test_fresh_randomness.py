@@ -19,16 +19,11 @@ from tests.support.guests.commanded import (
 )
 from tests.support.specvm_command import assert_fails, command
 
+# The guest has no vmgenid, so nothing tells it of a rollback.
+pytestmark = pytest.mark.fresh(guest=commanded_guest)
+
 DRAW = ["head", "-c16", "/dev/urandom"]
 ROUNDS = 10
-
-
-@pytest.fixture
-def guest(reuse):
-    """It has no vmgenid, so nothing tells it of a rollback."""
-    guest = reuse(commanded_guest)
-    guest.runs()
-    return guest
 
 
 def draws(vm, rounds=ROUNDS):

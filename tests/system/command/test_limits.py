@@ -49,9 +49,9 @@ def domain(kept_libvirt):
 
 
 @pytest.fixture(params=["socket", pytest.param("libvirt", marks=pytest.mark.root)])
-def way(request, reuse):
+def way(request, start_guest):
     if request.param == "socket":
-        vm = reuse(commanded_guest).vm
+        vm = start_guest(commanded_guest).vm
         yield Way(vm, [vm.spare_qmp], vm.agent.run)
     else:
         guest = request.getfixturevalue("domain")

@@ -28,13 +28,7 @@ from tests.support.guests.commanded import (
 from tests.support.observe import QUIET, assert_held, held_items, open_ids
 from tests.support.specvm_command import SPECVM, assert_fails, command
 
-
-@pytest.fixture
-def guest(reuse):
-    guest = reuse(commanded_guest)
-    guest.vm.agent.run("rm -f /tmp/made /tmp/go")
-    guest.runs()
-    return guest
+pytestmark = pytest.mark.fresh(guest=commanded_guest)
 
 
 def attempt(guest, script, *options, input=""):

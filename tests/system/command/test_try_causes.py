@@ -10,8 +10,8 @@ import pytest
 
 import specvm
 from lab.hosts.cluster import frozen
+from lab.machines.booted import restore
 from lab.machines.devices import GUEST_ADDRESS, Disk, create_image
-from lab.machines.vm import boot
 from lab.storage import powercut
 from tests.support.guests.commanded import WITNESS, commanded_machine, take_command
 from tests.support.observe import open_ids, refusal, wait_until_waiting
@@ -29,15 +29,13 @@ def cramped_guest():
     ):
         devices = [Disk("disk", create_image(storage.path / "disk.raw", 16)), storage]
         limits = {"journal-size": 2 << 20, "held-limit": 64 << 10, "layer-limit": 8 << 20}
-        with boot(commanded_machine(devices=devices, **limits)) as vm:
+        with restore(commanded_machine(devices=devices, **limits)) as vm:
             guest = take_command(vm)
             guest.storage = storage
             yield guest
 
 
-@pytest.fixture
-def guest(reuse):
-    return reuse(cramped_guest)
+pytestmark = pytest.mark.fresh(guest=cramped_guest)
 
 
 def attempt(vm, script):

@@ -14,13 +14,7 @@ from tests.support.guests.verified import Command, new_word, write_rule, write_s
 from tests.support.observe import open_ids, run_state
 from tests.support.specvm_command import SPECVM, command
 
-
-@pytest.fixture
-def guest(reuse):
-    guest = reuse(commanded_guest)
-    guest.vm.agent.run("rm -f /tmp/made /tmp/go")
-    yield guest
-    guest.vm.qmp("cont")
+pytestmark = pytest.mark.fresh(guest=commanded_guest)
 
 
 def verified(guest, verifier, folder, incidents):

@@ -19,6 +19,7 @@ from lab.hosts.cluster import frozen
 from lab.machines.devices import Disk, create_image
 from lab.machines.machine import Machine
 from specvm.watch.metrics import HELP
+from tests.support.guests.talker import talker_guest
 from tests.support.observe import assert_held
 from tests.support.specvm_command import (
     SPECVM,
@@ -29,22 +30,24 @@ from tests.support.specvm_command import (
     parse_metrics,
 )
 
+pytestmark = pytest.mark.fresh(guest=talker_guest)
+
 SOURCES = ("explicit", "disk", "replica")
 
 
 @contextmanager
-def holding(talker):
-    service = talker.services["uart"]
-    with talker.vm.speculate() as attempt:
+def holding(guest):
+    service = guest.services["uart"]
+    with guest.vm.speculate() as attempt:
         service.deliver("held")
-        assert_held(talker.vm, "uart", service.outside)
+        assert_held(guest.vm, "uart", service.outside)
         yield attempt
     assert service.outside.receive() == "held"
 
 
-def test_top_says_what_is_held_and_shows_the_others_too(talker, tmp_path):
-    socket, gone = talker.vm.spare_qmp, tmp_path / "gone"
-    with holding(talker) as attempt:
+def test_top_says_what_is_held_and_shows_the_others_too(guest, tmp_path):
+    socket, gone = guest.vm.spare_qmp, tmp_path / "gone"
+    with holding(guest) as attempt:
         text = output("top", socket, gone, "-n1")
         lines = output("top", socket, gone, "--count=2", "--interval=0.1s", "--json").splitlines()
     # The guest may have sent a stray packet as well.
@@ -59,7 +62,7 @@ def test_top_says_what_is_held_and_shows_the_others_too(talker, tmp_path):
     assert_fails(command("top", gone), 1, "cannot connect")
 
 
-def test_top_is_live_shares_the_socket_and_restores_the_terminal(talker):
+def test_top_is_live_shares_the_socket_and_restores_the_terminal(guest):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 200))
     modes = termios.tcgetattr(theirs)
@@ -69,13 +72,13 @@ def test_top_is_live_shares_the_socket_and_restores_the_terminal(talker):
         while text not in seen:
             seen += os.read(ours, 4096)
 
-    words = [SPECVM, "top", talker.vm.spare_qmp, "-d", "100ms"]
+    words = [SPECVM, "top", guest.vm.spare_qmp, "-d", "100ms"]
     environment = {"TERM": "xterm"}
     with subprocess.Popen(words, stdin=theirs, stdout=theirs, env=environment) as process:
         try:
             read_until(b"EPOCH AGE")
-            assert "open:" in output("status", talker.vm.spare_qmp)
-            with holding(talker):
+            assert "open:" in output("status", guest.vm.spare_qmp)
+            with holding(guest):
                 read_until(b"explicit")
             os.write(ours, b"q")
             read_until(b"\x1b[?1049l")
@@ -87,8 +90,8 @@ def test_top_is_live_shares_the_socket_and_restores_the_terminal(talker):
             os.close(theirs)
 
 
-def test_metrics_are_served_anew_at_each_scrape(talker, tmp_path):
-    socket, odd = talker.vm.spare_qmp, tmp_path / 'a "b", c\\'
+def test_metrics_are_served_anew_at_each_scrape(guest, tmp_path):
+    socket, odd = guest.vm.spare_qmp, tmp_path / 'a "b", c\\'
     words = [SPECVM, "metrics", socket, odd, "--listen", "0"]
     with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as server:
         try:
@@ -100,7 +103,7 @@ def test_metrics_are_served_anew_at_each_scrape(talker, tmp_path):
                     return parse_metrics(reply.read().decode(), domain)
 
             before = scrape()
-            with holding(talker):
+            with holding(guest):
                 during = scrape()
             assert scrape(odd) == {"up": 0}
             assert_fails(command("metrics", socket, "--listen", url.split("/")[2]), 1, "in use")
@@ -113,8 +116,8 @@ def test_metrics_are_served_anew_at_each_scrape(talker, tmp_path):
     assert during["checkpoints_total"] == before["checkpoints_total"] + 1
 
 
-def test_metrics_go_to_a_file_or_into_json(talker, tmp_path):
-    socket = talker.vm.spare_qmp
+def test_metrics_go_to_a_file_or_into_json(guest, tmp_path):
+    socket = guest.vm.spare_qmp
     assert output("metrics", socket, "--output", tmp_path / "specvm.prom") == ""
     assert parse_metrics((tmp_path / "specvm.prom").read_text(), socket)["up"] == 1
     assert_fails(command("metrics", socket, "--output", tmp_path / "no/file"), 1, "No such file")
@@ -122,8 +125,8 @@ def test_metrics_go_to_a_file_or_into_json(talker, tmp_path):
     assert up in json.loads(output("metrics", socket, "--json"))["metrics"]
 
 
-def test_ids_are_completed_and_every_verb_prints_json(talker):
-    socket = talker.vm.spare_qmp
+def test_ids_are_completed_and_every_verb_prints_json(guest):
+    socket = guest.vm.spare_qmp
     id = json.loads(output("--json", "begin", socket))["id"]
     assert complete(f"specvm commit {socket} ") == [str(id)]
     assert json.loads(output("commit", socket, id, "--json")) == {}

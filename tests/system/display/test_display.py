@@ -11,7 +11,7 @@ import pytest
 from lab.guests.desktop.viewers import screendump
 from lab.host import wait_for
 from lab.hosts.cluster import frozen
-from tests.support.guests.desk import FORBIDDEN, HEIGHT, KEY_A, KEY_S, WIDTH, tidy_desk
+from tests.support.guests.desk import FORBIDDEN, HEIGHT, KEY_A, KEY_S, WIDTH, desk_guest
 from tests.support.observe import QUIET, assert_kernel_is_healthy, held_items, reboot_guest
 
 CARDS = [
@@ -32,8 +32,8 @@ def card(request):
 
 
 @pytest.fixture
-def desk(reuse, card):
-    desk = tidy_desk(reuse, card)
+def desk(start_guest, card):
+    desk = start_guest(desk_guest, card)
     yield desk
     desk.assert_never_told(f"shade {FORBIDDEN}")
 

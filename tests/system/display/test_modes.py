@@ -17,6 +17,7 @@ from lab.machines import saved
 from lab.machines.devices import Args, Disk, create_image
 from lab.machines.machine import Machine
 from tests.support.guests.desk import FORBIDDEN, HEIGHT, KEY_A, WIDTH
+from tests.support.guests.talker import talker_guest
 from tests.support.observe import QUIET, held_items, reboot_guest
 
 FIRST = picture(WIDTH, HEIGHT, 1)
@@ -78,11 +79,12 @@ def test_saved_virtio_gpu_resumes_with_its_picture_and_rolls_back(launch, tmp_pa
 
 
 @pytest.mark.thorough
-def test_screendump_of_a_text_console_shows_only_what_has_committed(talker):
+@pytest.mark.fresh(guest=talker_guest)
+def test_screendump_of_a_text_console_shows_only_what_has_committed(guest):
     def write(text):
-        talker.vm.agent.run(f"printf '\\033[?25l\\033[2J\\033[H{text}' >/dev/tty0")
+        guest.vm.agent.run(f"printf '\\033[?25l\\033[2J\\033[H{text}' >/dev/tty0")
 
-    vm = talker.vm
+    vm = guest.vm
     write("before")
     before = screendump(vm)
     with vm.speculate() as attempt:

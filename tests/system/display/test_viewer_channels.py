@@ -7,7 +7,7 @@ import pytest
 
 from lab.guests.desktop import CLIPBOARD_PORT
 from lab.host import wait_for
-from tests.support.guests.desk import FORBIDDEN, tidy_desk
+from tests.support.guests.desk import FORBIDDEN, desk_guest
 from tests.support.observe import QUIET
 
 SCROLL_LOCK = 1
@@ -15,15 +15,13 @@ SECOND_OF_FRAMES, FRAME_BYTES = 48000, 4
 
 
 @pytest.fixture
-def desk(reuse):
-    return tidy_desk(reuse, "virtio-vga")
+def desk(start_guest):
+    return start_guest(desk_guest, "virtio-vga")
 
 
 @pytest.fixture(params=["hda", pytest.param("ac97", marks=pytest.mark.long)])
-def loud_desk(request, reuse):
-    desk = tidy_desk(reuse, "virtio-vga", request.param)
-    yield desk
-    desk.call("tone", 0)
+def loud_desk(request, start_guest):
+    return start_guest(desk_guest, "virtio-vga", request.param)
 
 
 def play(desk, level, seconds=0.5):

@@ -6,8 +6,11 @@ import pytest
 from lab.hosts.cluster import frozen, wait_state
 from lab.hosts.etcd import arbiter_name, etcd
 from specvm.arbiter import open_arbiter
+from tests.support.guests.replicated import replicated_guest
 from tests.support.observe import QUIET, run_state
 from tests.support.supervision import SHORT_TIMEOUT_MS, assert_superseded, restart
+
+pytestmark = pytest.mark.fresh(guest=replicated_guest)
 
 
 @pytest.fixture
@@ -172,8 +175,7 @@ def test_standby_without_a_whole_epoch_does_not_claim(drill):
 
 
 @pytest.mark.thorough
-def test_power_off_is_no_failure(own_drill):
-    drill = own_drill
+def test_power_off_is_no_failure(drill):
     primary, standby = drill.protect()
     first, second = drill.supervise(primary, standby)
     primary.agent.start("sh", "poweroff -f")

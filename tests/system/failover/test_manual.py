@@ -13,10 +13,12 @@ from lab.machines.devices import Args
 from lab.machines.machine import Machine
 from lab.network.frames import Frame, Place
 from specvm.arbiter import open_arbiter
-from tests.support.guests.replicated import wait_link
+from tests.support.guests.replicated import replicated_guest, wait_link
 from tests.support.observe import run_state
 from tests.support.specvm_command import assert_fails, command, output
 from tests.support.supervision import SHORT_TIMEOUT_MS, SUPERSEDED, assert_superseded
+
+pytestmark = pytest.mark.fresh(guest=replicated_guest)
 
 
 def test_commands_protect_and_switch_over(drill, tmp_path):

@@ -5,9 +5,11 @@ import pytest
 
 import specvm
 from specvm.arbiter import open_arbiter
-from tests.support.guests.replicated import wait_link
+from tests.support.guests.replicated import replicated_guest, wait_link
 from tests.support.observe import QUIET, run_state
 from tests.support.supervision import assert_superseded, restart
+
+pytestmark = pytest.mark.fresh(guest=replicated_guest)
 
 
 def assert_waits(vm, role):
@@ -49,14 +51,10 @@ def test_old_primary_loses_two_failovers_later_and_needs_a_new_sync(drill):
     drill.follow_standby()
     guest.assert_note("later")
     guest.count()
-    # The oldest VM owns those images, so the guest must leave them before the next test.
-    pair.protect()
-    guest.fail_over()
 
 
 @pytest.mark.thorough
-def test_old_primary_goes_on_if_the_standby_died_too(own_drill):
-    drill = own_drill
+def test_old_primary_goes_on_if_the_standby_died_too(drill):
     primary, standby = drill.protect()
     drill.guest.write_note("flushed")
     session = primary.status().replication.session
@@ -98,11 +96,11 @@ def test_old_primary_without_an_arbiter_learns_that_its_peer_took_over(drill):
 
 
 @pytest.mark.thorough
-def test_old_primary_without_an_arbiter_ends_its_idle_peer_before_it_runs(own_drill):
-    primary, standby = own_drill.protect()
+def test_old_primary_without_an_arbiter_ends_its_idle_peer_before_it_runs(drill):
+    primary, standby = drill.protect()
     primary.kill()
     wait_link(standby, "lost")
-    again = restart(own_drill.pair, primary)
+    again = restart(drill.pair, primary)
     assert_waits(again, "primary")
     again.unprotect(peer=standby)
     assert standby.process.wait() == 0

@@ -7,10 +7,12 @@ import specvm
 from lab.host import PATIENCE, wait_for
 from lab.hosts.cluster import wait_state
 from specvm.arbiter import open_arbiter
-from tests.support.guests.replicated import wait_link
+from tests.support.guests.replicated import replicated_guest, wait_link
 from tests.support.observe import refusal, run_state, wait_until_waiting
 from tests.support.specvm_command import assert_fails, command, output
 from tests.support.supervision import restart
+
+pytestmark = pytest.mark.fresh(guest=replicated_guest)
 
 KEY = "5eed" * 8
 

@@ -11,10 +11,7 @@ from lab.hosts.cluster import frozen, wait_state
 from tests.support.guests.hinted import ADDRESSES, BYSTANDER, EARLY, EARLY_WRITER, hinted_guest
 from tests.support.observe import QUIET, assert_kernel_is_healthy
 
-
-@pytest.fixture
-def guest(reuse):
-    return reuse(hinted_guest)
+pytestmark = pytest.mark.fresh(guest=hinted_guest)
 
 
 def assert_reset(lines):

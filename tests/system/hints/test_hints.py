@@ -15,12 +15,9 @@ from specvm.cli.status_text import format_status
 from tests.support.guests.hinted import ADDRESSES, BYSTANDER, WRITER, hinted_guest
 from tests.support.observe import QUIET, assert_kernel_is_healthy, reboot_guest
 
+pytestmark = pytest.mark.fresh(guest=hinted_guest)
+
 START, STOP = "specvm-guest start", "specvm-guest stop"
-
-
-@pytest.fixture
-def guest(reuse):
-    return reuse(hinted_guest)
 
 
 @pytest.mark.quick

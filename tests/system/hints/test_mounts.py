@@ -26,8 +26,8 @@ HINT_DEVICE = "$(dirname $(grep -l 'v00001AF4d000010F5' /sys/bus/pci/devices/*/m
 
 
 @pytest.fixture
-def guest(reuse):
-    guest = reuse(mounted_guest)
+def guest(start_guest):
+    guest = start_guest(mounted_guest)
     yield guest
     guest.unmount_all()
     assert guest.mounts()["count"] == 0

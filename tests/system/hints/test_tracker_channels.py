@@ -32,6 +32,11 @@ RING_CLOSE, RING_WRITE, RING_SPLICE = 19, 23, 30
 OTHER_SERIES = [series for series in available_series() if series != DEFAULT_SERIES]
 
 
+@pytest.fixture
+def guest(start_guest, tracker_series):
+    return start_guest(tracked_guest, tracker_series)
+
+
 def check_channel(guest, name, *, b_waits):
     """With `b_waits`, B is blocked before A flushes, if the channel can block."""
     channel, c = CHANNELS[name](Stage(guest)), guest.fork()
@@ -60,9 +65,9 @@ def check_channel(guest, name, *, b_waits):
 
 
 @pytest.mark.parametrize("name", CHANNELS)
-def test_a_reply_waits_for_the_flush_that_its_sender_heard_of(tracked, name):
-    tracked.preempt("voluntary")
-    check_channel(tracked, name, b_waits=False)
+def test_a_reply_waits_for_the_flush_that_its_sender_heard_of(guest, name):
+    guest.preempt("voluntary")
+    check_channel(guest, name, b_waits=False)
 
 
 def crowd(guest):
@@ -78,24 +83,24 @@ def crowd(guest):
 
 
 @pytest.mark.parametrize("name", CHANNELS)
-def test_so_it_does_for_a_blocked_reader_under_full_preemption(tracked, name):
-    crowd(tracked)
-    check_channel(tracked, name, b_waits=True)
+def test_so_it_does_for_a_blocked_reader_under_full_preemption(guest, name):
+    crowd(guest)
+    check_channel(guest, name, b_waits=True)
 
 
-def test_no_hook_is_skipped_under_full_preemption(tracked):
-    crowd(tracked)
-    tracked.vm.agent.run("for i in 1 2; do dd if=/dev/zero bs=1 count=5000 | wc -c & done; wait")
-    status = tracked.command("status")
+def test_no_hook_is_skipped_under_full_preemption(guest):
+    crowd(guest)
+    guest.vm.agent.run("for i in 1 2; do dd if=/dev/zero bs=1 count=5000 | wc -c & done; wait")
+    status = guest.command("status")
     assert (status["tracker"], status["skipped-hooks"]) == ("on", 0)
 
 
 @pytest.mark.quick
-def test_a_child_inherits_the_flush_through_fork_and_exec(tracked):
-    parent, c = tracked.fork(), tracked.fork()
+def test_a_child_inherits_the_flush_through_fork_and_exec(guest):
+    parent, c = guest.fork(), guest.fork()
     child, elder = parent.understudy(), parent.fork()
-    with tracked.slow_disk():
-        parent.perform(*tracked.flush(), child.hand_over())
+    with guest.slow_disk():
+        parent.perform(*guest.flush(), child.hand_over())
         child.start(step("exec"))
         child.perform()
         assert_answers(elder)
@@ -104,13 +109,13 @@ def test_a_child_inherits_the_flush_through_fork_and_exec(tracked):
     assert child.last_reply() == [0]
 
 
-def test_exec_ends_the_sharing_of_memory(tracked):
-    stage = Stage(tracked)
+def test_exec_ends_the_sharing_of_memory(guest):
+    stage = Stage(guest)
     stage.parent.do(map_page(stage.file()))
     stays, leaves = stage.children()
     leaves.do(step("exec"))
-    with tracked.slow_disk():
-        stage.parent.perform(*tracked.flush())
+    with guest.slow_disk():
+        stage.parent.perform(*guest.flush())
         stays.perform()
         assert_answers(leaves)
         assert_is_held(stays)
@@ -139,37 +144,37 @@ def flushing_steps(stage, way):
 @pytest.mark.parametrize(
     "way", ["fsync", "fdatasync", "syncfs", "sync", "msync", "O_DSYNC", "RWF_DSYNC", "dirsync"]
 )
-def test_each_kind_of_flush_holds_its_caller_alone(tracked, way):
-    stage = Stage(tracked)
+def test_each_kind_of_flush_holds_its_caller_alone(guest, way):
+    stage = Stage(guest)
     steps = flushing_steps(stage, way)
     a, c = stage.children()
-    with tracked.slow_disk():
+    with guest.slow_disk():
         a.perform(*steps)
         assert_answers(c)
         assert_is_held(a)
     assert min(a.last_reply()) >= 0
 
 
-def test_a_bystander_may_do_the_work_of_a_web_server(tracked):
-    stage = Stage(tracked)
+def test_a_bystander_may_do_the_work_of_a_web_server(guest):
+    stage = Stage(guest)
     stage.file("page")
     log = stage.one("open", f"{stage.folder}/log", CREATE | os.O_APPEND, 0o600)
     a, c = stage.children()
-    with tracked.slow_disk():
-        a.perform(*tracked.flush(), write(log))
+    with guest.slow_disk():
+        a.perform(*guest.flush(), write(log))
         opened = call("open", f"{stage.folder}/page", os.O_RDONLY)
         c.do(opened, call("fstat", Result(0), SCRATCH), *pread(Result(0)), write(log))
 
 
-def test_a_file_keeps_its_marks_when_its_inode_leaves_memory(tracked):
-    stage = Stage(tracked)
+def test_a_file_keeps_its_marks_when_its_inode_leaves_memory(guest):
+    stage = Stage(guest)
     stage.one("close", stage.file())
-    (a, b), c = stage.children(), tracked.fork()
+    (a, b), c = stage.children(), guest.fork()
     opened = call("open", f"{stage.folder}/file", os.O_RDWR)
     (drop_caches,) = c.do(call("open", "/proc/sys/vm/drop_caches", os.O_WRONLY))
     dropper = c.fork()
-    with tracked.slow_disk():
-        a.perform(opened, *tracked.flush(), pwrite(Result(0)), call("close", Result(0)))
+    with guest.slow_disk():
+        a.perform(opened, *guest.flush(), pwrite(Result(0)), call("close", Result(0)))
         dropper.perform(call("sync"))
         c.perform(call("write", drop_caches, "3", 1))
         assert_answers(b)
@@ -178,9 +183,9 @@ def test_a_file_keeps_its_marks_when_its_inode_leaves_memory(tracked):
     assert b.last_reply()[-1] == 1
 
 
-def test_a_connection_does_not_inherit_a_clean_slate_from_a_reused_port(tracked):
+def test_a_connection_does_not_inherit_a_clean_slate_from_a_reused_port(guest):
     """Both connections have the same ports, and only the second one's writer has flushed."""
-    stage = Stage(tracked)
+    stage = Stage(guest)
     server, source = inet("127.0.0.1", 19000), inet("127.0.0.1", 19001)
     listener = stage.listener(server)
     a, b = stage.children()
@@ -196,8 +201,8 @@ def test_a_connection_does_not_inherit_a_clean_slate_from_a_reused_port(tracked)
     first, *_ = a.do(*connect_and_write)
     b.do(*accept_and_read)
     a.do(call("close", first))
-    with tracked.slow_disk():
-        a.perform(*tracked.flush())
+    with guest.slow_disk():
+        a.perform(*guest.flush())
         assert_answers(b)
         a.perform(*connect_and_write)
         b.perform(*accept_and_read)
@@ -223,28 +228,28 @@ def ring_request(actor, operation, fd):
 
 
 @pytest.mark.long
-def test_the_tracker_gives_up_at_a_splice_of_io_uring(tracked):
-    actor = tracked.fork()
+def test_the_tracker_gives_up_at_a_splice_of_io_uring(guest):
+    actor = guest.fork()
     _, writer = actor.pair("pipe")
     for operation, state in (RING_WRITE, "on"), (RING_SPLICE, "fallback"):
         actor.do(step("poke", SCRATCH + PAGE, bytes(120)))
         actor.do(*ring_request(actor, operation, writer))
-        assert tracked.command("status")["tracker"] == state
-    assert "io_uring" in tracked.command("status")["reason"]
-    tracked.start_afresh()
-    tracked.vm.agent.run("while [ $(pidof actor | wc -w) -gt 1 ]; do sleep 0.1; done")
-    restart(tracked)
+        assert guest.command("status")["tracker"] == state
+    assert "io_uring" in guest.command("status")["reason"]
+    guest.start_afresh()
+    guest.vm.agent.run("while [ $(pidof actor | wc -w) -gt 1 ]; do sleep 0.1; done")
+    restart(guest)
 
 
 @pytest.mark.parametrize(("operation", "heard"), [(RING_WRITE, 1), (RING_CLOSE, 0)])
-def test_a_user_of_io_uring_is_taken_to_know_everything(tracked, operation, heard):
-    stage = Stage(tracked)
+def test_a_user_of_io_uring_is_taken_to_know_everything(guest, operation, heard):
+    stage = Stage(guest)
     reader, writer = stage.parent.pair("pipe")
     channel = stage.with_sole_owner(writer, [], [])
-    a, b, c, flusher = channel.a, channel.b, tracked.fork(), tracked.fork()
+    a, b, c, flusher = channel.a, channel.b, guest.fork(), guest.fork()
     submit = ring_request(a, operation, writer)
-    with tracked.slow_disk():
-        flusher.perform(*tracked.flush())
+    with guest.slow_disk():
+        flusher.perform(*guest.flush())
         a.perform(*submit)
         assert_answers(b)
         b.perform(read(reader))
@@ -255,8 +260,8 @@ def test_a_user_of_io_uring_is_taken_to_know_everything(tracked, operation, hear
 
 
 @pytest.mark.parametrize("limit", ["select", "poll", "path"])
-def test_a_caller_past_a_limit_is_taken_to_know_everything(tracked, limit):
-    parent = tracked.fork()
+def test_a_caller_past_a_limit_is_taken_to_know_everything(guest, limit):
+    parent = guest.fork()
     _, writable = parent.pair("pipe")
 
     def use(excess):
@@ -273,21 +278,21 @@ def test_a_caller_past_a_limit_is_taken_to_know_everything(tracked, limit):
         call("setrlimit", resource.RLIMIT_NOFILE, struct.pack("QQ", 8192, 8192)),
     )
 
-    tracked.vm.agent.run(f"mkdir -p /tmp/deep{'/d' * 40}")
+    guest.vm.agent.run(f"mkdir -p /tmp/deep{'/d' * 40}")
     a, within, beyond = (parent.fork() for _ in range(3))
-    with tracked.slow_disk():
-        a.perform(*tracked.flush())
+    with guest.slow_disk():
+        a.perform(*guest.flush())
         within.perform(use(0))
         beyond.perform(use(1))
         assert_answers(within)
         assert_is_held(beyond)
 
 
-def test_a_32_bit_flush_holds_everyone(tracked):
-    stage = Stage(tracked)
+def test_a_32_bit_flush_holds_everyone(guest):
+    stage = Stage(guest)
     fd = stage.file()
     a, c = stage.children()
-    with tracked.slow_disk():
+    with guest.slow_disk():
         a.perform(pwrite(fd), step("i386", 118, fd))
         c.perform()
         assert_is_held(a)
@@ -298,8 +303,8 @@ def test_a_32_bit_flush_holds_everyone(tracked):
 @pytest.mark.long
 @pytest.mark.parametrize("name", CHANNELS)
 @pytest.mark.parametrize("series", OTHER_SERIES)
-def test_every_channel_on_the_other_kernels(reuse, series, name):
-    guest = reuse(tracked_guest, series)
+def test_every_channel_on_the_other_kernels(start_guest, series, name):
+    guest = start_guest(tracked_guest, series)
     guest.start_afresh()
     crowd(guest)
     check_channel(guest, name, b_waits=True)

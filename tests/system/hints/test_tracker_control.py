@@ -26,6 +26,11 @@ from tests.support.guests.tracked import assert_answers, assert_is_held, restart
 from tests.support.observe import assert_kernel_is_healthy
 
 
+@pytest.fixture
+def guest(start_guest, tracker_series):
+    return start_guest(tracked_guest, tracker_series)
+
+
 def check_bystander(guest, a, c, *, is_held):
     with guest.slow_disk():
         a.perform(*guest.flush())
@@ -59,18 +64,18 @@ def ask_why(guest, steps, *questions):
     return [asker.run(f"cat /tmp/why{i}") for i in range(len(questions))]
 
 
-def test_why_tells_how_a_process_came_to_wait(tracked):
-    stage = Stage(tracked)
+def test_why_tells_how_a_process_came_to_wait(guest):
+    stage = Stage(guest)
     reader, writer = stage.parent.pair("pipe")
     stage.parent.do(block_signal(signal.SIGUSR1))
     (a, b), (d, c) = stage.children(), stage.children()
     a.do(call("prctl", 15, 'data"base\n'))
     steps = [
-        (a, *tracked.flush(), write(writer)),
+        (a, *guest.flush(), write(writer)),
         (b, read(reader), call("kill", d.pid, signal.SIGUSR1)),
         (d, take_signal(signal.SIGUSR1)),
     ]
-    text, as_json, bystander = ask_why(tracked, steps, d.pid, f"--json {d.pid}", c.pid)
+    text, as_json, bystander = ask_why(guest, steps, d.pid, f"--json {d.pid}", c.pid)
 
     first, *story = text.splitlines()
     assert first.startswith(f"{d.pid} waits for disk mark ")
@@ -82,17 +87,17 @@ def test_why_tells_how_a_process_came_to_wait(tracked):
     assert wait["mark"] > wait["committed"]
     assert [each["way"] for each in wait["steps"]] == ["flush", "pipe", "signal"]
     assert bystander == f"{c.pid} waits for nothing."
-    assert tracked.command(f"why {d.pid}")["waits"] == []
+    assert guest.command(f"why {d.pid}")["waits"] == []
 
 
-def test_why_names_shared_memory_and_what_holds_everyone(tracked):
-    a = tracked.fork()
+def test_why_names_shared_memory_and_what_holds_everyone(guest):
+    a = guest.fork()
     a.do(map_page(-1, flags=mmap.MAP_SHARED | mmap.MAP_ANONYMOUS))
-    b, c = a.fork(), tracked.fork()
-    (shared,) = ask_why(tracked, [(a, *tracked.flush())], b.pid)
+    b, c = a.fork(), guest.fork()
+    (shared,) = ask_why(guest, [(a, *guest.flush())], b.pid)
     assert shared.splitlines()[-1] == f"  {b.pid} shares memory with it, or did"
 
-    (everyone,) = ask_why(tracked, [(a, *tracked.flush(), call("sethostname", "a", 1))], c.pid)
+    (everyone,) = ask_why(guest, [(a, *guest.flush(), call("sethostname", "a", 1))], c.pid)
     assert "as the whole VM does" in everyone
     assert f"{a.pid} (actor) made a system call whose outcome is not tracked" in everyone
 
@@ -110,52 +115,52 @@ def test_why_names_shared_memory_and_what_holds_everyone(tracked):
         ("start --max-tasks 0", "--max-tasks must be a number"),
     ],
 )
-def test_a_wrong_command_line_gets_one_line(tracked, arguments, expected):
-    assert expected in complaint(tracked.vm, arguments)
-    assert tracked.command("status")["tracker"] == "on"
+def test_a_wrong_command_line_gets_one_line(guest, arguments, expected):
+    assert expected in complaint(guest.vm, arguments)
+    assert guest.command("status")["tracker"] == "on"
 
 
 @pytest.mark.thorough
-def test_the_vm_waits_as_one_while_the_tracker_is_stopped_or_full(tracked):
-    agent = tracked.vm.agent
-    a, c = tracked.fork(), tracked.fork()
+def test_the_vm_waits_as_one_while_the_tracker_is_stopped_or_full(guest):
+    agent = guest.vm.agent
+    a, c = guest.fork(), guest.fork()
     agent.run("specvm-guest start")
-    check_bystander(tracked, a, c, is_held=False)
+    check_bystander(guest, a, c, is_held=False)
 
     agent.run("specvm-guest stop; specvm-guest stop")
     assert "The tracker is off" in agent.run(f"specvm-guest why {c.pid}")
-    check_bystander(tracked, a, c, is_held=True)
+    check_bystander(guest, a, c, is_held=True)
 
     room = int(agent.run("ls -d /proc/[0-9]*/task/* | wc -l")) + 40
-    restart(tracked, f"--max-tasks {room}")
+    restart(guest, f"--max-tasks {room}")
     c.do()
-    check_bystander(tracked, a, c, is_held=False)
+    check_bystander(guest, a, c, is_held=False)
     agent.run(f'for i in $(seq {room}); do sleep 1000 & kids="$kids $!"; done; kill $kids; wait')
-    status = tracked.command("status")
+    status = guest.command("status")
     assert status["tracker"] == "fallback"
     assert "more tasks than the tracker has room for" in status["reason"]
-    check_bystander(tracked, a, c, is_held=True)
+    check_bystander(guest, a, c, is_held=True)
 
     # What was set up before a start is found, a blocked reader included.
-    stage = Stage(tracked)
+    stage = Stage(guest)
     reader, writer = stage.parent.pair("socketpair", socket.AF_UNIX, socket.SOCK_STREAM, 0)
     fd = stage.file()
     (a, blocked), mapper = stage.children(), stage.parent.fork()
     thread = a.fork("thread")
     (written,), (watched,) = a.do(map_page(fd)), mapper.do(map_page(fd))
     heard = blocked.begin(read(reader))
-    restart(tracked)
+    restart(guest)
     for actor in (a, c, mapper, thread):
         actor.do()
-    with tracked.slow_disk():
-        a.start(*tracked.flush(), store(written), write(writer))
+    with guest.slow_disk():
+        a.start(*guest.flush(), store(written), write(writer))
         blocked.wait_flag(heard)
         mapper.perform(step("peek", watched))
         thread.perform()
         assert_answers(c)
         for actor in (blocked, mapper, thread):
             assert_is_held(actor)
-    assert_kernel_is_healthy(tracked.vm)
+    assert_kernel_is_healthy(guest.vm)
 
 
 @pytest.mark.parametrize(
@@ -183,23 +188,23 @@ def test_the_vm_waits_as_one_once_a_table_is_full(table, within, beyond, reason)
         assert_kernel_is_healthy(guest.vm)
 
 
-def test_processes_come_and_go_without_filling_the_tracker(tracked):
+def test_processes_come_and_go_without_filling_the_tracker(guest):
     def records():
-        status = tracked.command("status")
+        status = guest.command("status")
         return max(status["tasks"], status["address-spaces"])
 
     before = records()
-    tracked.vm.agent.run("for i in $(seq 30); do (:); /bin/true; done")
-    stage = Stage(tracked)
+    guest.vm.agent.run("for i in $(seq 30); do (:); /bin/true; done")
+    stage = Stage(guest)
     fd = stage.file()
     for _ in range(20):
         stage.parent.fork().do(map_page(fd))
     assert records() > before + 10
     stage.one("unlink", f"{stage.folder}/file")
-    tracked.start_afresh()
+    guest.start_afresh()
     wait_for(lambda: records() <= before + 2, "their records to go")
-    assert tracked.command("status")["tracker"] == "on"
-    check_bystander(tracked, tracked.fork(), tracked.fork(), is_held=False)
+    assert guest.command("status")["tracker"] == "on"
+    check_bystander(guest, guest.fork(), guest.fork(), is_held=False)
 
 
 @pytest.mark.thorough

@@ -26,12 +26,17 @@ from tests.support.channels.stage import (
     take_signal,
     write,
 )
-from tests.support.guests.tracked import assert_answers
+from tests.support.guests.tracked import assert_answers, tracked_guest
 from tests.support.observe import QUIET
 
 PROCESSES = 7
 SPARES = 3
 ACTS = 30
+
+
+@pytest.fixture
+def guest(start_guest, tracker_series):
+    return start_guest(tracked_guest, tracker_series)
 
 
 @dataclass
@@ -200,20 +205,20 @@ def check_graphs(guest, seeds):
     assert informed and free
 
 
-def test_the_tracker_holds_all_that_the_model_does(tracked):
-    check_graphs(tracked, range(8))
+def test_the_tracker_holds_all_that_the_model_does(guest):
+    check_graphs(guest, range(8))
 
 
 @pytest.mark.long
-def test_so_it_does_for_many_more_graphs(tracked):
-    check_graphs(tracked, range(100, 140))
+def test_so_it_does_for_many_more_graphs(guest):
+    check_graphs(guest, range(100, 140))
 
 
-def test_the_model_catches_a_channel_that_the_tracker_cannot_see(tracked):
+def test_the_model_catches_a_channel_that_the_tracker_cannot_see(guest):
     """A device register, which both reach without a system call."""
-    graph = Graph(tracked, 0)
+    graph = Graph(guest, 0)
     a, b, *_ = (node for node in graph.nodes if not node.page)
-    with tracked.slow_disk():
+    with guest.slow_disk():
         graph.flush(a)
         graph.perform(b, step("look"), learns=True)
         assert graph.leaks() == [graph.nodes.index(b)]

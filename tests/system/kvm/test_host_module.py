@@ -13,9 +13,10 @@ from lab.guests.kernel import DEFAULT_SERIES, NEWEST, available_series, kernel
 from lab.host import LabError, wait_for
 from lab.hosts.host_module import IN_GUEST, SOURCE, host_module, selftest
 from lab.hosts.nested import Setting, nested_host
+from lab.machines.booted import restore
 from lab.machines.devices import Args
 from lab.machines.machine import Machine
-from lab.machines.vm import LabVM, boot
+from lab.machines.vm import LabVM
 
 pytestmark = [pytest.mark.own_host, pytest.mark.timeout(3600)]
 
@@ -65,7 +66,7 @@ def module_host(series, source=SOURCE):
         files={IN_GUEST: host_module(kernel(series), source), "selftest": selftest()},
         kernel_args=DEBUGGING,
     )
-    with boot(machine) as vm:
+    with restore(machine) as vm:
         vm.agent.run(f"""
             set -e
             insmod {IN_GUEST}
@@ -88,8 +89,8 @@ def series(request):
 
 
 @pytest.fixture
-def host(reuse, series):
-    return reuse(module_host, series)
+def host(start_guest, series):
+    return start_guest(module_host, series)
 
 
 @pytest.mark.parametrize("series", KERNELS[:-1], scope="module")
@@ -156,7 +157,6 @@ def test_checkpoints_are_refused_at_the_limit_of_copies(host):
     host.run(f"echo 2 >{LIMIT}")
     with host.holding(4, 2) as report:
         assert report == "holding"
-    host.run(f"echo 0 >{LIMIT}")
 
 
 def test_module_cannot_be_unloaded_in_use(host):

@@ -23,7 +23,6 @@ MODULE = Setting(backend="module")
 
 # Rollback, the gate, disks and replication are in under_kvm.py. These are the other features.
 SAMPLES = [
-    # First, or the guest that another has kept would run beside it.
     "command/test_cli_libvirt.py::test_try_commits_or_rolls_back",
     "disk/test_xsync.py::test_packets_and_power_off_wait_for_the_disk_too",
     "hints/test_hints.py::test_bystander_answers_while_the_writer_is_held[ipv4]",

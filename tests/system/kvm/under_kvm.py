@@ -14,10 +14,11 @@ import pytest
 from lab.guests.service import Service
 from lab.host import wait_for
 from lab.hosts.cluster import frozen
+from lab.machines.booted import restore
 from lab.machines.devices import Disk, Nic, Serial, create_image
 from lab.machines.machine import Machine, default_accelerator
 from lab.machines.saved import incoming
-from lab.machines.vm import LabVM, start
+from lab.machines.vm import LabVM
 from tests.support.domains import read_disk, write_disk
 from tests.support.observe import assert_held, assert_kernel_is_healthy, assert_nothing_more
 
@@ -49,15 +50,12 @@ def kvm_machine(folder, cpus=2):
 
 @contextmanager
 def kvm_guest(cpus=2):
-    with TemporaryDirectory() as folder, start(kvm_machine(Path(folder), cpus)) as vm:
-        vm.wait_booted()
+    with TemporaryDirectory() as folder, restore(kvm_machine(Path(folder), cpus)) as vm:
         vm.agent.call("hold", 32)
         yield Guest(vm, Service(vm, 7000), Path(folder, "disk.img"))
 
 
-@pytest.fixture
-def guest(reuse):
-    return reuse(kvm_guest)
+pytestmark = pytest.mark.fresh(guest=kvm_guest)
 
 
 def dirty_on_both_cpus(vm, pages):
@@ -241,7 +239,6 @@ def test_many_rollbacks_under_disk_load_leave_a_healthy_guest(guest):
 
 
 def test_standby_takes_over_from_a_killed_primary(launch, guest, tmp_path):
-    """This comes last, as the shared guest ends with it."""
     primary, uri = guest.vm, f"unix:{tmp_path / 'link'}"
     standby = launch(incoming(kvm_machine(tmp_path)), booted=False)
     standby.standby(uri)
@@ -261,7 +258,6 @@ def test_standby_takes_over_from_a_killed_primary(launch, guest, tmp_path):
         primary.kill()
 
     standby.takeover()
-    guest.vm = standby
     assert standby.agent.call("digest") == memory
     assert read_disk(standby) == replicated
     assert standby.connect(7000).ask("add") == str(counted + 1)

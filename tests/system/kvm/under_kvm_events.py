@@ -18,8 +18,8 @@ ONLINE = "/sys/devices/system/cpu/cpu1/online"
 
 
 @pytest.fixture
-def vm(reuse):
-    return reuse(kvm_guest).vm
+def vm(start_guest):
+    return start_guest(kvm_guest).vm
 
 
 def test_exception_in_flight_is_the_checkpoints_own(vm):

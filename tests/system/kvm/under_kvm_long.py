@@ -26,8 +26,8 @@ STALLS = ("soft lockup", "rcu_preempt self-detected", "detected stall", "kthread
 
 
 @pytest.fixture
-def vm(reuse):
-    return reuse(kvm_guest, 4).vm
+def vm(start_guest):
+    return start_guest(kvm_guest, 4).vm
 
 
 def test_sleep_loops_on_four_vcpus_keep_running_after_rollbacks(vm):

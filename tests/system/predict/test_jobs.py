@@ -14,8 +14,10 @@ from lab.guests.predictions import controller_process, specvm_predict
 from lab.host import PATIENCE, REPOSITORY, wait_for
 from lab.network.web import chain, web_server
 from specvm.verify.secrets import Secrets
-from tests.support.guests.asking import OUT, Scripted, asked_in, asking_machine
+from tests.support.guests.asking import OUT, Scripted, asked_in, asking_guest, asking_machine
 from tests.support.observe import assert_held, assert_kernel_is_healthy
+
+pytestmark = pytest.mark.fresh(guest=asking_guest)
 
 LENGTH = 24
 PAGES = chain("page", LENGTH, "real")
@@ -52,19 +54,19 @@ STALE = {
 
 @pytest.mark.parametrize("ahead", [False, True], ids=["careful", "ahead"])
 @pytest.mark.parametrize("copies", ["off", *STALE])
-def test_a_jobs_output_is_the_same_whatever_is_predicted(asking, web, copies, ahead):
+def test_a_jobs_output_is_the_same_whatever_is_predicted(guest, web, copies, ahead):
     cache = fill(web, STALE.get(copies, ()))
-    asking.serve(cache, "http", ahead=ahead, predict=copies != "off")
-    before = asking.counts()
+    guest.serve(cache, "http", ahead=ahead, predict=copies != "off")
+    before = guest.counts()
     with web.stalled():
-        asking.start(JOB)
+        guest.start(JOB)
         # The guest gets to the end of whatever chain it is on.
-        asking.wait_counts(
+        guest.wait_counts(
             pending=1 if copies == "off" else LENGTH + min(STALE[copies], default=-1) + 1
         )
-    assert asking.read() == OUTPUT
+    assert guest.read() == OUTPUT
 
-    after = asking.counts()
+    after = guest.counts()
     assert (after.predicted > before.predicted) == (copies != "off")
     assert (after.wrong > before.wrong) == (copies in ("wrong", "mixed"))
     if ahead:
@@ -73,117 +75,115 @@ def test_a_jobs_output_is_the_same_whatever_is_predicted(asking, web, copies, ah
         assert web.asked == list(PAGES)
 
 
-def test_dependent_lookups_overlap(asking, web):
-    asking.serve(fill(web), "http", ahead=True)
+def test_dependent_lookups_overlap(guest, web):
+    guest.serve(fill(web), "http", ahead=True)
     with web.stalled():
-        asking.start(JOB)
+        guest.start(JOB)
         wait_for(lambda: len(web.asked) == LENGTH, "all lookups to be under way at once")
-        assert_held(asking.vm, "out", asking.outside)
-    assert asking.read() == OUTPUT
+        assert_held(guest.vm, "out", guest.outside)
+    assert guest.read() == OUTPUT
     assert web.statuses[-LENGTH:] == [304] * LENGTH
 
 
-def test_predicting_stops_until_it_improves(asking, web):
-    controller = asking.serve(fill(web, range(LENGTH)), "http")
-    before = asking.counts()
-    assert asking.run(JOB) == OUTPUT
+def test_predicting_stops_until_it_improves(guest, web):
+    controller = guest.serve(fill(web, range(LENGTH)), "http")
+    before = guest.counts()
+    assert guest.run(JOB) == OUTPUT
     assert controller.scores() == {"http": specvm.Score(0, LENGTH, is_predicting=False)}
-    middle = asking.counts()
+    middle = guest.counts()
     assert 1 <= middle.wrong - before.wrong <= 4
 
-    assert asking.run(JOB) == OUTPUT
+    assert guest.run(JOB) == OUTPUT
     assert controller.scores()["http"] == specvm.Score(LENGTH, LENGTH, is_predicting=True)
-    assert 0 < asking.counts().right - middle.right <= LENGTH - 7
+    assert 0 < guest.counts().right - middle.right <= LENGTH - 7
 
 
-def test_many_jobs_at_once_beside_an_operator(asking, web):
+def test_many_jobs_at_once_beside_an_operator(guest, web):
     chance = random.Random(8)
-    asking.serve(fill(web, chance.sample(range(LENGTH), 3)), "http", ahead=True)
-    asking.start(f"(for n in 1 2 3 4; do {JOB} >/tmp/job$n & done; wait); cat /tmp/job?")
+    guest.serve(fill(web, chance.sample(range(LENGTH), 3)), "http", ahead=True)
+    guest.start(f"(for n in 1 2 3 4; do {JOB} >/tmp/job$n & done; wait); cat /tmp/job?")
     wait_for(lambda: web.asked, "the jobs to start")
     for _ in range(10):
-        asking.outside.is_silent(chance.random() / 20)
-        attempt = asking.vm.begin()
-        asking.outside.is_silent(chance.random() / 20)
+        guest.outside.is_silent(chance.random() / 20)
+        attempt = guest.vm.begin()
+        guest.outside.is_silent(chance.random() / 20)
         chance.choice([attempt.commit, attempt.fail])()
-    assert asking.read() == OUTPUT * 4
-    assert_kernel_is_healthy(asking.vm)
+    assert guest.read() == OUTPUT * 4
+    assert_kernel_is_healthy(guest.vm)
 
 
 @pytest.mark.parametrize("step", ["idle", "asked", "predicted", "committing"])
-def test_a_killed_controllers_successor_finishes_the_job(asking, web, step):
+def test_a_killed_controllers_successor_finishes_the_job(guest, web, step):
     options = ("--with", f"http:origin={web.url}", "--deadline", "10m")
-    with specvm_predict(asking.vm, *options) as first:
+    with specvm_predict(guest.vm, *options) as first:
         if step in ("predicted", "committing"):
             web.pages["/page/20"] = b"/decoy/0\nWRONG\n"
-            assert "WRONG" in asking.run(JOB)
+            assert "WRONG" in guest.run(JOB)
             web.pages |= PAGES
         web.asked.clear()
         web.may_reply.clear()
         if step != "idle":
-            asking.start(JOB)
-            asking.wait_counts(pending=1 if step == "asked" else 21 + LENGTH)
+            guest.start(JOB)
+            guest.wait_counts(pending=1 if step == "asked" else 21 + LENGTH)
         if step == "committing":
             web.may_reply.set()
             wait_for(lambda: len(web.asked) > 3, "the first commits")
         first.kill()
-        asking.wait_counts(controller=False, open=0)
+        guest.wait_counts(controller=False, open=0)
     if step == "idle":
-        asking.start(JOB)
+        guest.start(JOB)
     web.may_reply.set()
-    with specvm_predict(asking.vm, *options):
-        assert asking.read() == OUTPUT
+    with specvm_predict(guest.vm, *options):
+        assert guest.read() == OUTPUT
     assert set(web.asked) == set(PAGES)
 
 
-def test_without_a_successor_the_call_fails(asking, web):
-    controller = asking.serve(fill(web, [0]), "http", deadline=1)
+def test_without_a_successor_the_call_fails(guest, web):
+    controller = guest.serve(fill(web, [0]), "http", deadline=1)
     with web.stalled():
-        asking.start(JOB)
+        guest.start(JOB)
         wait_for(lambda: web.asked, "the question")
         controller.close()
-        (error,) = asking.read()
+        (error,) = guest.read()
     assert "nobody answers" in error or "deadline" in error
-    assert "Run 'specvm predict' on the host" in asking.run(JOB)[0]
+    assert "Run 'specvm predict' on the host" in guest.run(JOB)[0]
 
 
-def test_a_frozen_controller_lets_nothing_out(asking, web):
+def test_a_frozen_controller_lets_nothing_out(guest, web):
     deadline = str(PATIENCE / 40)
-    with specvm_predict(
-        asking.vm, "--with", f"http:origin={web.url}", "--deadline", deadline
-    ) as it:
-        assert asking.run("chain /page/23") == OUTPUT[-2:]
-        predicted = asking.counts().predicted
+    with specvm_predict(guest.vm, "--with", f"http:origin={web.url}", "--deadline", deadline) as it:
+        assert guest.run("chain /page/23") == OUTPUT[-2:]
+        predicted = guest.counts().predicted
         with web.stalled():
-            asking.start("chain /page/23")
-            asking.wait_counts(predicted=predicted + 1)
+            guest.start("chain /page/23")
+            guest.wait_counts(predicted=predicted + 1)
             it.send_signal(signal.SIGSTOP)
-        assert asking.read() == ["chain: /page/23: no answer came before the host's deadline"]
+        assert guest.read() == ["chain: /page/23: no answer came before the host's deadline"]
 
 
-def test_a_signal_ends_the_command_while_its_origin_hangs(asking, web):
+def test_a_signal_ends_the_command_while_its_origin_hangs(guest, web):
     options = ("--with", f"http:origin={web.url},timeout=10m")
-    with specvm_predict(asking.vm, *options) as process, web.stalled():
-        asking.start("chain /page/23")
+    with specvm_predict(guest.vm, *options) as process, web.stalled():
+        guest.start("chain /page/23")
         wait_for(lambda: web.asked, "the question")
         process.terminate()
         assert process.wait(PATIENCE / 2) == 0
-    asking.serve(specvm.HttpCache([web.url]), "http")
-    assert asking.read() == OUTPUT[-2:]
+    guest.serve(specvm.HttpCache([web.url]), "http")
+    assert guest.read() == OUTPUT[-2:]
 
 
-def test_the_command_reports_its_score(asking, web):
+def test_the_command_reports_its_score(guest, web):
     options = (
         "--json",
         "--with",
         f"HTTP: origin = {web.url}/page/, name=pages",
         "--ask-ahead=pages",
     )
-    with specvm_predict(asking.vm, *options) as process:
+    with specvm_predict(guest.vm, *options) as process:
         for question in ("/3", f"{web.url}/page/3"):
-            assert asking.run(f"echo {question} | specvm-guest ask pages -") == OUTPUT[6:8]
-        assert "no resolver of that name: it has pages" in asking.run("ask q")[0]
-        assert "reaches only" in asking.run(f"specvm-guest ask pages {web.url}/decoy/0")[0]
+            assert guest.run(f"echo {question} | specvm-guest ask pages -") == OUTPUT[6:8]
+        assert "no resolver of that name: it has pages" in guest.run("ask q")[0]
+        assert "reaches only" in guest.run(f"specvm-guest ask pages {web.url}/decoy/0")[0]
         process.terminate()
         report, _ = process.communicate(timeout=PATIENCE)
     assert process.returncode == 0
@@ -191,28 +191,28 @@ def test_the_command_reports_its_score(asking, web):
 
 
 @pytest.mark.parametrize("first", ["agreed", "WRONG"])
-def test_the_first_reply_runs_ahead_of_the_quorum(asking, first):
+def test_the_first_reply_runs_ahead_of_the_quorum(guest, first):
     with ExitStack() as stack:
         replicas = [
             stack.enter_context(web_server({"/key": f"{value}\n".encode()}))
             for value in (first, "agreed", "agreed")
         ]
-        asking.serve(specvm.Quorum([each.url for each in replicas]))
+        guest.serve(specvm.Quorum([each.url for each in replicas]))
         with replicas[1].stalled(), replicas[2].stalled():
-            asking.start("specvm-guest ask test /key | tee /tmp/seen")
-            assert_held(asking.vm, "out", asking.outside)
-            assert asking.vm.agent.run("until grep . /tmp/seen; do sleep 0.01; done") == first
-        assert asking.read() == ["agreed"]
+            guest.start("specvm-guest ask test /key | tee /tmp/seen")
+            assert_held(guest.vm, "out", guest.outside)
+            assert guest.vm.agent.run("until grep . /tmp/seen; do sleep 0.01; done") == first
+        assert guest.read() == ["agreed"]
 
 
-def test_the_example_controller(asking, tmp_path):
+def test_the_example_controller(guest, tmp_path):
     example = REPOSITORY / "examples/predict/digests.py"
-    with controller_process(asking.vm, example, asking.vm.spare_qmp, tmp_path):
+    with controller_process(guest.vm, example, guest.vm.spare_qmp, tmp_path):
         for content in (b"one", b"one", b"two"):
             (tmp_path / "file").write_bytes(content)
             digest = hashlib.sha256(content).hexdigest()
-            assert asking.run("specvm-guest ask digest file; echo") == [digest]
-        assert "no such file" in asking.run("specvm-guest ask digest ../file")[0]
+            assert guest.run("specvm-guest ask digest file; echo") == [digest]
+        assert "no such file" in guest.run("specvm-guest ask digest ../file")[0]
 
 
 @pytest.mark.thorough
@@ -235,11 +235,11 @@ def test_questions_pass_a_verifier_even_when_asked_ahead(launch, web):
     assert web.asked == list(PAGES)
 
 
-def test_a_guest_cannot_abort_a_verifiers_epoch(asking):
-    asking.serve(resolver := Scripted(q="yes"))
-    with asking.vm.verify([Secrets({"a secret": b"never-there"})], workers=1):
-        asking.start("ask q; sleep 1; specvm-guest abort newest; ask --exact last")
-        asking.wait_counts(open=1, pending=2)
+def test_a_guest_cannot_abort_a_verifiers_epoch(guest):
+    guest.serve(resolver := Scripted(q="yes"))
+    with guest.vm.verify([Secrets({"a secret": b"never-there"})], workers=1):
+        guest.start("ask q; sleep 1; specvm-guest abort newest; ask --exact last")
+        guest.wait_counts(open=1, pending=2)
         resolver.answer(q="yes", last="done")
         refusal = "specvm-guest: that would undo a speculation of the host's own."
-        assert asking.read() == ["yes", refusal, "done"]
+        assert guest.read() == ["yes", refusal, "done"]

@@ -15,8 +15,10 @@ from lab.machines.machine import Machine
 from lab.machines.vm import StartError
 from specvm.qemu.link import Link
 from specvm.qemu.monitor import SocketMonitor
-from tests.support.guests.asking import Scripted, asked_in, asking_machine
+from tests.support.guests.asking import Scripted, asked_in, asking_guest, asking_machine
 from tests.support.observe import assert_kernel_is_healthy, refusal
+
+pytestmark = pytest.mark.fresh(guest=asking_guest)
 
 
 class Echo(specvm.Resolver):
@@ -29,9 +31,9 @@ def results(lines):
     return Counter("own" if number == got else got for number, got in map(str.split, lines))
 
 
-def test_malformed_calls_get_errors(asking):
-    asking.serve(Echo())
-    assert dict(map(str.split, asking.run("asker malformed test"))) == {
+def test_malformed_calls_get_errors(guest):
+    guest.serve(Echo())
+    assert dict(map(str.split, guest.run("asker malformed test"))) == {
         "operation": "malformed",
         "flags": "malformed",
         "no-name": "malformed",
@@ -44,71 +46,71 @@ def test_malformed_calls_get_errors(asking):
         "good": "answered",
         "untrack": "ENOTTY",
     }
-    assert asking.vm.agent.run("stat -c %a /dev/specvm /dev/specvm-predict").split() == ["600"] * 2
-    assert_kernel_is_healthy(asking.vm)
+    assert guest.vm.agent.run("stat -c %a /dev/specvm /dev/specvm-predict").split() == ["600"] * 2
+    assert_kernel_is_healthy(guest.vm)
 
 
-def test_the_largest_question_and_answer(asking):
+def test_the_largest_question_and_answer(guest):
     resolver = Echo()
     resolver.resolve = lambda question, _: question * 16 + b"!" * (question == b"x" * 65536)
-    asking.serve(resolver)
+    guest.serve(resolver)
     make = "seq 20000 | head -c {} | specvm-guest ask test -".format
     question = "".join(f"{number}\n" for number in range(1, 20001)).encode()[:65536]
-    assert asking.run(f"{make(65536)} | md5sum")[0][:32] == hashlib.md5(question * 16).hexdigest()
-    assert "longer than 64 KiB" in asking.run(make(65537))[0]
+    assert guest.run(f"{make(65536)} | md5sum")[0][:32] == hashlib.md5(question * 16).hexdigest()
+    assert "longer than 64 KiB" in guest.run(make(65537))[0]
     too_large = "head -c 65536 /dev/zero | tr '\\0' x | specvm-guest ask test -"
-    assert "the limit is 1 MiB" in asking.run(too_large)[0]
-    assert asking.run("asker small test") == ["ERANGE 16 untouched"]
+    assert "the limit is 1 MiB" in guest.run(too_large)[0]
+    assert guest.run("asker small test") == ["ERANGE 16 untouched"]
 
 
-def test_too_many_callers_get_errors_and_the_others_answers(asking):
-    asking.serve(resolver := Scripted())
-    refused = asking.counts().refused
-    asking.start("asker threads test 300")
-    asking.wait_counts(pending=256, refused=refused + 44)
+def test_too_many_callers_get_errors_and_the_others_answers(guest):
+    guest.serve(resolver := Scripted())
+    refused = guest.counts().refused
+    guest.start("asker threads test 300")
+    guest.wait_counts(pending=256, refused=refused + 44)
     resolver.answer_all(str)
-    assert results(asking.read()) == {"own": 256, "EAGAIN": 44}
+    assert results(guest.read()) == {"own": 256, "EAGAIN": 44}
 
 
-def test_a_flood_gets_errors_until_it_ends(asking):
-    asking.serve(Echo(), max_rate=2)
-    flooded = results(asking.run("asker row test 200"))
+def test_a_flood_gets_errors_until_it_ends(guest):
+    guest.serve(Echo(), max_rate=2)
+    flooded = results(guest.run("asker row test 200"))
     assert set(flooded) == {"own", "EAGAIN"}
-    assert asking.run("sleep 1; ask q") == ["q"]
+    assert guest.run("sleep 1; ask q") == ["q"]
 
 
 @pytest.mark.parametrize(
     ("verb", "most"), [("large", 512), pytest.param("row", 4096, marks=pytest.mark.long)]
 )
-def test_what_a_silent_controller_owes_is_bounded(asking, verb, most):
-    monitor = SocketMonitor(str(asking.vm.spare_qmp), PATIENCE)
+def test_what_a_silent_controller_owes_is_bounded(guest, verb, most):
+    monitor = SocketMonitor(str(guest.vm.spare_qmp), PATIENCE)
     with Link.open(monitor, "speculation-resolve", {"deadline-ms": 1}):
         monitor.close()
-        flood = asking.run(f"asker {verb} test {most + 8} >/tmp/row; cat /tmp/row")
+        flood = guest.run(f"asker {verb} test {most + 8} >/tmp/row; cat /tmp/row")
         assert results(flood) == {"ETIMEDOUT": most, "EAGAIN": 8}
-        assert asking.counts().controller
-    asking.serve(Echo())
-    assert asking.run("ask q") == ["q"]
+        assert guest.counts().controller
+    guest.serve(Echo())
+    assert guest.run("ask q") == ["q"]
 
 
-def start_row(asking, count):
+def start_row(guest, count):
     resolver = Scripted(**{str(number): str(number) for number in range(count)})
-    asking.serve(resolver)
-    asking.start(f"asker row test {count} >/tmp/row; cat /tmp/row")
+    guest.serve(resolver)
+    guest.start(f"asker row test {count} >/tmp/row; cat /tmp/row")
     return resolver
 
 
-def test_near_the_layer_limit_a_call_waits_and_not_the_vm(asking):
+def test_near_the_layer_limit_a_call_waits_and_not_the_vm(guest):
     def is_stuck():
-        before = asking.counts()
-        asking.vm.agent.run("sleep 0.3")
-        return before.pending > before.open > 0 and asking.counts() == before
+        before = guest.counts()
+        guest.vm.agent.run("sleep 0.3")
+        return before.pending > before.open > 0 and guest.counts() == before
 
-    resolver = start_row(asking, 900)
+    resolver = start_row(guest, 900)
     wait_for(is_stuck, "a call to wait")
-    assert asking.vm.status().waiting == ()
+    assert guest.vm.status().waiting == ()
     resolver.answer_all(str)
-    assert results(asking.read()) == {"own": 900}
+    assert results(guest.read()) == {"own": 900}
 
 
 @pytest.mark.long
@@ -130,19 +132,19 @@ def test_near_the_nesting_limit_a_call_waits(launch):
     ],
     ids=["type", "short", "outcome", "long"],
 )
-def test_a_controller_that_sends_nonsense_is_dropped(asking, nonsense):
-    monitor = SocketMonitor(str(asking.vm.spare_qmp), PATIENCE)
+def test_a_controller_that_sends_nonsense_is_dropped(guest, nonsense):
+    monitor = SocketMonitor(str(guest.vm.spare_qmp), PATIENCE)
     with Link.open(monitor, "speculation-resolve") as link:
         monitor.close()
-        assert "Another controller" in refusal(asking.vm.resolve, {})
-        asking.start("ask q")
+        assert "Another controller" in refusal(guest.vm.resolve, {})
+        guest.start("ask q")
         link.send(4, link.receive(PATIENCE).payload[:8] + bytes(8) + b"wrong")
-        asking.wait_counts(open=1)
+        guest.wait_counts(open=1)
         link.send(*nonsense)
         with pytest.raises(specvm.MonitorError, match="closed the link"):
             link.receive(PATIENCE)
-    asking.serve(Echo())
-    assert asking.read() == ["q"]
+    guest.serve(Echo())
+    assert guest.read() == ["q"]
 
 
 def test_the_host_must_opt_in(launch):

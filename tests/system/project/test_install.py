@@ -149,8 +149,8 @@ _USE_PACKAGE = """
 
 
 @pytest.mark.thorough
-def test_package_installs_works_and_goes_without_a_trace(reuse, tmp_path):
-    guest = reuse(commanded_guest)
+def test_package_installs_works_and_goes_without_a_trace(start_guest, tmp_path):
+    guest = start_guest(commanded_guest)
     run(REPOSITORY / "packaging/build-deb.sh", tmp_path)
     (package,) = tmp_path.glob("specvm_*_amd64.deb")
     depends = run("dpkg-deb", "--field", package, "Depends")
@@ -164,8 +164,8 @@ def test_package_installs_works_and_goes_without_a_trace(reuse, tmp_path):
 
 @pytest.mark.downloads
 @pytest.mark.thorough
-def test_python_package_installs_from_a_wheel_and_from_git(reuse, tmp_path):
-    guest = reuse(commanded_guest)
+def test_python_package_installs_from_a_wheel_and_from_git(start_guest, tmp_path):
+    guest = start_guest(commanded_guest)
     venv, source = tmp_path / "venv", tmp_path / "source"
     run(sys.executable, "-m", "venv", "--without-pip", venv)
     pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python3", "--quiet"]

@@ -8,8 +8,17 @@ import pytest
 from lab.host import wait_for
 from lab.hosts.cluster import frozen, replication, wait_state
 from lab.machines.memory import host_memory
-from tests.support.guests.replicated import DISKS, MIB, counters, wait_epochs, wait_link
+from tests.support.guests.replicated import (
+    DISKS,
+    MIB,
+    counters,
+    replicated_guest,
+    wait_epochs,
+    wait_link,
+)
 from tests.support.observe import QUIET, assert_held, refusal, run_state, wait_until_waiting
+
+pytestmark = pytest.mark.fresh(guest=replicated_guest)
 
 
 @pytest.mark.quick

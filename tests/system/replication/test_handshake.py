@@ -13,9 +13,11 @@ from lab.host import wait_for
 from lab.hosts.cluster import replication
 from lab.machines.devices import Args, Disk, Nic, create_image
 from lab.machines.machine import Machine
-from tests.support.guests.replicated import DISK_MIB, assert_takeover_is_refused
+from tests.support.guests.replicated import DISK_MIB, assert_takeover_is_refused, replicated_guest
 from tests.support.guests.verified import ByHand
 from tests.support.observe import refusal
+
+pytestmark = pytest.mark.fresh(guest=replicated_guest)
 
 
 def changed(**changes):

@@ -10,8 +10,10 @@ import pytest
 from lab.host import wait_for
 from lab.hosts.cluster import replication, wait_state
 from lab.network.frames import HEAD_BYTES, Frame, Place
-from tests.support.guests.replicated import HELD_PAGES, assert_takeover_is_refused
+from tests.support.guests.replicated import HELD_PAGES, assert_takeover_is_refused, replicated_guest
 from tests.support.observe import QUIET
+
+pytestmark = pytest.mark.fresh(guest=replicated_guest)
 
 # Where the link stands still when a side is killed: a direction, and a place in it.
 FIRST_SYNC = {

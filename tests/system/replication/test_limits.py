@@ -7,8 +7,10 @@ from lab.host import PATIENCE
 from lab.hosts.cluster import frozen, replication
 from lab.machines.devices import Disk, create_image
 from lab.machines.machine import Machine
-from tests.support.guests.replicated import MIB
+from tests.support.guests.replicated import MIB, replicated_guest
 from tests.support.observe import refusal
+
+pytestmark = pytest.mark.fresh(guest=replicated_guest)
 
 
 @pytest.mark.parametrize("key_bytes", [16, 64])

@@ -8,11 +8,13 @@ from lab.hosts.cluster import frozen, replication
 from tests.support.guests.replicated import (
     MIB,
     Replicated,
-    booted_state,
+    replicated_guest,
     replicated_machine,
     wait_link,
 )
 from tests.support.observe import refusal, run_state
+
+pytestmark = pytest.mark.fresh(guest=replicated_guest)
 
 
 def test_hotplug_migration_and_snapshots_are_refused_on_both_sides(guest, tmp_path):
@@ -45,7 +47,7 @@ def test_hotplug_migration_and_snapshots_are_refused_on_both_sides(guest, tmp_pa
 
 @pytest.mark.thorough
 def test_guest_reboots_and_powers_off_while_protected(launch_cluster, tmp_path):
-    pair = launch_cluster(replicated_machine(tmp_path), state=booted_state())
+    pair = launch_cluster(replicated_machine(tmp_path))
     pair.protect()
     pair.primary.agent.run("touch /first-boot")
     pair.primary.agent.start("sh", "reboot -f")

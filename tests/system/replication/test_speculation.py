@@ -12,12 +12,14 @@ from tests.support.guests.replicated import (
     MIB,
     Replicated,
     assert_takeover_is_refused,
-    booted_state,
     counters,
+    replicated_guest,
     replicated_machine,
     wait_epochs,
 )
 from tests.support.observe import QUIET, assert_held, refusal
+
+pytestmark = pytest.mark.fresh(guest=replicated_guest)
 
 # Longer than a quiet VM waits for its next epoch.
 AN_EPOCH = 1.3
@@ -234,7 +236,7 @@ def test_speculation_outlives_the_standby(guest):
 @pytest.mark.thorough
 def test_with_xsync_and_no_rollback_a_reply_waits_for_disk_and_standby(launch_cluster, storage):
     machine = replicated_machine(storage.path, storage, xsync=True, rollback=False)
-    guest = Replicated(launch_cluster(machine, state=booted_state()))
+    guest = Replicated(launch_cluster(machine))
     standby = guest.pair.protect(x_verify=True)
     assert "rollback" in refusal(guest.vm.begin)
     frames = guest.frames.outside

@@ -13,8 +13,10 @@ from lab.host import wait_for
 from lab.hosts.cluster import replication, wait_state
 from lab.machines.state import State, capture, differences, read_ram
 from lab.network.frames import GREETING_BYTES, HEAD_BYTES, Frame, Place
-from tests.support.guests.replicated import counters, wait_link
+from tests.support.guests.replicated import counters, replicated_guest, wait_link
 from tests.support.observe import refusal
+
+pytestmark = pytest.mark.fresh(guest=replicated_guest)
 
 DAMAGE = {
     "cut-in-a-head": ("truncate", Place(Frame.EPOCH_PART, 9)),

@@ -16,9 +16,12 @@ from tests.support.guests.replicated import (
     MIB,
     assert_takeover_is_refused,
     counters,
+    replicated_guest,
     wait_link,
 )
 from tests.support.observe import refusal
+
+pytestmark = pytest.mark.fresh(guest=replicated_guest)
 
 
 def writable_disks(machine):

@@ -13,8 +13,15 @@ from lab.network import clients
 from lab.network.lan import LanNic
 from lab.network.lines import RARP
 from tests.support.guests.crowded import Crowded, crowded_machine
-from tests.support.guests.replicated import LAN_MAC, assert_takeover_is_refused, wait_link
+from tests.support.guests.replicated import (
+    LAN_MAC,
+    assert_takeover_is_refused,
+    replicated_guest,
+    wait_link,
+)
 from tests.support.observe import QUIET, assert_kernel_is_healthy, refusal, run_state
+
+pytestmark = pytest.mark.fresh(guest=replicated_guest)
 
 STREAM_PORT = 7001
 

@@ -10,8 +10,10 @@ from lab.machines.devices import Args
 from lab.machines.machine import Machine
 from specvm import ReplicationError
 from tests.support.authority import Authority
-from tests.support.guests.replicated import assert_takeover_is_refused
+from tests.support.guests.replicated import assert_takeover_is_refused, replicated_guest
 from tests.support.observe import refusal
+
+pytestmark = pytest.mark.fresh(guest=replicated_guest)
 
 STANDBY_NAME = "standby.test"
 

@@ -11,9 +11,9 @@ from ipaddress import IPv4Address
 import pytest
 
 from lab.host import PATIENCE, wait_for
+from lab.machines.booted import restore
 from lab.machines.devices import GUEST_ADDRESS, Nic
 from lab.machines.machine import Machine
-from lab.machines.vm import boot
 from lab.network.lan import LanNic, network, tool
 from lab.programs.actor import PORT, Actor, Result, actor_binary, call, step
 from specvm import allow
@@ -111,12 +111,10 @@ def sender_guest(memory_mib=192):
             speculation={"allow": ["agent", "control"]},
             kernel_args="ipv6.disable=0 ipv6.disable_ipv6=1",
         )
-        yield Sender(stack.enter_context(boot(machine)), lan.client, stack)
+        yield Sender(stack.enter_context(restore(machine)), lan.client, stack)
 
 
-@pytest.fixture
-def guest(reuse):
-    return reuse(sender_guest)
+pytestmark = pytest.mark.fresh(guest=sender_guest)
 
 
 def speculate(guest, host):

@@ -32,16 +32,11 @@ from tests.support.observe import (
 )
 from tests.support.specvm_command import SPECVM, assert_fails, command, output
 
+pytestmark = pytest.mark.fresh(guest=ruled_guest)
+
 ALLOW_OPEN, ALLOW_SHELL = allow(f"guest-port={OPEN}"), allow(f"guest-port={SHELL}")
 # More than a virtqueue takes.
 LINES, TEXT = 1500, "x" * 10
-
-
-@pytest.fixture
-def guest(reuse):
-    guest = reuse(ruled_guest)
-    guest.start_afresh()
-    return guest
 
 
 def assert_is_reset(lines):

@@ -10,14 +10,16 @@ from lab.host import PATIENCE, wait_for
 from lab.machines.devices import Disk, Nic, Serial, create_image
 from lab.machines.machine import Machine
 from lab.storage import powercut
-from tests.support.guests.talker import ALLOWED_CHANNELS, GATED_CHANNELS, RAW_CHANNELS
+from tests.support.guests.talker import ALLOWED_CHANNELS, GATED_CHANNELS, RAW_CHANNELS, talker_guest
 from tests.support.observe import QUIET, assert_held, assert_nothing_more, held_items
+
+pytestmark = pytest.mark.fresh(guest=talker_guest)
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize("channel", GATED_CHANNELS)
-def test_reply_is_held_until_commit(talker, channel):
-    vm, service = talker.vm, talker.services[channel]
+def test_reply_is_held_until_commit(guest, channel):
+    vm, service = guest.vm, guest.services[channel]
     assert service.outside.ask("unheld") == "unheld"
 
     speculation = vm.begin()
@@ -30,8 +32,8 @@ def test_reply_is_held_until_commit(talker, channel):
 
 @pytest.mark.quick
 @pytest.mark.parametrize("channel", RAW_CHANNELS)
-def test_output_of_a_failed_speculation_never_leaves(talker, channel):
-    vm, service = talker.vm, talker.services[channel]
+def test_output_of_a_failed_speculation_never_leaves(guest, channel):
+    vm, service = guest.vm, guest.services[channel]
     speculation = vm.begin()
     vm.agent.call("say", service.address, "wrong")
     assert_held(vm, channel, service.outside)
@@ -45,8 +47,8 @@ def test_output_of_a_failed_speculation_never_leaves(talker, channel):
 
 
 @pytest.mark.parametrize("channel", RAW_CHANNELS)
-def test_held_output_leaves_in_order_and_before_later_output(talker, channel):
-    vm, service = talker.vm, talker.services[channel]
+def test_held_output_leaves_in_order_and_before_later_output(guest, channel):
+    vm, service = guest.vm, guest.services[channel]
     with vm.speculate():
         vm.agent.call("say", service.address, "held", 600)
         assert_held(vm, channel, service.outside)
@@ -59,8 +61,8 @@ def test_held_output_leaves_in_order_and_before_later_output(talker, channel):
     vm.agent.result(later)
 
 
-def test_backlog_larger_than_the_receivers_socket_arrives_whole(talker):
-    vm, service = talker.vm, talker.services["virtio"]
+def test_backlog_larger_than_the_receivers_socket_arrives_whole(guest):
+    vm, service = guest.vm, guest.services["virtio"]
     text = "x" * 1000
     with vm.speculate():
         vm.agent.call("say", service.address, text, 2000)
@@ -69,8 +71,8 @@ def test_backlog_larger_than_the_receivers_socket_arrives_whole(talker):
         assert service.outside.receive() == f"{n} {text}"
 
 
-def test_committed_output_that_awaits_a_slow_receiver_survives_a_later_failure(talker):
-    vm, service = talker.vm, talker.services["net"]
+def test_committed_output_that_awaits_a_slow_receiver_survives_a_later_failure(guest):
+    vm, service = guest.vm, guest.services["net"]
     with vm.speculate():
         vm.agent.call("say", "net", "x" * 1000, 1000)
     with vm.speculate() as attempt:
@@ -81,8 +83,8 @@ def test_committed_output_that_awaits_a_slow_receiver_survives_a_later_failure(t
     assert_nothing_more(service)
 
 
-def test_console_file_is_held_until_commit(talker):
-    vm = talker.vm
+def test_console_file_is_held_until_commit(guest):
+    vm = guest.vm
     with vm.speculate() as attempt:
         vm.agent.run("echo withdrawn >/dev/ttyS0")
         attempt.fail()
@@ -95,8 +97,8 @@ def test_console_file_is_held_until_commit(talker):
 
 
 @pytest.mark.parametrize("channel", RAW_CHANNELS)
-def test_commit_releases_output_while_the_vm_is_stopped(talker, channel):
-    vm, service = talker.vm, talker.services[channel]
+def test_commit_releases_output_while_the_vm_is_stopped(guest, channel):
+    vm, service = guest.vm, guest.services[channel]
     speculation = vm.begin()
     service.deliver("held")
     assert_held(vm, channel, service.outside)
@@ -109,11 +111,11 @@ def test_commit_releases_output_while_the_vm_is_stopped(talker, channel):
 
 @pytest.mark.quick
 @pytest.mark.parametrize("channel", ALLOWED_CHANNELS)
-def test_allowed_channel_passes_while_others_are_held(talker, channel):
-    vm, gated = talker.vm, talker.services["net"]
+def test_allowed_channel_passes_while_others_are_held(guest, channel):
+    vm, gated = guest.vm, guest.services["net"]
     with vm.speculate():
         gated.deliver("held")
-        assert talker.services[channel].outside.ask("passes") == "passes"
+        assert guest.services[channel].outside.ask("passes") == "passes"
         assert_held(vm, "net", gated.outside)
     assert gated.outside.receive() == "held"
 

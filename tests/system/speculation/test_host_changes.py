@@ -10,13 +10,15 @@ import specvm
 from lab.guests.service import Service
 from lab.host import wait_for
 from lab.network.lines import Lines
-from tests.support.guests.talker import talker_machine
+from tests.support.guests.talker import talker_guest, talker_machine
 from tests.support.observe import assert_held, assert_nothing_more, open_ids, refusal, run_state
+
+pytestmark = pytest.mark.fresh(guest=talker_guest)
 
 
 @pytest.mark.thorough
-def test_link_changes_only_between_speculations_and_no_failure_undoes_it(talker):
-    vm, service = talker.vm, talker.services["net"]
+def test_link_changes_only_between_speculations_and_no_failure_undoes_it(guest):
+    vm, service = guest.vm, guest.services["net"]
 
     def carrier():
         return vm.agent.run("cat /sys/class/net/net/carrier") == "1"
@@ -33,15 +35,15 @@ def test_link_changes_only_between_speculations_and_no_failure_undoes_it(talker)
     assert_nothing_more(service)
 
 
-def test_operators_reset_inside_a_speculation_is_rolled_back(talker):
-    vm = talker.vm
+def test_operators_reset_inside_a_speculation_is_rolled_back(guest):
+    vm = guest.vm
     memory = vm.agent.call("digest")
     with vm.speculate() as attempt:
         vm.qmp("system_reset")
         wait_for(lambda: not vm.agent.answers(0.2), "the guest to go down")
         attempt.fail()
     assert vm.agent.call("digest") == memory
-    for service in talker.services.values():
+    for service in guest.services.values():
         assert_nothing_more(service)
 
 
@@ -113,8 +115,8 @@ def test_backends_cannot_be_swapped_to_get_past_the_gate(launch, tmp_path):
     wait_for(lambda: file.read_text() == "right\n", "the released line")
 
 
-def test_two_controllers_may_race(talker):
-    vm = talker.vm
+def test_two_controllers_may_race(guest):
+    vm = guest.vm
     memory = vm.agent.call("digest")
     ids = []
 

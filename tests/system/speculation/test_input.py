@@ -7,15 +7,15 @@ import struct
 import pytest
 
 from lab.host import wait_for
-from tests.support.guests.talker import ALLOWED_CHANNELS, GATED_CHANNELS, RAW_CHANNELS
+from tests.support.guests.talker import ALLOWED_CHANNELS, GATED_CHANNELS, RAW_CHANNELS, talker_guest
 from tests.support.observe import assert_nothing_more
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.quick, pytest.mark.fresh(guest=talker_guest)]
 
 
 @pytest.mark.parametrize("channel", GATED_CHANNELS)
-def test_input_is_replayed_once_in_order_and_before_newer_input(talker, channel):
-    vm, service = talker.vm, talker.services[channel]
+def test_input_is_replayed_once_in_order_and_before_newer_input(guest, channel):
+    vm, service = guest.vm, guest.services[channel]
     before = service.counter()
     lines = [f"line {n}" for n in range(40)]
     with vm.speculate() as attempt:
@@ -28,8 +28,8 @@ def test_input_is_replayed_once_in_order_and_before_newer_input(talker, channel)
 
 
 @pytest.mark.parametrize("channel", RAW_CHANNELS)
-def test_dropped_input_is_gone(talker, channel):
-    vm, service = talker.vm, talker.services[channel]
+def test_dropped_input_is_gone(guest, channel):
+    vm, service = guest.vm, guest.services[channel]
     before = service.counter()
     with vm.speculate() as attempt:
         service.deliver("add")
@@ -38,8 +38,8 @@ def test_dropped_input_is_gone(talker, channel):
     assert service.outside.ask("get") == str(before)
 
 
-def test_tcp_peer_sends_dropped_input_again(talker):
-    vm, service = talker.vm, talker.services["tcp"]
+def test_tcp_peer_sends_dropped_input_again(guest):
+    vm, service = guest.vm, guest.services["tcp"]
     before = service.counter()
     with vm.speculate() as attempt:
         service.deliver("add")
@@ -49,8 +49,8 @@ def test_tcp_peer_sends_dropped_input_again(talker):
 
 
 @pytest.mark.parametrize("channel", ALLOWED_CHANNELS)
-def test_input_of_an_allowed_channel_is_never_replayed(talker, channel):
-    vm, allowed, gated = talker.vm, talker.services[channel], talker.services["net"]
+def test_input_of_an_allowed_channel_is_never_replayed(guest, channel):
+    vm, allowed, gated = guest.vm, guest.services[channel], guest.services["net"]
     before = allowed.counter()
     with vm.speculate() as attempt:
         assert allowed.outside.ask("add") == str(before + 1)
@@ -61,8 +61,8 @@ def test_input_of_an_allowed_channel_is_never_replayed(talker, channel):
 
 
 @pytest.mark.parametrize("channel", RAW_CHANNELS)
-def test_inner_failure_replays_or_drops_only_its_own_input(talker, channel):
-    vm, service = talker.vm, talker.services[channel]
+def test_inner_failure_replays_or_drops_only_its_own_input(guest, channel):
+    vm, service = guest.vm, guest.services[channel]
     before = service.counter()
     with vm.speculate() as outer:
         service.deliver("add")
@@ -81,8 +81,8 @@ def test_inner_failure_replays_or_drops_only_its_own_input(talker, channel):
 
 
 @pytest.mark.parametrize("channel", RAW_CHANNELS)
-def test_replay_that_is_still_pending_survives_another_failure(talker, channel):
-    vm, service = talker.vm, talker.services[channel]
+def test_replay_that_is_still_pending_survives_another_failure(guest, channel):
+    vm, service = guest.vm, guest.services[channel]
     speculation = vm.begin()
     service.deliver("patient")
     vm.qmp("stop")
@@ -94,8 +94,8 @@ def test_replay_that_is_still_pending_survives_another_failure(talker, channel):
 
 
 @pytest.mark.parametrize("channel", RAW_CHANNELS)
-def test_input_of_a_committed_speculation_is_forgotten(talker, channel):
-    vm, service = talker.vm, talker.services[channel]
+def test_input_of_a_committed_speculation_is_forgotten(guest, channel):
+    vm, service = guest.vm, guest.services[channel]
     with vm.speculate():
         service.deliver("once")
         assert vm.status().input_bytes >= len("once")
@@ -110,8 +110,8 @@ KEY_CODES = {"a": 30, "b": 48}
 
 
 @pytest.mark.parametrize(("mode", "expected"), [("replay", "ab"), ("drop", "b")])
-def test_keys_are_replayed_or_dropped(talker, mode, expected):
-    vm = talker.vm
+def test_keys_are_replayed_or_dropped(guest, mode, expected):
+    vm = guest.vm
 
     def press(key):
         events = [

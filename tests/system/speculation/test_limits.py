@@ -26,13 +26,15 @@ from tests.support.observe import (
 )
 from tests.support.specvm_command import command
 
+pytestmark = pytest.mark.fresh(guest=talker_guest)
+
 HELD_LIMIT = 64 << 10
 LINES, TEXT = 800, "x" * 200
 
 
 @pytest.fixture
-def tight(reuse):
-    return reuse(talker_guest, HELD_LIMIT)
+def tight(start_guest):
+    return start_guest(talker_guest, HELD_LIMIT)
 
 
 def assert_waits(vm, reason):
@@ -85,8 +87,8 @@ def test_stop_and_cont_do_not_end_a_wait(tight):
     assert_nothing_more(tight.services["net"])
 
 
-def test_same_output_stays_under_the_default_limit(talker):
-    vm = talker.vm
+def test_same_output_stays_under_the_default_limit(guest):
+    vm = guest.vm
     with vm.speculate() as attempt:
         vm.agent.call("say", "net", TEXT, LINES)
         assert vm.status().waiting == ()
@@ -94,8 +96,8 @@ def test_same_output_stays_under_the_default_limit(talker):
 
 
 @pytest.mark.long
-def test_vm_waits_at_the_default_held_limit(talker):
-    vm, service = talker.vm, talker.services["virtio"]
+def test_vm_waits_at_the_default_held_limit(guest):
+    vm, service = guest.vm, guest.services["virtio"]
     with vm.speculate() as attempt:
         vm.agent.start("say", service.address, "x" * 1000, 70_000)
         wait_for(lambda: vm.status().waiting == ("held-limit",), "the limit", 5 * PATIENCE)

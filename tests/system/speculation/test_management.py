@@ -13,11 +13,11 @@ import specvm
 from lab.guests.service import Service
 from lab.host import wait_for
 from lab.hosts.cluster import PATIENT_TIMEOUT_MS, wait_state
+from lab.machines.booted import restore
 from lab.machines.devices import Args, Disk, Nic, create_image
 from lab.machines.machine import Machine
 from lab.machines.saved import incoming
 from lab.machines.state import capture, differences
-from lab.machines.vm import boot
 from lab.network.lines import Lines
 from tests.support.observe import (
     assert_held,
@@ -69,16 +69,16 @@ def veteran_guest():
     with tempfile.TemporaryDirectory() as folder:
         disk = Disk("disk", create_image(Path(folder) / "disk", 8, "qcow2"), "qcow2")
         removable = Args(["-device", "virtio-rng-pci,id=removable"], ["virtio_net"])
-        with boot(Machine(type="pc", devices=[disk, removable])) as vm:
+        with restore(Machine(type="pc", devices=[disk, removable])) as vm:
             vm.agent.call("hold", 16)
             roll_back_often(vm)
             yield SimpleNamespace(vm=vm)
 
 
 @pytest.fixture
-def veteran(reuse):
+def veteran(start_guest):
     """A guest that has been through many rollbacks."""
-    return reuse(veteran_guest).vm
+    return start_guest(veteran_guest).vm
 
 
 @pytest.mark.thorough

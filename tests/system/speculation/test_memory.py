@@ -5,11 +5,14 @@ import pytest
 
 from lab.host import wait_for
 from lab.machines.state import capture, differences
+from tests.support.guests.talker import talker_guest
+
+pytestmark = pytest.mark.fresh(guest=talker_guest)
 
 
 @pytest.mark.thorough
-def test_ram_is_shared_again_when_idle_and_keeps_its_content(talker):
-    vm = talker.vm
+def test_ram_is_shared_again_when_idle_and_keeps_its_content(guest):
+    vm = guest.vm
     with vm.speculate():
         vm.agent.call("dirty", 2000)
         assert vm.status().memory.copy_on_write
@@ -32,8 +35,8 @@ def test_ram_is_shared_again_when_idle_and_keeps_its_content(talker):
     assert vm.agent.call("digest") == digest
 
 
-def test_large_changes_inside_and_between_speculations_are_kept_apart(talker):
-    vm = talker.vm
+def test_large_changes_inside_and_between_speculations_are_kept_apart(guest):
+    vm = guest.vm
     vm.begin().commit()
     vm.agent.call("hold", 80)
     outside = vm.agent.call("digest")

@@ -3,8 +3,10 @@
 
 import pytest
 
-from tests.support.guests.talker import RAW_CHANNELS
+from tests.support.guests.talker import RAW_CHANNELS, talker_guest
 from tests.support.observe import assert_held, assert_nothing_more, open_ids, refusal
+
+pytestmark = pytest.mark.fresh(guest=talker_guest)
 
 DEEPEST = 1024
 
@@ -18,8 +20,8 @@ def change_memory(vm):
 
 @pytest.mark.quick
 @pytest.mark.parametrize("channel", RAW_CHANNELS)
-def test_inner_commit_releases_nothing_until_the_outer_commits(talker, channel):
-    vm, service = talker.vm, talker.services[channel]
+def test_inner_commit_releases_nothing_until_the_outer_commits(guest, channel):
+    vm, service = guest.vm, guest.services[channel]
     outer, inner = vm.begin(), vm.begin()
     service.deliver("inner")
     inner.commit()
@@ -29,8 +31,8 @@ def test_inner_commit_releases_nothing_until_the_outer_commits(talker, channel):
     assert service.outside.receive() == "inner"
 
 
-def test_outer_commit_releases_only_what_came_before_the_inner(talker):
-    vm, service = talker.vm, talker.services["virtio"]
+def test_outer_commit_releases_only_what_came_before_the_inner(guest):
+    vm, service = guest.vm, guest.services["virtio"]
     outer = vm.begin()
     service.deliver("outer")
     assert_held(vm, "virtio", service.outside)
@@ -44,8 +46,8 @@ def test_outer_commit_releases_only_what_came_before_the_inner(talker):
 
 
 @pytest.mark.quick
-def test_outer_failure_undoes_a_committed_inner(talker):
-    vm, service = talker.vm, talker.services["net"]
+def test_outer_failure_undoes_a_committed_inner(guest):
+    vm, service = guest.vm, guest.services["net"]
     before = vm.agent.call("digest")
     with vm.speculate() as outer:
         with vm.speculate():
@@ -58,8 +60,8 @@ def test_outer_failure_undoes_a_committed_inner(talker):
 
 
 @pytest.mark.quick
-def test_inner_failure_keeps_what_the_outer_did(talker):
-    vm, service = talker.vm, talker.services["virtio"]
+def test_inner_failure_keeps_what_the_outer_did(guest):
+    vm, service = guest.vm, guest.services["virtio"]
     with vm.speculate():
         outer_memory = change_memory(vm)
         vm.agent.call("say", service.address, "outer")
@@ -72,8 +74,8 @@ def test_inner_failure_keeps_what_the_outer_did(talker):
     assert_nothing_more(service)
 
 
-def test_inner_can_fail_after_the_outer_has_committed(talker):
-    vm = talker.vm
+def test_inner_can_fail_after_the_outer_has_committed(guest):
+    vm = guest.vm
     outer = vm.begin()
     outer_memory = change_memory(vm)
     inner = vm.begin()
@@ -84,8 +86,8 @@ def test_inner_can_fail_after_the_outer_has_committed(talker):
     assert vm.agent.call("digest") == outer_memory
 
 
-def test_each_of_300_levels_returns_to_its_own_memory(talker):
-    vm = talker.vm
+def test_each_of_300_levels_returns_to_its_own_memory(guest):
+    vm = guest.vm
     levels = []
     for _ in range(300):
         levels.append((change_memory(vm), vm.begin()))
@@ -101,8 +103,8 @@ def test_each_of_300_levels_returns_to_its_own_memory(talker):
         assert len(open_ids(vm)) == depth
 
 
-def test_begin_past_the_nesting_limit_is_refused_and_the_vm_runs_on(talker):
-    vm, service = talker.vm, talker.services["net"]
+def test_begin_past_the_nesting_limit_is_refused_and_the_vm_runs_on(guest):
+    vm, service = guest.vm, guest.services["net"]
     speculations = [vm.begin() for _ in range(DEEPEST)]
     assert str(DEEPEST) in refusal(vm.begin)
     assert len(open_ids(vm)) == DEEPEST

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from lab.host import PATIENCE, wait_for
+from lab.machines.booted import restore
 from lab.machines.devices import Args, Serial
 from lab.machines.machine import Machine
-from lab.machines.vm import boot
 from tests.support.observe import (
     QUIET,
     event_names,
@@ -47,7 +47,7 @@ def lingering_machine():
 
 @contextmanager
 def lingering_guest():
-    with boot(lingering_machine()) as vm:
+    with restore(lingering_machine()) as vm:
         yield SimpleNamespace(vm=vm)
 
 
@@ -57,8 +57,8 @@ def guest_events(vm):
 
 @pytest.mark.quick
 @pytest.mark.parametrize("halt", HALTS)
-def test_halt_in_a_failed_speculation_is_never_seen(reuse, halt):
-    vm = reuse(lingering_guest).vm
+def test_halt_in_a_failed_speculation_is_never_seen(start_guest, halt):
+    vm = start_guest(lingering_guest).vm
     speculation = vm.begin()
     vm.agent.start("sh", HALTS[halt][0])
     assert vm.wait_event("SPECULATION_WAITING").data == {"reasons": ["power-event"]}
@@ -75,8 +75,8 @@ def test_halt_in_a_failed_speculation_is_never_seen(reuse, halt):
 @pytest.mark.parametrize(
     ("command", "event"), [("hwclock -w", "RTC_CHANGE"), (": </dev/port2", "VSERPORT_CHANGE")]
 )
-def test_event_that_the_guest_causes_is_held(reuse, command, event):
-    vm = reuse(lingering_guest).vm
+def test_event_that_the_guest_causes_is_held(start_guest, command, event):
+    vm = start_guest(lingering_guest).vm
     with vm.speculate() as attempt:
         vm.agent.run(command)
         assert held_items(vm, "events")

@@ -6,12 +6,15 @@ import pytest
 from lab.host import wait_for
 from lab.machines.devices import Args
 from lab.machines.machine import Machine
+from tests.support.guests.talker import talker_guest
 from tests.support.observe import assert_held, assert_nothing_more, open_ids, refusal, run_state
+
+pytestmark = pytest.mark.fresh(guest=talker_guest)
 
 
 @pytest.mark.quick
-def test_status_tells_what_is_held_and_why(talker):
-    vm, service = talker.vm, talker.services["net"]
+def test_status_tells_what_is_held_and_why(guest):
+    vm, service = guest.vm, guest.services["net"]
     with vm.speculate() as speculation:
         vm.agent.call("say", "net", "x" * 500, 3)
         assert_held(vm, "net", service.outside)
@@ -32,8 +35,8 @@ def test_status_tells_what_is_held_and_why(talker):
     assert marks.current <= marks.committed
 
 
-def test_status_lists_every_guest_channel_and_no_monitor(talker):
-    status = talker.vm.status()
+def test_status_lists_every_guest_channel_and_no_monitor(guest):
+    status = guest.vm.status()
     assert {(channel.name, channel.kind, channel.allow) for channel in status.channels} == {
         ("net", "net", False),
         ("tcp", "net", False),
@@ -48,11 +51,11 @@ def test_status_lists_every_guest_channel_and_no_monitor(talker):
         ("display", "display", False),
     }
     assert (status.xsync, status.rollback_enabled, status.journal) == (False, True, None)
-    assert talker.vm.qmp("query-speculation")["replication"] == {"state": "off"}
+    assert guest.vm.qmp("query-speculation")["replication"] == {"state": "off"}
 
 
-def test_status_counts_pauses_and_rollbacks_and_their_pages(talker):
-    vm = talker.vm
+def test_status_counts_pauses_and_rollbacks_and_their_pages(guest):
+    vm = guest.vm
     before = vm.status()
     with vm.speculate() as outer:
         vm.agent.call("dirty", 1000)
@@ -69,8 +72,8 @@ def test_status_counts_pauses_and_rollbacks_and_their_pages(talker):
 
 
 @pytest.mark.quick
-def test_events_tell_of_commit_and_failure_and_never_of_a_stop(talker):
-    vm = talker.vm
+def test_events_tell_of_commit_and_failure_and_never_of_a_stop(guest):
+    vm = guest.vm
     first, second, _ = vm.begin(), vm.begin(), vm.begin()
     first.commit()
     second.fail()
@@ -83,17 +86,17 @@ def test_events_tell_of_commit_and_failure_and_never_of_a_stop(talker):
     assert [event.name for event in vm.events()] == ["STOP", "RESUME"]
 
 
-def test_ids_rise_and_are_not_reused_after_a_failure(talker):
-    first = talker.vm.begin()
+def test_ids_rise_and_are_not_reused_after_a_failure(guest):
+    first = guest.vm.begin()
     first.fail()
-    with talker.vm.speculate() as second:
+    with guest.vm.speculate() as second:
         assert second.id > first.id
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize("command", ["commit", "fail"])
-def test_id_that_is_not_open_is_refused_and_nothing_changes(talker, command):
-    vm, service = talker.vm, talker.services["net"]
+def test_id_that_is_not_open_is_refused_and_nothing_changes(guest, command):
+    vm, service = guest.vm, guest.services["net"]
     with vm.speculate() as outer:
         committed = vm.begin()
         committed.commit()
@@ -109,8 +112,8 @@ def test_id_that_is_not_open_is_refused_and_nothing_changes(talker, command):
     assert_nothing_more(service)
 
 
-def test_stop_and_cont_are_the_operators_and_outlast_a_failure(talker):
-    vm = talker.vm
+def test_stop_and_cont_are_the_operators_and_outlast_a_failure(guest):
+    vm = guest.vm
     speculation = vm.begin()
     vm.qmp("stop")
     speculation.fail()

@@ -100,15 +100,14 @@ def roll_back(guest, mischief):
     return "\n".join(changed)
 
 
-# Grouped by machine, which then boots once.
-@pytest.fixture(scope="module", params=["q35", "pc", "uefi"])
+@pytest.fixture(params=["q35", "pc", "uefi"])
 def kind(request):
     return request.param
 
 
 @pytest.fixture
-def guest(reuse, kind):
-    return reuse(crowded_guest, kind)
+def guest(start_guest, kind):
+    return start_guest(crowded_guest, kind)
 
 
 @pytest.mark.parametrize("mischief", [use_devices, unbind_drivers, reboot, panic, power_off])
@@ -163,8 +162,8 @@ def test_every_nic_is_gated(guest):
         assert guest.services[name].outside.receive() == "held"
 
 
-def test_uefi_variable_is_rolled_back_in_the_flash_and_its_file(reuse):
-    guest = reuse(crowded_guest, "uefi")
+def test_uefi_variable_is_rolled_back_in_the_flash_and_its_file(start_guest):
+    guest = start_guest(crowded_guest, "uefi")
     vm, file = guest.vm, guest.vm.folder / "uefi-variables.fd"
     assert "RAM system.flash1" in roll_back(guest, write_uefi_variable)
     assert "Specvm" not in vm.agent.run("ls /sys/firmware/efi/efivars")
@@ -178,8 +177,8 @@ def test_uefi_variable_is_rolled_back_in_the_flash_and_its_file(reuse):
 
 @pytest.mark.quick
 @pytest.mark.parametrize("mischief", [report_free_pages, inflate_balloon])
-def test_pages_that_the_balloon_gave_away_come_back(reuse, mischief):
-    guest = reuse(crowded_guest, "q35")
+def test_pages_that_the_balloon_gave_away_come_back(start_guest, mischief):
+    guest = start_guest(crowded_guest, "q35")
     guest.vm.agent.call("hold", 96)
     memory = guest.vm.agent.call("digest")
     assert "RAM pc.ram" in roll_back(guest, mischief)
@@ -187,8 +186,8 @@ def test_pages_that_the_balloon_gave_away_come_back(reuse, mischief):
     guest.vm.agent.call("hold", 0)
 
 
-def test_each_queue_of_a_multi_queue_nic_is_gated(reuse):
-    guest = reuse(crowded_guest, "q35")
+def test_each_queue_of_a_multi_queue_nic_is_gated(start_guest):
+    guest = start_guest(crowded_guest, "q35")
     vm, outside = guest.vm, guest.services["multi"].outside
 
     def say_on_each_queue(text):

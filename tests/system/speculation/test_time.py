@@ -8,7 +8,10 @@ import pytest
 from lab.host import wait_for
 from lab.machines.devices import Args, Serial
 from lab.machines.machine import Machine, uses_kvm
+from tests.support.guests.talker import talker_guest
 from tests.support.observe import assert_kernel_is_healthy, wait_until_waiting
+
+pytestmark = pytest.mark.fresh(guest=talker_guest)
 
 # Longer than the ACPI timer takes to wrap, and than RAM stays copy-on-write.
 LONG = 12
@@ -41,8 +44,8 @@ def test_idle_guests_timers_fire_after_a_long_speculation_fails(launch, kernel_a
     assert [ticks.receive() for _ in range(3)] == [str(first + n) for n in range(3)]
 
 
-def test_clocks_move_on_across_a_rollback(talker):
-    vm = talker.vm
+def test_clocks_move_on_across_a_rollback(guest):
+    vm = guest.vm
     read_rtc = "cat /sys/class/rtc/rtc0/since_epoch"
     before, rtc_before = clocks(vm), int(vm.agent.run(read_rtc))
     with vm.speculate() as attempt:
@@ -67,7 +70,7 @@ def random_number_repeats(vm):
 
 
 def test_random_numbers_differ_after_a_rollback_with_vmgenid(launch):
-    vm = launch(Machine(devices=[Args(["-device", "vmgenid"])]))
+    vm = launch(Machine(devices=[Args(["-device", "vmgenid"])]), cold=True)
 
     def generation():
         return vm.qmp("query-vm-generation-id")["guid"]
@@ -82,9 +85,9 @@ def test_random_numbers_differ_after_a_rollback_with_vmgenid(launch):
     assert vm.agent.run("dmesg").count("reseeded due to virtual machine fork") == 8
 
 
-def test_random_numbers_repeat_without_vmgenid(talker):
+def test_random_numbers_repeat_without_vmgenid(guest):
     # Now and then the guest reseeds by itself.
-    assert any(random_number_repeats(talker.vm) for _ in range(20))
+    assert any(random_number_repeats(guest.vm) for _ in range(20))
 
 
 def clock_lag(vm):

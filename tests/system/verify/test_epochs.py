@@ -32,12 +32,7 @@ from tests.support.observe import (
     wait_until_waiting,
 )
 
-
-@pytest.fixture
-def guest(reuse):
-    guest = reuse(verified_guest)
-    yield guest
-    guest.set_free()
+pytestmark = pytest.mark.fresh(guest=verified_guest)
 
 
 def say(hand, service, verdict=PASS):

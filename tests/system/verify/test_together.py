@@ -9,10 +9,10 @@ from lab.hosts.cluster import wait_state
 from lab.machines.machine import Machine
 from specvm.errors import DisconnectedError
 from specvm.verify import Secrets
-from tests.support.guests.asking import Scripted
+from tests.support.guests.asking import Scripted, asking_guest
 from tests.support.guests.hinted import EARLY, hinted_guest
 from tests.support.guests.mounted import HELD_LIMIT, mounted_guest
-from tests.support.guests.replicated import wait_epochs
+from tests.support.guests.replicated import replicated_guest, wait_epochs
 from tests.support.guests.ruled import OPEN, ruled_guest
 from tests.support.guests.verified import (
     FOUND,
@@ -26,6 +26,8 @@ from tests.support.guests.verified import (
 )
 from tests.support.observe import QUIET, assert_held, refusal, wait_until_waiting
 from tests.support.specvm_command import SPECVM
+
+pytestmark = pytest.mark.fresh(guest=replicated_guest)
 
 
 def test_standby_gets_nothing_unchecked_and_then_waits_for_a_verifier(guest):
@@ -77,8 +79,8 @@ def test_verified_vm_is_protected_and_handed_to_a_waiting_verifier(guest, tmp_pa
     guest.assert_healthy()
 
 
-def test_hints_bypass_no_epoch(reuse):
-    guest = reuse(hinted_guest)
+def test_hints_bypass_no_epoch(start_guest):
+    guest = start_guest(hinted_guest)
     early, word = guest.talking(EARLY), new_word()
     with guest.vm.speculate():
         assert early.ask("ahead") == "ahead"
@@ -92,9 +94,8 @@ def test_hints_bypass_no_epoch(reuse):
 
 
 @pytest.mark.thorough
-def test_allowed_flow_waits_for_its_epoch_and_for_nothing_else(reuse):
-    guest = reuse(ruled_guest)
-    guest.start_afresh()
+def test_allowed_flow_waits_for_its_epoch_and_for_nothing_else(start_guest):
+    guest = start_guest(ruled_guest)
     lines, word = guest.talking(OPEN), new_word()
     with ByHand(guest.vm) as hand, guest.vm.speculate(rules=[specvm.allow(f"guest-port={OPEN}")]):
         lines.send(word)
@@ -105,25 +106,26 @@ def test_allowed_flow_waits_for_its_epoch_and_for_nothing_else(reuse):
     guest.vm.unverify()
 
 
-def test_wrong_prediction_is_undone_and_a_secret_question_never_asked(asking, tmp_path):
+@pytest.mark.fresh(guest=asking_guest)
+def test_wrong_prediction_is_undone_and_a_secret_question_never_asked(guest, tmp_path):
     word, incidents = new_word(), []
-    asking.serve(resolver := Scripted(a="right", b="wrong"), ahead=True)
+    guest.serve(resolver := Scripted(a="right", b="wrong"), ahead=True)
     resolver.answer_all(lambda _: "right")
     verifiers = [Secrets({"the word": word.encode()})]
     settings = {"workers": 1, "evidence": tmp_path, **ONLY_OUTPUT_CUTS}
-    with asking.vm.verify(verifiers, on_incident=incidents.append, **settings):
-        assert asking.run("ask a; ask b; ask c") == ["right"] * 3
-        wait_passed(asking.vm)
-        asking.vm.agent.start("sh", f"specvm-guest ask test {word}")
+    with guest.vm.verify(verifiers, on_incident=incidents.append, **settings):
+        assert guest.run("ask a; ask b; ask c") == ["right"] * 3
+        wait_passed(guest.vm)
+        guest.vm.agent.start("sh", f"specvm-guest ask test {word}")
         wait_for(lambda: incidents, "the finding")
         assert incidents[0].findings[0][1].place == "output on questions"
-        asking.vm.qmp("stop")  # or it may try again once nobody verifies it
+        guest.vm.qmp("stop")  # or it may try again once nobody verifies it
     assert resolver.asked == ["a", "b", "c"]
 
 
 @pytest.mark.long
-def test_agent_of_a_mount_runs_while_the_gate_is_full(reuse, tmp_path):
-    guest = reuse(mounted_guest)
+def test_agent_of_a_mount_runs_while_the_gate_is_full(start_guest, tmp_path):
+    guest = start_guest(mounted_guest)
     guest.mount("ext4")
     shell, lines = guest.shell("ext4"), HELD_LIMIT // 2
     with guest.vm.verify([Secrets({"the word": new_word().encode()})], evidence=tmp_path):

@@ -37,12 +37,7 @@ from tests.support.observe import (
 from tests.support.specvm_command import output
 from tests.support.tripwire import Tripwire, tripped
 
-
-@pytest.fixture
-def guest(reuse):
-    guest = reuse(verified_guest)
-    yield guest
-    guest.set_free()
+pytestmark = pytest.mark.fresh(guest=verified_guest)
 
 
 @pytest.fixture
