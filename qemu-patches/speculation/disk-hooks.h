@@ -28,9 +28,6 @@ bool spec_disk_suspend(const char *operation, Error **errp);
 /* The node below @bs if that is our filter, or else @bs. */
 BlockDriverState *spec_disk_image_of(BlockDriverState *bs);
 
-/* Calls spec_disk_suspend() if this HMP command needs it; prints any error. */
-bool spec_disk_allow_hmp(Monitor *mon, const char *command);
-
 /*
  * In block/file-posix.c; any context.  Lets flushes of @bs succeed again after
  * one has failed.  The caller repeats every write since the last good one.

@@ -1,8 +1,10 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /* The hooks in files that QEMU's tools and tests link too. */
 #include "qemu/osdep.h"
+#include "qapi/qmp-registry.h"
 #include "speculation/disk-hooks.h"
 #include "speculation/hooks.h"
+#include "speculation/monitor-hooks.h"
 #include "speculation/nbd-hooks.h"
 
 QEMUFile *speculation_state_file;
@@ -52,6 +54,13 @@ bool speculation_check_device(DeviceState *dev, Error **errp)
 bool speculation_hold_event(int event, QDict *message)
 {
     return false;
+}
+
+void coroutine_mixed_fn speculation_run_qmp(const QmpCommand *command,
+                                            QDict *args, QObject **ret,
+                                            Error **errp)
+{
+    command->fn(args, ret, errp);
 }
 
 bool spec_disk_check_whole(BlockDriverState *bs, Error **errp)

@@ -1,55 +1,90 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
-/* The lists of commands that need whole images, and their guards. */
+/*
+ * A monitor command might read an image behind the filter's back, or change the
+ * nodes below it.  So each needs whole images, unless it is listed here.
+ */
 #include "qemu/osdep.h"
 
 #include "monitor/monitor-internal.h"
 #include "qapi/error.h"
 #include "qemu/coroutine.h"
 #include "qemu/main-loop.h"
+#include "speculation/base/config.h"
 #include "speculation/disk-hooks.h"
-#include "speculation/state/disk/commands.h"
+#include "speculation/monitor-hooks.h"
+#include "speculation/state/disk/disk.h"
 
-/* Migration, savevm and loadvm come through spec_disk_prepare_migration(). */
+/* Queries only report, and our own commands check for themselves. */
+static const char *const harmless_qmp_prefixes[] = {
+    "speculation-",
+    "query-",
+    "x-query-",
+};
+
 /* clang-format off */
-#define QMP_COMMANDS(X) \
-    X(commit, "block-commit") \
-    X(bitmap_add, "block-dirty-bitmap-add") \
-    X(bitmap_clear, "block-dirty-bitmap-clear") \
-    X(bitmap_disable, "block-dirty-bitmap-disable") \
-    X(bitmap_enable, "block-dirty-bitmap-enable") \
-    X(bitmap_merge, "block-dirty-bitmap-merge") \
-    X(bitmap_remove, "block-dirty-bitmap-remove") \
-    X(export_add, "block-export-add") \
-    X(stream, "block-stream") \
-    X(resize, "block_resize") \
-    X(backup, "blockdev-backup") \
-    X(change_medium, "blockdev-change-medium") \
-    X(close_tray, "blockdev-close-tray") \
-    X(insert_medium, "blockdev-insert-medium") \
-    X(mirror, "blockdev-mirror") \
-    X(open_tray, "blockdev-open-tray") \
-    X(remove_medium, "blockdev-remove-medium") \
-    X(reopen, "blockdev-reopen") \
-    X(set_active, "blockdev-set-active") \
-    X(snapshot, "blockdev-snapshot") \
-    X(internal_delete, "blockdev-snapshot-delete-internal-sync") \
-    X(internal_snapshot, "blockdev-snapshot-internal-sync") \
-    X(snapshot_sync, "blockdev-snapshot-sync") \
-    X(change_backing, "change-backing-file") \
-    X(drive_backup, "drive-backup") \
-    X(drive_mirror, "drive-mirror") \
-    X(eject, "eject") \
-    X(nbd_add, "nbd-server-add") \
-    X(transaction, "transaction") \
-    X(amend, "x-blockdev-amend") \
-    X(change_child, "x-blockdev-change") \
-    X(set_iothread, "x-blockdev-set-iothread")
+static const char *const harmless_qmp[] = {
+    /* These meet a hook further on, which suspends or refuses if need be. */
+    "device_add", "device_del", "human-monitor-command", "migrate",
+    "migrate-incoming", "qom-set", "snapshot-load", "snapshot-save",
+    /* These read no disk of the guest, and leave its nodes in place. */
+    "block-export-del", "block-job-cancel", "block-job-change",
+    "block-job-complete", "block-job-dismiss", "block-job-finalize",
+    "block-job-pause", "block-job-resume", "block-job-set-speed",
+    "block-latency-histogram-set", "block-set-write-threshold",
+    "block_set_io_throttle", "blockdev-add", "blockdev-create", "blockdev-del",
+    "cont", "job-cancel", "job-complete", "job-dismiss", "job-finalize",
+    "job-pause", "job-resume", "migrate-continue", "migrate-pause",
+    "migrate-recover", "migrate-set-capabilities", "migrate-set-parameters",
+    "migrate-start-postcopy", "migrate_cancel", "nbd-server-remove",
+    "nbd-server-start", "nbd-server-stop", "quit", "snapshot-delete", "stop",
+    "x-debug-block-dirty-bitmap-sha256", "x-debug-query-block-graph",
+    "xen-save-devices-state", "yank",
+    /* These have nothing to do with disks. */
+    "add-fd", "add_client", "announce-self", "balloon", "calc-dirty-rate",
+    "cancel-vcpu-dirty-limit", "change-vnc-password", "chardev-add",
+    "chardev-change", "chardev-remove", "chardev-send-break",
+    "client_migrate_info", "closefd", "device-list-properties",
+    "device-sync-config", "display-reload", "display-update",
+    "dump-guest-memory", "expire_password", "getfd", "inject-nmi",
+    "input-send-event", "memsave", "netdev_add", "netdev_del", "object-add",
+    "object-del", "pmemsave", "qmp_capabilities", "qom-get", "qom-list",
+    "qom-list-properties", "qom-list-types", "remove-fd", "ringbuf-read",
+    "ringbuf-write", "rtc-reset-reinjection", "screendump", "send-key",
+    "set-action", "set-numa-node", "set-vcpu-dirty-limit", "set_link",
+    "set_password", "system_powerdown", "system_reset", "system_wakeup",
+    "trace-event-get-state", "trace-event-set-state", "watchdog-set-action",
+    "x-exit-preconfig",
+    NULL
+};
 
-static const char *const hmp_commands[] = {
-    "block_resize", "block_stream", "change", "commit", "drive_backup",
-    "drive_del", "drive_mirror", "eject", "nbd_server_add", "nbd_server_start",
-    "snapshot_blkdev", "snapshot_blkdev_internal",
-    "snapshot_delete_blkdev_internal", NULL
+static const char *const harmless_hmp[] = {
+    /* These meet a hook further on, which suspends or refuses if need be. */
+    "device_add", "device_del", "loadvm", "migrate", "migrate_incoming",
+    "qom-set", "savevm",
+    /* Given a drive or a device, this goes through the filter. */
+    "qemu-io",
+    /* These read no disk of the guest, and leave its nodes in place. */
+    "block_job_cancel", "block_job_complete", "block_job_pause",
+    "block_job_resume", "block_job_set_speed", "block_set_io_throttle",
+    "cont|c", "delvm", "drive_add", "info", "migrate_cancel",
+    "migrate_continue", "migrate_pause", "migrate_recover",
+    "migrate_set_capability", "migrate_set_parameter", "migrate_start_postcopy",
+    "nbd_server_remove", "nbd_server_stop", "quit|q", "stop|s",
+    /* These have nothing to do with disks. */
+    "announce_self", "balloon", "boot_set", "calc_dirty_rate",
+    "cancel_vcpu_dirty_limit", "chardev-add", "chardev-change",
+    "chardev-remove", "chardev-send-break", "client_migrate_info", "closefd",
+    "cpu", "dump-guest-memory", "exit_preconfig", "expire_password",
+    "gdbserver", "getfd", "gpa2hpa", "gpa2hva", "gva2gpa", "help|?",
+    "hostfwd_add", "hostfwd_remove", "i", "log", "logfile", "mce", "memsave",
+    "mouse_button", "mouse_move", "mouse_set", "netdev_add", "netdev_del",
+    "nmi", "o", "object_add", "object_del", "one-insn-per-tb",
+    "pcie_aer_inject_error", "pmemsave", "print|p", "qom-get", "qom-list",
+    "ringbuf_read", "ringbuf_write", "screendump", "sendkey", "set_link",
+    "set_password", "set_vcpu_dirty_limit", "stopcapture", "sum",
+    "sync-profile", "system_powerdown", "system_reset", "system_wakeup",
+    "trace-event", "watchdog_action", "wavcapture", "x", "xp",
+    NULL
 };
 /* clang-format on */
 
@@ -59,13 +94,6 @@ typedef struct Suspension {
     Coroutine *co;
     bool ok;
 } Suspension;
-
-static unsigned running;
-
-bool commands_are_running(void)
-{
-    return running;
-}
 
 static void commands_suspend_bh(void *opaque)
 {
@@ -90,53 +118,58 @@ static bool coroutine_mixed_fn commands_suspend(const char *command,
     return suspension.ok;
 }
 
-static void coroutine_mixed_fn commands_guard(const char *name,
-                                              QmpCommandFunc *handler,
-                                              QDict *args, QObject **ret,
-                                              Error **errp)
+static bool commands_qmp_is_harmless(const char *name)
 {
-    running++;
-    if (commands_suspend(name, errp)) {
-        handler(args, ret, errp);
+    for (size_t i = 0; i < ARRAY_SIZE(harmless_qmp_prefixes); i++) {
+        if (g_str_has_prefix(name, harmless_qmp_prefixes[i])) {
+            return true;
+        }
     }
-    running--;
+    return g_strv_contains(harmless_qmp, name);
 }
 
-/* A handler is not told which command it serves, so each needs its own. */
-#define DEFINE_GUARD(id, name)                                       \
-    static QmpCommandFunc *handler_##id;                             \
-    static void guard_##id(QDict *args, QObject **ret, Error **errp) \
-    {                                                                \
-        commands_guard(name, handler_##id, args, ret, errp);         \
+void coroutine_mixed_fn speculation_run_qmp(const QmpCommand *command,
+                                            QDict *args, QObject **ret,
+                                            Error **errp)
+{
+    if (commands_qmp_is_harmless(command->name) || !spec_config) {
+        command->fn(args, ret, errp);
+        return;
     }
-QMP_COMMANDS(DEFINE_GUARD)
-
-/* Returns the handler that it has replaced. */
-static QmpCommandFunc *commands_replace(const char *name, QmpCommandFunc *guard)
-{
-    QmpCommand *command = (QmpCommand *)qmp_find_command(&qmp_commands, name);
-    QmpCommandFunc *handler;
-
-    /* A new QEMU has renamed it: look through its block commands again. */
-    assert(command);
-    handler = command->fn;
-    command->fn = guard;
-    return handler;
+    if (!bql_locked()) {
+        error_setg(errp,
+                   "%s may need whole images, so it cannot run out of band. "
+                   "Send it with 'execute'",
+                   command->name);
+        return;
+    }
+    spec_disk_command_begin();
+    if (commands_suspend(command->name, errp)) {
+        command->fn(args, ret, errp);
+    }
+    spec_disk_command_end();
 }
 
-void commands_init(void)
+/* A subcommand, such as "info block", goes by the name of its parent. */
+static const char *commands_hmp_name(const HMPCommand *command)
 {
-#define INSTALL_GUARD(id, name) \
-    handler_##id = commands_replace(name, guard_##id);
-    QMP_COMMANDS(INSTALL_GUARD)
+    for (const HMPCommand *top = hmp_cmds; top->name; top++) {
+        for (const HMPCommand *sub = top->sub_table; sub && sub->name; sub++) {
+            if (sub == command) {
+                return top->name;
+            }
+        }
+    }
+    return command->name;
 }
 
-bool spec_disk_allow_hmp(Monitor *mon, const char *command)
+bool speculation_allow_hmp(Monitor *mon, const HMPCommand *command)
 {
+    const char *name = commands_hmp_name(command);
     Error *error = NULL;
 
-    if (!g_strv_contains(hmp_commands, command) ||
-        spec_disk_suspend(command, &error)) {
+    if (g_strv_contains(harmless_hmp, name) ||
+        spec_disk_suspend(name, &error)) {
         return true;
     }
     /* Not hmp_handle_error(): @mon is not the current monitor yet. */

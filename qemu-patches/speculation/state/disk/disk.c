@@ -27,7 +27,6 @@
 #include "speculation/features/verify/verify.h"
 #include "speculation/hooks.h"
 #include "speculation/qmp.h"
-#include "speculation/state/disk/commands.h"
 #include "speculation/state/disk/disk.h"
 #include "speculation/state/disk/disks.h"
 #include "speculation/state/disk/image.h"
@@ -49,6 +48,8 @@ static bool recovered;      /* at start-up */
 static bool started;        /* from the end of start-up until shutdown */
 static bool disk_unplugged; /* and still in the session */
 static bool disabled;       /* by speculation-disable, for good */
+
+static unsigned commands_running; /* that need whole images */
 
 static GPtrArray *held; /* the disks, while replication keeps the session */
 
@@ -128,7 +129,7 @@ static const char *disk_obstacle(GPtrArray *backends, bool standby)
     if (exports) {
         return "a disk is exported";
     }
-    if (commands_are_running()) {
+    if (commands_running) {
         return "a block command is running";
     }
     WITH_JOB_LOCK_GUARD()
@@ -302,6 +303,16 @@ bool spec_disk_suspend(const char *operation, Error **errp)
     return true;
 }
 
+void spec_disk_command_begin(void)
+{
+    commands_running++;
+}
+
+void spec_disk_command_end(void)
+{
+    commands_running--;
+}
+
 static bool disk_hotplug(Error **errp)
 {
     const char *obstacle;
@@ -374,7 +385,6 @@ void spec_disk_init(void)
 
     resume_timer = timer_new_ms(QEMU_CLOCK_REALTIME, disk_timer, NULL);
     disk_marks_init();
-    commands_init();
     vmstate_register(NULL, 0, &vmstate_disabled, NULL);
     qemu_add_machine_init_done_notifier(&machine_done);
     qemu_add_vm_change_state_handler(disk_vm_state_changed, NULL);

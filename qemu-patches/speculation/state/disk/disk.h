@@ -40,6 +40,13 @@ void spec_disk_abort(uint64_t id);
 bool spec_disk_prepare_migration(Error **errp);
 
 /*
+ * Bracket a monitor command that suspends the journal.  It stays suspended in
+ * between, also if the command lets the main loop run.
+ */
+void spec_disk_command_begin(void);
+void spec_disk_command_end(void);
+
+/*
  * Drains the journal when QEMU exits, after the VM has stopped and before the
  * disks close.  Writes of speculations that are still open are dropped.
  */
