@@ -13,7 +13,6 @@
 #include "speculation/features/rules/policy.h"
 #include "speculation/features/verify/verify.h"
 #include "speculation/gate/output.h"
-#include "speculation/qmp.h"
 #include "speculation/state/disk/disk.h"
 #include "speculation/state/ram/ram.h"
 #include "speculation/timeline/explicit.h"
@@ -30,28 +29,11 @@ typedef struct BeginRequest {
     Error **errp;
 } BeginRequest;
 
-bool spec_qmp_check_object(Error **errp)
-{
-    if (!spec_config) {
-        error_setg(errp, "This VM does not speculate. Start it with "
-                         "-object speculation,id=spec");
-        return false;
-    }
-    /* A command under way still runs after the disks have closed. */
-    if (spec_output_is_shut_down()) {
-        error_setg(errp, "QEMU is exiting, and has dropped what was open");
-        return false;
-    }
-    return true;
-}
-
 static void qmp_begin_step(void *opaque)
 {
     BeginRequest *request = opaque;
 
-    /* First, since a standby would otherwise pass for a migration. */
     if (spec_qmp_check_object(request->errp) &&
-        spec_replica_can_begin(request->errp) &&
         spec_explicit_can_begin(request->errp)) {
         if (spec_ram()->prepare(&request->precopy)) {
             aio_bh_schedule_oneshot(iohandler_get_aio_context(), qmp_begin_step,
@@ -59,7 +41,8 @@ static void qmp_begin_step(void *opaque)
             return;
         }
         spec_predict_withdraw();
-        request->id = spec_explicit_begin(request->deadline_ms, request->errp);
+        request->id = spec_explicit_begin(SPECULATION_OWNER_OPERATOR,
+                                          request->deadline_ms, request->errp);
     }
     /* The guest runs again, but its output needs the lock that we hold. */
     if (request->id) {
@@ -106,10 +89,23 @@ qmp_speculation_begin(bool has_deadline_ms, int64_t deadline_ms, bool has_rules,
     return result;
 }
 
+static bool qmp_check_operator_owns(uint64_t id, Error **errp)
+{
+    Speculation *speculation = spec_open_find(id, NULL);
+
+    if (speculation && speculation->owner != SPECULATION_OWNER_OPERATOR) {
+        error_setg(errp,
+                   "Speculation %" PRIu64 " belongs to a %s, and only its "
+                   "controller can commit it. Wait for that, or fail it",
+                   id, SpeculationOwner_str(speculation->owner));
+        return false;
+    }
+    return true;
+}
+
 void qmp_speculation_commit(uint64_t id, Error **errp)
 {
-    if (spec_qmp_check_object(errp) &&
-        spec_explicit_check_operators(id, errp)) {
+    if (spec_qmp_check_object(errp) && qmp_check_operator_owns(id, errp)) {
         spec_explicit_commit(id, errp);
     }
 }

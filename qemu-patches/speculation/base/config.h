@@ -28,4 +28,10 @@ typedef struct SpecConfig {
  */
 extern const SpecConfig *spec_config;
 
+/* Set once QEMU exits, and drops what is open. */
+extern bool spec_is_exiting;
+
+/* For every QMP command.  Fails without the object, and once QEMU exits. */
+bool spec_qmp_check_object(Error **errp);
+
 #endif

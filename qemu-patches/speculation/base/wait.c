@@ -7,12 +7,16 @@
 #include "system/runstate.h"
 #include "speculation/base/wait.h"
 #include "speculation/hooks.h"
-#include "speculation/state/x86/catch-up.h"
-#include "speculation/state/x86/x86.h"
 
 static unsigned reasons;   /* a bit for each; atomic */
 static unsigned announced; /* what the last event said */
 static QEMUBH *wait_bh;
+static NotifierList notifiers = NOTIFIER_LIST_INITIALIZER(notifiers);
+
+void spec_wait_add_notifier(Notifier *notifier)
+{
+    notifier_list_add(&notifiers, notifier);
+}
 
 bool speculation_vcpus_wait(void)
 {
@@ -61,11 +65,8 @@ static void wait_apply(void *opaque)
     if (now) {
         pause_all_vcpus();
     }
-    spec_catch_up_set_waiting(now);
+    notifier_list_notify(&notifiers, &(SpecWaitChange){ announced, now });
     if (!now) {
-        if (announced) {
-            spec_x86_tell_stopped();
-        }
         /* Even a reason that came and went may have kept them from resuming. */
         resume_all_vcpus();
     }

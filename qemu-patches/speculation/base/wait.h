@@ -7,8 +7,17 @@
 #define SPECULATION_BASE_WAIT_H
 
 #include "qapi/qapi-types-speculation.h"
+#include "qemu/notify.h"
 
 void spec_wait_init(void);
+
+typedef struct SpecWaitChange {
+    bool was_waiting;
+    bool is_waiting;
+} SpecWaitChange;
+
+/* @notifier gets that after the vCPUs have stopped, or before they resume. */
+void spec_wait_add_notifier(Notifier *notifier);
 
 /*
  * The vCPUs wait while any reason is set.  Any thread, any context: they stop

@@ -26,7 +26,7 @@ void spec_power_button_see_event(QAPIEvent event, QDict *message)
 {
     if (event == QAPI_EVENT_POWERDOWN && button != BUTTON_PRESSED) {
         button = BUTTON_PRESSED;
-        pressed_after = spec_explicit_last_id();
+        pressed_after = spec_open_last_id();
     } else if (event == QAPI_EVENT_RESET) {
         button = BUTTON_UNUSED;
     } else if (event == QAPI_EVENT_SHUTDOWN && button == BUTTON_UNDONE &&
@@ -35,10 +35,8 @@ void spec_power_button_see_event(QAPIEvent event, QDict *message)
     }
 }
 
-static void button_rolled_back(Notifier *notifier, void *data)
+static void button_rolled_back(const SpecRollback *rollback)
 {
-    const SpecRollback *rollback = data;
-
     if (button == BUTTON_PRESSED && rollback->id <= pressed_after) {
         button = BUTTON_UNDONE;
     }
@@ -46,7 +44,10 @@ static void button_rolled_back(Notifier *notifier, void *data)
 
 void spec_power_button_init(void)
 {
-    static Notifier notifier = { .notify = button_rolled_back };
+    static SpecParticipant participant = {
+        .order = SPEC_ORDER_CHANNEL,
+        .rolled_back = button_rolled_back,
+    };
 
-    spec_explicit_add_rollback_notifier(&notifier);
+    spec_participant_add(&participant);
 }

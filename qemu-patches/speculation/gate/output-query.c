@@ -35,7 +35,7 @@ void output_note_release(uint64_t mark)
     if (was_undecided) {
         decided_ms = spec_now_ms();
     }
-    was_undecided = spec_explicit_is_undecided();
+    was_undecided = spec_open_has_undecided();
 
     if (mark > commit->mark) {
         int64_t now_ms = spec_now_ms();
@@ -75,7 +75,7 @@ static void item_query_wait(SpecItem *item, SpeculationChannelInfo *info)
     int64_t since_ms = item->since_ms;
 
     if (marks.of[MARK_EXPLICIT] > committed.of[MARK_EXPLICIT] ||
-        (needs_sync && spec_explicit_is_undecided())) {
+        (needs_sync && spec_open_has_undecided())) {
         QAPI_LIST_APPEND(tail, SPECULATION_SOURCE_EXPLICIT);
     } else {
         since_ms = MAX(since_ms, committed_ms(marks.of[MARK_EXPLICIT]));

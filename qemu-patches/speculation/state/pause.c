@@ -9,34 +9,25 @@
 #include "system/cpus.h"
 #include "system/iothread.h"
 #include "system/runstate.h"
-#include "speculation/channels/events.h"
-#include "speculation/features/hints/hints.h"
-#include "speculation/gate/output.h"
+#include "speculation/base/participants.h"
 #include "speculation/hooks.h"
-#include "speculation/state/disk/disk.h"
 #include "speculation/state/pause.h"
 #include "speculation/state/x86/catch-up.h"
 #include "speculation/state/x86/x86.h"
+#include "speculation/trace.h"
 
-static bool active;
 static int64_t began_ns, total_ns;
 static GSList *drained_nodes; /* each with a reference */
 
-bool speculation_is_paused(void)
-{
-    return active;
-}
-
 void spec_pause_begin(void)
 {
-    assert(!active && !qemu_in_coroutine());
+    assert(!speculation_is_paused() && !qemu_in_coroutine());
     began_ns = get_clock();
     pause_all_vcpus();
     /* KVM queues some writes to devices, which the vCPUs think are done. */
     qemu_flush_coalesced_mmio_buffer();
-    active = true;
-    spec_disk_set_checkpointing(true);
-    spec_channels_settle();
+    spec_set_paused(true);
+    SPEC_RUN_STEP(paused);
 }
 
 static void pause_nothing(void *opaque)
@@ -99,7 +90,7 @@ void spec_pause_undrain(void)
 
 void spec_pause_drain(void)
 {
-    assert(active && !drained_nodes);
+    assert(speculation_is_paused() && !drained_nodes);
     spec_x86_forget_last_reading();
     pause_drain_devices();
 
@@ -111,7 +102,7 @@ void spec_pause_drain(void)
         spec_pause_undrain();
         pause_drain_devices();
     }
-    spec_events_take_arrivals();
+    SPEC_RUN_STEP(drained);
 }
 
 int64_t spec_pause_end(void)
@@ -119,14 +110,14 @@ int64_t spec_pause_end(void)
     int64_t length_ns;
 
     spec_pause_undrain();
-    spec_disk_set_checkpointing(false);
-    active = false;
-    spec_hints_publish();
+    spec_set_paused(false);
+    SPEC_RUN_STEP(resuming);
     /* Before the wake-up, after which a vCPU may take this thread's core. */
     length_ns = get_clock() - began_ns;
     total_ns += length_ns;
     spec_catch_up_set_waiting(speculation_vcpus_wait());
     resume_all_vcpus();
+    trace_speculation_pause(length_ns);
     return length_ns;
 }
 

@@ -1,130 +1,170 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
-/* A point that the whole VM can go back to. */
+/* A state of the whole VM: the one way to save it, and the one to load it. */
 #include "qemu/osdep.h"
+#include "qapi/error.h"
 #include "system/runstate.h"
-#include "speculation/channels/viewer/viewer.h"
-#include "speculation/features/replica/replica.h"
-#include "speculation/gate/output.h"
-#include "speculation/hooks.h"
-#include "speculation/state/devices/devices.h"
 #include "speculation/state/disk/disk.h"
 #include "speculation/state/pause.h"
 #include "speculation/state/ram/ram.h"
 #include "speculation/timeline/checkpoint.h"
 
-static bool restoring;
+/* Those with RAM, the oldest first. */
+static QTAILQ_HEAD(, Checkpoint) kept = QTAILQ_HEAD_INITIALIZER(kept);
+static uint64_t next_place = 1;
 
-bool speculation_is_restoring(void)
+uint64_t checkpoint_next_place(void)
 {
-    return restoring;
+    return next_place;
 }
 
-Checkpoint *checkpoint_take(uint64_t id, size_t *pages, Error **errp)
+uint64_t checkpoint_skip_place(void)
 {
-    Checkpoint *checkpoint;
-    SpecDevices *devices;
-    ssize_t copied;
+    return next_place++;
+}
 
-    spec_pause_drain();
-    spec_screens_checkpoint();
+Checkpoint *checkpoint_new(SpecDevices *devices, SpecRunState run_state)
+{
+    Checkpoint *checkpoint = g_new(Checkpoint, 1);
 
-    /* Before RAM, which a device may write to as it saves. */
-    devices = spec_devices_save(errp);
-    if (!devices) {
-        return NULL;
-    }
-    copied = spec_ram()->checkpoint(id, errp);
-    if (copied < 0) {
-        spec_devices_free(devices);
-        return NULL;
-    }
-    spec_disk_begin(id);
-
-    checkpoint = g_new(Checkpoint, 1);
     *checkpoint = (Checkpoint){
-        .id = id,
+        .place = checkpoint_skip_place(),
         .devices = devices,
-        .replica_mark = spec_replica_close_mark(),
-        .guest_end = spec_events_guest_end(),
+        .run_state = run_state,
+        .references = 1,
     };
-    *pages = copied;
     return checkpoint;
 }
 
-bool checkpoint_restore(Checkpoint *checkpoint, SpeculationInput input,
-                        size_t *pages)
+/* RAM comes later, since a device may write to it as it saves. */
+Checkpoint *checkpoint_take(Error **errp)
 {
-    bool running = runstate_is_running();
-    bool reset;
+    SpecDevices *devices = spec_devices_save(errp);
+    SpecRunState run_state = {};
 
-    restoring = true;
+    if (!devices) {
+        return NULL;
+    }
+    SPEC_RUN_STEP(save, &run_state);
+    return checkpoint_new(devices, run_state);
+}
+
+bool checkpoint_keep_ram(Checkpoint *checkpoint, size_t *pages, Error **errp)
+{
+    ssize_t count = spec_ram()->checkpoint(checkpoint->place, errp);
+
+    if (count < 0) {
+        return false;
+    }
+    *pages = count;
+    checkpoint->has_ram = true;
+    QTAILQ_INSERT_TAIL(&kept, checkpoint, next);
+    return true;
+}
+
+static void checkpoint_forget_ram(Checkpoint *checkpoint)
+{
+    checkpoint->has_ram = false;
+    QTAILQ_REMOVE(&kept, checkpoint, next);
+}
+
+Checkpoint *checkpoint_ref(Checkpoint *checkpoint)
+{
+    checkpoint->references++;
+    return checkpoint;
+}
+
+void checkpoint_unref(Checkpoint *checkpoint)
+{
+    if (--checkpoint->references) {
+        return;
+    }
+    if (checkpoint->has_ram) {
+        spec_ram()->release(checkpoint->place);
+        checkpoint_forget_ram(checkpoint);
+    }
+    spec_devices_free(checkpoint->devices);
+    g_free(checkpoint);
+}
+
+/* Keeping RAM for another load costs time, so the last reference does not. */
+static size_t checkpoint_load_ram(Checkpoint *checkpoint)
+{
+    size_t pages;
+
+    assert(checkpoint->has_ram);
+    pages = spec_ram()->restore(checkpoint->place);
+    while (QTAILQ_LAST(&kept) != checkpoint) {
+        checkpoint_forget_ram(QTAILQ_LAST(&kept));
+    }
+    if (checkpoint->references == 1 ||
+        !spec_ram()->keep(checkpoint->place, &error_warn)) {
+        checkpoint_forget_ram(checkpoint);
+    }
+    return pages;
+}
+
+static void checkpoint_go_back(Checkpoint *checkpoint, CheckpointLoad *load)
+{
+    spec_set_restoring(true);
 
     /* Before the drain, since a device takes one last request as it stops. */
-    if (running) {
+    if (runstate_is_running()) {
         vm_state_notify(false, RUN_STATE_RESTORE_VM);
     }
     spec_pause_drain();
 
-    reset = spec_devices_prepare_load(checkpoint->devices);
-    spec_disk_abort(checkpoint->id);
-    *pages = spec_ram()->restore(checkpoint->id);
-    spec_devices_load(checkpoint->devices);
-    spec_channels_roll_back(checkpoint->id, input);
+    load->has_reset = spec_devices_prepare_load(checkpoint->devices);
+    spec_disk_abort(load->rollback->id);
+    load->pages = checkpoint_load_ram(checkpoint);
+    /* Half a rollback must never run.  The disks are safe in the journal. */
+    spec_devices_load(checkpoint->devices, &error_abort);
+    SPEC_RUN_STEP(roll_back, load->rollback);
 
     if (runstate_check(RUN_STATE_INTERNAL_ERROR)) {
         runstate_set(RUN_STATE_PAUSED);
     }
-    restoring = false;
-    return reset;
+    spec_set_restoring(false);
 }
 
-bool checkpoint_renew(Checkpoint *checkpoint, uint64_t id, Error **errp)
+bool checkpoint_load(Checkpoint *checkpoint, CheckpointLoad *load, Error **errp)
 {
-    if (spec_ram()->checkpoint(id, errp) < 0) {
-        return false;
+    bool loaded = true;
+
+    if (load->rollback) {
+        checkpoint_go_back(checkpoint, load);
+    } else {
+        loaded = spec_devices_load(checkpoint->devices, errp);
     }
-    spec_disk_begin(id);
-    checkpoint->id = id;
-    return true;
+    load->run_state = checkpoint->run_state;
+    checkpoint_unref(checkpoint);
+    return loaded;
 }
 
-void checkpoint_restart_devices(void)
+void checkpoint_finish_load(const CheckpointLoad *load)
 {
     spec_pause_undrain();
-    if (runstate_is_running()) {
-        restoring = true;
+    if (load->rollback && runstate_is_running()) {
+        spec_set_restoring(true);
         vm_state_notify(true, RUN_STATE_RUNNING);
-        restoring = false;
+        spec_set_restoring(false);
     }
+    SPEC_RUN_STEP(loaded, &load->run_state);
 }
 
-bool checkpoint_try_load(bool (*load)(void *opaque, Error **errp), void *opaque,
-                         Error **errp)
+bool checkpoint_try_load(Checkpoint *checkpoint, Error **errp)
 {
-    const uint64_t id = 1;
+    size_t pages;
     bool loaded;
 
-    if (spec_ram()->checkpoint(id, errp) < 0) {
+    if (!checkpoint_keep_ram(checkpoint, &pages, errp)) {
         return false;
     }
-    restoring = true;
-    loaded = load(opaque, errp);
+    spec_set_restoring(true);
+    loaded = spec_devices_try_load(checkpoint->devices, errp);
     if (loaded) {
         qemu_system_reset(SHUTDOWN_CAUSE_SNAPSHOT_LOAD);
     }
-    spec_ram()->restore(id);
-    restoring = false;
+    checkpoint_load_ram(checkpoint);
+    spec_set_restoring(false);
     return loaded && spec_ram()->settle(errp);
-}
-
-void checkpoint_release(Checkpoint *checkpoint)
-{
-    spec_ram()->release(checkpoint->id);
-    checkpoint_free(checkpoint);
-}
-
-void checkpoint_free(Checkpoint *checkpoint)
-{
-    spec_devices_free(checkpoint->devices);
-    g_free(checkpoint);
 }

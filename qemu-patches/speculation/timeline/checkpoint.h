@@ -1,58 +1,79 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /*
- * A point that the whole VM can go back to: RAM, CPUs, devices and disks.
- * Call from the main loop itself, as for a pause.
+ * A state of the whole VM.  Call from the main loop itself, as for a pause.
+ *
+ * A checkpoint is counted.  While a reference is left it can be loaded, any
+ * number of times, until an earlier one is: that loses all later ones.
  */
 #ifndef SPECULATION_TIMELINE_CHECKPOINT_H
 #define SPECULATION_TIMELINE_CHECKPOINT_H
 
-#include "qapi/qapi-types-run-state.h"
-#include "qapi/qapi-types-speculation.h"
+#include "speculation/base/participants.h"
 #include "speculation/state/devices/devices.h"
 
 typedef struct Checkpoint {
-    uint64_t id;
+    uint64_t place; /* in the VM's history; also its id in the RAM backend */
+    bool has_ram;   /* else its RAM is the VM's present one, or is lost */
     SpecDevices *devices;
-    uint64_t replica_mark;   /* of the last output before it */
-    ShutdownCause guest_end; /* only an epoch can begin after one */
+    SpecRunState run_state;
+    uint64_t predecessor; /* the newest open speculation then; 0 if none */
+
+    /* private */
+    unsigned references;
+    QTAILQ_ENTRY(Checkpoint) next; /* with @has_ram */
 } Checkpoint;
 
-/*
- * Each takes a pause that has begun, and leaves it to the caller to end: the
- * marks must change first.  @pages is set to the number of pages copied.
- */
+/* The place that the next checkpoint will have.  No rollback lowers it. */
+uint64_t checkpoint_next_place(void);
 
-/* @id is higher than that of any checkpoint before. */
-Checkpoint *checkpoint_take(uint64_t id, size_t *pages, Error **errp);
+/* Ends that place without a checkpoint, and returns it. */
+uint64_t checkpoint_skip_place(void);
 
 /*
- * Output since @checkpoint is discarded, and input replayed or dropped.  It
- * and all later checkpoints are then only fit for checkpoint_free().  Returns
- * whether the machine had to be reset.
+ * In a drained pause.  RAM is not kept, so the checkpoint is whole only until
+ * the pause ends, unless checkpoint_keep_ram() follows.
  */
-bool checkpoint_restore(Checkpoint *checkpoint, SpeculationInput input,
-                        size_t *pages);
+Checkpoint *checkpoint_take(Error **errp);
+
+/* In the same pause.  Sets @pages to the number that it had to deal with. */
+bool checkpoint_keep_ram(Checkpoint *checkpoint, size_t *pages, Error **errp);
+
+/* Of a state whose RAM and disks are in place already.  Takes @devices. */
+Checkpoint *checkpoint_new(SpecDevices *devices, SpecRunState run_state);
+
+Checkpoint *checkpoint_ref(Checkpoint *checkpoint);
+
+/* Needs no pause. */
+void checkpoint_unref(Checkpoint *checkpoint);
+
+G_DEFINE_AUTOPTR_CLEANUP_FUNC(Checkpoint, checkpoint_unref)
+
+typedef struct CheckpointLoad {
+    /* Given.  NULL for a VM that has never run, and so needs no pause. */
+    const SpecRollback *rollback;
+    /* Filled in */
+    SpecRunState run_state;
+    size_t pages;
+    bool has_reset; /* the whole machine */
+} CheckpointLoad;
 
 /*
- * May follow checkpoint_restore(): makes @checkpoint one to go back to again,
- * under a new id.
+ * Uses up one reference.  A rollback takes a pause that has begun, and cannot
+ * fail.  The devices stay stopped.
  */
-bool checkpoint_renew(Checkpoint *checkpoint, uint64_t id, Error **errp);
-
-/* Follows checkpoint_restore(), once the marks that output takes are right. */
-void checkpoint_restart_devices(void);
+bool checkpoint_load(Checkpoint *checkpoint, CheckpointLoad *load,
+                     Error **errp);
 
 /*
- * For a VM that has never run, and so needs no pause.  Calls @load, which may
- * change any device, as a rollback would: the host sees nothing of it.  Then
- * puts RAM back and, unless @load has failed half way, resets the machine.
+ * Follows it, once the marks that output takes are right.  A VM that has never
+ * run is started before.
  */
-bool checkpoint_try_load(bool (*load)(void *opaque, Error **errp), void *opaque,
-                         Error **errp);
+void checkpoint_finish_load(const CheckpointLoad *load);
 
-/* Gives up going back to @checkpoint, and frees it.  Needs no pause. */
-void checkpoint_release(Checkpoint *checkpoint);
-
-void checkpoint_free(Checkpoint *checkpoint);
+/*
+ * For a VM that has never run.  Loads the devices where the host sees nothing
+ * of it.  Then puts RAM back and, unless that has failed, resets the machine.
+ */
+bool checkpoint_try_load(Checkpoint *checkpoint, Error **errp);
 
 #endif

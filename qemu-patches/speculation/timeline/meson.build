@@ -3,4 +3,6 @@
 system_ss.add(files(
   'checkpoint.c',
   'explicit.c',
+  'open.c',
+  'pacer.c',
 ))

@@ -126,7 +126,7 @@ static void screen_clear(SpecItem *item)
 
 static bool screen_is_speculative(SpecScreen *screen)
 {
-    return spec_explicit_is_open() && !spec_channel_bypasses(&screen->channel);
+    return spec_open_count() && !spec_channel_bypasses(&screen->channel);
 }
 
 static bool screen_has_room(SpecScreen *screen)
@@ -378,8 +378,7 @@ static bool screen_will_show(SpecScreen *screen, uint64_t number)
     GateItem *oldest = gate_oldest(&screen->channel.output);
 
     return oldest && frame_of(oldest)->number <= number &&
-           !(spec_explicit_is_undecided() &&
-             oldest->depends_on.of[MARK_EXPLICIT]);
+           !(spec_open_has_undecided() && oldest->depends_on.of[MARK_EXPLICIT]);
 }
 
 DisplaySurface *coroutine_fn speculation_screen_co_dump(QemuConsole *con)

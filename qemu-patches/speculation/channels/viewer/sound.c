@@ -83,7 +83,7 @@ static bool sound_is_wanted(SoundChannel *sound, const void *buf, int size)
     AudioState *backend = sound->card.state;
     size_t held = sound->channel.output.bytes;
     bool behind =
-        (spec_explicit_is_open() && !spec_channel_bypasses(&sound->channel)) ||
+        (spec_open_count() && !spec_channel_bypasses(&sound->channel)) ||
         sound->released.offset + held > sound_bytes(sound, EASY_BACKLOG_MS);
 
     if (backend->dev->driver == AUDIODEV_DRIVER_NONE &&

@@ -231,7 +231,7 @@ bool spec_mounts_is_lost(uint64_t mark)
 bool spec_mounts_need_guest(void)
 {
     /* In an explicit speculation, no sync would release anything. */
-    return marks.open && !spec_explicit_is_undecided();
+    return marks.open && !spec_open_has_undecided();
 }
 
 SpeculationMountsInfo *spec_mounts_query(void)

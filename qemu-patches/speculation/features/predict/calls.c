@@ -89,7 +89,7 @@ Call *call_add(CallMemory *memory, GBytes *question)
         .serial = ++last_serial,
         .memory = *memory,
         .state = CALL_GONE,
-        .began_after = spec_explicit_last_id(),
+        .began_after = spec_open_last_id(),
     };
     calls_keep(&call->question, question);
     QTAILQ_INSERT_TAIL(&calls, call, next);
@@ -100,7 +100,7 @@ Call *call_add(CallMemory *memory, GBytes *question)
 
 void call_end(Call *call)
 {
-    call->ended_after = spec_explicit_last_id();
+    call->ended_after = spec_open_last_id();
     call_set_state(call, CALL_ENDED);
 }
 
@@ -164,12 +164,12 @@ void call_fail_prediction(Call *call)
 
 void calls_sweep(void)
 {
-    uint64_t later = spec_explicit_checkpoint_after(0);
+    uint64_t later = spec_open_id_after(0);
     Call *call, *following;
 
     QTAILQ_FOREACH_SAFE(call, &calls, next, following) {
         if (later && later <= call->began_after) {
-            later = spec_explicit_checkpoint_after(call->began_after);
+            later = spec_open_id_after(call->began_after);
         }
         if (call->state == CALL_ENDED &&
             (!later || later > call->ended_after)) {
@@ -196,9 +196,9 @@ static void call_undo_prediction(Call *call, bool has_failed)
     call->was_undone = true;
 }
 
-static void calls_rolled_back(Notifier *notifier, void *data)
+static void calls_rolled_back(const SpecRollback *rollback)
 {
-    uint64_t id = ((SpecRollback *)data)->id;
+    uint64_t id = rollback->id;
     Call *call;
 
     /* The newest first: it may have the address of one that waits again. */
@@ -216,11 +216,14 @@ static void calls_rolled_back(Notifier *notifier, void *data)
 
 void calls_init(void (*work)(void *opaque))
 {
-    static Notifier rollback = { .notify = calls_rolled_back };
+    static SpecParticipant participant = {
+        .order = SPEC_ORDER_FEATURE,
+        .rolled_back = calls_rolled_back,
+    };
 
     by_serial = g_hash_table_new(g_int64_hash, g_int64_equal);
     waiting_by_address = g_hash_table_new(g_int64_hash, g_int64_equal);
     /* Unlike the main context, this one never runs inside a drain. */
     work_bh = aio_bh_new(iohandler_get_aio_context(), work, NULL);
-    spec_explicit_add_rollback_notifier(&rollback);
+    spec_participant_add(&participant);
 }

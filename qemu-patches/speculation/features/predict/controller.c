@@ -9,7 +9,6 @@
 #include "speculation/base/config.h"
 #include "speculation/base/controller-link.h"
 #include "speculation/features/predict/controller.h"
-#include "speculation/qmp.h"
 
 #define DEFAULT_DEADLINE_MS 30000
 #define MAX_DEADLINE_MS 600000

@@ -46,7 +46,7 @@ static bool call_predict(Call *call)
     uint64_t id;
 
     /* None opens inside the operator's speculation, which it would hold up. */
-    if (!call_counts.open && spec_explicit_is_undecided()) {
+    if (!call_counts.open && spec_open_has_undecided()) {
         return false;
     }
     /* At the layer limit the whole VM would wait, and not this call alone. */
@@ -59,7 +59,8 @@ static bool call_predict(Call *call)
         return false;
     }
     precopy = (SpecPrecopy){};
-    id = spec_explicit_begin(PREDICTION_DEADLINE_MS, NULL);
+    id = spec_explicit_begin(SPECULATION_OWNER_PREDICTION,
+                             PREDICTION_DEADLINE_MS, NULL);
     if (!id) {
         calls_keep(&call->prediction, NULL);
         return false;
@@ -68,7 +69,6 @@ static bool call_predict(Call *call)
         last_other_id = id - 1;
     }
     last_own_id = id;
-    spec_explicit_set_owner(id, SPECULATION_OWNER_PREDICTION);
 
     if (call->state != CALL_WAITING) {
         /* It was cancelled as the vCPUs stopped, so nothing is assumed. */
@@ -96,7 +96,7 @@ static void call_abort(Call *call)
     }
     if (!target) {
         call->outcome = SPECVM_NOT_OPEN;
-    } else if (spec_explicit_last_id() != last_own_id ||
+    } else if (spec_open_last_id() != last_own_id ||
                last_other_id > target->speculation) {
         call->outcome = SPECVM_ENCLOSES_OTHERS;
     } else {
@@ -141,7 +141,7 @@ static void calls_work(void *opaque)
 
 static GBytes *open_speculations(void)
 {
-    g_autoptr(SpeculationOpenInfoList) list = spec_explicit_list();
+    g_autoptr(SpeculationOpenInfoList) list = spec_open_query();
     GByteArray *bytes = g_byte_array_new();
 
     for (SpeculationOpenInfoList *each = list; each; each = each->next) {

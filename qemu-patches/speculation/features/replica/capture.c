@@ -3,8 +3,6 @@
 #include "qemu/osdep.h"
 #include "speculation/features/replica/capture.h"
 #include "speculation/features/replica/machine-state.h"
-#include "speculation/features/replica/replica.h"
-#include "speculation/gate/output.h"
 #include "speculation/state/disk/stream.h"
 
 static Epoch *capture_new(StreamPages *pages)
@@ -18,54 +16,38 @@ static Epoch *capture_new(StreamPages *pages)
     return epoch;
 }
 
-static void capture_hash_ram(Epoch *epoch, uint64_t id)
+Epoch *capture_part(const Checkpoint *oldest, size_t max_pages)
+{
+    return capture_new(
+        ram_stream_take_part(oldest ? oldest->place : 0, max_pages));
+}
+
+static bool capture_hashes(Epoch *epoch, uint64_t ram_id, Error **errp)
 {
     g_autoptr(GPtrArray) rams = ram_stream_list();
 
     epoch->end.flags |= EPOCH_RAM_HASH;
-    epoch->end.ram_hash = ram_stream_hash(rams, id);
-}
-
-Epoch *capture_part(const Checkpoint *oldest, size_t max_pages)
-{
-    return capture_new(
-        ram_stream_take_part(oldest ? oldest->id : 0, max_pages));
-}
-
-Epoch *capture_present(bool with_hashes, Error **errp)
-{
-    /* Before RAM, which a device may write to as it saves. */
-    SpecDevices *devices = spec_devices_save(errp);
-    Epoch *epoch;
-
-    if (!devices) {
-        return NULL;
+    epoch->end.ram_hash = ram_stream_hash(rams, ram_id);
+    /* The disks can be read only as they are now. */
+    if (ram_id) {
+        return true;
     }
-    epoch = capture_new(ram_stream_take_present());
-    epoch->end.flags = EPOCH_WHOLE;
-    epoch->mark = spec_replica_close_mark();
-    epoch->state = machine_state_encode(devices, spec_events_guest_end());
-    spec_devices_free(devices);
-
-    if (with_hashes) {
-        capture_hash_ram(epoch, 0);
-        epoch->end.flags |= EPOCH_DISK_HASH;
-        if (!spec_disk_stream_hash(&epoch->end.disk_hash, errp)) {
-            g_clear_pointer(&epoch, capture_free);
-        }
-    }
-    return epoch;
+    epoch->end.flags |= EPOCH_DISK_HASH;
+    return spec_disk_stream_hash(&epoch->end.disk_hash, errp);
 }
 
-Epoch *capture_checkpoint(const Checkpoint *oldest, bool with_hashes)
+Epoch *capture_whole(const Checkpoint *checkpoint, bool with_hashes,
+                     Error **errp)
 {
-    Epoch *epoch = capture_new(ram_stream_take_oldest(oldest->id));
+    uint64_t ram_id = checkpoint->has_ram ? checkpoint->place : 0;
+    Epoch *epoch = capture_new(ram_id ? ram_stream_take_oldest(ram_id)
+                                      : ram_stream_take_present());
 
     epoch->end.flags = EPOCH_WHOLE;
-    epoch->mark = oldest->replica_mark;
-    epoch->state = machine_state_encode(oldest->devices, oldest->guest_end);
-    if (with_hashes) {
-        capture_hash_ram(epoch, oldest->id);
+    epoch->mark = checkpoint->place;
+    epoch->state = machine_state_encode(checkpoint);
+    if (with_hashes && !capture_hashes(epoch, ram_id, errp)) {
+        g_clear_pointer(&epoch, capture_free);
     }
     return epoch;
 }

@@ -24,11 +24,12 @@ typedef struct Epoch {
  */
 Epoch *capture_part(const Checkpoint *oldest, size_t max_pages);
 
-/* The VM as it is.  In a drained pause with no speculation open. */
-Epoch *capture_present(bool with_hashes, Error **errp);
-
-/* The VM as it was at the checkpoint of its oldest open speculation. */
-Epoch *capture_checkpoint(const Checkpoint *oldest, bool with_hashes);
+/*
+ * The VM at @checkpoint: that of the oldest open speculation or, with none
+ * open, one of the present pause.
+ */
+Epoch *capture_whole(const Checkpoint *checkpoint, bool with_hashes,
+                     Error **errp);
 
 void capture_free(Epoch *epoch);
 

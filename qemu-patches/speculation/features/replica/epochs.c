@@ -11,28 +11,25 @@
 #include "speculation/gate/source.h"
 #include "speculation/state/disk/stream.h"
 #include "speculation/state/pause.h"
-#include "speculation/timeline/explicit.h"
-
-/* The guest runs at least this many times as long as it is paused. */
-#define FLOOR_PAUSES 3
+#include "speculation/timeline/open.h"
+#include "speculation/timeline/pacer.h"
+#include "speculation/trace.h"
 
 static struct {
     int64_t fixed_ns;
     bool with_hashes;
     uint64_t cut_mark; /* what the last whole epoch covers */
-    int64_t cut_ns;    /* when that was */
-    int64_t pause_ns;  /* smoothed */
+    Pacer pacer;
     uint64_t backlog;
 } epochs;
 
 /* These outlive a session. */
-static uint64_t position = 1;
 static uint64_t wanted;
 static bool holding;
 
 static uint64_t epochs_current(void)
 {
-    return holding ? position : 0;
+    return holding ? checkpoint_next_place() : 0;
 }
 
 static void epochs_hurry(uint64_t mark)
@@ -41,11 +38,6 @@ static void epochs_hurry(uint64_t mark)
         wanted = mark;
         spec_replica_notify();
     }
-}
-
-uint64_t spec_replica_close_mark(void)
-{
-    return position++;
 }
 
 void epochs_reset(int64_t fixed_ms, bool with_hashes)
@@ -58,7 +50,7 @@ void epochs_reset(int64_t fixed_ms, bool with_hashes)
 void epochs_start_holding(void)
 {
     spec_pause_begin();
-    epochs.cut_mark = spec_replica_close_mark();
+    epochs.cut_mark = checkpoint_skip_place();
     holding = true;
     spec_pause_end();
 }
@@ -66,51 +58,55 @@ void epochs_start_holding(void)
 void epochs_stop_holding(void)
 {
     holding = false;
-    spec_source_committed(MARK_REPLICA, spec_replica_close_mark());
+    spec_source_committed(MARK_REPLICA, checkpoint_skip_place());
 }
 
 bool epochs_have_news(void)
 {
-    const Checkpoint *oldest = spec_explicit_oldest();
+    const Checkpoint *oldest = spec_open_oldest_checkpoint();
 
-    return !oldest || oldest->replica_mark > epochs.cut_mark;
+    return !oldest || oldest->place > epochs.cut_mark;
 }
 
 static Epoch *epochs_capture_present(Error **errp)
 {
+    g_autoptr(Checkpoint) checkpoint = NULL;
+    Epoch *epoch = NULL;
     int64_t pause_ns;
-    Epoch *epoch;
 
     spec_pause_begin();
     spec_pause_drain();
-    epoch = capture_present(epochs.with_hashes, errp);
+    checkpoint = checkpoint_take(errp);
+    if (checkpoint) {
+        epoch = capture_whole(checkpoint, epochs.with_hashes, errp);
+    }
     pause_ns = spec_pause_end();
     replica_status.counters.pause_ns += pause_ns;
-    /* Quick to fall, so that one large epoch does not delay the next. */
-    epochs.pause_ns = MIN(pause_ns, (3 * epochs.pause_ns + pause_ns) / 4);
+    pacer_add_cost(&epochs.pacer, pause_ns);
     return epoch;
 }
 
 bool epochs_cut(Error **errp)
 {
-    const Checkpoint *oldest = spec_explicit_oldest();
-    Epoch *epoch = oldest ? capture_checkpoint(oldest, epochs.with_hashes)
+    const Checkpoint *oldest = spec_open_oldest_checkpoint();
+    Epoch *epoch = oldest ? capture_whole(oldest, epochs.with_hashes, errp)
                           : epochs_capture_present(errp);
 
     if (!epoch) {
         return false;
     }
     epochs.cut_mark = epoch->mark;
-    epochs.cut_ns = spec_now_ns();
+    pacer_restart(&epochs.pacer);
     epochs.backlog = 0;
+    trace_speculation_epoch(epoch->mark, epoch->bytes);
     sender_submit(epoch);
     return true;
 }
 
 uint64_t epochs_demand(void)
 {
-    epochs_hurry(position);
-    return position;
+    epochs_hurry(checkpoint_next_place());
+    return checkpoint_next_place();
 }
 
 static int64_t epochs_next_cut_ns(void)
@@ -119,19 +115,18 @@ static int64_t epochs_next_cut_ns(void)
         return INT64_MAX;
     }
     if (epochs.fixed_ns) {
-        return epochs.cut_ns + epochs.fixed_ns;
+        return pacer_due_ns(&epochs.pacer, epochs.fixed_ns, false);
     }
-    if (wanted > epochs.cut_mark || epochs.backlog >= BACKLOG_TO_CUT) {
-        return epochs.cut_ns + FLOOR_PAUSES * epochs.pause_ns;
-    }
-    return epochs.cut_ns + EPOCH_CEILING_MS * SCALE_MS;
+    return pacer_due_ns(&epochs.pacer, EPOCH_CEILING_MS * SCALE_MS,
+                        wanted > epochs.cut_mark ||
+                            epochs.backlog >= BACKLOG_TO_CUT);
 }
 
 int64_t epochs_step(bool measure, Error **errp)
 {
     if (measure) {
         epochs.backlog = spec_disk_stream_queued();
-        if (!spec_explicit_is_open()) {
+        if (!spec_open_count()) {
             epochs.backlog += ram_stream_backlog() * POOL_PAGE_SIZE;
         }
     }

@@ -17,7 +17,8 @@ void epochs_init(void);
 /* For a new session.  With @fixed_ms, epochs come at that interval alone. */
 void epochs_reset(int64_t fixed_ms, bool with_hashes);
 
-/* Output waits for the standby from now on.  No earlier state is news. */
+/* Output waits for the standby from now on.  The next epoch is of a later
+ * state. */
 void epochs_start_holding(void);
 void epochs_stop_holding(void);
 

@@ -38,7 +38,7 @@ bool first_sync_start(Error **errp)
     bool started;
 
     memset(&first_sync, 0, sizeof(first_sync));
-    if (!spec_explicit_is_open() && !spec_ram()->settle(errp)) {
+    if (!spec_open_count() && !spec_ram()->settle(errp)) {
         return false;
     }
     spec_pause_begin();
@@ -70,7 +70,7 @@ static void first_sync_disks_copied(int ret)
 
 static void first_sync_send_part(size_t max_pages)
 {
-    sender_submit(capture_part(spec_explicit_oldest(), max_pages));
+    sender_submit(capture_part(spec_open_oldest_checkpoint(), max_pages));
 }
 
 static void first_sync_copy_disks(void)

@@ -5,11 +5,7 @@
 #include "exec/ramblock.h"
 #include "migration/vmstate.h"
 #include "qapi/error.h"
-#include "qemu/seqlock.h"
 #include "qemu/timer.h"
-#include "system/cpu-timers.h"
-#include "system/cpu-timers-internal.h"
-#include "system/cpus.h"
 #include "system/runstate.h"
 #include "speculation/base/config.h"
 #include "speculation/core/bytes.h"
@@ -17,12 +13,9 @@
 #include "speculation/features/replica/addresses.h"
 #include "speculation/features/replica/machine-state.h"
 #include "speculation/features/verify/verify.h"
-#include "speculation/gate/output.h"
 #include "speculation/state/devices/internal.h"
-#include "speculation/state/devices/quirks.h"
 #include "speculation/state/x86/catch-up.h"
 #include "speculation/state/x86/x86.h"
-#include "speculation/timeline/checkpoint.h"
 
 /*
  * Sections begin at multiples of this, so one that grows a little rarely moves
@@ -30,22 +23,16 @@
  */
 #define SLOT_BYTES 512
 
-/* These follow the sections.  Older primaries put nothing there. */
+/* These follow the sections.  The first release sends only the first two. */
 #define VERIFIED_TAG UINT64_C(0x6465696669726576) /* "verified" */
 #define AGE_TAG UINT64_C(0x3a736e2d2d656761)      /* "age--ns:" */
 #define JUMP_TAG UINT64_C(0x3a736e2d706d756a)     /* "jump-ns:" */
 #define SENDERS_TAG UINT64_C(0x3a737265646e6573)  /* "senders:" */
 #define MAX_AGE_NS (366 * 24 * 3600 * NANOSECONDS_PER_SECOND)
 
-typedef struct Head {
-    GuestTime clocks;
-    ShutdownCause pending_reset, guest_end;
-} Head;
-
+/* What follows the sections, besides the devices' age. */
 typedef struct Tail {
     bool verified;
-    int64_t age_ns; /* a checkpoint is sent only when it becomes the oldest */
-    int64_t jump_limit_ns;
     ByteReader senders; /* empty if there are none */
 } Tail;
 
@@ -71,14 +58,15 @@ static char *state_get_name(ByteReader *reader)
     return g_strndup(name ? (const char *)name : "", length);
 }
 
-GByteArray *machine_state_encode(SpecDevices *saved, ShutdownCause guest_end)
+GByteArray *machine_state_encode(const Checkpoint *checkpoint)
 {
+    SpecDevices *saved = checkpoint->devices;
     GByteArray *state = g_byte_array_sized_new(64 * 1024);
 
     bytes_append(state, saved->guest_clock_ns, 8);
     bytes_append(state, saved->guest_ticks, 8);
     bytes_append(state, saved->pending_reset, 1);
-    bytes_append(state, guest_end, 1);
+    bytes_append(state, checkpoint->run_state.guest_end, 1);
 
     bytes_append(state, saved->block_sizes->len, 4);
     for (guint i = 0; i < saved->block_sizes->len; i++) {
@@ -100,6 +88,7 @@ GByteArray *machine_state_encode(SpecDevices *saved, ShutdownCause guest_end)
                             section->end - section->start);
     }
     bytes_append(state, spec_verify_is_on() ? VERIFIED_TAG : 0, 8);
+    /* A checkpoint is sent only when it becomes the oldest. */
     bytes_append(state, AGE_TAG, 8);
     bytes_append(state,
                  qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL) - saved->guest_clock_ns,
@@ -132,33 +121,6 @@ static bool state_resize_blocks(ByteReader *reader, Error **errp)
 static void state_skip_to_slot(ByteReader *reader, const uint8_t *state)
 {
     bytes_take(reader, -(size_t)(reader->at - state) % SLOT_BYTES);
-}
-
-/* Looks past the sections, which can be loaded only once the clocks are set. */
-static Tail state_peek_tail(ByteReader reader, const uint8_t *state)
-{
-    Tail tail = { .jump_limit_ns = INT64_MAX };
-
-    for (uint32_t left = bytes_get(&reader, 4); left && !reader.overrun;
-         left--) {
-        state_skip_to_slot(&reader, state);
-        g_free(state_get_name(&reader));
-        bytes_take(&reader, 4);
-        bytes_take(&reader, bytes_get(&reader, 4));
-    }
-    tail.verified = bytes_get(&reader, 8) == VERIFIED_TAG;
-    if (bytes_get(&reader, 8) == AGE_TAG) {
-        uint64_t age_ns = bytes_get(&reader, 8);
-
-        tail.age_ns = age_ns <= MAX_AGE_NS ? age_ns : 0;
-    }
-    if (bytes_get(&reader, 8) == JUMP_TAG) {
-        tail.jump_limit_ns = bytes_get(&reader, 8);
-    }
-    if (bytes_get(&reader, 8) == SENDERS_TAG) {
-        tail.senders = reader;
-    }
-    return tail;
 }
 
 /* Points the sections of @ours at their bytes in @state. */
@@ -196,128 +158,86 @@ static bool state_find_sections(ByteReader *reader, const uint8_t *state,
     return valid;
 }
 
-static bool state_load_devices(ByteReader *reader, const uint8_t *state,
-                               Error **errp)
+static bool state_get_tail(ByteReader *reader, SpecDevices *devices, Tail *tail,
+                           Error **errp)
 {
-    /* Saving is the way to learn our own sections, and their order. */
-    SpecDevices *ours = spec_devices_save(errp);
-    uint8_t *own_bytes;
-    bool loaded;
+    uint64_t age_ns;
 
-    if (!ours) {
+    *tail = (Tail){ .verified = bytes_get(reader, 8) == VERIFIED_TAG };
+    if (bytes_get(reader, 8) != AGE_TAG) {
+        error_setg(errp, "its end is invalid");
         return false;
     }
-    own_bytes = ours->bytes;
-    ours->bytes = (uint8_t *)state;
-    cpu_synchronize_all_pre_loadvm();
-    loaded = state_find_sections(reader, state, ours, errp) &&
-             devices_load_sections(ours, errp);
-    ours->bytes = own_bytes;
-    spec_devices_free(ours);
-    return loaded;
-}
-
-/* Both at one moment: this thread may lose its core between two readings. */
-static void host_read_clocks(int64_t *ns, int64_t *ticks)
-{
-    int64_t least_gap_ns = INT64_MAX;
-
-    for (int attempt = 0; attempt < 8; attempt++) {
-        int64_t before_ns = get_clock();
-        int64_t counter = cpu_get_host_ticks();
-        int64_t gap_ns = get_clock() - before_ns;
-
-        if (!attempt || gap_ns < least_gap_ns) {
-            least_gap_ns = gap_ns;
-            *ns = before_ns;
-            *ticks = counter;
-        }
+    age_ns = bytes_get(reader, 8);
+    devices->age_ns = age_ns <= MAX_AGE_NS ? age_ns : 0;
+    devices->jump_limit_ns =
+        bytes_get(reader, 8) == JUMP_TAG ? bytes_get(reader, 8) : INT64_MAX;
+    if (bytes_get(reader, 8) == SENDERS_TAG) {
+        tail->senders = *reader;
     }
-}
-
-/* The host's counter of cycles, which TCG's TSC follows, has no known rate. */
-static int64_t host_ticks_in(int64_t ns)
-{
-    int64_t start_ns, start_ticks, end_ns, end_ticks;
-
-    host_read_clocks(&start_ns, &start_ticks);
-    g_usleep(1000);
-    host_read_clocks(&end_ns, &end_ticks);
-    return (double)(end_ticks - start_ticks) / (end_ns - start_ns) * ns;
-}
-
-/* While the clocks are stopped, their offsets are their values. */
-static void clocks_set(GuestTime clocks)
-{
-    timers_state.cpu_clock_offset = clocks.ns;
-    timers_state.cpu_ticks_offset = timers_state.cpu_ticks_prev = clocks.ticks;
-}
-
-/* Leaves @reader at the sections. */
-static bool state_begin(ByteReader *reader, Head *head, Error **errp)
-{
-    head->clocks.ns = bytes_get(reader, 8);
-    head->clocks.ticks = bytes_get(reader, 8);
-    head->pending_reset = bytes_get(reader, 1);
-    head->guest_end = bytes_get(reader, 1);
-    if (head->pending_reset >= SHUTDOWN_CAUSE__MAX ||
-        head->guest_end >= SHUTDOWN_CAUSE__MAX || head->clocks.ns < 0 ||
-        head->clocks.ns > INT64_MAX / 2 || head->clocks.ticks > INT64_MAX / 2) {
-        error_setg(errp, "its head is invalid");
-        return false;
-    }
-    return state_resize_blocks(reader, errp);
-}
-
-typedef struct Trial {
-    const uint8_t *state;
-    ByteReader reader;
-} Trial;
-
-static bool state_load_on_trial(void *opaque, Error **errp)
-{
-    Trial *trial = opaque;
-
-    if (!state_load_devices(&trial->reader, trial->state, errp)) {
-        return false;
-    }
-    /* QEMU exits if KVM refuses a register, which is better now than later. */
-    cpu_synchronize_all_post_init();
     return true;
+}
+
+/* Resizes the RAM blocks, and changes nothing else of the VM. */
+static Checkpoint *state_decode(const uint8_t *state, Tail *tail, Error **errp)
+{
+    ByteReader reader = { .at = state, .left = MACHINE_STATE_MAX_BYTES };
+    int64_t clock_ns = bytes_get(&reader, 8);
+    int64_t ticks = bytes_get(&reader, 8);
+    ShutdownCause pending_reset = bytes_get(&reader, 1);
+    ShutdownCause guest_end = bytes_get(&reader, 1);
+    SpecDevices *devices;
+
+    if (pending_reset >= SHUTDOWN_CAUSE__MAX ||
+        guest_end >= SHUTDOWN_CAUSE__MAX || clock_ns < 0 ||
+        clock_ns > INT64_MAX / 2 || ticks > INT64_MAX / 2) {
+        error_setg(errp, "its head is invalid");
+        return NULL;
+    }
+    /* Saving is the way to learn our own sections, and their order. */
+    if (!state_resize_blocks(&reader, errp) ||
+        !(devices = spec_devices_save(errp))) {
+        return NULL;
+    }
+    if (!state_find_sections(&reader, state, devices, errp) ||
+        !state_get_tail(&reader, devices, tail, errp)) {
+        spec_devices_free(devices);
+        return NULL;
+    }
+    g_free(devices->bytes);
+    devices->bytes = g_memdup2(state, reader.at - state);
+    devices->is_foreign = true;
+    devices->guest_clock_ns = clock_ns;
+    devices->guest_ticks = ticks;
+    devices->pending_reset = guest_end ? SHUTDOWN_CAUSE_NONE : pending_reset;
+    return checkpoint_new(devices, (SpecRunState){ guest_end });
 }
 
 bool machine_state_try(const uint8_t *state, Error **errp)
 {
-    Trial trial = { state, { .at = state, .left = MACHINE_STATE_MAX_BYTES } };
-    Head head;
+    Tail tail;
+    g_autoptr(Checkpoint) checkpoint = state_decode(state, &tail, errp);
 
-    return state_begin(&trial.reader, &head, errp) &&
-           (!spec_config->rollback ||
-            checkpoint_try_load(state_load_on_trial, &trial, errp));
+    return checkpoint &&
+           (!spec_config->rollback || checkpoint_try_load(checkpoint, errp));
 }
 
-bool machine_state_run(const uint8_t *state, int64_t elapsed_ns, Error **errp)
+bool machine_state_take_over(const uint8_t *state, int64_t elapsed_ns,
+                             Error **errp)
 {
-    ByteReader reader = { .at = state, .left = MACHINE_STATE_MAX_BYTES };
-    Head head;
     Tail tail;
+    Checkpoint *checkpoint = state_decode(state, &tail, errp);
+    CheckpointLoad load = {};
 
-    if (!state_begin(&reader, &head, errp)) {
+    if (!checkpoint) {
         return false;
     }
-    tail = state_peek_tail(reader, state);
-    elapsed_ns += tail.age_ns;
-    clocks_set((GuestTime){ head.clocks.ns + elapsed_ns,
-                            head.clocks.ticks + host_ticks_in(elapsed_ns) });
-    spec_catch_up(head.clocks, tail.jump_limit_ns);
-    if (!state_load_devices(&reader, state, errp)) {
+    elapsed_ns += checkpoint->devices->age_ns;
+    checkpoint->devices->age_ns = elapsed_ns;
+    if (!checkpoint_load(checkpoint, &load, errp)) {
         return false;
     }
-    spec_x86_loaded(elapsed_ns);
-    cpu_synchronize_all_post_init();
-    quirks_after_load();
     addresses_decode(&tail.senders);
-
     if (tail.verified) {
         spec_verify_inherit();
     }
@@ -327,10 +247,6 @@ bool machine_state_run(const uint8_t *state, int64_t elapsed_ns, Error **errp)
         runstate_set(RUN_STATE_PAUSED);
     }
     spec_x86_advance_clock(elapsed_ns);
-    if (head.guest_end) {
-        spec_events_end_guest(head.guest_end);
-    } else if (head.pending_reset) {
-        qemu_system_reset_request(head.pending_reset);
-    }
+    checkpoint_finish_load(&load);
     return true;
 }

@@ -6,13 +6,12 @@
 #ifndef SPECULATION_FEATURES_REPLICA_MACHINE_STATE_H
 #define SPECULATION_FEATURES_REPLICA_MACHINE_STATE_H
 
-#include "qapi/qapi-types-run-state.h"
-#include "speculation/state/devices/devices.h"
+#include "speculation/timeline/checkpoint.h"
 
 #define MACHINE_STATE_MAX_BYTES (64 * 1024 * 1024)
 
-/* Whole pages.  @guest_end is from spec_events_guest_end(). */
-GByteArray *machine_state_encode(SpecDevices *saved, ShutdownCause guest_end);
+/* Whole pages. */
+GByteArray *machine_state_encode(const Checkpoint *checkpoint);
 
 /*
  * Whether @state would load, given the RAM that goes with it.  If not, the VM
@@ -25,6 +24,7 @@ bool machine_state_try(const uint8_t *state, Error **errp);
  * Loads @state, of MACHINE_STATE_MAX_BYTES, into a VM that has never run, and
  * starts it with its clocks as they were @elapsed_ns after it was encoded.
  */
-bool machine_state_run(const uint8_t *state, int64_t elapsed_ns, Error **errp);
+bool machine_state_take_over(const uint8_t *state, int64_t elapsed_ns,
+                             Error **errp);
 
 #endif

@@ -432,7 +432,7 @@ bool primary_hand_over(PrimaryDone *done, void *opaque, Error **errp)
         error_setg(errp, "Only a protected VM can hand over. See its status");
         return false;
     }
-    if (!spec_explicit_check_decided("hand over", errp) ||
+    if (!spec_open_check_decided("hand over", errp) ||
         !spec_verify_hurry_all("hand over", errp)) {
         return false;
     }
@@ -507,8 +507,20 @@ void primary_refresh_status(void)
     }
 }
 
+/* The oldest checkpoint may be another now. */
+static void primary_committed(uint64_t id)
+{
+    spec_replica_notify();
+}
+
 void primary_init(void)
 {
+    static SpecParticipant participant = {
+        .order = SPEC_ORDER_FEATURE,
+        .committed = primary_committed,
+    };
+
+    spec_participant_add(&participant);
     step_bh = aio_bh_new(iohandler_get_aio_context(), primary_step, NULL);
     timer_init_ns(&step_timer, QEMU_CLOCK_REALTIME, primary_step, NULL);
     timer_init_ms(&hand_over_timer, QEMU_CLOCK_REALTIME,

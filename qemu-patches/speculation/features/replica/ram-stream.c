@@ -73,7 +73,7 @@ static void ram_skip_holes(SpecRam *ram)
 
 void ram_stream_collect(void)
 {
-    if (!spec_explicit_is_open()) {
+    if (!spec_open_count()) {
         spec_ram()->collect();
     }
 }

@@ -9,6 +9,7 @@
 #include "qemu/main-loop.h"
 #include "qemu/timer.h"
 #include "system/runstate.h"
+#include "speculation/base/blockers.h"
 #include "speculation/base/clock.h"
 #include "speculation/base/wait.h"
 #include "speculation/features/replica/past.h"
@@ -19,8 +20,9 @@
 #include "speculation/features/replica/standby.h"
 #include "speculation/features/replica/status.h"
 #include "speculation/features/rules/connections.h"
+#include "speculation/features/verify/verify.h"
 #include "speculation/gate/output.h"
-#include "speculation/qmp.h"
+#include "speculation/base/config.h"
 
 ReplicaStatus replica_status;
 
@@ -125,6 +127,7 @@ void replica_status_publish(void)
 {
     static ReplicaStatus published;
 
+    spec_verify_set_standby(state_is(SPECULATION_REPLICATION_STATE_STANDBY));
     spec_wait_set(SPECULATION_WAIT_REASON_FENCED,
                   state_is(SPECULATION_REPLICATION_STATE_DEPOSED) ||
                       state_is(SPECULATION_REPLICATION_STATE_UNCONFIRMED));
@@ -182,10 +185,10 @@ bool spec_replica_check_off(const char *action, Error **errp)
     return true;
 }
 
-bool spec_replica_can_begin(Error **errp)
+static bool replica_can_begin(const char *action, Error **errp)
 {
     return spec_replica_may_run_elsewhere()
-               ? spec_replica_check_off("begin a speculation", errp)
+               ? spec_replica_check_off(action, errp)
                : primary_check_standby_can_verify(errp);
 }
 
@@ -197,6 +200,8 @@ void spec_replica_shutdown(void)
 
 void spec_replica_init(void)
 {
+    spec_blocker_add(SPEC_ACTION_BEGIN, replica_can_begin);
+    spec_blocker_add(SPEC_ACTION_RESHAPE, spec_replica_check_off);
     properties_init();
     primary_init();
     resume_init();

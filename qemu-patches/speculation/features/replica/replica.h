@@ -16,16 +16,11 @@ void spec_replica_init(void);
 /* Keeps the VM from running if its disks may belong to a run that has moved. */
 bool spec_replica_read_past(Error **errp);
 
-/* In a pause: returns the mark of all output so far, and starts a new one. */
-uint64_t spec_replica_close_mark(void);
-
 /* The oldest open speculation may have changed. */
 void spec_replica_notify(void);
 
 /* Whether another host may run this guest now, with its MAC addresses. */
 bool spec_replica_may_run_elsewhere(void);
-
-bool spec_replica_can_begin(Error **errp);
 
 /* Fails if there is a peer.  @action completes the sentence "Cannot ...". */
 bool spec_replica_check_off(const char *action, Error **errp);

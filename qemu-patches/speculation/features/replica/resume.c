@@ -28,7 +28,7 @@ void resume_init(void)
 bool resume_is_unused(void)
 {
     return runstate_check(RUN_STATE_PRELAUNCH) && !has_run &&
-           !spec_explicit_is_open() &&
+           !spec_open_count() &&
            (replica_status.state == SPECULATION_REPLICATION_STATE_OFF ||
             replica_status.state == SPECULATION_REPLICATION_STATE_UNCONFIRMED);
 }

@@ -343,7 +343,7 @@ static bool standby_run(Error **errp)
         return false;
     }
     elapsed_ns = spec_now_ns() - receiver_report().last_epoch_ns;
-    if (!machine_state_run(receiver_machine_state(), elapsed_ns, errp)) {
+    if (!machine_state_take_over(receiver_machine_state(), elapsed_ns, errp)) {
         error_prepend(errp, "The primary's state does not load: ");
         replica_status_set_error(*errp);
         standby.unusable = true;

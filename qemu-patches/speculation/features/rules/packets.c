@@ -231,7 +231,7 @@ void spec_packets_hold(SpecChannel *channel, uint64_t nic, SpecItem *item)
     FlowKey key = { .nic = nic };
     bool is_sorted =
         spec_hints_have_table() || spec_packets_are_watched(channel);
-    bool is_tried = spec_explicit_is_undecided();
+    bool is_tried = spec_open_has_undecided();
     Packet packet;
     Marks marks;
 

@@ -9,7 +9,7 @@
 #include "speculation/features/rules/packets.h"
 #include "speculation/features/rules/policy.h"
 #include "speculation/features/rules/schema.h"
-#include "speculation/qmp.h"
+#include "speculation/base/config.h"
 #include "speculation/timeline/explicit.h"
 
 /*
@@ -228,7 +228,7 @@ void qmp_speculation_set_rules(uint64_t id, SpeculationRuleList *list,
 {
     GArray *rules;
 
-    if (spec_qmp_check_object(errp) && spec_explicit_check_open(id, errp) &&
+    if (spec_qmp_check_object(errp) && spec_open_find(id, errp) &&
         (rules = spec_policy_parse(id, list, errp))) {
         spec_policy_set(id, rules);
         spec_output_release();

@@ -21,7 +21,8 @@ typedef struct PageRun {
     size_t place; /* in the view */
 } PageRun;
 
-static GQueue closed;
+static int slot;
+static unsigned closed_count;
 static uint64_t open_id;
 static View *next_view;
 static GArray *taken_runs; /* between the two halves of a checkpoint */
@@ -90,16 +91,13 @@ static void runs_foreach_page(GArray *runs, View *view,
     }
 }
 
-void spec_epochs_take_pages(const unsigned long *(*changed)(SpecRam *ram),
-                            void (*lend)(SpecRam *ram, size_t page,
-                                         const void *copy))
+static void epochs_take_pages(const unsigned long *(*changed)(SpecRam *ram),
+                              void (*lend)(SpecRam *ram, size_t page,
+                                           const void *copy))
 {
     g_autoptr(GMutexLocker) locked = g_mutex_locker_new(&lock);
     SpecRam *ram;
 
-    if (!open_view) {
-        return;
-    }
     taken_runs = g_array_new(false, false, sizeof(PageRun));
     QLIST_FOREACH(ram, &spec_rams, next) {
         const unsigned long *bits = changed(ram);
@@ -138,58 +136,96 @@ bool spec_epochs_prepare(Error **errp)
     return next_view;
 }
 
-static View *epochs_swap_open(uint64_t id, View *view)
+static void epochs_set_open(uint64_t id, View *view)
 {
     g_autoptr(GMutexLocker) locked = g_mutex_locker_new(&lock);
 
     open_id = id;
-    return qatomic_xchg(&open_view, view);
+    qatomic_set(&open_view, view);
+    spec_page_observer = view ? epochs_take_pages : NULL;
+}
+
+static Epoch *epoch_from(Speculation *speculation)
+{
+    while (speculation && !speculation->slots[slot]) {
+        speculation = QTAILQ_NEXT(speculation, next);
+    }
+    return speculation ? speculation->slots[slot] : NULL;
+}
+
+static Epoch *epoch_if_closed(Epoch *epoch)
+{
+    return epoch && epoch->runs ? epoch : NULL;
+}
+
+Epoch *spec_epochs_first_closed(void)
+{
+    return epoch_if_closed(epoch_from(QTAILQ_FIRST(&spec_open)));
+}
+
+Epoch *spec_epochs_next_closed(Epoch *epoch)
+{
+    return epoch_if_closed(epoch_from(QTAILQ_NEXT(epoch->speculation, next)));
 }
 
 void spec_epochs_open(uint64_t id)
 {
-    ClosedEpoch epoch = { .id = open_id, .runs = g_steal_pointer(&taken_runs) };
+    Epoch *epoch = g_new(Epoch, 1);
 
-    epoch.view = epochs_swap_open(id, g_steal_pointer(&next_view));
-    if (epoch.view) {
-        assert(epoch.runs);
-        g_queue_push_tail(&closed, g_memdup2(&epoch, sizeof(epoch)));
+    if (open_id) {
+        Epoch *before = spec_open_lookup(open_id)->slots[slot];
+
+        assert(taken_runs);
+        before->runs = g_steal_pointer(&taken_runs);
+        closed_count++;
     }
+    *epoch = (Epoch){
+        .id = id,
+        .speculation = spec_open_lookup(id),
+        .view = g_steal_pointer(&next_view),
+    };
+    epoch->speculation->slots[slot] = epoch;
+    epochs_set_open(id, epoch->view);
 }
 
-static void epoch_free(ClosedEpoch *epoch, bool has_passed)
+static void epoch_free(void *opaque)
 {
-    runs_foreach_page(epoch->runs, epoch->view, spec_ram()->take_back);
-    g_array_unref(epoch->runs);
-    view_free(epoch->view, has_passed);
+    Epoch *epoch = opaque;
+
+    if (epoch->runs) {
+        runs_foreach_page(epoch->runs, epoch->view, spec_ram()->take_back);
+        g_array_unref(epoch->runs);
+        closed_count--;
+    } else {
+        epochs_set_open(0, NULL);
+    }
+    /* The controller may still be reading one that is closed and undone. */
+    view_free(epoch->view, !epoch->runs || epoch->has_passed);
     g_free(epoch);
 }
 
-void spec_epochs_undo(uint64_t id)
+static void epochs_forget_up_to(uint64_t id)
 {
-    View *view = epochs_swap_open(0, NULL);
-    ClosedEpoch *epoch;
+    Epoch *epoch;
 
-    if (view) {
-        view_free(view, true);
-    }
-    while ((epoch = g_queue_peek_tail(&closed)) && epoch->id >= id) {
-        epoch_free(g_queue_pop_tail(&closed), false);
+    while ((epoch = epoch_from(QTAILQ_FIRST(&spec_open))) && epoch->id <= id) {
+        g_clear_pointer(&epoch->speculation->slots[slot], epoch_free);
     }
 }
 
 void spec_epochs_pass(uint64_t id)
 {
-    ClosedEpoch *epoch;
-
-    while ((epoch = g_queue_peek_head(&closed)) && epoch->id <= id) {
-        epoch_free(g_queue_pop_head(&closed), true);
+    FOREACH_CLOSED_EPOCH(epoch) {
+        epoch->has_passed = epoch->id <= id;
     }
+    /* First: a page that no checkpoint needs any more is cheap to take back. */
+    spec_explicit_pass(id);
+    epochs_forget_up_to(id);
 }
 
 void spec_epochs_end(void)
 {
-    spec_epochs_undo(0);
+    epochs_forget_up_to(UINT64_MAX);
     if (next_view) {
         view_free(g_steal_pointer(&next_view), false);
     }
@@ -199,19 +235,19 @@ void spec_epochs_end(void)
 
 uint64_t spec_epochs_oldest_id(void)
 {
-    ClosedEpoch *oldest = g_queue_peek_head(&closed);
+    Epoch *oldest = spec_epochs_first_closed();
 
     return oldest ? oldest->id : open_id;
+}
+
+unsigned spec_epochs_closed_count(void)
+{
+    return closed_count;
 }
 
 uint64_t spec_epochs_open_id(void)
 {
     return open_id;
-}
-
-GQueue *spec_epochs_closed(void)
-{
-    return &closed;
 }
 
 bool spec_epochs_open_is_empty(void)
@@ -232,8 +268,13 @@ size_t spec_epochs_bytes(void)
 {
     size_t bytes = spec_epochs_open_bytes();
 
-    for (GList *link = closed.head; link; link = link->next) {
-        bytes += view_size(((ClosedEpoch *)link->data)->view);
+    FOREACH_CLOSED_EPOCH(epoch) {
+        bytes += view_size(epoch->view);
     }
     return bytes;
+}
+
+void spec_epochs_init(void)
+{
+    slot = spec_open_add_slot(epoch_free);
 }

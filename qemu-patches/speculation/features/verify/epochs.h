@@ -15,15 +15,20 @@
 #include "speculation/features/verify/view.h"
 #include "speculation/gate/output.h"
 #include "speculation/state/ram/ram.h"
+#include "speculation/timeline/explicit.h"
 
 /* So much of the unchanged neighbours goes with each run of changed pages. */
 #define EPOCH_MARGIN 256
 
-typedef struct ClosedEpoch {
+typedef struct Epoch {
     uint64_t id;
+    Speculation *speculation; /* has it in a slot */
     View *view;
-    GArray *runs; /* of pages that the RAM backend has on loan */
-} ClosedEpoch;
+    GArray *runs; /* of pages on loan to the RAM backend; NULL while open */
+    bool has_passed;
+} Epoch;
+
+void spec_epochs_init(void);
 
 /* What the VM does.  Each does nothing unless an epoch is open. */
 
@@ -34,16 +39,7 @@ void spec_epochs_note_write(const JournalRequest *write);
 void spec_epochs_note_output(const SpecChannel *channel, Marks marks,
                              const void *data, size_t length);
 
-/*
- * For a RAM backend, in a checkpoint that cannot fail any more.  Copies the
- * pages that @changed names, in a bitmap or NULL.  Unless @lend is NULL, it is
- * then given each copy, which stays until the backend's @take_back.
- */
-void spec_epochs_take_pages(const unsigned long *(*changed)(SpecRam *ram),
-                            void (*lend)(SpecRam *ram, size_t page,
-                                         const void *copy));
-
-/* For the explicit source, in a drained pause. */
+/* In a drained pause. */
 
 /* Before a checkpoint, so that nothing can fail after it. */
 bool spec_epochs_prepare(Error **errp);
@@ -51,10 +47,7 @@ bool spec_epochs_prepare(Error **errp);
 /* After it: the open epoch, if any, is closed, and @id is open. */
 void spec_epochs_open(uint64_t id);
 
-/* Forgets the epochs from @id on. */
-void spec_epochs_undo(uint64_t id);
-
-/* Forgets those up to @id, whose checkpoints have been released if need be. */
+/* Those up to @id are clean, and their speculations may commit. */
 void spec_epochs_pass(uint64_t id);
 
 /* Forgets all, and frees what was kept for more. */
@@ -64,8 +57,14 @@ void spec_epochs_end(void);
 uint64_t spec_epochs_oldest_id(void);
 uint64_t spec_epochs_open_id(void);
 
-/* Of ClosedEpoch, oldest first. */
-GQueue *spec_epochs_closed(void);
+unsigned spec_epochs_closed_count(void);
+Epoch *spec_epochs_first_closed(void);
+Epoch *spec_epochs_next_closed(Epoch *epoch);
+
+/* The oldest comes first. */
+#define FOREACH_CLOSED_EPOCH(epoch)                        \
+    for (Epoch *epoch = spec_epochs_first_closed(); epoch; \
+         epoch = spec_epochs_next_closed(epoch))
 
 /* Of the open epoch's writes and output. */
 bool spec_epochs_open_is_empty(void);

@@ -29,20 +29,20 @@
 #include "qemu/main-loop.h"
 #include "qemu/timer.h"
 #include "system/runstate.h"
+#include "speculation/base/blockers.h"
 #include "speculation/base/clock.h"
 #include "speculation/base/config.h"
 #include "speculation/base/controller-link.h"
 #include "speculation/base/wait.h"
 #include "speculation/core/bytes.h"
 #include "speculation/core/ram/page-pool.h"
-#include "speculation/features/replica/status.h"
 #include "speculation/features/rules/policy.h"
 #include "speculation/features/verify/epochs.h"
 #include "speculation/features/verify/options.h"
 #include "speculation/features/verify/verify.h"
 #include "speculation/hooks.h"
-#include "speculation/qmp.h"
 #include "speculation/timeline/explicit.h"
+#include "speculation/timeline/pacer.h"
 
 /* Epochs that are checked and held back, at which the VM waits. */
 #define MAX_HELD_EPOCHS 64
@@ -50,9 +50,6 @@
 #define EASY_HELD_EPOCHS 8
 /* How often the size of the open epoch is looked at. */
 #define TICK_MS 20
-/* For output, the guest runs at least this many times as long as a cut takes.
- */
-#define FLOOR_PAUSES 3
 
 enum {
     MESSAGE_EPOCH = 1,
@@ -77,9 +74,8 @@ static struct {
     uint64_t demanded;  /* the controller waits for it */
     uint64_t finish_at; /* nonzero: the end comes once it has passed */
 
-    int64_t began_ns; /* when the guest began to run in the open epoch */
+    Pacer pacer;
     int64_t next_tick_ns;
-    int64_t cut_ns; /* how long a cut takes, smoothed */
     bool has_complained;
 
     uint64_t passed_epochs;
@@ -87,6 +83,7 @@ static struct {
     uint64_t findings;
 } verify;
 
+static bool is_standby;
 static QEMUBH *step_bh;
 static QEMUTimer step_timer;
 
@@ -95,7 +92,7 @@ bool spec_verify_is_on(void)
     return verify.on;
 }
 
-bool spec_verify_check_off(const char *action, Error **errp)
+static bool verify_check_off(const char *action, Error **errp)
 {
     if (verify.on) {
         error_setg(errp,
@@ -104,6 +101,14 @@ bool spec_verify_check_off(const char *action, Error **errp)
                    action);
     }
     return !verify.on;
+}
+
+static void verify_hurry(uint64_t id)
+{
+    if (verify.on && id > verify.wanted) {
+        verify.wanted = id;
+        qemu_bh_schedule(step_bh);
+    }
 }
 
 bool spec_verify_hurry_all(const char *action, Error **errp)
@@ -115,13 +120,8 @@ bool spec_verify_hurry_all(const char *action, Error **errp)
                    action);
         return false;
     }
-    spec_verify_hurry(spec_epochs_open_id());
+    verify_hurry(spec_epochs_open_id());
     return true;
-}
-
-static bool verify_is_standby(void)
-{
-    return replica_status.state == SPECULATION_REPLICATION_STATE_STANDBY;
 }
 
 /* The number of closed epochs with an id above @after, and up to @last. */
@@ -129,10 +129,8 @@ static unsigned verify_count(uint64_t after, uint64_t last)
 {
     unsigned count = 0;
 
-    for (GList *link = spec_epochs_closed()->head; link; link = link->next) {
-        uint64_t id = ((ClosedEpoch *)link->data)->id;
-
-        count += id > after && id <= last;
+    FOREACH_CLOSED_EPOCH(epoch) {
+        count += epoch->id > after && epoch->id <= last;
     }
     return count;
 }
@@ -145,20 +143,19 @@ static unsigned verify_unchecked(void)
 static bool verify_is_behind(void)
 {
     return verify_unchecked() > verify.options.ahead ||
-           spec_epochs_closed()->length >
-               verify.options.ahead + MAX_HELD_EPOCHS;
+           spec_epochs_closed_count() > verify.options.ahead + MAX_HELD_EPOCHS;
 }
 
 /* Follows every change of the epochs or the controller, at once. */
 static void verify_update(void)
 {
-    bool is_needed = verify.on && !verify_is_standby();
+    bool is_needed = verify.on && !is_standby;
     bool waits =
         is_needed && verify.link &&
         (verify_is_behind() || verify.finish_at || !spec_epochs_open_id());
 
     if (!waits && spec_wait_is_set(SPECULATION_WAIT_REASON_VERIFIER_BEHIND)) {
-        verify.began_ns = spec_now_ns();
+        pacer_restart(&verify.pacer);
     }
     spec_wait_set(SPECULATION_WAIT_REASON_VERIFIER_BEHIND, waits);
     spec_wait_set(SPECULATION_WAIT_REASON_VERIFIER_ABSENT,
@@ -176,19 +173,17 @@ static void verify_send(uint16_t type, const GByteArray *payload, const int *fd)
     }
 }
 
-static void verify_append_id(uint64_t id, void *payload)
-{
-    bytes_append(payload, id, 8);
-}
-
-static void verify_send_epoch(ClosedEpoch *epoch)
+static void verify_send_epoch(Epoch *epoch)
 {
     g_autoptr(GByteArray) payload = g_byte_array_new();
     int fd = view_fd(epoch->view);
+    Speculation *each;
 
-    verify_append_id(epoch->id, payload);
-    verify_append_id(spec_explicit_predecessor(epoch->id), payload);
-    spec_explicit_foreach_predecessor(verify_append_id, payload);
+    bytes_append(payload, epoch->id, 8);
+    bytes_append(payload, epoch->speculation->checkpoint->predecessor, 8);
+    QTAILQ_FOREACH(each, &spec_open, next) {
+        bytes_append(payload, each->checkpoint->predecessor, 8);
+    }
     verify_send(MESSAGE_EPOCH, payload, &fd);
     verify.sent = epoch->id;
 }
@@ -198,38 +193,43 @@ static void verify_send_epochs(void)
 {
     unsigned under_way = verify_count(verify.checked, verify.sent);
 
-    for (GList *link = spec_epochs_closed()->head;
-         link && under_way <= VERIFY_MAX_AHEAD; link = link->next) {
-        ClosedEpoch *epoch = link->data;
-
-        if (epoch->id > verify.sent) {
+    FOREACH_CLOSED_EPOCH(epoch) {
+        if (epoch->id > verify.sent && under_way <= VERIFY_MAX_AHEAD) {
             verify_send_epoch(epoch);
             under_way++;
         }
     }
 }
 
-void spec_verify_hurry(uint64_t id)
+static bool verify_prepare(Error **errp)
 {
-    if (verify.on && id > verify.wanted) {
-        verify.wanted = id;
-        qemu_bh_schedule(step_bh);
+    return !verify.on || spec_epochs_prepare(errp);
+}
+
+static void verify_opened(uint64_t id)
+{
+    if (verify.on) {
+        spec_epochs_open(id);
+        pacer_restart(&verify.pacer);
+        verify_update();
     }
 }
 
-void spec_verify_opened(void)
+static void verify_rolled_back(const SpecRollback *rollback)
 {
-    verify.began_ns = spec_now_ns();
-    verify_update();
+    if (verify.on) {
+        g_autoptr(GByteArray) payload = g_byte_array_new();
+
+        bytes_append(payload, rollback->id, 8);
+        verify_send(MESSAGE_UNDONE, payload, NULL);
+        verify_update();
+    }
 }
 
-void spec_verify_undone(uint64_t id)
+static void verify_turn_on(void)
 {
-    g_autoptr(GByteArray) payload = g_byte_array_new();
-
-    verify_append_id(id, payload);
-    verify_send(MESSAGE_UNDONE, payload, NULL);
-    verify_update();
+    verify.on = true;
+    spec_explicit_require_pass(true);
 }
 
 /* The link is gone afterwards.  No epoch may be left that has not passed. */
@@ -240,6 +240,7 @@ static void verify_end(void)
 
     verify_send(MESSAGE_ENDED, nothing, NULL);
     verify = (typeof(verify)){};
+    spec_explicit_require_pass(false);
     spec_epochs_end();
     verify_update();
     spec_explicit_pass(UINT64_MAX);
@@ -252,7 +253,7 @@ static void verify_end(void)
 static bool verify_is_finished(void)
 {
     return verify.finish_at && spec_epochs_open_id() > verify.finish_at &&
-           !spec_epochs_closed()->length && spec_epochs_open_is_empty();
+           !spec_epochs_closed_count() && spec_epochs_open_is_empty();
 }
 
 static bool verify_open_is_large(void)
@@ -272,12 +273,12 @@ static int64_t verify_cut_time(void)
     if (verify.demanded && verify.demanded >= spec_epochs_open_id()) {
         return 0;
     }
-    if (verify_is_standby() || verify_is_behind()) {
+    if (is_standby || verify_is_behind()) {
         return INT64_MAX;
     }
     if (verify.finish_at) {
         return spec_epochs_open_id() <= verify.finish_at ||
-                       !spec_epochs_closed()->length
+                       !spec_epochs_closed_count()
                    ? 0
                    : INT64_MAX;
     }
@@ -285,22 +286,20 @@ static int64_t verify_cut_time(void)
         return 0;
     }
     /* An epoch that only queues behind another gains nothing by being early. */
-    if (verify.wanted >= spec_epochs_open_id() &&
-        verify_unchecked() < verify.options.workers &&
-        verify_count(0, verify.checked) <= EASY_HELD_EPOCHS) {
-        return verify.began_ns +
-               MIN(FLOOR_PAUSES * verify.cut_ns, verify.options.interval_ns);
-    }
-    return verify.began_ns + verify.options.interval_ns;
+    return pacer_due_ns(&verify.pacer, verify.options.interval_ns,
+                        verify.wanted >= spec_epochs_open_id() &&
+                            verify_unchecked() < verify.options.workers &&
+                            verify_count(0, verify.checked) <=
+                                EASY_HELD_EPOCHS);
 }
 
 /* If that fails, the open epoch goes on, and holds all that it held. */
 static bool verify_cut(void)
 {
-    int64_t start_ns = spec_now_ns(), took_ns;
+    int64_t start_ns = spec_now_ns();
     Error *error = NULL;
 
-    if (!spec_explicit_begin_epoch(false, &error)) {
+    if (!spec_explicit_cut(false, &error)) {
         if (!verify.has_complained) {
             warn_report("speculation: cannot close an epoch: %s",
                         error_get_pretty(error));
@@ -310,9 +309,7 @@ static bool verify_cut(void)
         return false;
     }
     verify.has_complained = false;
-    /* Quick to fall, so that one large epoch does not delay the next. */
-    took_ns = verify.began_ns - start_ns;
-    verify.cut_ns = MIN(took_ns, (3 * verify.cut_ns + took_ns) / 4);
+    pacer_add_cost(&verify.pacer, verify.pacer.since_ns - start_ns);
     return true;
 }
 
@@ -342,15 +339,20 @@ static void verify_step(void *opaque)
 
 static void verify_pass(uint64_t id)
 {
-    for (GList *link = spec_epochs_closed()->head; link; link = link->next) {
-        ClosedEpoch *epoch = link->data;
-
+    FOREACH_CLOSED_EPOCH(epoch) {
         if (epoch->id <= id) {
             verify.passed_epochs++;
             verify.passed_bytes += view_size(epoch->view);
         }
     }
-    spec_explicit_pass(id);
+    spec_epochs_pass(id);
+}
+
+/* To where the oldest epoch began.  There is one. */
+static void verify_go_back(SpeculationInput input, SpeculationFailReason reason)
+{
+    spec_explicit_roll_back(spec_open_lookup(spec_epochs_oldest_id()), input,
+                            reason);
 }
 
 /* Another rollback may have undone the epoch, and replayed its input. */
@@ -361,17 +363,16 @@ static void verify_reject(uint64_t id, bool pause)
         vm_stop(RUN_STATE_PAUSED);
     }
     if (verify_count(id - 1, id)) {
-        spec_explicit_reject(SPECULATION_INPUT_DROP,
-                             SPECULATION_FAIL_REASON_FINDING);
+        verify_go_back(SPECULATION_INPUT_DROP, SPECULATION_FAIL_REASON_FINDING);
     }
 }
 
 static void verify_finish(void)
 {
-    if (verify_is_standby()) {
+    if (is_standby) {
         verify_end();
     } else if (!verify.finish_at) {
-        verify.finish_at = spec_explicit_last_id();
+        verify.finish_at = spec_open_last_id();
     }
 }
 
@@ -418,16 +419,24 @@ static void verify_closed(void *opaque)
 
 /* Starting and ending */
 
+void spec_verify_set_standby(bool standby)
+{
+    if (standby != is_standby) {
+        is_standby = standby;
+        verify_update();
+    }
+}
+
 void spec_verify_inherit(void)
 {
-    verify.on = true;
+    verify_turn_on();
     verify_update();
 }
 
 bool spec_verify_prepare_run(Error **errp)
 {
     return !verify.on || spec_epochs_open_id() ||
-           spec_explicit_begin_epoch(false, errp);
+           spec_explicit_cut(false, errp);
 }
 
 static bool verify_check_start(Error **errp)
@@ -450,7 +459,7 @@ void qmp_speculation_verify(SpeculationVerifyOptions *options, Error **errp)
         .message = verify_message,
         .closed = verify_closed,
     };
-    bool needs_epoch = !verify.on && !verify_is_standby();
+    bool needs_epoch = !verify.on && !is_standby;
     ControllerLink *link;
 
     if (!spec_qmp_check_object(errp) || !verify_options_check(options, errp) ||
@@ -458,10 +467,10 @@ void qmp_speculation_verify(SpeculationVerifyOptions *options, Error **errp)
         !(link = controller_link_open(options->fd, &ops, NULL, errp))) {
         return;
     }
-    verify.on = true;
+    verify_turn_on();
     verify.link = link;
     verify_options_set(&verify.options, options);
-    if (needs_epoch && !spec_explicit_begin_epoch(true, errp)) {
+    if (needs_epoch && !spec_explicit_cut(true, errp)) {
         verify_end();
     }
     verify_update();
@@ -478,8 +487,8 @@ void qmp_speculation_unverify(bool has_input, SpeculationInput input,
         return;
     }
     if (spec_epochs_oldest_id()) {
-        spec_explicit_reject(has_input ? input : SPECULATION_INPUT_REPLAY,
-                             SPECULATION_FAIL_REASON_REQUEST);
+        verify_go_back(has_input ? input : SPECULATION_INPUT_REPLAY,
+                       SPECULATION_FAIL_REASON_REQUEST);
     }
     verify_end();
 }
@@ -496,7 +505,7 @@ SpeculationVerificationInfo *spec_verify_query(void)
         .controller = verify.link != NULL,
         .verifiers = QAPI_CLONE(strList, verify.options.verifiers),
         .exempt = QAPI_CLONE(strList, verify.options.exempt),
-        .pending = spec_epochs_closed()->length,
+        .pending = spec_epochs_closed_count(),
         .pending_bytes = spec_epochs_bytes(),
         .passed = verify.passed_epochs,
         .passed_bytes = verify.passed_bytes,
@@ -509,12 +518,24 @@ SpeculationVerificationInfo *spec_verify_query(void)
 static void verify_state_changed(void *opaque, bool running, RunState state)
 {
     if (running && !speculation_is_restoring()) {
-        spec_verify_hurry(spec_epochs_open_id());
+        verify_hurry(spec_epochs_open_id());
     }
 }
 
 void spec_verify_init(void)
 {
+    static SpecParticipant participant = {
+        .order = SPEC_ORDER_FEATURE,
+        .prepare = verify_prepare,
+        .opened = verify_opened,
+        .awaited = verify_hurry,
+        .rolled_back = verify_rolled_back,
+    };
+
+    spec_epochs_init();
+    spec_participant_add(&participant);
+    spec_blocker_add(SPEC_ACTION_INTERFERE, verify_check_off);
+    spec_blocker_add(SPEC_ACTION_RESHAPE, verify_check_off);
     qemu_add_vm_change_state_handler(verify_state_changed, NULL);
     step_bh = aio_bh_new(iohandler_get_aio_context(), verify_step, NULL);
     timer_init_ns(&step_timer, QEMU_CLOCK_REALTIME, verify_step, NULL);

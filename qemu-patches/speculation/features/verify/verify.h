@@ -12,18 +12,11 @@ void spec_verify_init(void);
 
 bool spec_verify_is_on(void);
 
-/* Fails while it is on.  @action completes the sentence "Cannot ...". */
-bool spec_verify_check_off(const char *action, Error **errp);
-
-/* Output waits for speculation @id. */
-void spec_verify_hurry(uint64_t id);
-
 /* For what needs all so far to pass.  Fails if there is no controller. */
 bool spec_verify_hurry_all(const char *action, Error **errp);
 
-/* In a pause: an epoch has opened, or those from @id on are undone. */
-void spec_verify_opened(void);
-void spec_verify_undone(uint64_t id);
+/* A standby takes a controller, but has nothing to show it yet. */
+void spec_verify_set_standby(bool standby);
 
 /* This standby takes over from a primary that was verified. */
 void spec_verify_inherit(void);

@@ -24,6 +24,7 @@
 #include "speculation/state/devices/quirks.h"
 #include "speculation/state/devices/resets.h"
 #include "speculation/state/x86/catch-up.h"
+#include "speculation/state/x86/clocks.h"
 #include "speculation/state/x86/x86.h"
 #include "speculation/trace.h"
 
@@ -325,7 +326,8 @@ bool spec_devices_prepare_load(SpecDevices *saved)
     return reset_cause;
 }
 
-bool devices_load_sections(SpecDevices *saved, Error **errp)
+/* Loads the sections that are marked, in order. */
+static bool devices_load_sections(SpecDevices *saved, Error **errp)
 {
     bool loaded = true;
     g_autoptr(GByteArray) bytes = g_byte_array_new();
@@ -360,22 +362,42 @@ bool devices_load_sections(SpecDevices *saved, Error **errp)
     return loaded;
 }
 
-void spec_devices_load(SpecDevices *saved)
+bool spec_devices_try_load(SpecDevices *saved, Error **errp)
 {
-    spec_catch_up_after_rollback(
-        (GuestTime){ saved->guest_clock_ns, saved->guest_ticks });
-    /* Half a rollback must never run.  The disks are safe in the journal. */
-    devices_load_sections(saved, &error_abort);
-    spec_x86_loaded(qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL) -
-                    saved->guest_clock_ns);
+    cpu_synchronize_all_pre_loadvm();
+    if (!devices_load_sections(saved, errp)) {
+        return false;
+    }
+    /* QEMU exits if KVM refuses a register, which is better now than later. */
     cpu_synchronize_all_post_init();
-    spec_x86_tell_stopped();
-    quirks_after_load();
-    quirks_renew_generation_ids();
+    return true;
+}
 
+bool spec_devices_load(SpecDevices *saved, Error **errp)
+{
+    GuestTime seen = { saved->guest_clock_ns, saved->guest_ticks };
+
+    if (saved->is_foreign) {
+        spec_clocks_set(seen, saved->age_ns);
+        spec_catch_up(seen, saved->jump_limit_ns);
+        cpu_synchronize_all_pre_loadvm();
+    } else {
+        spec_catch_up_after_rollback(seen);
+    }
+    if (!devices_load_sections(saved, errp)) {
+        return false;
+    }
+    spec_x86_loaded(qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL) - seen.ns);
+    cpu_synchronize_all_post_init();
+    quirks_after_load();
+    if (!saved->is_foreign) {
+        spec_x86_tell_stopped();
+        quirks_renew_generation_ids();
+    }
     if (qemu_reset_requested_get() != saved->pending_reset) {
         qemu_system_reset_request(saved->pending_reset);
     }
+    return true;
 }
 
 void spec_devices_init(void)

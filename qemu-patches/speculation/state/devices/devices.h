@@ -20,7 +20,13 @@ void spec_devices_free(SpecDevices *saved);
  */
 bool spec_devices_prepare_load(SpecDevices *saved);
 
-/* The last step, after RAM has gone back, since devices read it. */
-void spec_devices_load(SpecDevices *saved);
+/*
+ * The last step, after RAM has gone back, since devices read it.  For the state
+ * of another QEMU, in a VM that has never run, it is the only one.
+ */
+bool spec_devices_load(SpecDevices *saved, Error **errp);
+
+/* Loads another QEMU's state, but leaves the clocks.  A reset must follow. */
+bool spec_devices_try_load(SpecDevices *saved, Error **errp);
 
 #endif

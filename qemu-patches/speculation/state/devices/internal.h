@@ -38,6 +38,11 @@ struct SpecDevices {
     int64_t guest_clock_ns;
     int64_t guest_ticks;
     ShutdownCause pending_reset;
+
+    /* Set if they were saved in another QEMU, whose clocks are not ours. */
+    bool is_foreign;
+    int64_t age_ns;
+    int64_t jump_limit_ns;
 };
 
 static inline Section *devices_section(SpecDevices *devices, guint index)
@@ -47,8 +52,5 @@ static inline Section *devices_section(SpecDevices *devices, guint index)
 
 /* The subsection that a save in progress has entered last, or NULL. */
 const Subsection *devices_last_subsection(void);
-
-/* Loads the sections that are marked, in order. */
-bool devices_load_sections(SpecDevices *saved, Error **errp);
 
 #endif

@@ -26,7 +26,6 @@
 #include "speculation/disk-hooks.h"
 #include "speculation/features/verify/verify.h"
 #include "speculation/hooks.h"
-#include "speculation/qmp.h"
 #include "speculation/state/disk/disk.h"
 #include "speculation/state/disk/disks.h"
 #include "speculation/state/disk/image.h"

@@ -13,12 +13,10 @@
 #include "qemu/units.h"
 #include "speculation/base/clock.h"
 #include "speculation/core/ram/page-pool.h"
-#include "speculation/features/verify/epochs.h"
 #include "speculation/state/pause.h"
 #include "speculation/state/ram/background.h"
 #include "speculation/state/ram/portable.h"
 #include "speculation/state/x86/x86.h"
-#include "speculation/timeline/explicit.h"
 
 #define SLICE_PAGES 1024
 /* A page is cold after one to two periods; they shorten under pressure. */
@@ -30,25 +28,25 @@
 #define GRACE_MS 4
 #define SHARE_AFTER_IDLE_MS 10000
 
-static QEMUTimer upkeep_timer;
+static QEMUTimer background_timer;
 static int64_t last_open_ms;
 static int64_t period_began_ms;
 static bool dropping; /* this period may have cold pages left */
 
 /* Whether there are enough private pages to be worth pauses to drop them. */
-static bool upkeep_is_pressed(void)
+static bool background_is_pressed(void)
 {
     return spec_ram_private_pages() * POOL_PAGE_SIZE >
            MAX(8 * MiB, current_machine->ram_size / 64);
 }
 
-static int64_t upkeep_next_period_ms(void)
+static int64_t background_next_period_ms(void)
 {
     return period_began_ms +
-           (upkeep_is_pressed() ? PRESSED_PERIOD_MS : PERIOD_MS);
+           (background_is_pressed() ? PRESSED_PERIOD_MS : PERIOD_MS);
 }
 
-static size_t upkeep_collect(void)
+static size_t background_collect(void)
 {
     size_t dirty;
 
@@ -59,17 +57,17 @@ static size_t upkeep_collect(void)
 }
 
 /* While a speculation is open, a copy is of use only to a nested one. */
-static bool upkeep_copy_slice(void)
+static bool background_copy_slice(void)
 {
     return spec_ram_fold(SLICE_PAGES) ||
-           (!spec_explicit_is_open() && spec_ram_capture(SLICE_PAGES));
+           (!spec_ram_has_checkpoint() && spec_ram_capture(SLICE_PAGES));
 }
 
-static bool upkeep_drop_slice(void)
+static bool background_drop_slice(void)
 {
     size_t dropped;
 
-    if (!upkeep_is_pressed() || !spec_ram_may_have_cold()) {
+    if (!background_is_pressed() || !spec_ram_may_have_cold()) {
         return false;
     }
     spec_pause_begin();
@@ -79,7 +77,7 @@ static bool upkeep_drop_slice(void)
     return dropped == SLICE_PAGES;
 }
 
-static bool upkeep_share(Error **errp)
+static bool background_share(Error **errp)
 {
     bool may_share;
 
@@ -93,58 +91,59 @@ static bool upkeep_share(Error **errp)
     return may_share;
 }
 
-static void upkeep_new_period(void)
+static void background_new_period(void)
 {
     period_began_ms = spec_now_ms();
     dropping = true;
     spec_ram_age();
-    if (spec_explicit_is_open()) {
+    if (spec_ram_has_checkpoint()) {
         return;
     }
-    if (upkeep_collect() <= SPEC_PAUSE_PAGES &&
+    if (background_collect() <= SPEC_PAUSE_PAGES &&
         spec_now_ms() - last_open_ms >= SHARE_AFTER_IDLE_MS) {
-        upkeep_share(NULL);
+        background_share(NULL);
     }
 }
 
-static void upkeep_step(void *opaque)
+static void background_step(void *opaque)
 {
     int64_t next_ms = 0;
 
     if (!spec_ram_is_copy_on_write()) {
         return;
     }
-    if (upkeep_copy_slice() || spec_ram_prepare_buffers()) {
+    if (background_copy_slice() || spec_ram_prepare_buffers()) {
         /* Come back at once. */
-    } else if (spec_now_ms() >= upkeep_next_period_ms()) {
-        upkeep_new_period();
+    } else if (spec_now_ms() >= background_next_period_ms()) {
+        background_new_period();
     } else {
-        dropping = dropping && upkeep_drop_slice();
+        dropping = dropping && background_drop_slice();
         next_ms = dropping ? spec_now_ms() + DROP_INTERVAL_MS
-                           : upkeep_next_period_ms();
+                           : background_next_period_ms();
     }
     /* A timer that is already due would run again without a break. */
-    timer_mod_ns(&upkeep_timer,
+    timer_mod_ns(&background_timer,
                  MAX(next_ms * SCALE_MS, spec_now_ns() + 100 * SCALE_US));
 }
 
-void spec_upkeep_notify(void)
+void spec_background_notify(void)
 {
-    if (!upkeep_timer.cb) {
-        timer_init_ms(&upkeep_timer, QEMU_CLOCK_REALTIME, upkeep_step, NULL);
+    if (!background_timer.cb) {
+        timer_init_ms(&background_timer, QEMU_CLOCK_REALTIME, background_step,
+                      NULL);
     }
     last_open_ms = spec_now_ms();
-    if (!timer_pending(&upkeep_timer)) {
+    if (!timer_pending(&background_timer)) {
         period_began_ms = spec_now_ms();
     }
-    timer_mod_anticipate(
-        &upkeep_timer, MAX(upkeep_next_period_ms(), spec_now_ms() + GRACE_MS));
+    timer_mod_anticipate(&background_timer, MAX(background_next_period_ms(),
+                                                spec_now_ms() + GRACE_MS));
 }
 
-bool spec_upkeep_precopy(SpecPrecopy *precopy)
+bool spec_background_precopy(SpecPrecopy *precopy)
 {
-    /* Verifiers would not see what is copied ahead, and epochs are small. */
-    if (spec_epochs_open_id()) {
+    /* It would not see what is copied ahead. */
+    if (spec_page_observer) {
         return false;
     }
     if (precopy->rounds && spec_ram_capture(SLICE_PAGES)) {
@@ -154,18 +153,18 @@ bool spec_upkeep_precopy(SpecPrecopy *precopy)
     if (!spec_precopy_next_round(precopy, spec_ram_count_dirty())) {
         return false;
     }
-    upkeep_collect();
+    background_collect();
     return true;
 }
 
-bool spec_upkeep_share_now(Error **errp)
+bool spec_background_share_now(Error **errp)
 {
     SpecPrecopy precopy = {};
 
     if (!spec_ram_is_copy_on_write()) {
         return true;
     }
-    while (spec_upkeep_precopy(&precopy)) {
+    while (spec_background_precopy(&precopy)) {
     }
-    return upkeep_share(errp);
+    return background_share(errp);
 }

@@ -9,10 +9,10 @@
 #include "speculation/state/ram/ram.h"
 
 /* These are the backend's notify and prepare. */
-void spec_upkeep_notify(void);
-bool spec_upkeep_precopy(SpecPrecopy *precopy);
+void spec_background_notify(void);
+bool spec_background_precopy(SpecPrecopy *precopy);
 
 /* Ends copy-on-write now.  No speculation may be open. */
-bool spec_upkeep_share_now(Error **errp);
+bool spec_background_share_now(Error **errp);
 
 #endif

@@ -38,6 +38,9 @@ static inline uint8_t *spec_ram_live_page(SpecRam *ram, size_t page)
     return ram->host + page * POOL_PAGE_SIZE;
 }
 
+/* NULL if it is none of ours. */
+SpecRam *spec_ram_find(RAMBlock *block);
+
 /* Whether the block is a part of the guest's state. */
 bool spec_ram_is_in_use(const SpecRam *ram);
 

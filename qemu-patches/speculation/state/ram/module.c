@@ -10,7 +10,6 @@
 #include "qapi/error.h"
 #include "qemu/bitmap.h"
 #include "qemu/error-report.h"
-#include "speculation/features/verify/epochs.h"
 #include "speculation/specvm-cow.h"
 #include "speculation/state/ram/blocks.h"
 
@@ -52,8 +51,7 @@ static struct specvm_cow_status module_status(void)
     struct specvm_cow_status one, all = {};
     SpecRam *ram;
 
-    FOREACH_GUEST_RAM(ram)
-    {
+    FOREACH_GUEST_RAM(ram) {
         module_call(ram, SPECVM_COW_STATUS, &one);
         all.writable += one.writable;
         all.changed += one.changed;
@@ -137,8 +135,7 @@ static bool module_protect_slice(size_t *cursor)
     size_t start = 0, protected = 0;
     SpecRam *ram;
 
-    FOREACH_GUEST_RAM(ram)
-    {
+    FOREACH_GUEST_RAM(ram) {
         size_t end = start + ram->pages;
 
         for (; *cursor < end; *cursor = MIN(end, *cursor + STEP_PAGES)) {
@@ -190,8 +187,7 @@ static void module_collect(void)
 {
     SpecRam *ram;
 
-    FOREACH_GUEST_RAM(ram)
-    {
+    FOREACH_GUEST_RAM(ram) {
         module_protect(ram, 0, ram->pages);
         module_take_changed(ram);
     }
@@ -216,8 +212,7 @@ static ssize_t module_checkpoint_all(uint64_t id, Error **errp)
     size_t protected = 0;
     SpecRam *ram;
 
-    FOREACH_GUEST_RAM(ram)
-    {
+    FOREACH_GUEST_RAM(ram) {
         int ret = ioctl(ram->map.fd, SPECVM_COW_CHECKPOINT, &id);
 
         if (ret < 0) {
@@ -240,19 +235,32 @@ static const unsigned long *module_changed_bits(SpecRam *ram)
     return spec_ram_is_in_use(ram) ? ram->changed : NULL;
 }
 
-static ssize_t module_checkpoint(uint64_t id, Error **errp)
+static ssize_t module_checkpoint_and_take(uint64_t id, Error **errp)
 {
     ssize_t protected = module_checkpoint_all(id, errp);
     SpecRam *ram;
 
     if (protected >= 0) {
-        FOREACH_GUEST_RAM(ram)
-        {
+        FOREACH_GUEST_RAM(ram) {
             module_take_changed(ram);
         }
-        spec_epochs_take_pages(module_changed_bits, NULL);
     }
     return protected;
+}
+
+static ssize_t module_checkpoint(uint64_t id, Error **errp)
+{
+    ssize_t protected = module_checkpoint_and_take(id, errp);
+
+    if (protected >= 0 && spec_page_observer) {
+        spec_page_observer(module_changed_bits, NULL);
+    }
+    return protected;
+}
+
+static bool module_keep(uint64_t id, Error **errp)
+{
+    return module_checkpoint_and_take(id, errp) >= 0;
 }
 
 static uint64_t module_hold_view(void)
@@ -322,6 +330,7 @@ const SpecRamBackend spec_ram_module = {
     .prepare = module_prepare,
     .checkpoint = module_checkpoint,
     .restore = module_restore,
+    .keep = module_keep,
     .release = module_release,
     .pinned_pages = module_pinned_pages,
     .settle = module_settle,

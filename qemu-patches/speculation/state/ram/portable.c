@@ -4,12 +4,12 @@
  * pages a checkpoint must copy, and a private mapping keeps the old contents.
  */
 #include "qemu/osdep.h"
+#include "qapi/error.h"
 #include "qemu/bitmap.h"
 #include "qemu/memfd.h"
 #include "qemu/rcu.h"
 #include "speculation/base/config.h"
 #include "speculation/core/ram/page-copy.h"
-#include "speculation/features/verify/epochs.h"
 #include "speculation/state/ram/background.h"
 #include "speculation/state/ram/blocks.h"
 #include "speculation/state/ram/hot-pages.h"
@@ -32,7 +32,7 @@ static bool copy_on_write;
     QLIST_FOREACH(ram, &spec_rams, next) \
         if (ram->layers)
 
-static bool ram_has_checkpoint(void)
+bool spec_ram_has_checkpoint(void)
 {
     SpecRam *ram;
 
@@ -161,8 +161,8 @@ static size_t ram_count_uncollected(void)
         if (ram->unsent.bits || ram->layers) {
             pages += spec_dirty_log_count(ram->block);
         }
-        /* Upkeep may have collected a part of the open epoch. */
-        pages += spec_epochs_open_id() ? ram->dirty.count : 0;
+        /* The observer has yet to see what the background has collected. */
+        pages += spec_page_observer ? ram->dirty.count : 0;
     }
     return pages;
 }
@@ -238,7 +238,7 @@ static bool ram_start_all_layers(Error **errp)
 {
     SpecRam *ram;
 
-    if (ram_has_checkpoint()) {
+    if (spec_ram_has_checkpoint()) {
         return true; /* no device can have come since */
     }
     QLIST_FOREACH(ram, &spec_rams, next) {
@@ -268,10 +268,19 @@ static void ram_take_back(SpecRam *ram, size_t page, const void *copy)
     layers_give_back(ram->layers, page, copy);
 }
 
+static bool ram_seal(uint64_t id, Error **errp)
+{
+    SpecRam *ram;
+
+    FOREACH_LAYERED_RAM(ram) {
+        layers_seal(ram->layers, id);
+    }
+    return true;
+}
+
 static ssize_t ram_checkpoint(uint64_t id, Error **errp)
 {
     size_t captured;
-    SpecRam *ram;
 
     if (!copy_on_write) {
         if (!spec_x86_check_remap(errp) || !spec_dirty_log_start(errp)) {
@@ -284,12 +293,11 @@ static ssize_t ram_checkpoint(uint64_t id, Error **errp)
     if (!ram_start_all_layers(errp)) {
         return -1;
     }
-    spec_epochs_take_pages(ram_dirty_bits, ram_borrow);
-    spec_ram_capture(SIZE_MAX);
-
-    FOREACH_LAYERED_RAM(ram) {
-        layers_seal(ram->layers, id);
+    if (spec_page_observer) {
+        spec_page_observer(ram_dirty_bits, ram_borrow);
     }
+    spec_ram_capture(SIZE_MAX);
+    ram_seal(id, &error_abort);
     return captured;
 }
 
@@ -465,7 +473,7 @@ void spec_ram_share(void)
 {
     SpecRam *ram;
 
-    assert(copy_on_write && !ram_has_checkpoint());
+    assert(copy_on_write && !spec_ram_has_checkpoint());
     spec_ram_collect();
     /* In steps, so that the pool does not grow to the size of the dirty set. */
     do {
@@ -522,14 +530,15 @@ const SpecRamBackend spec_ram_portable = {
     .add = ram_add,
     .remove = ram_remove,
     .discard = ram_discard,
-    .prepare = spec_upkeep_precopy,
+    .prepare = spec_background_precopy,
     .checkpoint = ram_checkpoint,
     .restore = ram_restore,
+    .keep = ram_seal,
     .release = ram_release,
     .take_back = ram_take_back,
-    .notify = spec_upkeep_notify,
+    .notify = spec_background_notify,
     .pinned_pages = ram_pinned_pages,
-    .settle = spec_upkeep_share_now,
+    .settle = spec_background_share_now,
     .watch = spec_dirty_log_start,
     .unwatch = spec_dirty_log_stop,
     .collect = ram_collect_all,

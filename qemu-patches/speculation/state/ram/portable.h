@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /*
- * What upkeep can do to the RAM of the portable backend.  Main loop only.
+ * What background.c can do to the RAM of the portable backend.  Main loop only.
  *
  * While RAM is copy-on-write, each page of the guest's mapping either equals
  * its newest captured contents, or is dirty: in the dirty log, or collected
@@ -12,6 +12,7 @@
 /* Counts are in pages. */
 
 bool spec_ram_is_copy_on_write(void);
+bool spec_ram_has_checkpoint(void);
 
 /* These need a drained pause. */
 

@@ -43,9 +43,12 @@ typedef struct SpecRamBackend {
     /* In a drained pause.  Releases checkpoint @id and all later ones. */
     size_t (*restore)(uint64_t id);
 
+    /* Straight after that: makes @id a checkpoint again. */
+    bool (*keep)(uint64_t id, Error **errp);
+
     void (*release)(uint64_t id);
 
-    /* Optional.  Ends the use of a copy that spec_epochs_take_pages() lent. */
+    /* Optional.  Ends the use of a copy that the observer has lent. */
     void (*take_back)(SpecRam *ram, size_t page, const void *copy);
 
     /* Optional.  The set of checkpoints may have changed. */
@@ -88,6 +91,18 @@ extern const SpecRamBackend spec_ram_portable;
 extern const SpecRamBackend spec_ram_module;
 
 const SpecRamBackend *spec_ram(void);
+
+/*
+ * Is shown the pages that have changed since the checkpoint before, in one that
+ * cannot fail any more.  @changed gives a bitmap, or NULL.  Unless @lend is
+ * NULL, it takes copies of them, which must stay until @take_back.
+ */
+typedef void SpecPageObserver(const unsigned long *(*changed)(SpecRam *ram),
+                              void (*lend)(SpecRam *ram, size_t page,
+                                           const void *copy));
+
+/* NULL if there is none.  While there is, nothing is copied ahead. */
+extern SpecPageObserver *spec_page_observer;
 
 /* For backends: begins another round if it is worth it for @dirty pages. */
 bool spec_precopy_next_round(SpecPrecopy *precopy, size_t dirty);

@@ -18,7 +18,9 @@
 #include "system/cpus.h"
 #include "system/tcg.h"
 #include "speculation/hooks.h"
+#include "speculation/base/wait.h"
 #include "speculation/state/x86/catch-up.h"
+#include "speculation/state/x86/x86.h"
 #include "speculation/state/x86/x86.h"
 
 /* Linux sleeps for up to 45% of a wrap, and may take 50% for a step back. */
@@ -162,7 +164,20 @@ void spec_catch_up_set_waiting(bool waiting)
     }
 }
 
+static void catch_up_wait_changed(Notifier *notifier, void *data)
+{
+    const SpecWaitChange *change = data;
+
+    spec_catch_up_set_waiting(change->is_waiting);
+    if (change->was_waiting && !change->is_waiting) {
+        spec_x86_tell_stopped();
+    }
+}
+
 void spec_catch_up_init(void)
 {
+    static Notifier wait_changed = { .notify = catch_up_wait_changed };
+
+    spec_wait_add_notifier(&wait_changed);
     step_timer = timer_new_ns(QEMU_CLOCK_VIRTUAL, catch_up_step, NULL);
 }

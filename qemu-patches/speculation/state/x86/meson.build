@@ -2,6 +2,7 @@
 
 system_ss.add(files(
   'catch-up.c',
+  'clocks.c',
 ))
 
 specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: files('x86.c'))
