@@ -12,7 +12,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from lab.guests import debian
-from lab.guests.database_guest import SPARE_PORT, DatabaseGuest, database_machine, enter_debian
+from lab.guests.database_guest import (
+    ENTER_DEBIAN,
+    SPARE_PORT,
+    DatabaseGuest,
+    database_machine,
+    enter_debian,
+)
 from lab.guests.driver import HintDevice
 from lab.guests.kernel import kernel
 from lab.guests.tracker import BPF_LSM
@@ -38,6 +44,8 @@ START_AGENT = """
 chroot /mnt /usr/sbin/specvm-agent </dev/null >/dev/null 2>>/tmp/agent.log &
 until ls -l /proc/$!/fd | grep -q /dev/specvm; do sleep 0.05; done
 """
+# Once for each boot. The agent runs, and the tracker does not.
+ENTER_TOOLS = ENTER_DEBIAN + ADD_PROGRAMS + START_AGENT
 
 
 def package() -> Path:
@@ -56,20 +64,13 @@ def programs() -> dict[str, Path]:
 
 
 def with_tools(machine: Machine) -> Machine:
-    """A `database_machine` with the device and its driver. `enter_tools` does the rest."""
+    """A `database_machine` with the device and its driver. ENTER_TOOLS does the rest."""
     return replace(
         machine,
         devices=[*machine.devices, HintDevice()],
         files={**machine.files, **programs()},
         kernel_args=f"{BPF_LSM} {machine.kernel_args}",
     )
-
-
-def enter_tools(vm: LabVM) -> DatabaseGuest:
-    """Once for each boot. The agent runs, and the tracker does not."""
-    guest = enter_debian(vm)
-    vm.agent.run(f"set -e; {ADD_PROGRAMS} {START_AGENT}")
-    return guest
 
 
 @contextmanager

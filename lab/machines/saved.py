@@ -50,15 +50,22 @@ def save(vm: LabVM, state: Path) -> None:
 
 
 def booted(
-    depends_on: Iterable[str], boot: Callable[[Path], AbstractContextManager[LabVM]]
+    depends_on: Iterable[str],
+    boot: Callable[[Path], AbstractContextManager[LabVM]],
+    keep: Iterable[str] = (),
 ) -> Path:
-    """The saved state of the guest that `boot` brings up in a scratch folder, from the cache."""
+    """The saved state of the guest that `boot` brings up in a scratch folder, from the cache.
+
+    The files of that folder that `keep` names are copied to the state's side.
+    """
 
     def build(folder: Path) -> None:
         remove_unused("state", _UNUSED_SECONDS)
         with tempfile.TemporaryDirectory() as scratch, boot(Path(scratch)) as vm:
             _use_mapped_ram(vm, True)
             save(vm, folder / _MAPPED_STATE)
+            for name in keep:
+                run("cp", "--sparse=always", Path(scratch, name), folder)
 
     return mark_used(cached("state", depends_on, build)) / _MAPPED_STATE
 

@@ -1,8 +1,10 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """What the tests of disks, xsync and the journal share."""
 
+import errno
 import hashlib
 import itertools
+import os
 import subprocess
 from contextlib import contextmanager
 
@@ -48,6 +50,24 @@ def assert_same(found, expected):
 
 def wait_for_images(rig, expected):
     wait_for(lambda: rig.images() == expected, "the writes to reach the images")
+
+
+def completed_flushes(guest):
+    """As the guest sees them."""
+    return sum(disk["stats"]["flush_operations"] for disk in guest.vm.qmp("query-blockstats"))
+
+
+def wait_for_flushes(guest, count):
+    wait_for(lambda: completed_flushes(guest) >= count, f"{count} flushes to complete")
+
+
+def await_error(guest, file, error):
+    event = guest.vm.wait_event("SPECULATION_STORAGE_ERROR").data
+    assert file.name in event["file"]
+    assert event["reason"] == os.strerror(error)
+    assert event["nospace"] == (error == errno.ENOSPC)
+    wait_for(lambda: "storage-error" in guest.vm.status().waiting, "the VM to wait")
+    return event
 
 
 def start_and_quit(rig):

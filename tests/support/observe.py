@@ -7,6 +7,7 @@ import pytest
 
 import specvm
 from lab.host import wait_for
+from tests.support.sentinels import assert_silent
 
 # How long to listen for output that must not come, once it is known to have been made.
 QUIET = 0.2
@@ -19,7 +20,7 @@ def held_items(vm, name):
 def assert_held(vm, name, outside):
     """Output is at the gate, and none of it has come out."""
     wait_for(lambda: held_items(vm, name) or not outside.is_silent(0), f"output on {name}")
-    assert outside.is_silent(QUIET)
+    assert_silent(vm, outside)
 
 
 def assert_nothing_more(service):

@@ -18,6 +18,10 @@ from lab.machines.vm import LabVM
 
 PORT = 7000
 SCRATCH = 0x10000000  # a MiB of private memory in each actor
+START_ROOT = f"""
+/bin/actor listen {PORT} </dev/null >/dev/null 2>&1 &
+until netstat -ltn | grep -q :{PORT}; do sleep 0.05; done
+"""
 
 _LISTENER = 3
 _FLAG_PORT = 0x3FF
@@ -67,15 +71,10 @@ class Actor:
         family.append(self)
 
     @classmethod
-    def start_root(cls, vm: LabVM) -> "Actor":
-        """In a guest that has /bin/actor and forwards PORT."""
-        pid = vm.agent.run(
-            f"/bin/actor listen {PORT} </dev/null >/dev/null 2>&1 &\n"
-            f"until netstat -ltn | grep -q :{PORT}; do sleep 0.05; done; echo $!"
-        )
+    def root(cls, vm: LabVM) -> "Actor":
+        """In a guest that has run START_ROOT and forwards PORT."""
         root = cls(vm, [])
-        root.pid = int(pid)
-        root.do()
+        (root.pid,) = root.do(call("getpid"))
         return root
 
     def start(self, *steps: str) -> None:

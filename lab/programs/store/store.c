@@ -10,6 +10,7 @@
  *   get      reads the counter in FILE
  *   barrier  waits until the VM depends on nothing, and sends the result
  *   count N  sends the numbers below N
+ *   flag N   shows N to the host, past the gate and the tracker
  *
  * and any other line with itself.
  */
@@ -22,10 +23,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/io.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
 #include "../../../guest-tools/include/specvm-driver.h"
+
+#define FLAG_PORT 0x3ff /* the first UART's scratch register */
 
 static long load(int file)
 {
@@ -70,7 +74,7 @@ static void serve(int connection, int file)
             dprintf(connection, "%ld\n", put(file, line[0] == 'c'));
         } else if (!strcmp(line, "leave\n")) {
             put(file, true);
-            return;
+            close(connection); /* lines that have been read are still served */
         } else if (!strcmp(line, "get\n")) {
             dprintf(connection, "%ld\n", load(file));
         } else if (!strcmp(line, "barrier\n")) {
@@ -79,6 +83,8 @@ static void serve(int connection, int file)
             for (long i = 0; i < count; i++) {
                 dprintf(connection, "%ld\n", i);
             }
+        } else if (sscanf(line, "flag %ld", &count) == 1) {
+            outb(count, FLAG_PORT);
         } else {
             dprintf(connection, "%s", line);
         }
@@ -98,7 +104,8 @@ int main(int argc, char **argv)
     file = open(argv[2], O_RDWR | O_CREAT, 0600);
     setsockopt(listener, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
     if (file < 0 || bind(listener, (void *)&address, sizeof(address)) < 0 ||
-        listen(listener, SOMAXCONN) < 0 || daemon(0, 0) < 0) {
+        listen(listener, SOMAXCONN) < 0 || ioperm(FLAG_PORT, 1, 1) < 0 ||
+        daemon(0, 0) < 0) {
         err(1, "cannot start");
     }
     signal(SIGCHLD, SIG_IGN);

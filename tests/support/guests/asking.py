@@ -25,6 +25,7 @@ class Scripted(specvm.Resolver):
     def __init__(self, **guesses):
         self.guesses = guesses
         self.asked = []
+        self.answered = []
         self._answers = {}
         self._changed = threading.Condition()
         self._otherwise = None
@@ -39,6 +40,7 @@ class Scripted(specvm.Resolver):
             self.asked.append(text)
             self._changed.wait_for(lambda: text in self._answers or self._otherwise)
         answer = self._answers[text] if text in self._answers else self._otherwise(text)
+        self.answered.append(text)
         if isinstance(answer, Exception):
             raise answer
         return answer.encode()

@@ -8,15 +8,17 @@ from pathlib import Path
 
 from lab.guests.driver import HintDevice
 from lab.guests.tracker import BPF_LSM, Tracker
-from lab.host import PATIENCE, run, wait_for
-from lab.hosts.cluster import restored_cluster
-from lab.machines.devices import GUEST_ADDRESS, Disk, create_image
+from lab.host import PATIENCE, wait_for
+from lab.hosts.cluster import cluster
+from lab.machines.devices import GUEST_ADDRESS, Disk
 from lab.machines.machine import Machine
+from lab.machines.prepared import copy_images, prepared_state
 from lab.network.lan import LanNic
 from lab.network.lines import Lines
 from lab.programs.store import store_binary
 from lab.storage import powercut
-from tests.support.observe import QUIET, assert_held
+from tests.support.observe import assert_held
+from tests.support.sentinels import assert_silent, flag
 
 WRITER, BYSTANDER = 7000, 7001
 # Opted in to running ahead of speculations and standbys.
@@ -26,11 +28,17 @@ GUEST_MAC = "52:54:00:00:00:01"
 GUEST_ADDRESS_6, CLIENT_ADDRESS_6 = "fd00::15", "fd00::100"
 ADDRESSES = {"ipv4": GUEST_ADDRESS, "ipv6": GUEST_ADDRESS_6}
 
+_FORMAT = "truncate -s 16M disk.raw; mke2fs -q -t ext4 -E lazy_itable_init=0 disk.raw"
+SET_UP = f"""
+echo 0 >/proc/sys/net/ipv6/conf/lan/accept_dad
+ip address add {GUEST_ADDRESS_6}/64 dev lan
+mount -t ext4 -o noatime /dev/vda /mnt
+for port in {WRITER} {BYSTANDER} {EARLY_WRITER} {EARLY}; do store $port /mnt/counter; done
+"""
+
 
 def hinted_machine(folder, *more, nic=None, kernel_args="", **changes):
-    image = create_image(folder / "disk.raw", 16)
-    run("mke2fs", "-q", "-t", "ext4", "-E", "lazy_itable_init=0", image)
-    early = [EARLY_WRITER, EARLY]
+    image, early = folder / "disk.raw", [EARLY_WRITER, EARLY]
     return Machine(
         memory_mib=256,
         devices=[nic or LanNic("lan"), Disk("disk", image), HintDevice(), Tracker(), *more],
@@ -57,7 +65,7 @@ class Hinted:
         self.client = pair.network.client
         self.client.ip(f"address add {CLIENT_ADDRESS_6}/64 dev lan nodad")
         self.know_guest()
-        self.set_up()
+        self.greet()
 
     @property
     def vm(self):
@@ -72,16 +80,8 @@ class Hinted:
         known = f"lladdr {GUEST_MAC} dev lan nud permanent"
         self.client.ip(*(f"neighbour replace {each} {known}" for each in ADDRESSES.values()))
 
-    def set_up(self):
-        """Once for each boot."""
-        ports = f"{WRITER} {BYSTANDER} {EARLY_WRITER} {EARLY}"
-        self.vm.agent.run(f"""
-            set -e
-            echo 0 >/proc/sys/net/ipv6/conf/lan/accept_dad
-            ip address add {GUEST_ADDRESS_6}/64 dev lan
-            mount -t ext4 -o noatime /dev/vda /mnt
-            for port in {ports}; do store $port /mnt/counter; done
-        """)
+    def greet(self):
+        """So that the guest knows the client too."""
         for address in ADDRESSES.values():
             assert self.connect(BYSTANDER, address).ask("hello") == "hello"
 
@@ -123,39 +123,38 @@ class Hinted:
         assert waiter.receive() == reader.ask("get")
         assert counter() != before
 
+    def tell(self, lines, line):
+        """Returns once the guest has answered, whether or not the answer can leave."""
+        with flag(self.vm) as number:
+            lines.send(f"{line}\nflag {number}")
+
     @contextmanager
     def flush_pending(self, writer=None, verb="commit"):
         """Within the block, a flush of the writer's has completed and is not durable."""
         writer = writer or self.talking(WRITER)
         self.vm.agent.run("sync")
         with self.storage.stalled_syncs():
-            writer.send(verb)
+            self.tell(writer, verb)
             self.storage.wait_stalled()
-            wait_for(lambda: self.vm.status().held_bytes, "the writer's answer")
             yield writer
 
     def assert_waits(self, lines, line="wait"):
         """The guest has answered, and the answer is held."""
-        before = self.vm.status().held_bytes
-        lines.send(line + 500 * " ")
-        wait_for(
-            lambda: self.vm.status().held_bytes >= before + 500 or not lines.is_silent(0),
-            "the guest's answer",
-        )
+        self.tell(lines, line)
         assert_held(self.vm, "lan", lines)
 
     def assert_hints_work(self, address=GUEST_ADDRESS):
         bystander = self.talking(BYSTANDER, address)
         with self.flush_pending(self.talking(WRITER, address)) as writer:
             assert bystander.ask("add") == "1"
-            assert writer.is_silent(QUIET)
+            assert_silent(self.vm, writer)
         assert writer.receive().isdigit()
 
     def assert_whole_vm_waits(self):
         bystander = self.talking(BYSTANDER)
         with self.flush_pending():
             self.assert_waits(bystander)
-        assert bystander.receive().strip() == "wait"
+        assert bystander.receive() == "wait"
 
 
 @contextmanager
@@ -163,7 +162,9 @@ def hinted_guest(**changes):
     with (
         tempfile.TemporaryDirectory() as folder,
         powercut.mount(Path(folder) / "storage") as storage,
-        restored_cluster(hinted_machine(storage.path, storage, **changes)) as pair,
-        closing(Hinted(pair, storage)) as guest,
     ):
-        yield guest
+        machine = hinted_machine(storage.path, storage, **changes)
+        state = prepared_state(machine, _FORMAT, SET_UP)
+        copy_images(state, machine)
+        with cluster(machine, state=state) as pair, closing(Hinted(pair, storage)) as guest:
+            yield guest

@@ -6,13 +6,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from lab.guests.database_guest import database_machine
-from lab.guests.guest_tools import START_AGENT, enter_tools, with_tools
+from lab.guests.database_guest import DatabaseGuest, database_machine
+from lab.guests.guest_tools import ENTER_TOOLS, START_AGENT, with_tools
 from lab.host import run, wait_for
-from lab.machines.booted import restore
-from lab.machines.devices import Disk, Nic, Serial, create_image
+from lab.machines.devices import Disk, Nic, Serial
+from lab.machines.prepared import copy_images, prepared_state
+from lab.machines.saved import resume
 from lab.storage import powercut
 from tests.support.disk_checks import MIB, XSYNC
+from tests.support.sentinels import FLAG_PORT
 
 SHELL_PORT = 7000
 TRACKED_PORT = 7001
@@ -22,11 +24,10 @@ _MAP = (
     """$at = syscall 9, 0, 4096, 3, 1, fileno F, 0; """
 )
 # read() into a shared mapping: a store that no write() stands behind.
-_STORE = (
-    """pipe R, W; syswrite W, "stored"; syscall 0, fileno R, $at, 6; print "stored\\n"; <STDIN>'"""
-)
-MMAP_STORE = _MAP + _STORE
-MMAP_STORE_WHEN_TOLD = _MAP + 'print "mapped\\n"; <STDIN>; ' + _STORE
+_STORE = """pipe R, W; syswrite W, "stored"; syscall 0, fileno R, $at, 6; print "stored\\n"; """
+_FLAG = f"""open P, ">/dev/port"; sysseek P, {FLAG_PORT}, 0; syswrite P, chr $flag; """
+# It says "mapped", and stores when it is told a flag. The mapping outlives the answer.
+MMAP_STORE = _MAP + 'print "mapped\\n"; $flag = <STDIN>; ' + _STORE + _FLAG + "<STDIN>'"
 
 
 @dataclass(frozen=True)
@@ -49,17 +50,33 @@ FSTAB = "".join(
 )
 
 
-def create_disks(folder, names=tuple(VOLUMES)):
-    def create(name):
-        # The smallest XFS that mkfs.xfs makes.
-        path = create_image(folder / f"{name}.img", 300 if name == "xfs" else 32)
-        if name == "xfs":
-            run("mkfs.xfs", "-q", "-K", path)
-        else:
-            run("mke2fs", "-q", "-t", "ext4", "-b", "4096", "-E", "nodiscard", "-L", name, path)
-        return Disk(name, path)
+def _listen(port):
+    return f"""
+    nc -ll -p {port} -e sh </dev/null >/dev/null 2>&1 &
+    until netstat -ltn | grep -q :{port}; do sleep 0.05; done
+    """
 
-    return [create(name) for name in names]
+
+_SET_UP = f"""{ENTER_TOOLS}
+(cd /mnt/tmp; printf '{FSTAB}' >fstab; mkdir {" ".join(VOLUMES)})
+{_listen(SHELL_PORT)}
+"""
+
+
+def _format(names):
+    # The smallest XFS that mkfs.xfs makes.
+    xfs = "truncate -s 300M {0}.img; mkfs.xfs -q -K {0}.img"
+    ext4 = "truncate -s 32M {0}.img; mke2fs -q -t ext4 -b 4096 -E nodiscard -L {0} {0}.img"
+    return "\n".join((xfs if name == "xfs" else ext4).format(name) for name in names)
+
+
+def _disks(folder, names):
+    return [Disk(name, folder / f"{name}.img") for name in names]
+
+
+def create_disks(folder, names):
+    run("sh", "-ec", _format(names), cwd=folder)
+    return _disks(folder, names)
 
 
 def mounted_machine(disks, *more, **properties):
@@ -73,24 +90,18 @@ class Mounted:
         self.vm = vm
         self.storage = storage
         self._shells = []
-        self.debian = enter_tools(vm)
-        self.run(f"printf '{FSTAB}' >/tmp/fstab; cd /tmp; mkdir {' '.join(VOLUMES)}")
-        self._listen(SHELL_PORT)
+        self.debian = DatabaseGuest(vm)
 
-    def _listen(self, port):
-        self.vm.agent.run(
-            f"nc -ll -p {port} -e sh </dev/null >/dev/null 2>&1 & echo $! >/tmp/listener-{port}\n"
-            f"until netstat -ltn | grep -q :{port}; do sleep 0.05; done"
-        )
+    @classmethod
+    def set_up(cls, vm):
+        """For a `mounted_machine` that has just booted."""
+        vm.agent.run(f"set -e; {_SET_UP}")
+        return cls(vm)
 
     def start_tracker(self):
         """The shells at TRACKED_PORT are younger than the tracker."""
         self.run("specvm-guest start")
-        self._listen(TRACKED_PORT)
-
-    def stop_tracker(self):
-        self.vm.agent.run(f"kill $(cat /tmp/listener-{TRACKED_PORT})")
-        self.run("specvm-guest stop")
+        self.vm.agent.run(_listen(TRACKED_PORT))
 
     def run(self, script):
         return self.debian.run(f"export FSTAB_FILE=/tmp/fstab LIBMOUNT_FSTAB=/tmp/fstab; {script}")
@@ -132,22 +143,34 @@ class Mounted:
         wait_for(lambda: self.mounts()["syncs"] >= target, "the agent to sync")
 
 
-def shared_machine(storage):
+def _machine_and_state(storage, **changes):
     devices = [
         Nic("net", forward=[SHELL_PORT, TRACKED_PORT]),
         Serial("uart"),
         Serial("port", "virtio"),
     ]
-    disks = create_disks(storage.path)
-    storage.settle()
-    return mounted_machine(disks, *devices, storage, **{"held-limit": HELD_LIMIT})
+    disks = _disks(storage.path, VOLUMES)
+    machine = mounted_machine(disks, *devices, storage, **{"held-limit": HELD_LIMIT})
+    machine = replace(machine, **changes)
+    return machine, prepared_state(machine, _format(VOLUMES), _SET_UP)
 
 
 @contextmanager
-def mounted_guest():
+def mounted_guest(**changes):
+    """Nothing is mounted yet."""
     with (
         tempfile.TemporaryDirectory(prefix="specvm-mounts-") as folder,
         powercut.mount(Path(folder)) as storage,
-        restore(shared_machine(storage)) as vm,
     ):
-        yield Mounted(vm, storage)
+        machine, state = _machine_and_state(storage, **changes)
+        copy_images(state, machine)
+        storage.settle()
+        with resume(machine, state) as vm:
+            yield Mounted(vm, storage)
+
+
+@contextmanager
+def restarted(guest):
+    """A new guest on the disks of one that has ended. It has nothing of them in its RAM."""
+    with resume(*_machine_and_state(guest.storage)) as vm:
+        yield Mounted(vm, guest.storage)

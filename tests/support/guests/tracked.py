@@ -10,18 +10,19 @@ from pathlib import Path
 from lab.guests.driver import HintDevice
 from lab.guests.kernel import DEFAULT_SERIES
 from lab.guests.tracker import BPF_LSM, Tracker
-from lab.host import run
-from lab.machines.booted import restore
-from lab.machines.devices import Disk, Nic, create_image
+from lab.machines.devices import Disk, Nic
 from lab.machines.machine import Machine
-from lab.programs.actor import PORT, Actor, actor_binary, call
+from lab.machines.prepared import copy_images, prepared_state
+from lab.machines.saved import resume
+from lab.programs.actor import PORT, START_ROOT, Actor, actor_binary, call
 from lab.programs.crowd import crowd_binary
 from lab.storage import powercut
 from tests.support.channels.stage import CREATE, set_handler
-from tests.support.observe import QUIET
+from tests.support.sentinels import settle
 
-_SETUP = """
-set -e
+_FORMAT = "truncate -s 32M data.img; mke2fs -q -t ext4 -b 4096 -E lazy_itable_init=0 data.img"
+# Changing the preemption takes seconds under TCG. Linux 7 has "lazy" in place of "voluntary".
+_SET_UP = f"""
 mkdir /dev/pts /data
 mount -t devpts devpts /dev/pts
 mount -t debugfs debugfs /sys/kernel/debug
@@ -29,6 +30,10 @@ mount -t tmpfs tmpfs /tmp
 mount -t ext4 -o noatime,commit=3600 /dev/vda /data
 mkdir /data/flushed
 ip link set lo up
+file=/sys/kernel/debug/sched/preempt
+grep -q $preempt $file || preempt=lazy
+echo $preempt >$file
+{START_ROOT}
 """
 
 
@@ -38,12 +43,10 @@ class Tracked:
     def __init__(self, vm, storage):
         self.vm = vm
         self._storage = storage
-        vm.agent.run(_SETUP)
-        self.root = Actor.start_root(vm)
+        self.root = Actor.root(vm)
         # Overwriting it changes no directory, which others would look into.
         self._flushed = self.root.do(call("open", "/data/flushed/file", CREATE, 0o600))[0]
         self.root.do(*self.flush(), set_handler(signal.SIGCHLD, signal.SIG_IGN))
-        self._preempt = None
         self._names = 0
 
     def flush(self):
@@ -69,17 +72,6 @@ class Tracked:
     def start_afresh(self):
         self.root.dismiss_others()
 
-    def preempt(self, mode):
-        """As preempt= on the kernel's command line. A change takes seconds under TCG.
-
-        Linux 7 has "lazy" in place of "voluntary".
-        """
-        if mode != self._preempt:
-            file = "/sys/kernel/debug/sched/preempt"
-            has_mode = mode in self.vm.agent.run(f"cat {file}")
-            self.vm.agent.run(f"echo {mode if has_mode else 'lazy'} >{file}")
-            self._preempt = mode
-
     def fork(self):
         """A child of the root that can wait for its own children."""
         actor = self.root.fork()
@@ -91,13 +83,12 @@ class Tracked:
 
 
 @contextmanager
-def tracked_guest(series=DEFAULT_SERIES, memory_mib=256):
+def tracked_guest(series=DEFAULT_SERIES, memory_mib=256, preempt="voluntary"):
     with (
         tempfile.TemporaryDirectory() as scratch,
         powercut.mount(Path(scratch, "storage")) as storage,
     ):
-        image = create_image(storage.path / "data.img", 32)
-        run("/sbin/mke2fs", "-q", "-t", "ext4", "-b", "4096", "-E", "lazy_itable_init=0", image)
+        image = storage.path / "data.img"
         network = Nic("net", forward=[PORT])
         machine = Machine(
             cpus=2,
@@ -109,7 +100,9 @@ def tracked_guest(series=DEFAULT_SERIES, memory_mib=256):
             kernel_args=f"{BPF_LSM} ipv6.disable=0",
             kernel_series=series,
         )
-        with restore(machine) as vm:
+        state = prepared_state(machine, _FORMAT, f"preempt={preempt}; {_SET_UP}")
+        copy_images(state, machine)
+        with resume(machine, state) as vm:
             yield Tracked(vm, storage)
 
 
@@ -123,7 +116,8 @@ def assert_answers(actor):
     assert actor.reply() is not None, f"the reply of {actor.pid} is held"
 
 
-def assert_is_held(actor, seconds=QUIET):
+def assert_is_held(actor):
     """For a reply that is known to have been sent."""
     assert actor.unanswered
-    assert actor.reply(seconds) is None, f"the reply of {actor.pid} got out"
+    settle(actor.vm)
+    assert actor.reply(0) is None, f"the reply of {actor.pid} got out"

@@ -87,8 +87,6 @@ class Verified:
             self.vm.unverify(input="drop")
         if run_state(self.vm) == "paused":
             self.vm.qmp("cont")
-        # The events that follow a rollback would close the next test's first epoch.
-        self.vm.agent.call("echo")
 
 
 def verified_machine(image):
@@ -113,7 +111,8 @@ def verified_machine(image):
 def verified_guest():
     with tempfile.TemporaryDirectory() as folder:
         image = create_image(Path(folder) / "disk.raw", 48)
-        with restore(verified_machine(image)) as vm:
+        pipe = "mkfifo /tmp/pipe; cat <>/tmp/pipe >/dev/port4 2>&1 &"
+        with restore(verified_machine(image), pipe) as vm:
             services = {
                 "net": Service(vm, "net"),
                 "tcp": Service(vm, 7000),
@@ -121,7 +120,6 @@ def verified_guest():
                 "virtio": Service(vm, "/dev/port2", "virtio"),
                 "free": Service(vm, "/dev/port3", "free"),
             }
-            vm.agent.run("mkfifo /tmp/pipe; cat <>/tmp/pipe >/dev/port4 2>&1 &")
             yield Verified(vm, image, services)
 
 

@@ -49,9 +49,16 @@ def test_missing_socket(tmp_path):
     assert_fails(command("status", tmp_path / "gone"), 1, str(tmp_path / "gone"), "No such file")
 
 
-def test_silent_socket_is_given_up_long_before_a_command_would_be(tmp_path):
-    with socket.create_server(str(tmp_path / "other"), family=socket.AF_UNIX):
-        assert_fails(command("status", tmp_path / "other"), 1, "within 5 s", "not a QMP socket")
+def test_silent_socket_is_given_up_long_before_a_command_would_be(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("specvm.cli.common._GREETING_TIMEOUT", 0.05)
+    monkeypatch.setattr(sys, "argv", ["specvm", "status", str(tmp_path / "other")])
+    with (
+        socket.create_server(str(tmp_path / "other"), family=socket.AF_UNIX),
+        pytest.raises(SystemExit, match="1"),
+    ):
+        cli.main()
+    (line,) = capsys.readouterr().err.splitlines()
+    assert all(words in line for words in ("within 0.05 s", "not a QMP socket"))
 
 
 def test_name_that_is_no_path():

@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """The Python package, against real QEMUs."""
 
-import signal
 import socket
 import threading
 import time
@@ -10,6 +9,7 @@ from contextlib import suppress
 import pytest
 
 import specvm
+from lab.hosts.cluster import frozen
 from lab.machines.devices import Args
 from lab.machines.machine import Machine
 from tests.support.observe import open_ids
@@ -111,11 +111,11 @@ def test_death_of_qemu_is_an_error_and_no_hang(stopped):
 
 
 def test_late_reply_is_not_taken_for_the_next_commands(stopped):
-    with specvm.connect(stopped.spare_qmp, timeout=2) as vm:
-        stopped.process.send_signal(signal.SIGSTOP)
-        with pytest.raises(specvm.MonitorError, match="no reply to speculation-begin"):
-            vm.begin()
-        stopped.process.send_signal(signal.SIGCONT)
+    with specvm.connect(stopped.spare_qmp) as vm:
+        with frozen(stopped), pytest.MonkeyPatch.context() as patch:
+            patch.setattr(vm._monitor, "_timeout", 0.05)
+            with pytest.raises(specvm.MonitorError, match="no reply to speculation-begin"):
+                vm.begin()
         assert open_ids(vm) == [1]
 
 

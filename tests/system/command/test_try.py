@@ -25,7 +25,7 @@ from tests.support.guests.commanded import (
     restart_agent,
     take_command,
 )
-from tests.support.observe import QUIET, assert_held, held_items, open_ids
+from tests.support.observe import assert_held, held_items, open_ids
 from tests.support.specvm_command import SPECVM, assert_fails, command
 
 pytestmark = pytest.mark.fresh(guest=commanded_guest)
@@ -348,7 +348,7 @@ def test_paused_guest_is_refused(guest):
 def test_pause_under_a_command_is_not_blamed_on_the_agent(guest, monkeypatch):
     def pause(_):
         guest.vm.qmp("stop")
-        monkeypatch.setattr("specvm.guest.agent.PATIENCE", QUIET)
+        monkeypatch.setattr("specvm.guest.agent.PATIENCE", 0.2)
 
     with pytest.raises(specvm.GuestError, match="state 'paused' while"), guest.vm.speculate():
         guest.vm.run(["sh", "-c", "echo; sleep 600"], on_stdout=pause)

@@ -80,12 +80,14 @@ def test_storage_error_is_named(guest):
 
 def test_wait_that_ends_does_not_end_the_command(guest):
     def commit_once_full(_):
+        guest.vm.agent.start("sh", "touch /tmp/go")
         wait_until_waiting(guest.vm, "journal-full")
         speculation.commit()
 
     with specvm.connect(guest.vm.spare_qmp) as vm:
         speculation = guest.vm.begin()
-        done = vm.run(["sh", "-c", f"echo; sleep 1; {WRITE}"], on_stdout=commit_once_full)
+        script = f"echo; until [ -e /tmp/go ]; do sleep 0.02; done; {WRITE}"
+        done = vm.run(["sh", "-c", script], on_stdout=commit_once_full)
     assert done.returncode == 0
 
 

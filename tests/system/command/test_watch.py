@@ -19,6 +19,7 @@ from lab.hosts.cluster import frozen
 from lab.machines.devices import Disk, create_image
 from lab.machines.machine import Machine
 from specvm.watch.metrics import HELP
+from tests.support.guests.replicated import replicated_guest
 from tests.support.guests.talker import talker_guest
 from tests.support.observe import assert_held
 from tests.support.specvm_command import (
@@ -104,6 +105,7 @@ def test_metrics_are_served_anew_at_each_scrape(guest, tmp_path):
 
             before = scrape()
             with holding(guest):
+                age = wait_for(lambda: max(c.held_for for c in guest.vm.status().channels), "a ms")
                 during = scrape()
             assert scrape(odd) == {"up": 0}
             assert_fails(command("metrics", socket, "--listen", url.split("/")[2]), 1, "in use")
@@ -112,7 +114,7 @@ def test_metrics_are_served_anew_at_each_scrape(guest, tmp_path):
     assert (url.startswith("http://127.0.0.1:"), server.returncode) == (True, 0)
     assert (before["up"], before["held_bytes:uart"], before["open_speculations"]) == (1, 0, 0)
     assert (during["held_bytes:uart"], during["open_speculations"]) == (5, 1)
-    assert during["source_wait_seconds:explicit"] >= during["held_age_seconds:uart"] > 0.1
+    assert during["source_wait_seconds:explicit"] >= during["held_age_seconds:uart"] >= age
     assert during["checkpoints_total"] == before["checkpoints_total"] + 1
 
 
@@ -132,6 +134,7 @@ def test_ids_are_completed_and_every_verb_prints_json(guest):
     assert json.loads(output("commit", socket, id, "--json")) == {}
 
 
+@pytest.mark.fresh(guest=replicated_guest)
 def test_age_of_the_last_epoch_is_shown(guest):
     guest.pair.start_standby()
     guest.vm.replicate(guest.pair.listen(), link_timeout=120, plain_text=True)
@@ -147,6 +150,7 @@ def test_age_of_the_last_epoch_is_shown(guest):
     assert values["journal_size_bytes"] == 32 << 20
 
 
+@pytest.mark.fresh(guest=replicated_guest)
 def test_disk_and_standby_are_not_blamed_for_the_length_of_a_speculation(guest):
     standby, socket = guest.pair.protect(), guest.vm.spare_qmp
 

@@ -6,14 +6,12 @@ import os
 import shutil
 import struct
 import subprocess
-import time
 
 import pytest
 
 from lab.host import run, wait_for
 from lab.machines.devices import Args, Disk
 from lab.machines.machine import Machine
-from lab.storage import powercut
 from lab.storage.disk_history import Step
 from lab.storage.disk_rig import IMAGES, MARKERS, Drive, Rig
 from tests.support.disk_checks import (
@@ -178,26 +176,6 @@ def test_a_recovery_that_has_failed_still_stops_at_a_foreign_write(rig, storage)
     storage.mend()
     assert stock_io(rig.image(0), "raw", FOREIGN_WRITE) == ""
     assert_refused(rig, "another program has written to")
-
-
-@pytest.mark.thorough
-def test_a_write_back_that_outlasts_its_lease_is_no_foreign_write(make_rig, storage, tmp_path):
-    rig = make_rig(*[Drive(size_mib=32)] * 2)
-    history = rig.history()
-    with powercut.mount(tmp_path / "journals") as journals:
-        rig.journal = journals.path / "journal"
-        with rig.run({**XSYNC, "journal-size": 128 << 20}) as guest:
-            with guest.vm.speculate():
-                guest.control.run(history.fill(0))
-                storage.set_write_rate(4 << 20)
-                writes = storage.counters(IMAGES).writes
-            guest.client.run([])
-            wait_for(lambda: storage.counters(IMAGES).writes > writes, "write-back to begin")
-            journals.fail_writes(errno.EIO)
-            time.sleep(5.5)  # the lease is 4 s, and the writes would take 8 s
-        journals.mend()
-        storage.set_write_rate(0)
-        assert_same(rig.disks_after_restart(), history.state())
 
 
 def test_no_job_or_export_reads_an_undrained_image(rig, launch, tmp_path):

@@ -3,7 +3,6 @@
 
 import random
 import signal
-import time
 
 import pytest
 
@@ -20,7 +19,8 @@ from tests.support.disk_checks import (
     wait_for_images,
     with_and_without_xsync,
 )
-from tests.support.observe import QUIET, assert_held, wait_until_waiting
+from tests.support.observe import assert_held, wait_until_waiting
+from tests.support.sentinels import assert_silent
 
 on_every_kind_of_disk = pytest.mark.parametrize(
     "drives",
@@ -38,11 +38,20 @@ def test_images_are_untouched_until_commit(make_rig, drives):
         before = history.state()
         wait_for_images(rig, before)
 
+        outer = guest.vm.begin()
+        guest.control.run(history.extend(50))
+        committed = history.state()
         with guest.vm.speculate():
-            guest.control.run(history.fill(0) + history.extend(100))
+            syncs = guest.journal()["syncs"]
+            guest.control.run(history.fill(0) + history.extend(50))
             assert_same(guest.disks(), history.state())
-            time.sleep(3 * QUIET)
+            wait_for(lambda: guest.journal()["syncs"] > syncs, "a sync of speculative writes")
             assert_same(rig.images(), before)
+
+            # Write-back now has its turn, and must stop where the open speculation begins.
+            outer.commit()
+            wait_for_images(rig, committed)
+            assert_same(rig.images(), committed)
         wait_for_images(rig, history.state())
 
 
@@ -241,7 +250,7 @@ def test_a_full_journal_makes_the_vm_wait_and_loses_nothing(rig, outcome):
         attempt = guest.vm.begin()
         guest.control.send([*history.fill(0), *history.fill(1), *history.fill(0), Say("done")])
         wait_until_waiting(guest.vm, "journal-full")
-        assert guest.control.channel.is_silent(QUIET)
+        assert_silent(guest.vm, guest.control.channel)
         assert_same(rig.images(), history.start)
 
         getattr(attempt, outcome)()

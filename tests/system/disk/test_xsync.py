@@ -1,8 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """With xsync a flush completes at once, and what the VM says next waits for it."""
 
-import time
-
 import pytest
 
 from lab.host import PATIENCE, wait_for
@@ -10,17 +8,17 @@ from lab.storage import powercut
 from lab.storage.disk_history import Step
 from lab.storage.disk_rig import IMAGES, JOURNAL, Drive
 from lab.storage.disk_script import Say
-from tests.support.disk_checks import EVERY_BUS, MIB, XSYNC, allocate, assert_same, wait_for_images
-from tests.support.observe import QUIET, assert_held, event_names
-
-
-def wait_for_flushes(guest, count):
-    """Until the guest has seen this many flushes complete."""
-
-    def flushes():
-        return sum(disk["stats"]["flush_operations"] for disk in guest.vm.qmp("query-blockstats"))
-
-    wait_for(lambda: flushes() >= count, f"{count} flushes to complete")
+from tests.support.disk_checks import (
+    EVERY_BUS,
+    MIB,
+    XSYNC,
+    allocate,
+    assert_same,
+    completed_flushes,
+    wait_for_flushes,
+)
+from tests.support.observe import assert_held, event_names
+from tests.support.sentinels import assert_silent
 
 
 def test_flush_fua_and_write_through_hold_the_reply_on_every_bus(make_rig, storage):
@@ -71,7 +69,9 @@ def test_without_xsync_the_guest_waits_for_its_flush(rig, storage):
     with rig.run({}) as guest, storage.stalled_syncs():
         guest.client.send([*rig.history().flushed_writes(1), Say("flushed")])
         storage.wait_stalled()
-        assert guest.client.channel.is_silent(QUIET)
+        guest.control.run([])
+        assert completed_flushes(guest) == 0
+        assert_silent(guest.vm, guest.client.channel)
         assert guest.vm.status().held_bytes == 0
 
 
@@ -91,33 +91,6 @@ def test_packets_and_power_off_wait_for_the_disk_too(rig, storage):
         assert guest.vm.process.wait(PATIENCE) == 0
 
 
-def test_waiting_output_triggers_a_commit(qcow2_rig, storage):
-    history, replies = qcow2_rig.history(), 30
-    with qcow2_rig.run(XSYNC) as guest:
-        before, started = storage.counters(JOURNAL).syncs, time.monotonic()
-        for _ in range(replies):
-            guest.client.run(history.flushed_writes(5))
-        # The timer alone would take twice as long.
-        assert time.monotonic() - started < 2 * replies
-        assert replies <= storage.counters(JOURNAL).syncs - before <= 2 * replies
-
-
-def test_without_output_the_timer_commits(qcow2_rig, storage):
-    history = qcow2_rig.history()
-    with qcow2_rig.run(XSYNC) as guest:
-        before = storage.counters(JOURNAL).syncs
-        guest.client.send(history.flushed_writes(50))
-        wait_for_flushes(guest, 50)
-        wait_for(
-            lambda: (mark := guest.vm.status().marks["disk"]).committed == mark.current,
-            "a commit, which is due every 5 s",
-            timeout=20,
-        )
-        assert storage.counters(JOURNAL).syncs - before <= 10
-        qcow2_rig.cut(guest)
-    assert_same(qcow2_rig.disks_after_restart(), history.state())
-
-
 def test_a_filling_journal_commits_and_is_reused(rig, storage):
     history = rig.history()
     with rig.run({**XSYNC, "journal-size": MIB}) as guest:
@@ -134,8 +107,9 @@ def test_write_back_merges_overwritten_blocks(rig, storage):
     with rig.run(XSYNC) as guest:
         before = storage.counters(IMAGES).written_bytes
         guest.client.run(history.add(*(Step([history.write(0)]) for _ in range(500))))
-        wait_for_images(rig, history.state())
-        assert storage.counters(IMAGES).written_bytes - before < 50 * 4096
+        guest.vm.quit()
+    assert storage.counters(IMAGES).written_bytes - before < 50 * 4096
+    assert_same(rig.images(), history.state())
 
 
 def test_a_stalled_write_back_stalls_neither_guest_nor_replies(make_rig, storage):

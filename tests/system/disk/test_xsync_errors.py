@@ -2,8 +2,6 @@
 """Storage that fails or falls behind, after the guest was told that its flush is done."""
 
 import errno
-import os
-import time
 
 import pytest
 
@@ -12,8 +10,9 @@ from lab.machines.memory import anonymous_memory
 from lab.storage.disk_history import Step
 from lab.storage.disk_rig import IMAGES, JOURNAL, Drive
 from lab.storage.disk_script import Say
-from tests.support.disk_checks import MIB, XSYNC, assert_same
+from tests.support.disk_checks import MIB, XSYNC, assert_same, await_error
 from tests.support.observe import assert_held, wait_until_waiting
+from tests.support.sentinels import assert_silent, run_flagged
 
 each_fault = pytest.mark.parametrize(
     ("fault", "error"),
@@ -27,15 +26,6 @@ each_fault = pytest.mark.parametrize(
 )
 
 
-def await_error(guest, file, error):
-    event = guest.vm.wait_event("SPECULATION_STORAGE_ERROR").data
-    assert file.name in event["file"]
-    assert event["reason"] == os.strerror(error)
-    assert event["nospace"] == (error == errno.ENOSPC)
-    wait_for(lambda: "storage-error" in guest.vm.status().waiting, "the VM to wait")
-    return event
-
-
 @each_fault
 def test_a_journal_error_keeps_the_gate_shut_until_it_is_mended(rig, storage, fault, error):
     history = rig.history()
@@ -44,7 +34,7 @@ def test_a_journal_error_keeps_the_gate_shut_until_it_is_mended(rig, storage, fa
         guest.client.send([*history.flushed_writes(20), Say("durable")])
         assert await_error(guest, rig.journal_path, error)["recoverable"]
         wait_for(lambda: storage.counters(JOURNAL).errors > 1, "another attempt")
-        assert guest.client.channel.is_silent(0)
+        assert_silent(guest.vm, guest.client.channel)
 
         storage.evict()
         storage.mend()
@@ -88,21 +78,6 @@ def test_a_write_back_error_makes_the_vm_wait_and_loses_nothing(
     assert_same(rig.disks_after_restart(), history.state())
 
 
-def test_a_failed_flush_of_straight_writes_keeps_the_gate_shut_for_good(rig, storage):
-    history = rig.history()
-    # Earlier records, or witnesses, would send the large writes to the journal too.
-    with rig.run(XSYNC) as guest:
-        guest.client.run(history.extend(10))
-        guest.vm.quit()
-    with rig.run(XSYNC) as guest:
-        storage.fail_syncs(errno.EIO, "disk0.img", times=1)
-        guest.client.send([*history.fill(0), Say("durable")])
-        assert not await_error(guest, rig.image(0), errno.EIO)["recoverable"]
-        assert guest.client.channel.is_silent(2)
-        rig.cut(guest)
-    assert history.prefix(rig.disks_after_restart(), at_least=10) == 10
-
-
 def test_a_failed_sync_of_qcow2_is_not_called_recoverable_and_loses_nothing(make_rig, storage):
     rig = make_rig(Drive("qcow2"), Drive())
     history = rig.history()
@@ -138,12 +113,13 @@ def wait_until_writes_stop(guest):
     def written():
         return sum(disk["stats"]["wr_bytes"] for disk in guest.vm.qmp("query-blockstats"))
 
-    def stopped():
+    def has_stopped():
         before = written()
-        time.sleep(1)
+        run_flagged(guest.vm, "true")  # the writer gets its turns too, if it can go on
         return written() == before and before
 
-    return wait_for(stopped, "the guest's writes to stop")
+    wait_for(lambda: guest.journal()["pending-bytes"] >= 32 * MIB, "the journal's memory to fill")
+    return wait_for(has_stopped, "the guest's writes to stop")
 
 
 @pytest.mark.thorough

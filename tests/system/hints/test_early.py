@@ -9,7 +9,8 @@ import pytest
 from lab.host import PATIENCE, wait_for
 from lab.hosts.cluster import frozen, wait_state
 from tests.support.guests.hinted import ADDRESSES, BYSTANDER, EARLY, EARLY_WRITER, hinted_guest
-from tests.support.observe import QUIET, assert_kernel_is_healthy
+from tests.support.observe import assert_kernel_is_healthy, held_items
+from tests.support.sentinels import settle
 
 pytestmark = pytest.mark.fresh(guest=hinted_guest)
 
@@ -32,7 +33,7 @@ def test_only_the_opted_in_service_answers_during_a_speculation(guest):
         assert early.ask("add") == "1"
         assert guest.connect(EARLY).ask("add") == "1"
         guest.assert_waits(other)
-    assert other.receive().strip() == "wait"
+    assert other.receive() == "wait"
     assert early.ask("add") == "2"
 
 
@@ -70,7 +71,7 @@ def test_a_rollback_resets_just_the_connections_that_ran_ahead(guest, family, in
     assert_reset(ahead)
     assert_reset(new)
     assert idle.ask("add") == "1"
-    assert other.receive().strip() == "wait"
+    assert other.receive() == "wait"
     wait_forgotten(guest, port)
     ahead.close()
     assert guest.connect(EARLY, address, source_port=port).ask("add") == "1"
@@ -82,16 +83,18 @@ def test_a_client_can_still_find_the_guest(guest, family):
     with guest.vm.speculate():
         guest.client.ip(f"neighbour delete {ADDRESSES[family]} dev lan")
         assert guest.connect(EARLY, ADDRESSES[family]).ask("add") == "1"
-    guest.know_guest()
 
 
 def test_a_speculative_address_is_not_shown(guest):
     with guest.vm.speculate() as attempt:
         guest.vm.agent.run("ip address add 10.0.2.16/24 dev lan")
         with guest.client.socket() as connection:
-            connection.settimeout(5 * QUIET)
-            with pytest.raises(TimeoutError):
-                connection.connect(("10.0.2.16", EARLY))
+            connection.setblocking(False)
+            connection.connect_ex(("10.0.2.16", EARLY))
+            wait_for(lambda: held_items(guest.vm, "lan"), "the guest's answer to ARP")
+            settle(guest.vm)
+            with pytest.raises(OSError, match="not connected"):
+                connection.getpeername()
         assert "lladdr" not in guest.client.run("ip", "neighbour", "show", "10.0.2.16")
         attempt.fail(input="drop")
 
@@ -115,7 +118,7 @@ def test_a_takeover_resets_just_the_connections_that_ran_ahead():
 
         for each in (*ahead, writer):
             assert_reset(each)
-        assert other.receive().strip() == "wait"
+        assert other.receive() == "wait"
         assert other.ask("add") == "2"
         assert guest.talking(EARLY).ask("get") == value
 
@@ -146,7 +149,7 @@ def test_a_service_runs_ahead_of_a_speculation_and_the_standby_at_once():
         guest.assert_waits(other)
         guest.pair.fail_over()
         assert_reset(early)
-        assert other.receive().strip() == "wait"
+        assert other.receive() == "wait"
 
 
 @pytest.mark.parametrize("rounds", [2, pytest.param(12, marks=pytest.mark.long)])

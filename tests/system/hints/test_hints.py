@@ -12,8 +12,9 @@ from lab.machines.devices import GUEST_ADDRESS
 from lab.network.lan import LanNic
 from lab.network.lines import Lines
 from specvm.cli.status_text import format_status
-from tests.support.guests.hinted import ADDRESSES, BYSTANDER, WRITER, hinted_guest
-from tests.support.observe import QUIET, assert_kernel_is_healthy, reboot_guest
+from tests.support.guests.hinted import ADDRESSES, BYSTANDER, SET_UP, WRITER, hinted_guest
+from tests.support.observe import assert_kernel_is_healthy, reboot_guest
+from tests.support.sentinels import assert_silent
 
 pytestmark = pytest.mark.fresh(guest=hinted_guest)
 
@@ -58,7 +59,7 @@ def test_order_holds_in_each_flow(guest):
         for each in (writer, bystander):
             each.send(f"count {len(numbers)}")
         assert [bystander.receive() for _ in numbers] == numbers
-        assert writer.is_silent(QUIET)
+        assert_silent(guest.vm, writer)
     assert writer.receive().isdigit()
     assert [writer.receive() for _ in numbers] == numbers
 
@@ -69,7 +70,7 @@ def test_order_holds_in_each_flow(guest):
 
 def test_a_close_waits(guest):
     with guest.flush_pending(verb="leave") as writer:
-        assert writer.is_silent(QUIET)
+        assert_silent(guest.vm, writer)
     with pytest.raises(EOFError):
         writer.receive()
 
@@ -77,7 +78,7 @@ def test_a_close_waits(guest):
 def test_a_reused_port_does_not_inherit_a_free_pass(guest):
     guest.talking(WRITER, source_port=7777).close()
     with guest.flush_pending(guest.talking(WRITER, source_port=7777)) as writer:
-        assert writer.is_silent(QUIET)
+        assert_silent(guest.vm, writer)
     assert writer.receive().isdigit()
 
 
@@ -88,14 +89,14 @@ def test_other_protocols_wait(guest):
             before = guest.vm.status().held_bytes
             udp.send(1000 * b"x")
             wait_for(lambda: guest.vm.status().held_bytes > before + 500, "ICMP's answer")
-            assert Lines(udp).is_silent(QUIET)
+            assert_silent(guest.vm, Lines(udp))
         with pytest.raises(ConnectionRefusedError):
             udp.recv(1)
 
 
 def test_forwarded_packets_wait(guest):
     """The inner service has a hint, which the outer namespace cannot vouch for."""
-    inner = guest.vm.agent.run("""
+    guest.vm.agent.run("""
         set -e
         unshare -n store 7000 /tmp/inner
         inner=$(ps -o pid,comm,args | awk '$2 == "store" && /inner/ {print $1}')
@@ -106,15 +107,13 @@ def test_forwarded_packets_wait(guest):
         ip address add 10.0.3.1/24 dev veth1
         ip link set veth1 up
         echo 1 >/proc/sys/net/ipv4/ip_forward
-        echo $inner
     """)
     guest.client.ip(f"route replace 10.0.3.0/24 via {GUEST_ADDRESS}")
     forwarded, local = guest.talking(7000, "10.0.3.2"), guest.talking(BYSTANDER)
     with guest.flush_pending():
         guest.assert_waits(forwarded)
         assert local.ask("add") == "1"
-    assert forwarded.receive().strip() == "wait"
-    guest.vm.agent.run(f"kill {inner}; ip link delete veth1")
+    assert forwarded.receive() == "wait"
 
 
 def test_a_barrier_returns_at_the_commit(guest):
@@ -131,7 +130,7 @@ def test_held_flows_are_reported_and_discarded(guest):
         assert "explicit" in lan.waits_for
         attempt.fail()
     for each in clients:
-        assert each.receive().strip() == "wait"
+        assert each.receive() == "wait"
         assert each.ask("once") == "once"
 
 
@@ -195,7 +194,8 @@ def test_hints_start_again_after_a_reboot():
         guest.assert_hints_work()
         reboot_guest(guest.vm)
         guest.vm.wait_booted()
-        guest.set_up()
+        guest.vm.agent.run(SET_UP)
+        guest.greet()
         guest.assert_hints_work()
 
 

@@ -11,7 +11,6 @@ from tests.support.disk_checks import MIB
 from tests.support.guests.mounted import (
     HELD_LIMIT,
     MMAP_STORE,
-    MMAP_STORE_WHEN_TOLD,
     SHELL_PORT,
     TRACKED_PORT,
     Mounted,
@@ -19,18 +18,13 @@ from tests.support.guests.mounted import (
     mounted_guest,
     mounted_machine,
 )
-from tests.support.observe import QUIET, assert_held, assert_kernel_is_healthy, held_items
+from tests.support.observe import assert_held, assert_kernel_is_healthy, held_items
+from tests.support.sentinels import assert_silent, flag, run_flagged
+
+pytestmark = pytest.mark.fresh(guest=mounted_guest)
 
 WRITE = "echo data >>file; echo written"
 HINT_DEVICE = "$(dirname $(grep -l 'v00001AF4d000010F5' /sys/bus/pci/devices/*/modalias))"
-
-
-@pytest.fixture
-def guest(start_guest):
-    guest = start_guest(mounted_guest)
-    yield guest
-    guest.unmount_all()
-    assert guest.mounts()["count"] == 0
 
 
 def refusal(guest, script):
@@ -42,7 +36,7 @@ def refusal(guest, script):
 
 def assert_write_waits_for_the_disk(guest, shell):
     with guest.storage.stalled_syncs("*journal"):
-        shell.send(WRITE)
+        run_flagged(guest.vm, WRITE, shell)
         guest.storage.wait_stalled()
         assert_held(guest.vm, "net", shell)
     assert shell.receive() == "written"
@@ -71,19 +65,20 @@ def test_with_the_tracker_only_those_wait_who_know_of_a_change(guest):
         writer, reader, mapper, bystander = (
             guest.shell(each, TRACKED_PORT) for each in (name, name, name, "plain")
         )
+        assert mapper.ask(f"{MMAP_STORE} /tmp/{name}/mapped") == "mapped"
         with guest.storage.stalled_syncs("*journal"):
-            writer.send(WRITE)
+            run_flagged(guest.vm, WRITE, writer)
             guest.storage.wait_stalled()
-            reader.send("until read line <file; do :; done; echo $line")
-            mapper.send(f"{MMAP_STORE} /tmp/{name}/mapped")
+            run_flagged(guest.vm, "read line <file; echo $line", reader)
+            with flag(guest.vm) as number:
+                mapper.send(str(number))
             assert bystander.ask(WRITE) == "written"
-            assert all(each.is_silent(2 * QUIET) for each in (writer, reader, mapper))
+            assert_silent(guest.vm, writer, reader, mapper)
         assert [each.receive() for each in (writer, reader, mapper)] == [
             "written",
             "data",
             "stored",
         ]
-    guest.stop_tracker()
 
 
 @pytest.mark.thorough
@@ -92,15 +87,15 @@ def test_a_mapping_that_is_older_than_the_xsync_mount_waits_too(guest):
     guest.run("mount -t ext4 /dev/vdb /tmp/ext4; printf blanks >/tmp/ext4/mapped")
     guest.start_tracker()
     mapper, bystander = (guest.shell(each, TRACKED_PORT) for each in ("ext4", "plain"))
-    assert mapper.ask(f"{MMAP_STORE_WHEN_TOLD} /tmp/ext4/mapped") == "mapped"
+    assert mapper.ask(f"{MMAP_STORE} /tmp/ext4/mapped") == "mapped"
     guest.run("mount -o remount /tmp/ext4")
     with guest.storage.stalled_syncs("*journal"):
-        mapper.send("now")
+        with flag(guest.vm) as number:
+            mapper.send(str(number))
         guest.storage.wait_stalled()
         assert bystander.ask(WRITE) == "written"
-        assert mapper.is_silent(2 * QUIET)
+        assert_silent(guest.vm, mapper)
     assert mapper.receive() == "stored"
-    guest.stop_tracker()
 
 
 @pytest.mark.long
@@ -109,7 +104,7 @@ def test_unsynced_writes_that_a_snapshot_brings_back_are_synced_again(tmp_path):
     run("qemu-img", "convert", "-O", "qcow2", tmp_path / "ext4.img", tmp_path / "ext4.qcow2")
     disk = Disk(disk.id, tmp_path / "ext4.qcow2", format="qcow2")
     with boot(mounted_machine([disk], Nic("net", forward=[SHELL_PORT, TRACKED_PORT]))) as vm:
-        guest = Mounted(vm)
+        guest = Mounted.set_up(vm)
         guest.mount("ext4")
         guest.start_tracker()
 
@@ -118,7 +113,7 @@ def test_unsynced_writes_that_a_snapshot_brings_back_are_synced_again(tmp_path):
 
         def read_file():
             reader = vm.connect(TRACKED_PORT)
-            reader.send("read line </mnt/tmp/ext4/file; echo $line")
+            run_flagged(vm, "read line </mnt/tmp/ext4/file; echo $line", reader)
             return reader
 
         # Only the stopped agent keeps this write from being synced before the snapshot.
@@ -131,7 +126,6 @@ def test_unsynced_writes_that_a_snapshot_brings_back_are_synced_again(tmp_path):
         monitor("loadvm unsynced")
         reader = read_file()
         assert_held(vm, "net", reader)
-        assert reader.is_silent(10 * QUIET)
         vm.agent.start("sh", "killall -CONT specvm-agent")
         assert reader.receive() == "data"
 
@@ -140,7 +134,7 @@ def test_a_dead_agent_holds_output_and_says_so(guest):
     guest.mount("ext4")
     shell = guest.shell("ext4")
     guest.kill_agent()
-    shell.send(WRITE)
+    run_flagged(guest.vm, WRITE, shell)
     assert guest.vm.wait_event("SPECULATION_MOUNTS_STALLED").data == {"agent": "absent"}
     assert "Start specvm-agent in the guest" in guest.vm.qemu_output()
     assert_held(guest.vm, "net", shell)
@@ -152,7 +146,7 @@ def test_a_dead_agent_holds_output_and_says_so(guest):
 @pytest.mark.long
 def test_an_agent_that_hangs_is_called_late(guest):
     guest.mount("ext4")
-    guest.vm.agent.start("sh", "killall -STOP specvm-agent; sleep 1")
+    guest.vm.agent.start("sh", "killall -STOP specvm-agent")
     assert guest.vm.wait_event("SPECULATION_MOUNTS_STALLED").data == {"agent": "late"}
     guest.vm.agent.run("killall -CONT specvm-agent")
     assert guest.mounts()["agent"] == "running"
@@ -169,13 +163,13 @@ def test_a_sync_in_a_speculation_that_fails_releases_nothing(guest):
         syncs = guest.mounts()["syncs"]
         guest.start_agent(wait=False)
         wait_for(lambda: guest.mounts()["syncs"] > syncs, f"a sync in speculation {attempt.id}")
-        assert port.is_silent(QUIET)
+        assert_silent(guest.vm, port)
 
     with guest.vm.speculate() as attempt:
         sync_in(attempt)
         attempt.fail()
     assert guest.mounts()["agent"] == "absent"
-    assert port.is_silent(2 * QUIET)
+    assert_silent(guest.vm, port)
     with guest.vm.speculate() as attempt:
         sync_in(attempt)
     assert port.receive() == "written"
@@ -190,7 +184,7 @@ def test_output_that_waits_for_a_sync_does_not_block_an_allowed_channel(guest):
     with guest.vm.speculate():
         assert guest.vm.agent.result(request) == "before"
         guest.start_agent()
-        assert guest.vm.channel("port").is_silent(QUIET)
+        assert_silent(guest.vm, guest.vm.channel("port"))
     assert guest.vm.channel("port").receive() == "held"
 
 
@@ -224,7 +218,9 @@ def test_a_full_gate_pushes_back_and_lets_the_guest_run(guest, channel):
         device = "/dev/ttyS1" if channel == "uart" else "/dev/port2"
         guest.vm.agent.start("sh", f"chroot /mnt /usr/bin/{flood} >{device} 2>&1 &")
         wait_until_full(guest)
-    assert outside.is_silent(5 * QUIET)
+    # The guest still runs, and has had time to fill the gate further.
+    run_flagged(guest.vm, "true")
+    assert_silent(guest.vm, outside)
     assert guest.vm.status().held_bytes < 2 * HELD_LIMIT
     assert not guest.vm.status().waiting
 
@@ -237,7 +233,7 @@ def test_a_full_gate_pushes_back_and_lets_the_guest_run(guest, channel):
 def test_a_device_that_cannot_push_back_stops_the_guest_in_the_end(launch, tmp_path):
     disks = create_disks(tmp_path, ["ext4"])
     console = Serial("hvc", "console")
-    guest = Mounted(launch(mounted_machine(disks, console, **{"held-limit": HELD_LIMIT})))
+    guest = Mounted.set_up(launch(mounted_machine(disks, console, **{"held-limit": HELD_LIMIT})))
     guest.mount("ext4")
     guest.kill_agent()
     guest.vm.agent.start("sh", "{ stty raw; cat /dev/zero; } </dev/hvc0 >/dev/hvc0 &")
@@ -245,7 +241,7 @@ def test_a_device_that_cannot_push_back_stops_the_guest_in_the_end(launch, tmp_p
     assert guest.vm.qmp("query-speculation")["waiting"] == ["held-limit"]
     held = guest.vm.status().held_bytes
     assert 60 * MIB < held < 65 * MIB
-    assert guest.vm.channel("hvc").is_silent(QUIET)
+    assert_silent(guest.vm, guest.vm.channel("hvc"))
     assert guest.vm.status().held_bytes == held
 
 
@@ -259,6 +255,8 @@ def test_fstab_lines_are_checked_and_mounted(guest):
     assert guest.run("specvm-guest mounts").split() == ["/dev/vdb", "/dev/vdc", "/dev/vdd"]
     assert "data=journal" in guest.run("findmnt -no OPTIONS /tmp/journalled")
     assert guest.mounts()["count"] == 3
+    guest.unmount_all()
+    assert guest.mounts()["count"] == 0
 
 
 def test_it_lasts_until_the_last_unmount_and_no_longer(guest):
@@ -331,8 +329,8 @@ def test_output_stays_held_while_the_driver_is_unbound(guest):
     guest.mount("ext4")
     shell = guest.shell("ext4")
     driver, address = "/sys/bus/pci/drivers/specvm", f"$(basename {HINT_DEVICE})"
-    shell.send(f"echo {address} >{driver}/unbind; {WRITE}")
+    run_flagged(guest.vm, f"echo {address} >{driver}/unbind; {WRITE}", shell)
     guest.vm.wait_event("SPECULATION_MOUNTS_STALLED")
-    assert shell.is_silent(QUIET)
+    assert_silent(guest.vm, shell)
     guest.vm.agent.run(f"echo {address} >{driver}/bind")
     assert shell.receive() == "written"

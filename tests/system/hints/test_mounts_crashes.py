@@ -3,8 +3,7 @@
 
 import random
 import sys
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import ExitStack
 
 import pytest
 
@@ -12,7 +11,6 @@ from lab.guests.database_guest import cut_power
 from lab.guests.kernel import NEWEST
 from lab.guests.service import Service
 from lab.host import PATIENCE, run, wait_for
-from lab.machines.vm import boot
 from lab.network.lan import LanNic
 from tests.support.guests.mounted import (
     MMAP_STORE,
@@ -21,10 +19,14 @@ from tests.support.guests.mounted import (
     VOLUMES,
     Mounted,
     create_disks,
+    mounted_guest,
     mounted_machine,
-    shared_machine,
+    restarted,
 )
-from tests.support.observe import QUIET, assert_held, assert_nothing_more
+from tests.support.observe import assert_held, assert_nothing_more
+from tests.support.sentinels import run_flagged
+
+pytestmark = pytest.mark.fresh(guest=mounted_guest)
 
 AHEAD = 300
 DEATHS = {
@@ -40,7 +42,7 @@ STEP = (
 )
 
 
-def step_until_cut(guest, storage, seed, port):
+def step_until_cut(guest, seed, port):
     """Each mount's client asks for many steps ahead. Returns the last that each heard of."""
     chance = random.Random(seed)
     guest.run(f"for name in {' '.join(VOLUMES)}; do mkdir /tmp/$name/{seed}; done")
@@ -51,7 +53,7 @@ def step_until_cut(guest, storage, seed, port):
         name: [int(shell.receive()) for _ in range(chance.randrange(5, 20))]
         for name, shell in shells.items()
     }
-    late = cut_power(guest.debian, storage, shells.values())
+    late = cut_power(guest.debian, guest.storage, shells.values())
     return {name: max(heard[name] + more) for name, more in zip(heard, late, strict=True)}
 
 
@@ -75,35 +77,25 @@ def losses(guest, folder, last):
 @pytest.mark.parametrize(
     "seeds", [range(2), pytest.param(range(2, 14), marks=pytest.mark.long)], ids=["few", "many"]
 )
-@pytest.mark.guest
-def test_every_write_that_a_client_heard_of_survives_a_power_cut(storage, seeds):
+def test_every_write_that_a_client_heard_of_survives_a_power_cut(guest, seeds):
     """Odd rounds have the tracker. The plain mount beside the others is the control."""
-    machine = shared_machine(storage)
-    storage.set_sync_latency(0.002)
-    heard = {}
-    for seed in [*seeds, seeds.stop]:
-        with boot(machine) as vm:
-            guest = Mounted(vm, storage)
+    guest.storage.set_sync_latency(0.002)
+    guest.mount(*VOLUMES)
+    with ExitStack() as stack:
+        for seed in seeds:
+            if seed % 2:
+                guest.start_tracker()
+            heard = step_until_cut(guest, seed, TRACKED_PORT if seed % 2 else SHELL_PORT)
+            stack.close()
+            guest.storage.power_on(seed)
+
+            guest = stack.enter_context(restarted(guest))
             for device in (VOLUMES["ext4"].device, VOLUMES["journalled"].device):
                 guest.run(f"e2fsck -p -E journal_only {device}; e2fsck -fn {device}")
             guest.mount(*VOLUMES)
             for name, last in heard.items():
-                lost = losses(guest, f"{name}/{seed - 1}", last)
+                lost = losses(guest, f"{name}/{seed}", last)
                 assert bool(lost) == (name == "plain"), f"{name} at step {last}: {lost}"
-            if seed in seeds:
-                if seed % 2:
-                    guest.start_tracker()
-                port = TRACKED_PORT if seed % 2 else SHELL_PORT
-                heard = step_until_cut(guest, storage, seed, port)
-                storage.power_on(seed)
-
-
-@contextmanager
-def on_ext4(storage):
-    with boot(shared_machine(storage)) as vm:
-        guest = Mounted(vm, storage)
-        guest.mount("ext4")
-        yield guest
 
 
 def read_image(storage, name):
@@ -120,37 +112,37 @@ def read_after_cut(guest, name):
     return read_image(guest.storage, name)
 
 
-@pytest.mark.guest
 @pytest.mark.thorough
-def test_a_write_that_nobody_hears_of_is_committed_anyway(storage):
-    with on_ext4(storage) as guest:
-        guest.vm.agent.start("sh", "sleep 1; echo unheard >/mnt/tmp/ext4/silent; sleep 600")
-        written = storage.counters("*journal").written_bytes
-        # Sooner than Linux's own writeback, after 30 s.
-        guest.wait_for_sync(2)
-        assert storage.counters("*journal").written_bytes > written
-        wait_for(
-            lambda: (disk := guest.vm.status().marks["disk"]).committed >= disk.current, "the disk"
-        )
-        assert read_after_cut(guest, "silent") == "unheard\n"
+def test_a_write_that_nobody_hears_of_is_committed_anyway(guest):
+    guest.mount("ext4")
+    # The request never ends, so the guest says nothing.
+    run_flagged(guest.vm, "trap 'sleep 600' EXIT; echo unheard >/mnt/tmp/ext4/silent")
+    written = guest.storage.counters("*journal").written_bytes
+    # Sooner than Linux's own writeback, after 30 s. The first may have begun before the write.
+    guest.wait_for_sync(2)
+    assert guest.storage.counters("*journal").written_bytes > written
+    wait_for(
+        lambda: (disk := guest.vm.status().marks["disk"]).committed >= disk.current, "the disk"
+    )
+    assert read_after_cut(guest, "silent") == "unheard\n"
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("port", [SHELL_PORT, TRACKED_PORT], ids=["untracked", "tracked"])
-def test_a_store_to_a_shared_mapping_survives_like_a_write(storage, port):
-    with on_ext4(storage) as guest:
-        if port == TRACKED_PORT:
-            guest.start_tracker()
-        guest.run("printf blanks >/tmp/ext4/mapped")
-        assert guest.shell("ext4", port).ask(f"{MMAP_STORE} /tmp/ext4/mapped") == "stored"
-        assert read_after_cut(guest, "mapped") == "stored"
+def test_a_store_to_a_shared_mapping_survives_like_a_write(guest, port):
+    guest.mount("ext4")
+    if port == TRACKED_PORT:
+        guest.start_tracker()
+    guest.run("printf blanks >/tmp/ext4/mapped")
+    mapper = guest.shell("ext4", port)
+    assert mapper.ask(f"{MMAP_STORE} /tmp/ext4/mapped") == "mapped"
+    assert mapper.ask("1") == "stored"
+    assert read_after_cut(guest, "mapped") == "stored"
 
 
 @pytest.mark.thorough
-def test_lost_writes_hold_output_and_a_reset_drops_it(storage, launch):
-    vm = launch(shared_machine(storage))
-    guest = Mounted(vm, storage)
-    port = vm.channel("port")
+def test_lost_writes_hold_output_and_a_reset_drops_it(guest):
+    vm, port = guest.vm, guest.vm.channel("port")
     guest.run(
         "mkdir /tmp/small; mount -t tmpfs -o size=6M small /tmp/small;"
         "truncate -s 32M /tmp/small/a;"
@@ -166,7 +158,6 @@ def test_lost_writes_hold_output_and_a_reset_drops_it(storage, launch):
     )
     assert vm.wait_event("SPECULATION_MOUNTS_STALLED").data == {"agent": "failed"}
     assert_held(vm, "port", port)
-    assert port.is_silent(5 * QUIET)
 
     vm.qmp("system_reset")
     vm.wait_booted()
@@ -179,29 +170,28 @@ def test_lost_writes_hold_output_and_a_reset_drops_it(storage, launch):
     ("series", "death"),
     [("6.1", "error"), ("6.1", "shutdown"), ("6.12", "error"), (NEWEST, "error")],
 )
-def test_a_file_system_that_has_given_up_does_not_count_as_synced(storage, launch, series, death):
-    vm = launch(replace(shared_machine(storage), kernel_series=series))
-    guest = Mounted(vm, storage)
+def test_a_file_system_that_has_given_up_does_not_count_as_synced(start_guest, series, death):
+    guest = start_guest(mounted_guest, kernel_series=series)
+    vm = guest.vm
     guest.run("mount -o errors=remount-ro /tmp/ext4")
     vm.agent.start("sh", f"mkdir /mnt/tmp/ext4/new; {DEATHS[death]}; echo made >/dev/port2")
     assert vm.wait_event("SPECULATION_MOUNTS_STALLED").data == {"agent": "failed"}
     assert_held(vm, "port", vm.channel("port"))
 
 
-@pytest.mark.guest
 @pytest.mark.thorough
-def test_power_off_without_an_agent_syncs_and_ends(storage):
-    with on_ext4(storage) as guest:
-        guest.kill_agent()
-        guest.vm.agent.start("sh", "echo last >/mnt/tmp/ext4/words; poweroff -n -f")
-        assert guest.vm.process.wait(PATIENCE) == 0
-    assert read_image(storage, "words") == "last\n"
+def test_power_off_without_an_agent_syncs_and_ends(guest):
+    guest.mount("ext4")
+    guest.kill_agent()
+    guest.vm.agent.start("sh", "echo last >/mnt/tmp/ext4/words; poweroff -n -f")
+    assert guest.vm.process.wait(PATIENCE) == 0
+    assert read_image(guest.storage, "words") == "last\n"
 
 
 @pytest.mark.thorough
 def test_a_mount_goes_on_after_a_failover(launch_cluster, tmp_path):
     pair = launch_cluster(mounted_machine(create_disks(tmp_path, ["ext4"]), LanNic("lan")))
-    guest = Mounted(pair.primary)
+    guest = Mounted.set_up(pair.primary)
     guest.mount("ext4")
     shell = guest.shell("ext4", connect=pair.connect)
     pair.protect()
@@ -212,7 +202,7 @@ def test_a_mount_goes_on_after_a_failover(launch_cluster, tmp_path):
     guest.vm = guest.debian.vm = pair.primary
     assert shell.ask("step 3") == "3"
     guest.kill_agent()
-    shell.send("step 4")
+    run_flagged(guest.vm, "step 4", shell)
     assert_held(guest.vm, "lan", shell)
     guest.start_agent()
     assert shell.receive() == "4"

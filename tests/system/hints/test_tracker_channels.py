@@ -55,24 +55,21 @@ def check_channel(guest, name, *, b_waits):
         else:
             a.perform(*channel.tell)
         b.wait_flag(heard if b_waits else b.start_flagged(*channel.hear))
-        if channel.holds_all:
-            assert_is_held(b)
-        else:
+        if not channel.holds_all:
             # B's reply was sent first, so it would be here by then.
             assert_answers(c)
-            assert_is_held(b, 0.02)
+        assert_is_held(b)
     assert b.last_reply()[-1] == channel.heard
 
 
 @pytest.mark.parametrize("name", CHANNELS)
 def test_a_reply_waits_for_the_flush_that_its_sender_heard_of(guest, name):
-    guest.preempt("voluntary")
     check_channel(guest, name, b_waits=False)
 
 
-def crowd(guest):
-    """Real-time actors that wake all the time, and interrupt others inside the hooks."""
-    guest.preempt("full")
+def crowded_guest(start_guest, series):
+    """With real-time actors that wake all the time, and interrupt others inside the hooks."""
+    guest = start_guest(tracked_guest, series, preempt="full")
     for cpu in (0, 1):
         actor = guest.fork()
         actor.do(call("sched_setaffinity", 0, 8, struct.pack("Q", 1 << cpu)))
@@ -80,16 +77,16 @@ def crowd(guest):
         reader, writer = actor.pair("socketpair", socket.AF_UNIX, socket.SOCK_STREAM, 0)
         nap = call("nanosleep", struct.pack("qq", 0, 1_000_000), 0)
         actor.start(nap, write(writer), call("read", reader, SCRATCH, 1), step("again"))
+    return guest
 
 
 @pytest.mark.parametrize("name", CHANNELS)
-def test_so_it_does_for_a_blocked_reader_under_full_preemption(guest, name):
-    crowd(guest)
-    check_channel(guest, name, b_waits=True)
+def test_so_it_does_for_a_blocked_reader_under_full_preemption(start_guest, tracker_series, name):
+    check_channel(crowded_guest(start_guest, tracker_series), name, b_waits=True)
 
 
-def test_no_hook_is_skipped_under_full_preemption(guest):
-    crowd(guest)
+def test_no_hook_is_skipped_under_full_preemption(start_guest, tracker_series):
+    guest = crowded_guest(start_guest, tracker_series)
     guest.vm.agent.run("for i in 1 2; do dd if=/dev/zero bs=1 count=5000 | wc -c & done; wait")
     status = guest.command("status")
     assert (status["tracker"], status["skipped-hooks"]) == ("on", 0)
@@ -304,9 +301,7 @@ def test_a_32_bit_flush_holds_everyone(guest):
 @pytest.mark.parametrize("name", CHANNELS)
 @pytest.mark.parametrize("series", OTHER_SERIES)
 def test_every_channel_on_the_other_kernels(start_guest, series, name):
-    guest = start_guest(tracked_guest, series)
-    guest.start_afresh()
-    crowd(guest)
+    guest = crowded_guest(start_guest, series)
     check_channel(guest, name, b_waits=True)
     check_channel(guest, name, b_waits=False)
     assert guest.command("status")["skipped-hooks"] == 0

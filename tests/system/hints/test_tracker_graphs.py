@@ -27,7 +27,6 @@ from tests.support.channels.stage import (
     write,
 )
 from tests.support.guests.tracked import assert_answers, tracked_guest
-from tests.support.observe import QUIET
 
 PROCESSES = 7
 SPARES = 3
@@ -36,7 +35,7 @@ ACTS = 30
 
 @pytest.fixture
 def guest(start_guest, tracker_series):
-    return start_guest(tracked_guest, tracker_series)
+    return start_guest(tracked_guest, tracker_series, preempt="full")
 
 
 @dataclass
@@ -180,17 +179,15 @@ class Graph:
             self.perform(node)
         # Its reply is the last to be made, so any other that may leave has left.
         assert_answers(self.guest.root)
-        everyone, wait = [*self.nodes, *self.ended], QUIET
+        everyone = [*self.nodes, *self.ended]
         for node in everyone:
-            while node.actor.unanswered and node.actor.reply(wait) is not None:
+            while node.actor.unanswered and node.actor.reply(0) is not None:
                 pass
-            wait = 0
         return [i for i, node in enumerate(everyone) if node.actor.unanswered < node.secrets]
 
 
 def check_graphs(guest, seeds):
     informed = free = 0
-    guest.preempt("full")
     for seed in seeds:
         guest.start_afresh()
         graph = Graph(guest, seed)

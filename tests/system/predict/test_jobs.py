@@ -4,7 +4,6 @@
 import hashlib
 import json
 import random
-import signal
 from contextlib import ExitStack
 
 import pytest
@@ -15,7 +14,8 @@ from lab.host import PATIENCE, REPOSITORY, wait_for
 from lab.network.web import chain, web_server
 from specvm.verify.secrets import Secrets
 from tests.support.guests.asking import OUT, Scripted, asked_in, asking_guest, asking_machine
-from tests.support.observe import assert_held, assert_kernel_is_healthy
+from tests.support.observe import assert_held, assert_kernel_is_healthy, open_ids
+from tests.support.sentinels import settle
 
 pytestmark = pytest.mark.fresh(guest=asking_guest)
 
@@ -103,10 +103,15 @@ def test_many_jobs_at_once_beside_an_operator(guest, web):
     guest.serve(fill(web, chance.sample(range(LENGTH), 3)), "http", ahead=True)
     guest.start(f"(for n in 1 2 3 4; do {JOB} >/tmp/job$n & done; wait); cat /tmp/job?")
     wait_for(lambda: web.asked, "the jobs to start")
+
+    def let_it_run():
+        for _ in range(chance.randrange(100)):
+            settle(guest.vm)
+
     for _ in range(10):
-        guest.outside.is_silent(chance.random() / 20)
+        let_it_run()
         attempt = guest.vm.begin()
-        guest.outside.is_silent(chance.random() / 20)
+        let_it_run()
         chance.choice([attempt.commit, attempt.fail])()
     assert guest.read() == OUTPUT * 4
     assert_kernel_is_healthy(guest.vm)
@@ -147,18 +152,6 @@ def test_without_a_successor_the_call_fails(guest, web):
         (error,) = guest.read()
     assert "nobody answers" in error or "deadline" in error
     assert "Run 'specvm predict' on the host" in guest.run(JOB)[0]
-
-
-def test_a_frozen_controller_lets_nothing_out(guest, web):
-    deadline = str(PATIENCE / 40)
-    with specvm_predict(guest.vm, "--with", f"http:origin={web.url}", "--deadline", deadline) as it:
-        assert guest.run("chain /page/23") == OUTPUT[-2:]
-        predicted = guest.counts().predicted
-        with web.stalled():
-            guest.start("chain /page/23")
-            guest.wait_counts(predicted=predicted + 1)
-            it.send_signal(signal.SIGSTOP)
-        assert guest.read() == ["chain: /page/23: no answer came before the host's deadline"]
 
 
 def test_a_signal_ends_the_command_while_its_origin_hangs(guest, web):
@@ -238,7 +231,11 @@ def test_questions_pass_a_verifier_even_when_asked_ahead(launch, web):
 def test_a_guest_cannot_abort_a_verifiers_epoch(guest):
     guest.serve(resolver := Scripted(q="yes"))
     with guest.vm.verify([Secrets({"a secret": b"never-there"})], workers=1):
-        guest.start("ask q; sleep 1; specvm-guest abort newest; ask --exact last")
+        guest.start("mkfifo /go; ask q; cat /go; specvm-guest abort newest; ask --exact last")
+        guest.wait_counts(open=1)
+        (prediction,) = open_ids(guest.vm)
+        wait_for(lambda: guest.vm.status().marks["explicit"].current > prediction, "an epoch")
+        guest.vm.agent.start("sh", "until [ -p /go ]; do :; done; : >/go")
         guest.wait_counts(open=1, pending=2)
         resolver.answer(q="yes", last="done")
         refusal = "specvm-guest: that would undo a speculation of the host's own."

@@ -20,6 +20,8 @@ from tests.support.observe import assert_kernel_is_healthy, refusal
 
 pytestmark = pytest.mark.fresh(guest=asking_guest)
 
+DEFAULT_LAYER_LIMIT = Machine().memory_mib << 20
+
 
 class Echo(specvm.Resolver):
     def resolve(self, question, guess):
@@ -76,7 +78,7 @@ def test_a_flood_gets_errors_until_it_ends(guest):
     guest.serve(Echo(), max_rate=2)
     flooded = results(guest.run("asker row test 200"))
     assert set(flooded) == {"own", "EAGAIN"}
-    assert guest.run("sleep 1; ask q") == ["q"]
+    assert guest.run("until specvm-guest ask test q 2>&-; do :; done; echo") == ["q"]
 
 
 @pytest.mark.parametrize(
@@ -103,8 +105,9 @@ def start_row(guest, count):
 def test_near_the_layer_limit_a_call_waits_and_not_the_vm(guest):
     def is_stuck():
         before = guest.counts()
-        guest.vm.agent.run("sleep 0.3")
-        return before.pending > before.open > 0 and guest.counts() == before
+        is_near = guest.vm.status().memory.layer_bytes >= DEFAULT_LAYER_LIMIT / 2
+        guest.vm.agent.run("true")
+        return is_near and before.pending > before.open and guest.counts() == before
 
     resolver = start_row(guest, 900)
     wait_for(is_stuck, "a call to wait")

@@ -14,18 +14,18 @@ from lab.machines.devices import Disk, Nic, create_image
 from tests.support.guests.asking import Scripted, asked_in, asking_machine
 from tests.support.guests.commanded import has_agent
 from tests.support.observe import (
-    QUIET,
     assert_held,
     assert_kernel_is_healthy,
     held_items,
     reboot_guest,
 )
+from tests.support.sentinels import assert_silent
 from tests.support.specvm_command import command
 
 
 def assert_question_is_held(asking, resolver):
     wait_for(lambda: held_items(asking.vm, "questions"), "the question at the gate")
-    assert asking.outside.is_silent(QUIET)
+    assert_silent(asking.vm, asking.outside)
     assert resolver.asked == []
 
 
@@ -145,7 +145,7 @@ def test_a_service_that_runs_ahead_does_not_show_a_prediction(launch):
         asking.wait_counts(open=1)
         assert_held(vm, "net", caller)
         assert bystander.ask("echo early") == "early"
-        assert caller.is_silent(0)
+        assert_silent(vm, caller)
         resolver.answer(q="real\n")
         assert caller.receive() == "real"
 

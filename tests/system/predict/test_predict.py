@@ -9,7 +9,8 @@ import pytest
 import specvm
 from lab.host import LabError, wait_for
 from tests.support.guests.asking import Scripted, asking_guest
-from tests.support.observe import QUIET, assert_held, held_items, open_ids, refusal
+from tests.support.observe import assert_held, held_items, open_ids, refusal
+from tests.support.sentinels import assert_silent, assert_unanswered
 
 pytestmark = pytest.mark.fresh(guest=asking_guest)
 
@@ -59,7 +60,8 @@ def test_a_question_from_a_wrong_prediction_is_asked_only_ahead(guest, ahead):
     # The guest's second question is at the place of the one that has been undone.
     wait_for(lambda: "right" in resolver.asked, "the question from the real answer")
     resolver.answer(wrong="late")
-    assert guest.outside.is_silent(QUIET)
+    wait_for(lambda: len(resolver.answered) == 1 + ahead, "the late answer")
+    assert_silent(guest.vm, guest.outside)
     resolver.answer(right="done")
     assert guest.read() == ["done"]
     assert ("wrong" in resolver.asked) == ahead
@@ -75,7 +77,7 @@ def test_a_question_waits_for_the_operators_speculation(guest):
     with guest.vm.speculate():
         guest.start("ask kept")
         guest.wait_counts(pending=1)
-        assert guest.outside.is_silent(QUIET)
+        assert_held(guest.vm, "questions", guest.outside)
         assert resolver.asked == []
     assert guest.read() == ["yes"]
     assert resolver.asked == ["kept"]
@@ -117,25 +119,29 @@ def test_the_operator_can_fail_a_prediction_but_not_commit_it(guest):
     assert prediction.owner == "prediction"
     assert "only its controller" in refusal(guest.vm.commit, prediction.id)
     guest.vm.fail(prediction.id)
-    assert guest.outside.is_silent(QUIET)
+    guest.vm.agent.call("echo")
+    assert_silent(guest.vm, guest.outside)
     assert open_ids(guest.vm) == []
     resolver.answer(q="real")
     assert guest.read() == ["real"]
+    assert guest.counts().predicted == 1
 
 
 def test_exact_waits_and_barrier_waits(guest):
     guest.serve(resolver := Scripted(p="guess", q="yes"))
     guest.start("ask --exact p; ask q; specvm-guest barrier; touch /tmp/passed")
-    guest.wait_counts(pending=1)
-    assert guest.outside.is_silent(QUIET)
+    wait_for(lambda: resolver.asked, "the question")
+    assert_silent(guest.vm, guest.outside)
     assert open_ids(guest.vm) == []
     resolver.answer(p="real")
     guest.wait_counts(open=1)
-    guest.vm.agent.run("until ps | grep -q '[g]uest barrier$'; do sleep 0.01; done; sleep 0.2")
+    waiter = "$(ps | awk '/[g]uest barrier$/ {print $1}')"
+    wait_for(lambda: "specvm" in guest.vm.agent.run(f"cat /proc/{waiter}/wchan; :"), "the barrier")
     assert "passed" not in guest.vm.agent.run("ls /tmp")
     resolver.answer(q="yes")
     assert guest.read() == ["real", "yes"]
-    guest.vm.agent.run("rm /tmp/passed")
+    assert guest.counts().predicted == 1
+    guest.vm.agent.run("test -e /tmp/passed")
 
 
 @pytest.mark.parametrize("which", ["newest", "oldest"])
@@ -190,8 +196,7 @@ def test_an_allowed_channel_is_held_and_replayed_unless_it_is_exempt(guest):
         "sh", "until grep . /tmp/seen; do sleep 0.01; done; rm /tmp/seen"
     )
     wait_for(lambda: held_items(guest.vm, "agent"), "the agent's reply at the gate")
-    with pytest.raises(TimeoutError):
-        guest.vm.agent.result(request, QUIET)
+    assert_unanswered(guest.vm, request)
     resolver.answer(q="right")
     assert guest.vm.agent.result(request) == "right"
     assert guest.read() == ["right"]
@@ -264,7 +269,8 @@ def test_handled_signals_do_not_end_or_repeat_a_call(guest):
     guest.serve(resolver := Scripted())
     guest.start("asker signals test")
     guest.wait_counts(pending=1)
-    assert guest.outside.is_silent(QUIET)
+    guest.vm.agent.run("usleep 10000")  # ten of the asker's timers are due before this one
+    assert_silent(guest.vm, guest.outside)
     resolver.answer_all(lambda _: "yes")
     assert guest.read() == ["0 yes", "signalled"]
     assert resolver.asked == ["0"]

@@ -6,7 +6,6 @@ import os
 import socket
 import ssl
 import threading
-import time
 from contextlib import ExitStack, closing, contextmanager, suppress
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from itertools import takewhile
@@ -155,7 +154,6 @@ def scripted_origin(reply):
 def test_an_interim_reply_is_not_the_answer():
     def reply(path):
         yield b"HTTP/1.1 103 Early Hints\r\nLink: </style>\r\n\r\n"
-        time.sleep(0.05)
         yield b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n" + path
 
     with scripted_origin(reply) as url, closing(specvm.HttpCache([url])) as cache:
@@ -175,7 +173,6 @@ def test_an_endless_reply_ends(start, piece, timeout, complaint):
         yield b"HTTP/1.1 200 OK\r\n" + start
         while True:
             yield piece
-            time.sleep(0.01)
 
     with scripted_origin(reply) as url, pytest.raises(specvm.ResolveError, match=complaint):
         resolve(specvm.HttpCache([url], timeout=timeout), "/")

@@ -15,7 +15,7 @@ from lab.machines.booted import restore
 from lab.machines.devices import GUEST_ADDRESS, Nic
 from lab.machines.machine import Machine
 from lab.network.lan import LanNic, network, tool
-from lab.programs.actor import PORT, Actor, Result, actor_binary, call, step
+from lab.programs.actor import PORT, START_ROOT, Actor, Result, actor_binary, call, step
 from specvm import allow
 from tests.support.channels.stage import inet
 from tests.support.guests.ruled import as_guest_sees
@@ -45,7 +45,8 @@ class Sender:
             ip route add local {LOCAL - 1}/16 dev lo
             arp -i lan -s {self.client.address} {mac}
         """)
-        self.actor = Actor.start_root(self.vm)
+        self.vm.agent.run(START_ROOT)
+        self.actor = Actor.root(self.vm)
         (self._fd,) = self.actor.do(call("socket", socket.AF_INET, socket.SOCK_DGRAM, 0))
         self.server, self.sink = (
             sockets.enter_context(self.client.socket(type=socket.SOCK_DGRAM)) for _ in range(2)

@@ -22,7 +22,6 @@ from tests.support.guests.verified import (
     write_block,
 )
 from tests.support.observe import (
-    QUIET,
     assert_held,
     assert_kernel_is_healthy,
     assert_nothing_more,
@@ -31,6 +30,7 @@ from tests.support.observe import (
     run_state,
     wait_until_waiting,
 )
+from tests.support.sentinels import assert_unanswered, settle
 
 pytestmark = pytest.mark.fresh(guest=verified_guest)
 
@@ -57,7 +57,8 @@ def test_output_leaves_when_its_epoch_passes(guest, name):
 def assert_held_line(vm, name, service):
     """A UART's first bytes may have been in an earlier epoch."""
     assert any(each.held_items for each in vm.status().channels if each.name == name)
-    assert service.outside.receive(QUIET) is None
+    settle(vm)
+    assert service.outside.receive(0) is None
 
 
 def test_epochs_release_in_order_while_the_vm_runs_ahead(guest):
@@ -79,9 +80,7 @@ def test_vm_waits_when_it_is_too_far_ahead(guest, ahead):
     with ByHand(guest.vm, ahead=ahead, **{"interval-ms": 10}) as hand:
         epochs = [hand.next_epoch() for _ in range(ahead + 1)]
         wait_until_waiting(guest.vm, "verifier-behind")
-        request = guest.vm.agent.start("echo")
-        with pytest.raises(TimeoutError):
-            guest.vm.agent.result(request, QUIET)
+        assert_unanswered(guest.vm, guest.vm.agent.start("echo"))
         assert hand.next_view(0) is None
         assert guest.vm.status().verification.pending == ahead + 1
         hand.send(PASS, epochs[0].id)
@@ -90,7 +89,8 @@ def test_vm_waits_when_it_is_too_far_ahead(guest, ahead):
 
 def test_output_and_size_each_close_an_epoch(guest):
     with ByHand(guest.vm, **{"interval-ms": 60_000, "epoch-size": 4 << 20}) as hand:
-        assert hand.next_view(QUIET) is None
+        guest.vm.agent.run("true")
+        assert hand.next_view(0) is None
         word, epoch = say(hand, guest.services["net"])
         hand.send(PASS, epoch.id)
         assert guest.services["net"].outside.receive() == word
@@ -295,7 +295,7 @@ def test_next_controller_gets_all_that_has_not_passed(guest, step):
     wait_until_waiting(vm, "verifier-absent")
     assert not vm.status().verification.controller
     assert_held(vm, "net", service.outside)
-    assert not vm.agent.answers(QUIET)
+    assert_unanswered(vm, vm.agent.start("echo"))
 
     with ByHand(vm) as hand:
         hand.send(PASS, hand.until(word).id)

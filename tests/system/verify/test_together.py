@@ -24,7 +24,8 @@ from tests.support.guests.verified import (
     wait_passed,
     write_secrets,
 )
-from tests.support.observe import QUIET, assert_held, refusal, wait_until_waiting
+from tests.support.observe import assert_held, refusal, wait_until_waiting
+from tests.support.sentinels import assert_silent, assert_unanswered
 from tests.support.specvm_command import SPECVM
 
 pytestmark = pytest.mark.fresh(guest=replicated_guest)
@@ -46,7 +47,7 @@ def test_standby_gets_nothing_unchecked_and_then_waits_for_a_verifier(guest):
     assert "waits for its verifiers" in refusal(guest.vm.qmp, "speculation-hand-over")
     guest.fail_over()
     wait_until_waiting(guest.vm, "verifier-absent")
-    assert not guest.vm.agent.answers(QUIET)
+    assert_unanswered(guest.vm, guest.vm.agent.start("echo"))
     guest.vm.unverify()
     guest.assert_note("clean")
     guest.assert_healthy()
@@ -100,7 +101,7 @@ def test_allowed_flow_waits_for_its_epoch_and_for_nothing_else(start_guest):
     with ByHand(guest.vm) as hand, guest.vm.speculate(rules=[specvm.allow(f"guest-port={OPEN}")]):
         lines.send(word)
         epoch = hand.until(word)
-        assert lines.is_silent(QUIET)
+        assert_silent(guest.vm, lines)
         hand.send(PASS, epoch.id)
         assert lines.receive() == word
     guest.vm.unverify()
@@ -165,13 +166,14 @@ def test_libvirt_domain(libvirt, define, tmp_path):
     verify = [SPECVM, "verify", *words, "--with", f"secrets:{write_secrets(tmp_path, word)}"]
     console = libvirt.path("/var/log/libvirt/qemu/web1-console.log")
     with Command([*verify, "--hold", "1m"], tmp_path) as command:
-        guest.agent.start("sh", f"echo harmless >/dev/ttyS0; sleep 1; echo {word} >/dev/ttyS0")
+        guest.agent.start("sh", "echo harmless >/dev/ttyS0")
+        wait_for(lambda: "harmless" in console.read_text(), "the first line")
+        guest.agent.start("sh", f"echo {word} >/dev/ttyS0")
         command.wait_said("rolled back.")
         command.wait_said("and paused the VM")
         guest.wait_state("paused")
     guest.virsh("resume")
     wait_for(lambda: "verifier-absent" in libvirt.specvm("status", "web1"), "the VM to wait")
-    assert "harmless" in console.read_text()
     assert word[:4] not in console.read_text().partition("harmless")[2]
 
     libvirt.specvm("unverify", "web1")

@@ -6,7 +6,6 @@ import os
 import signal
 import stat
 import sys
-import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -27,13 +26,13 @@ from tests.support.guests.verified import (
     write_secrets,
 )
 from tests.support.observe import (
-    QUIET,
     assert_held,
     assert_nothing_more,
     held_items,
     run_state,
     wait_until_waiting,
 )
+from tests.support.sentinels import SteppedClock, assert_silent
 from tests.support.specvm_command import output
 from tests.support.tripwire import Tripwire, tripped
 
@@ -96,7 +95,7 @@ def test_finding_that_recurs_pauses_the_vm(guest, verifying):
         wait_for(lambda: run_state(vm) == "paused", "the pause")
         vm.qmp("cont")
         found(incidents, 3)
-        assert client.is_silent(QUIET)
+        assert_silent(vm, client)
     assert run_state(vm) == "paused"
     vm.qmp("cont")
     assert client.receive() == word
@@ -164,6 +163,13 @@ def wait_pending(vm, count):
     wait_for(lambda: vm.status().verification.pending >= count, f"{count} epochs to be held")
 
 
+def let_time_pass(vm, clock, seconds):
+    """A new epoch wakes the controller, which then looks at its clock."""
+    clock.step(seconds)
+    vm.begin().commit()
+    wait_for(lambda: clock.was_read, "the controller to wake")
+
+
 def test_no_part_of_a_secret_that_spans_epochs_gets_out(guest, verifying):
     vm, word = guest.vm, new_word()
     with verifying(secrets(word), hold=PATIENCE) as incidents:
@@ -179,16 +185,19 @@ def test_no_part_of_a_secret_that_spans_epochs_gets_out(guest, verifying):
         assert vm.channel("pipe").receive() == f"{word[:10]}!"
 
 
-def test_hold_outlasts_a_slow_check_of_what_follows(guest, verifying, tmp_path):
-    vm, word, hold = guest.vm, new_word(), PATIENCE / 30
-    with verifying(secrets(word), Tripwire("slow", "wait", tmp_path), hold=hold) as incidents:
+def test_hold_outlasts_a_slow_check_of_what_follows(guest, verifying, tmp_path, monkeypatch):
+    vm, word, clock = guest.vm, new_word(), SteppedClock(monkeypatch, "specvm.verify.controller")
+    tripwire = Tripwire("slow", "wait", tmp_path)
+    with verifying(secrets(word), tripwire, hold=PATIENCE, timeout=10 * PATIENCE) as incidents:
         vm.agent.result(put(vm, word[:20]))
         assert_held(vm, "pipe", vm.channel("pipe"))
         guest.services["net"].outside.send("slow")
         wait_for(lambda: tripped(tmp_path), "the worker to stall")
         vm.agent.result(put(vm, word[20:]))
+        pending = vm.status().verification.pending
         vm.begin().commit()
-        time.sleep(hold)
+        wait_pending(vm, pending + 1)
+        let_time_pass(vm, clock, PATIENCE)
         (tmp_path / "go").touch()
         found(incidents, 1)
     put(vm, "last\\n")
@@ -247,7 +256,7 @@ def test_verifier_without_room_for_what_it_knows_releases_nothing(guest, tmp_pat
         assert command.status() == 1
         assert f"cannot keep what it knows of streams and disks in {scratch}" in command.said()
     wait_until_waiting(vm, "verifier-absent")
-    assert vm.channel("pipe").is_silent(QUIET)
+    assert_silent(vm, vm.channel("pipe"))
 
 
 def test_what_is_known_of_a_stream_goes_back_with_the_vm(guest, verifying):
@@ -275,7 +284,7 @@ def test_what_is_known_of_a_stream_goes_back_with_the_vm(guest, verifying):
         wait_passed(vm)
         attempt.fail()
         # The events that follow a rollback must not part the next request from its output.
-        vm.agent.run("sleep 0.1")
+        vm.agent.run("true")
         wait_passed(vm)
         put(vm, end)
         found(incidents, 1)
@@ -303,18 +312,23 @@ def test_workers_check_epochs_side_by_side_and_release_them_in_order(guest, veri
         ("crash", "died of signal 9"),
         ("raise", "raised RuntimeError at .*tripwire.py"),
         ("answer wrongly", "is no Finding"),
-        ("hang", "has not answered within 3 s"),
+        ("hang", "has not answered within 600 s"),
     ],
 )
-def test_broken_verifier_releases_nothing(guest, verifying, tmp_path, action, complaint):
-    service = guest.services["net"]
+def test_broken_verifier_releases_nothing(
+    guest, verifying, tmp_path, monkeypatch, action, complaint
+):
+    service, clock = guest.services["net"], SteppedClock(monkeypatch, "specvm.verify.worker")
     tripwire = Tripwire("trip", action, tmp_path)
     with (
         pytest.raises(specvm.VerifierError, match=f"verifier tripwire .*{complaint}"),
-        verifying(tripwire, timeout=3 if action == "hang" else PATIENCE),
+        verifying(tripwire, timeout=600),
     ):
         assert service.outside.ask("harmless") == "harmless"
         service.outside.send("trip")
+        if action == "hang":
+            wait_for(lambda: tripped(tmp_path), "the worker to stall")
+            let_time_pass(guest.vm, clock, 600)
         wait_for(lambda: "verifier-absent" in guest.vm.status().waiting, "the VM to wait")
     assert_held(guest.vm, "net", service.outside)
     guest.vm.unverify()

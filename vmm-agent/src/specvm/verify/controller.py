@@ -64,7 +64,7 @@ class _Pending:
     id: int
     view: int
     verdicts_due: int
-    arrived: float = field(default_factory=time.monotonic)
+    arrived: float
     findings: list[tuple[str, Finding]] = field(default_factory=list)
     holds: set[tuple[str, Hold]] = field(default_factory=set)
     is_checked: bool = False
@@ -231,7 +231,7 @@ class Controller:
         if message.type == _EPOCH:
             (id, previous, *kept), (view,) = numbers, message.fds
             due = self._pool.add(id, view, previous, frozenset(kept))
-            self._pending[id] = _Pending(id, view, due)
+            self._pending[id] = _Pending(id, view, due, time.monotonic())
         elif message.type == _UNDONE:
             self._take_rollback(numbers[0])
         else:
