@@ -10,6 +10,7 @@
 #include "qapi/error.h"
 #include "system/cpu-timers.h"
 #include "system/kvm.h"
+#include "system/qtest.h"
 #include "system/system.h"
 #include "system/tcg.h"
 #include "speculation/admit.h"
@@ -164,7 +165,7 @@ bool spec_admit_command_line(Error **errp)
 
 bool spec_admit_machine(Error **errp)
 {
-    if (!kvm_enabled() && !tcg_enabled()) {
+    if (!kvm_enabled() && !tcg_enabled() && !qtest_enabled()) {
         error_setg(errp, "speculation: this accelerator is not supported. Use "
                          "-accel kvm or -accel tcg");
     } else if (icount_enabled()) {

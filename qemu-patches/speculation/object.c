@@ -16,6 +16,7 @@
 #include "system/system.h"
 #include "speculation/admit.h"
 #include "speculation/base/blockers.h"
+#include "speculation/base/clock.h"
 #include "speculation/base/config.h"
 #include "speculation/channels/events.h"
 #include "speculation/base/wait.h"
@@ -177,6 +178,7 @@ static void spec_object_complete(UserCreatable *uc, Error **errp)
 
     spec_participant_add(&glue);
     spec_blocker_add(SPEC_ACTION_BEGIN, glue_can_begin);
+    spec_clock_init();
     spec_wait_init();
     spec_policy_init();
     spec_output_init();

@@ -2,6 +2,7 @@
 
 system_ss.add(files(
   'blockers.c',
+  'clock.c',
   'config.c',
   'controller-link.c',
   'participants.c',

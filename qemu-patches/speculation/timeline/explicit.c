@@ -236,8 +236,8 @@ uint64_t spec_explicit_begin(SpeculationOwner owner, int64_t deadline_ms,
     speculation->owner = owner;
     speculation->began_ms = spec_now_ms();
     speculation->deadline_ms = speculation->began_ms + deadline_ms;
-    timer_init_ms(&speculation->deadline, QEMU_CLOCK_REALTIME,
-                  explicit_deadline_passed, speculation);
+    spec_timer_init(&speculation->deadline, SCALE_MS, explicit_deadline_passed,
+                    speculation);
     timer_mod(&speculation->deadline, speculation->deadline_ms);
     return speculation->id;
 }

@@ -106,8 +106,7 @@ static void question_hold(Call *call)
 void question_ask(Call *call)
 {
     call_counts.questions++;
-    timer_init_ms(&call->deadline, QEMU_CLOCK_REALTIME, question_time_out,
-                  call);
+    spec_timer_init(&call->deadline, SCALE_MS, question_time_out, call);
     question_hold(call);
     if (controller_is_present()) {
         question_send(call);
@@ -200,8 +199,7 @@ void questions_init(void)
         .left = questions_controller_left,
     };
 
-    timer_init_ms(&successor_timer, QEMU_CLOCK_REALTIME, questions_give_up,
-                  NULL);
+    spec_timer_init(&successor_timer, SCALE_MS, questions_give_up, NULL);
     spec_channel_add(&questions, &channel_ops,
                      SPECULATION_CHANNEL_KIND_QUESTION, "questions", NULL);
     controller_init(&controller_ops);

@@ -522,8 +522,8 @@ void primary_init(void)
 
     spec_participant_add(&participant);
     step_bh = aio_bh_new(iohandler_get_aio_context(), primary_step, NULL);
-    timer_init_ns(&step_timer, QEMU_CLOCK_REALTIME, primary_step, NULL);
-    timer_init_ms(&hand_over_timer, QEMU_CLOCK_REALTIME,
-                  primary_hand_over_expired, NULL);
+    spec_timer_init(&step_timer, SCALE_NS, primary_step, NULL);
+    spec_timer_init(&hand_over_timer, SCALE_MS, primary_hand_over_expired,
+                    NULL);
     epochs_init();
 }

@@ -538,5 +538,5 @@ void spec_verify_init(void)
     spec_blocker_add(SPEC_ACTION_RESHAPE, verify_check_off);
     qemu_add_vm_change_state_handler(verify_state_changed, NULL);
     step_bh = aio_bh_new(iohandler_get_aio_context(), verify_step, NULL);
-    timer_init_ns(&step_timer, QEMU_CLOCK_REALTIME, verify_step, NULL);
+    spec_timer_init(&step_timer, SCALE_NS, verify_step, NULL);
 }

@@ -53,11 +53,11 @@ static unsigned commands_running; /* that need whole images */
 static GPtrArray *held; /* the disks, while replication keeps the session */
 
 /* Runs in the main loop proper, so never in the middle of a command. */
-static QEMUTimer *resume_timer;
+static QEMUTimer resume_timer;
 
 static void disk_resume_in(int64_t ms)
 {
-    timer_mod(resume_timer, spec_now_ms() + ms);
+    timer_mod(&resume_timer, spec_now_ms() + ms);
 }
 
 static bool disk_is_writable(BlockBackend *blk)
@@ -382,7 +382,7 @@ void spec_disk_init(void)
 {
     static Notifier machine_done = { .notify = disk_machine_done };
 
-    resume_timer = timer_new_ms(QEMU_CLOCK_REALTIME, disk_timer, NULL);
+    spec_timer_init(&resume_timer, SCALE_MS, disk_timer, NULL);
     disk_marks_init();
     vmstate_register(NULL, 0, &vmstate_disabled, NULL);
     qemu_add_machine_init_done_notifier(&machine_done);

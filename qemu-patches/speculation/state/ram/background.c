@@ -129,8 +129,7 @@ static void background_step(void *opaque)
 void spec_background_notify(void)
 {
     if (!background_timer.cb) {
-        timer_init_ms(&background_timer, QEMU_CLOCK_REALTIME, background_step,
-                      NULL);
+        spec_timer_init(&background_timer, SCALE_MS, background_step, NULL);
     }
     last_open_ms = spec_now_ms();
     if (!timer_pending(&background_timer)) {
