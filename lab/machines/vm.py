@@ -9,6 +9,7 @@ with boot(Machine(devices=[Nic("net", forward=[7000])])) as vm:
         attempt.fail()
 """
 
+import functools
 import os
 import re
 import shlex
@@ -61,7 +62,10 @@ class LabVM(specvm.VM):
         self.qmp("query-status")
         for id, path in wiring.sockets.items():
             wiring.channels[id] = Lines.unix(path)
-        self.agent = Agent(self.channel("agent"))
+
+    @functools.cached_property
+    def agent(self) -> Agent:
+        return Agent(self.channel("agent"))
 
     def close(self) -> None:
         for client in self._clients:
