@@ -1,0 +1,80 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""Rollbacks of a device that is in the middle of something, or that the guest has wrecked."""
+
+import pytest
+
+from lab.host import wait_for
+from lab.machines.devices import Args, Disk, create_image
+from lab.qtest.guest import bare_guest
+from tests.support.guests.bare import assert_nothing_more, bare_talker
+from tests.support.observe import run_state
+
+BLANK = {"driver": "null-co", "size": 1 << 28, "read-zeroes": True}
+READ_ONLY = {"read-only": True, "discard": "ignore"}
+
+
+def requests_in_device(vm):
+    path = "/machine/peripheral/d-device/virtio-backend"
+    return vm.qmp("x-query-virtio-queue-status", {"path": path, "queue": 0})["inuse"]
+
+
+@pytest.mark.quick
+def test_disk_goes_back_to_each_checkpoint(start_guest, tmp_path):
+    image = create_image(tmp_path / "disk", 1)
+    guest = start_guest(bare_guest, Disk("d", image), journal_size=16 << 20)
+    vm, disk = guest.vm, guest.disks["d"]
+    with vm.speculate():
+        disk.write(0, b"outer")
+        with vm.speculate() as inner:
+            disk.write(0, b"inner")
+            disk.flush()
+            assert disk.read(0).startswith(b"inner")
+            inner.fail()
+        assert disk.read(0).startswith(b"outer")
+        guest.step(60)
+        assert image.read_bytes()[:5] == bytes(5)
+    vm.quit()
+    assert image.read_bytes()[:5] == b"outer"
+
+
+@pytest.mark.thorough
+def test_request_that_fails_in_the_rollbacks_drain_is_forgotten(start_guest):
+    bad_sector = 100_000
+    fault = {"event": "read_aio", "errno": 5, "sector": bad_sector, "once": True}
+    failing = {"driver": "blkdebug", "inject-error": [fault], "image": BLANK}
+    source = {
+        "driver": "throttle",
+        "throttle-group": "g",
+        "file": {"driver": "raw", "file": failing},
+    }
+    guest = start_guest(
+        bare_guest,
+        Args(["-object", "throttle-group,id=g"]),
+        Disk("d", source, node=READ_ONLY, properties={"rerror": "stop"}),
+    )
+    vm, disk = guest.vm, guest.disks["d"]
+
+    def throttle(bytes_per_second):
+        limits = {"bps-total": bytes_per_second}
+        vm.qmp("qom-set", {"path": "/objects/g", "property": "limits", "value": limits})
+
+    # The first read uses up 8 s of the allowance, so the rollback has to wait for the second.
+    throttle(1024)
+    attempt = vm.begin()
+    disk.read(0, 8192)
+    disk.start_read(512 * bad_sector)
+    wait_for(lambda: requests_in_device(vm) == 1, "the doomed request")
+    attempt.fail()
+    vm.wait_event("BLOCK_IO_ERROR")
+
+    throttle(0)
+    disk.read(0)
+    assert (run_state(vm), requests_in_device(vm)) == ("running", 0)
+
+
+def test_ring_that_the_guest_has_scribbled_on_breaks_only_its_device(start_guest):
+    guest = start_guest(bare_talker, Disk("d", BLANK, node=READ_ONLY))
+    guest.bus.store(guest.disks["d"].queue.used_index, 0x8000, 2)
+    guest.vm.begin().fail()
+    assert "inconsistent used index" in guest.vm.qemu_output()
+    assert_nothing_more(guest.ports["virtio"])
