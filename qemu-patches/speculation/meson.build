@@ -13,7 +13,6 @@ system_ss.add(speculation_core_files, speculation_core_deps)
 system_ss.add(files(
   'admit.c',
   'object.c',
-  'push-back.c',
   'qmp.c',
   'sanitizers.c',
 ))

@@ -18,13 +18,16 @@
 #include "speculation/base/blockers.h"
 #include "speculation/base/clock.h"
 #include "speculation/base/config.h"
-#include "speculation/channels/events.h"
 #include "speculation/base/wait.h"
+#include "speculation/channels/char.h"
+#include "speculation/channels/events.h"
+#include "speculation/channels/input.h"
+#include "speculation/channels/net/packets.h"
 #include "speculation/channels/viewer/viewer.h"
 #include "speculation/features/hints/hints.h"
+#include "speculation/features/mounts/mounts.h"
 #include "speculation/features/predict/predict.h"
 #include "speculation/features/replica/replica.h"
-#include "speculation/features/rules/connections.h"
 #include "speculation/features/rules/policy.h"
 #include "speculation/features/verify/verify.h"
 #include "speculation/gate/output.h"
@@ -52,7 +55,7 @@ bool speculation_prepare_migration(Error **errp)
     }
     spec_predict_withdraw();
     if (!speculation_check_fixed("migrate, save or load the VM", errp) ||
-        !spec_connections_can_migrate(errp) || !spec_ram()->settle(errp)) {
+        !spec_packets_can_migrate(errp) || !spec_ram()->settle(errp)) {
         return false;
     }
     return spec_disk_prepare_migration(errp);
@@ -182,13 +185,16 @@ static void spec_object_complete(UserCreatable *uc, Error **errp)
     spec_wait_init();
     spec_policy_init();
     spec_output_init();
-    spec_connections_init();
+    spec_packets_init();
     spec_events_init();
     spec_char_init();
     spec_input_init();
     spec_indicators_init();
     spec_devices_init();
     spec_explicit_init();
+    spec_hints_init();
+    spec_mounts_init();
+    spec_predict_init();
     spec_verify_init();
     spec_replica_init();
     /* Notifiers run newest first, and ours needs the journal. */

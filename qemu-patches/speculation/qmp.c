@@ -7,9 +7,10 @@
 #include "qemu/main-loop.h"
 #include "speculation/base/config.h"
 #include "speculation/base/wait.h"
+#include "speculation/features/hints/hints.h"
+#include "speculation/features/mounts/mounts.h"
 #include "speculation/features/predict/predict.h"
 #include "speculation/features/replica/replica.h"
-#include "speculation/features/rules/packets.h"
 #include "speculation/features/rules/policy.h"
 #include "speculation/features/verify/verify.h"
 #include "speculation/gate/output.h"
@@ -46,7 +47,7 @@ static void qmp_begin_step(void *opaque)
     }
     /* The guest runs again, but its output needs the lock that we hold. */
     if (request->id) {
-        spec_packets_forget_unmatched();
+        spec_policy_forget_unmatched();
     }
     if (request->id && request->rules) {
         spec_policy_set(request->id, request->rules);
@@ -131,6 +132,9 @@ SpeculationInfo *qmp_query_speculation(Error **errp)
     info->rollback_enabled = spec_config->rollback;
     spec_explicit_query(info);
     spec_output_query(info);
+    info->policy = spec_policy_query();
+    info->hints = spec_hints_query();
+    info->mounts = spec_mounts_query();
     info->waiting = spec_wait_reasons();
     info->memory = g_new0(SpeculationMemoryInfo, 1);
     info->memory->backend = spec_config->ram_backend;

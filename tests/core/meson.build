@@ -15,6 +15,7 @@ sim_storage = static_library(
 )
 
 foreach name : [
+  'classify',
   'extent-map',
   'flows',
   'gate',

@@ -43,12 +43,11 @@ static int rounds(void)
 static bool parse(Segment *segment, const uint8_t *frame, size_t size)
 {
     g_autofree uint8_t *exact = g_memdup2(frame, size);
-    bool is_reply = segment_parse_neighbour_reply(segment, exact, size);
     Packet packet;
 
     packet_parse(&packet, exact, size);
     memcpy(segment, &packet.segment, sizeof(*segment));
-    g_assert_false(is_reply && packet.kind == PACKET_TCP);
+    g_assert_false(packet.is_reply && packet.kind == PACKET_TCP);
     return packet.kind == PACKET_TCP;
 }
 
@@ -113,20 +112,20 @@ static void assert_reply_is_from(const char *hex, size_t kind, Segment sender)
 {
     g_autoptr(GByteArray) frame = from_hex(hex);
     struct specvm_flow expected = segment_sender(&sender), found;
-    Segment reply;
+    Packet reply;
 
     for (size_t size = 0; size <= frame->len; size++) {
         g_autofree uint8_t *exact = g_memdup2(frame->data, size);
 
-        g_assert_cmpint(segment_parse_neighbour_reply(&reply, exact, size), ==,
-                        size == frame->len);
+        packet_parse(&reply, exact, size);
+        g_assert_cmpint(reply.is_reply, ==, size == frame->len);
     }
-    found = segment_sender(&reply);
+    found = segment_sender(&reply.segment);
     g_assert_cmpmem(&found, sizeof(found), &expected, sizeof(expected));
 
     frame->data[kind]--; /* a request, which names whom the guest looks for */
-    g_assert_false(
-        segment_parse_neighbour_reply(&reply, frame->data, frame->len));
+    packet_parse(&reply, frame->data, frame->len);
+    g_assert_false(reply.is_reply);
 }
 
 static void test_neighbour_replies(void)
@@ -285,7 +284,7 @@ static void test_fuzz_table(void)
         hint->flow = segment.flow;
         hint->sequence = g_rand_int(rand);
         for (int source = 0; source < MARK_SOURCES; source++) {
-            hint->marks.of[source] = wild_mark(rand);
+            hint->marks.of[source % SPECVM_SOURCES] = wild_mark(rand);
             table.base.of[source] = wild_mark(rand) / 2;
             vm.of[source] = g_rand_int_range(rand, 0, 8);
             committed.of[source] = g_rand_int_range(rand, 0, 8);
@@ -296,6 +295,9 @@ static void test_fuzz_table(void)
         }
         marks = hint_table_marks(&table, &segment, vm, committed);
         g_assert_true(marks_cover(vm, marks));
+        for (int source = SPECVM_SOURCES; source < MARK_SOURCES; source++) {
+            g_assert_cmpuint(marks.of[source], ==, vm.of[source]);
+        }
         lowered += !marks_equal(vm, marks);
     }
     g_assert_cmpint(lowered, >, rounds() / 10);

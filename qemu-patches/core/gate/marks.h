@@ -6,13 +6,18 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-typedef enum MarkSource {
+/* Room for the sources below, and for some that only the host knows of. */
+#define MARK_SOURCES 6
+
+typedef unsigned MarkSource;
+
+/* Those that a guest knows of too, by the same numbers. */
+enum {
     MARK_EXPLICIT,
     MARK_DISK,
     MARK_REPLICA,
     MARK_MOUNT,
-    MARK_SOURCES,
-} MarkSource;
+};
 
 /*
  * Each source numbers its speculations in rising order, so one number stands

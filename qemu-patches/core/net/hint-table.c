@@ -10,7 +10,7 @@ G_STATIC_ASSERT((int)MARK_EXPLICIT == SPECVM_SOURCE_EXPLICIT &&
                 (int)MARK_DISK == SPECVM_SOURCE_DISK &&
                 (int)MARK_REPLICA == SPECVM_SOURCE_REPLICA &&
                 (int)MARK_MOUNT == SPECVM_SOURCE_MOUNT &&
-                (int)MARK_SOURCES == SPECVM_SOURCES);
+                MARK_SOURCES >= SPECVM_SOURCES);
 
 bool hint_table_is_valid(uint64_t address, uint64_t count)
 {
@@ -28,7 +28,7 @@ static bool hint_read(const struct specvm_hint *hint,
     if (sequence & 1 || memcmp(&hint->flow, flow, sizeof(*flow))) {
         return false;
     }
-    for (int source = 0; source < MARK_SOURCES; source++) {
+    for (int source = 0; source < SPECVM_SOURCES; source++) {
         marks->of[source] =
             __atomic_load_n(&hint->marks.of[source], __ATOMIC_RELAXED);
     }
@@ -53,14 +53,14 @@ static bool hint_find(const HintTable *table, const struct specvm_flow *flow,
 Marks hint_table_marks(const HintTable *table, const Segment *segment, Marks vm,
                        Marks committed)
 {
-    Marks marks;
+    Marks marks = vm;
 
     /* A close says something, and the tracker hears of it too late. */
     if (!table->buckets || segment->flags & (SEGMENT_FIN | SEGMENT_RST) ||
         !hint_find(table, &segment->flow, &marks)) {
         return vm;
     }
-    for (int source = 0; source < MARK_SOURCES; source++) {
+    for (int source = 0; source < SPECVM_SOURCES; source++) {
         uint64_t mark = marks.of[source];
 
         mark -= MIN(mark, table->base.of[source]);

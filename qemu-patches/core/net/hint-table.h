@@ -23,7 +23,7 @@ bool hint_table_is_valid(uint64_t address, uint64_t count);
 /*
  * What an outgoing segment depends on: @vm, the marks of the whole VM, unless
  * its flow has a hint.  No mark is higher than @vm's, and one that @committed
- * covers may have become 0.
+ * covers may have become 0.  Sources that the guest does not know keep @vm's.
  */
 Marks hint_table_marks(const HintTable *table, const Segment *segment, Marks vm,
                        Marks committed);

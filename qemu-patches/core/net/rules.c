@@ -22,6 +22,7 @@ void policy_destroy(Policy *policy)
     }
     g_array_unref(policy->scopes);
     g_array_unref(policy->used);
+    unmatched_clear(&policy->unmatched);
 }
 
 void policy_open(Policy *policy, uint64_t id)
@@ -202,8 +203,11 @@ Verdict policy_decide(const Policy *policy, const Origin *origin,
     guint depth = policy_depth(policy, mark);
     Verdict strictest = VERDICT_EXEMPT;
 
+    if (origin->held_from && mark >= origin->held_from) {
+        strictest = VERDICT_DEFER;
+    }
     if (!depth) {
-        return VERDICT_UNRULED;
+        return MAX(strictest, VERDICT_UNRULED);
     }
     for (guint i = 0; i < (policy->ruled ? depth : 1); i++) {
         Verdict verdict = scope_decide(policy, i, origin, packet);

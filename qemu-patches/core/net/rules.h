@@ -10,6 +10,7 @@
 #define SPECULATION_CORE_NET_RULES_H
 
 #include "speculation/core/net/hosts.h"
+#include "speculation/core/net/unmatched.h"
 
 #define POLICY_MAX_USED_ADDRESSES 256
 
@@ -35,11 +36,16 @@ typedef struct Rule {
     uint16_t guest_port;
 } Rule;
 
-/* Where output comes from. */
+/* A channel that output comes from. */
 typedef struct Origin {
     const char *name;
     const char *alias; /* may be NULL */
     bool exempt;
+    uint64_t held_from; /* no rule lets out this explicit mark or later; or 0 */
+
+    /* For what it produces now, as policy_decide() without a packet says */
+    Verdict verdict;
+    bool by_packet; /* a NIC whose packets have verdicts of their own */
 } Origin;
 
 typedef struct Scope {
@@ -51,7 +57,13 @@ typedef struct Policy {
     GArray *scopes; /* oldest first */
     size_t ruled;   /* those with rules */
     Hosts hosts;
-    GArray *used; /* of Address: the guest's, in the flows that have left */
+    GArray *used;     /* of Address: the guest's, in the flows that have left */
+    bool has_changed; /* held output may match now; for the owner to use */
+
+    /* For reports */
+    Unmatched unmatched;
+    uint64_t allowed_packets;
+    uint64_t allowed_bytes;
 } Policy;
 
 void policy_init(Policy *policy);
@@ -89,7 +101,7 @@ uint64_t policy_allows_up_to(const Policy *policy, const Origin *origin,
 /* @packet leaves.  Returns whether that can change a verdict. */
 bool policy_note_output(Policy *policy, const Packet *packet);
 
-/* Whether some open speculation allows it, whatever the others say. */
+/* Whether some open speculation allows it, whatever else holds it. */
 bool policy_has_allow(const Policy *policy, const Origin *origin,
                       const Packet *packet);
 

@@ -242,17 +242,6 @@ void packet_parse(Packet *packet, const uint8_t *frame, size_t size)
     }
 }
 
-bool segment_parse_neighbour_reply(Segment *segment, const uint8_t *frame,
-                                   size_t size)
-{
-    ByteReader reader = { .at = frame, .left = size };
-    uint16_t type;
-
-    memset(segment, 0, sizeof(*segment));
-    type = parse_link(segment, &reader);
-    return parse_neighbour(&segment->flow, type, reader) == NEIGHBOUR_REPLY;
-}
-
 bool segment_repeats(const Segment *segment, const Segment *earlier)
 {
     uint32_t end = segment->seq + segment->length;

@@ -39,11 +39,12 @@ typedef enum PacketKind {
 
 typedef struct Packet {
     PacketKind kind;
-    /* Of a neighbour.  The flow has a reply's own address, or the one sought.
-     */
-    bool is_reply;
+    bool is_reply; /* of a neighbour */
 
-    /* Only for TCP and UDP, which has just the link header and the flow */
+    /*
+     * UDP has only the link header and the flow.  So has a neighbour, whose
+     * flow is a reply's own address, or the one that a request seeks.
+     */
     Segment segment;
     bool has_extras;     /* IP options, or more than padding after its end */
     const uint8_t *data; /* in the frame */
@@ -56,13 +57,6 @@ typedef struct Packet {
  * are not looked at, since the NIC may have yet to fill them in.
  */
 void packet_parse(Packet *packet, const uint8_t *frame, size_t size);
-
-/*
- * The same for the answer to a request for a MAC address: ARP's or IPv6's.
- * Fills in only the link header and the sender's IP address.
- */
-bool segment_parse_neighbour_reply(Segment *segment, const uint8_t *frame,
-                                   size_t size);
 
 /* Whether @segment says nothing that its flow has not said up to @earlier. */
 bool segment_repeats(const Segment *segment, const Segment *earlier);

@@ -11,6 +11,8 @@
 #include "qemu/main-loop.h"
 #include "system/runstate.h"
 #include "speculation/base/config.h"
+#include "speculation/channels/char.h"
+#include "speculation/gate/input-log.h"
 #include "speculation/gate/output.h"
 #include "speculation/hooks.h"
 #include "speculation/state/disk/freeze.h"

@@ -6,6 +6,8 @@
 #include "qemu/timer.h"
 #include "ui/input.h"
 #include "speculation/base/config.h"
+#include "speculation/channels/input.h"
+#include "speculation/gate/input-log.h"
 #include "speculation/gate/output.h"
 #include "speculation/hooks.h"
 

@@ -5,6 +5,7 @@ system_ss.add(files(
   'events.c',
   'input.c',
   'power-button.c',
+  'push-back.c',
 ))
 
 subdir('net')

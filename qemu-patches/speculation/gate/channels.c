@@ -3,12 +3,10 @@
 #include "qemu/osdep.h"
 #include "qapi/error.h"
 #include "speculation/base/config.h"
+#include "speculation/channels/net/packets.h"
 #include "speculation/features/hints/hints.h"
 #include "speculation/features/mounts/mounts.h"
-#include "speculation/features/rules/connections.h"
-#include "speculation/features/rules/policy.h"
-#include "speculation/gate/input-log.h"
-#include "speculation/gate/output-internal.h"
+#include "speculation/gate/internal.h"
 
 SpecChannelList spec_channels = QTAILQ_HEAD_INITIALIZER(spec_channels);
 
@@ -30,9 +28,15 @@ void spec_channel_add(SpecChannel *channel, const SpecChannelOps *ops,
     for (strList *allow = spec_config->allow; allow; allow = allow->next) {
         channel->allow |= spec_channel_is_called(channel, allow->value);
     }
-    spec_policy_update_channel(channel);
+    channel->origin = (Origin){
+        .name = channel->name,
+        .alias = channel->alias,
+        .exempt = channel->allow,
+        .verdict = VERDICT_UNRULED,
+    };
+    GATE_NOTIFY(channel_added, channel);
     output_add_channel(channel);
-    spec_input_log_add(channel);
+    input_log_add_channel(channel);
     QTAILQ_INSERT_TAIL(&spec_channels, channel, next);
 }
 
@@ -40,7 +44,7 @@ void spec_channel_remove(SpecChannel *channel)
 {
     QTAILQ_REMOVE(&spec_channels, channel, next);
     output_remove_channel(channel);
-    spec_input_log_remove(channel);
+    input_log_remove_channel(channel);
     g_free(channel->name);
     g_free(channel->alias);
     spec_output_retry();
@@ -89,16 +93,16 @@ void spec_channels_roll_back(uint64_t id, SpeculationInput input)
     SpecChannel *channel;
 
     spec_hints_roll_back();
-    early_flows_roll_back(spec_connections(), id);
+    early_flows_roll_back(&spec_classifier.early, id);
     spec_mounts_roll_back(id);
     output_discard_since(id);
-    spec_input_log_roll_back(id, input == SPECULATION_INPUT_REPLAY);
+    input_log_roll_back(id, input == SPECULATION_INPUT_REPLAY);
 
     QTAILQ_FOREACH(channel, &spec_channels, next) {
         if (channel->ops->rolled_back) {
             channel->ops->rolled_back(channel,
                                       input == SPECULATION_INPUT_DROP &&
-                                          !spec_policy_exempts(channel));
+                                          !channel->origin.exempt);
         }
     }
 }

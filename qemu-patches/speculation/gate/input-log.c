@@ -8,10 +8,8 @@
  */
 #include "qemu/osdep.h"
 #include "speculation/base/config.h"
-#include "speculation/features/rules/policy.h"
 #include "speculation/gate/input-log.h"
-#include "speculation/gate/items.h"
-#include "speculation/gate/source.h"
+#include "speculation/gate/internal.h"
 
 static Gate input_log;
 static bool replaying_input; /* what a rollback in progress does with it */
@@ -45,7 +43,7 @@ static const GateChannelOps input_ops = {
 
 bool spec_input_is_recorded(SpecChannel *channel)
 {
-    return !spec_policy_exempts(channel) && !channel->forgets_input &&
+    return !channel->origin.exempt && !channel->forgets_input &&
            spec_source_current(MARK_EXPLICIT);
 }
 
@@ -71,29 +69,29 @@ void spec_input_record_bytes(SpecChannel *channel, const void *buf, size_t len)
     }
 }
 
-void spec_input_log_add(SpecChannel *channel)
+void input_log_add_channel(SpecChannel *channel)
 {
     gate_channel_init(&channel->input, &input_ops);
 }
 
-void spec_input_log_remove(SpecChannel *channel)
+void input_log_remove_channel(SpecChannel *channel)
 {
     gate_channel_remove(&input_log, &channel->input);
 }
 
-void spec_input_log_advance(Marks committed)
+void input_log_advance(Marks committed)
 {
     gate_advance(&input_log, committed);
 }
 
-void spec_input_log_roll_back(uint64_t id, bool replay)
+void input_log_roll_back(uint64_t id, bool replay)
 {
     replaying_input = replay;
     gate_discard(&input_log, MARK_EXPLICIT, id);
     replaying_input = false;
 }
 
-size_t spec_input_log_bytes(void)
+size_t input_log_bytes(void)
 {
     return input_log.bytes;
 }

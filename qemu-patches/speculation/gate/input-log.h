@@ -1,19 +1,17 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
-/* The input that is kept for replay, as the gate sees it.  BQL. */
+/* The input that is kept for a rollback to replay.  BQL. */
 #ifndef SPECULATION_GATE_INPUT_LOG_H
 #define SPECULATION_GATE_INPUT_LOG_H
 
-#include "speculation/gate/output.h"
+#include "speculation/gate/channels.h"
 
-void spec_input_log_add(SpecChannel *channel);
-void spec_input_log_remove(SpecChannel *channel);
+/* Whether input that the guest gets now must be recorded. */
+bool spec_input_is_recorded(SpecChannel *channel);
 
-/* Forgets the input of what has committed. */
-void spec_input_log_advance(Marks committed);
+/* Whether input must wait, because there is no room to record it. */
+bool spec_input_is_full(SpecChannel *channel);
 
-/* Hands back, or drops, the input since speculation @id began. */
-void spec_input_log_roll_back(uint64_t id, bool replay);
-
-size_t spec_input_log_bytes(void);
+void spec_input_record(SpecChannel *channel, SpecItem *item);
+void spec_input_record_bytes(SpecChannel *channel, const void *buf, size_t len);
 
 #endif

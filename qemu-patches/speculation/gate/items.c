@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /* The pieces of output and input that gates hold. */
 #include "qemu/osdep.h"
-#include "speculation/gate/items.h"
+#include "speculation/gate/internal.h"
 
 /* What an item costs besides its bytes, so that tiny ones meet the limit. */
 #define ITEM_OVERHEAD (sizeof(SpecItem) + 16)

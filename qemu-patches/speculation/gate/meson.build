@@ -4,7 +4,9 @@ system_ss.add(files(
   'channels.c',
   'input-log.c',
   'items.c',
-  'output-query.c',
+  'observers.c',
   'output.c',
+  'query.c',
+  'release.c',
   'sources.c',
 ))

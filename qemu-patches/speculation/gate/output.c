@@ -1,23 +1,13 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
-/* The VM's one gate. */
+/* The queues of the VM's one gate. */
 #include "qemu/osdep.h"
 #include "qemu/main-loop.h"
-#include "qemu/timer.h"
 #include "qemu/units.h"
 #include "speculation/base/clock.h"
 #include "speculation/base/config.h"
 #include "speculation/base/wait.h"
-#include "speculation/features/hints/hints.h"
-#include "speculation/features/mounts/mounts.h"
-#include "speculation/features/rules/policy.h"
-#include "speculation/features/verify/epochs.h"
-#include "speculation/gate/input-log.h"
-#include "speculation/gate/items.h"
-#include "speculation/gate/output-internal.h"
-#include "speculation/gate/source.h"
+#include "speculation/gate/internal.h"
 
-/* How long an exit waits for a receiver that takes nothing. */
-#define SHUTDOWN_PATIENCE_MS 1000
 /* How far past the limit a guest gets that must run to empty the gate. */
 #define PUSH_BACK_SLACK (64 * MiB)
 
@@ -25,7 +15,6 @@ static Gate output_gate;
 static FlowGate flows; /* further channels of output_gate */
 static QEMUBH *release_bh;
 static bool full;
-static bool shut_down;
 
 Marks spec_output_committed(void)
 {
@@ -34,13 +23,13 @@ Marks spec_output_committed(void)
 
 static Marks channel_marks(const SpecChannel *channel)
 {
-    Marks marks = spec_output_take_marks(spec_channel_bypasses(channel));
+    Marks marks = spec_output_take_marks();
 
-    /* A held power event stops the vCPUs, and so the agent that would sync. */
+    /* A held power event stops the vCPUs, so it cannot wait for the guest. */
     if (channel->kind == SPECULATION_CHANNEL_KIND_EVENT) {
-        marks.of[MARK_MOUNT] = 0;
+        return sources_without_guest(marks);
     }
-    return marks;
+    return spec_channel_bypasses(channel) ? (Marks){} : marks;
 }
 
 bool spec_output_is_empty(void)
@@ -58,6 +47,11 @@ bool spec_output_is_full(void)
     return full;
 }
 
+bool spec_output_pushes_back(void)
+{
+    return full && sources_need_guest();
+}
+
 static void output_check_limit(void)
 {
     uint64_t limit = spec_config->held_limit;
@@ -66,14 +60,14 @@ static void output_check_limit(void)
 
     /* The gap keeps a slow receiver from stopping the VM for every packet. */
     full = memory >= (full ? limit - limit / 4 : limit);
-    spec_wait_set(SPECULATION_WAIT_REASON_HELD_LIMIT,
-                  full && (!spec_mounts_need_guest() ||
-                           memory >= limit + PUSH_BACK_SLACK));
+    spec_wait_set(
+        SPECULATION_WAIT_REASON_HELD_LIMIT,
+        full && (!sources_need_guest() || memory >= limit + PUSH_BACK_SLACK));
 }
 
 static bool channel_release(SpecChannel *channel, GateItem *item)
 {
-    if (!spec_mounts_is_lost(item->depends_on.of[MARK_MOUNT]) &&
+    if (!sources_have_lost(item->depends_on) &&
         !channel->ops->send(channel, spec_item_of(item))) {
         return false;
     }
@@ -146,17 +140,6 @@ bool spec_output_is_open(SpecChannel *channel)
            gate_is_open(&output_gate, &channel->output, channel_marks(channel));
 }
 
-/* A packet's private member is the length of its virtio-net header. */
-static void item_show_verifiers(SpecChannel *channel, SpecItem *item,
-                                Marks marks)
-{
-    size_t skip =
-        channel->kind == SPECULATION_CHANNEL_KIND_NET ? item->private : 0;
-
-    spec_epochs_note_output(channel, marks, item->data + skip,
-                            item->gate.bytes - skip);
-}
-
 static void item_await(SpecItem *item, Marks marks)
 {
     spec_output_hurry(marks);
@@ -164,22 +147,31 @@ static void item_await(SpecItem *item, Marks marks)
     item->since_ms = spec_now_ms();
 }
 
-static void output_hold(SpecChannel *channel, SpecItem *item, Marks marks)
+bool spec_output_hold_routed(SpecChannel *channel, const FlowKey *flow,
+                             SpecItem *item, Marks marks)
 {
-    item_await(item, marks);
-    gate_hold(&output_gate, &channel->output, &item->gate);
-}
+    size_t skip =
+        channel->kind == SPECULATION_CHANNEL_KIND_NET ? item->private : 0;
+    bool has_left = false;
 
-void spec_output_hold_marked(SpecChannel *channel, SpecItem *item, Marks marks)
-{
-    item_show_verifiers(channel, item, marks);
-    output_hold(channel, item, marks);
+    GATE_NOTIFY(output, channel, marks, item->data + skip,
+                item->gate.bytes - skip);
+    item_await(item, marks);
+    if (flow) {
+        SpecChannel *owner = flow_gate_owner(&flows, flow) ?: channel;
+
+        owner->flow_items++;
+        has_left = flow_gate_hold(&flows, flow, owner, &item->gate);
+    } else {
+        gate_hold(&output_gate, &channel->output, &item->gate);
+    }
     output_check_limit();
+    return has_left;
 }
 
 void spec_output_hold(SpecChannel *channel, SpecItem *item)
 {
-    spec_output_hold_marked(channel, item, channel_marks(channel));
+    spec_output_hold_routed(channel, NULL, item, channel_marks(channel));
 }
 
 void spec_output_hold_bytes(SpecChannel *channel, const void *buf, size_t len)
@@ -188,37 +180,17 @@ void spec_output_hold_bytes(SpecChannel *channel, const void *buf, size_t len)
     SpecItem *item =
         spec_items_append(&output_gate, &channel->output, marks, buf, len);
 
-    spec_epochs_note_output(channel, marks, buf, len);
+    GATE_NOTIFY(output, channel, marks, buf, len);
     if (item) {
-        output_hold(channel, item, marks);
+        item_await(item, marks);
+        gate_hold(&output_gate, &channel->output, &item->gate);
     }
     output_check_limit();
 }
 
-bool spec_output_hold_flow(SpecChannel *channel, const FlowKey *key,
-                           SpecItem *item, Marks marks)
+const FlowGate *spec_output_flows(void)
 {
-    SpecChannel *owner = flow_gate_owner(&flows, key) ?: channel;
-    bool has_left;
-
-    item_show_verifiers(channel, item, marks);
-    item_await(item, marks);
-    owner->flow_items++;
-    has_left = flow_gate_hold(&flows, key, owner, &item->gate);
-    output_check_limit();
-    return has_left;
-}
-
-bool spec_output_holds_flows(void)
-{
-    return !flow_gate_is_empty(&flows);
-}
-
-SpecItem *spec_output_newest_of_flow(const FlowKey *key)
-{
-    GateItem *newest = flow_gate_newest(&flows, key);
-
-    return newest ? spec_item_of(newest) : NULL;
+    return &flows;
 }
 
 void spec_output_discard_flow(const FlowKey *key)
@@ -231,83 +203,51 @@ void spec_output_retry(void)
     qemu_bh_schedule(release_bh);
 }
 
-static bool item_may_bypass(SpecChannel *channel, GateItem *item, uint64_t mark)
-{
-    return channel->ops->may_bypass
-               ? channel->ops->may_bypass(channel, spec_item_of(item), mark)
-               : spec_policy_decide(channel, NULL, mark) <= VERDICT_ALLOW;
-}
+typedef struct Review {
+    SpecChannel *channel;
+    SpecMayBypass *may_bypass;
+} Review;
 
-/* Frees the items that all the speculations which they depend on now allow. */
-static void queue_review(GateChannel *queue, void *channel)
+static void queue_review(GateChannel *queue, void *opaque)
 {
     uint64_t now = spec_source_current(MARK_EXPLICIT);
+    uint64_t closed = sources_committed(MARK_EXPLICIT);
+    Review *review = opaque;
 
     for (GList *link = queue->items.head; link; link = link->next) {
-        GateItem *item = link->data;
-        Marks *marks = &item->depends_on;
+        SpecItem *item = spec_item_of(link->data);
+        Marks *marks = &item->gate.depends_on;
+        uint64_t mark = marks->of[MARK_EXPLICIT];
 
-        if (spec_policy_newest(marks->of[MARK_EXPLICIT])) {
-            if (!item_may_bypass(channel, item, marks->of[MARK_EXPLICIT])) {
+        if (mark > closed) {
+            if (!review->may_bypass(review->channel, item, mark)) {
                 return;
             }
             *marks = (Marks){};
-        } else if (marks->of[MARK_MOUNT] >
-                   output_gate.committed.of[MARK_MOUNT]) {
+        } else if (sources_wait_for_guest(*marks)) {
             /*
-             * It is older than the speculations, but no sync counts before they
-             * end, and it would hold up what they allow behind it.
+             * It is older than the speculations, but cannot leave before they
+             * end, and would hold up what they allow behind it.
              */
-            if (!item_may_bypass(channel, item, now)) {
+            if (!review->may_bypass(review->channel, item, now)) {
                 return;
             }
-            marks->of[MARK_MOUNT] = 0;
+            *marks = sources_without_guest(*marks);
         }
     }
 }
 
-static void output_review(void)
+void spec_output_review(SpecChannel *channel, SpecMayBypass *may_bypass)
 {
-    SpecChannel *channel;
-
-    QTAILQ_FOREACH(channel, &spec_channels, next) {
-        if (spec_policy_can_allow(channel)) {
-            output_foreach_queue(channel, queue_review, channel);
-        }
-    }
+    output_foreach_queue(channel, queue_review,
+                         &(Review){ channel, may_bypass });
 }
 
-void spec_output_release(void)
+void output_advance(Marks committed)
 {
-    SpecChannel *channel;
-    Marks marks;
-
-    if (shut_down) {
-        return;
-    }
-    if (spec_policy_take_change()) {
-        output_review();
-    }
-    marks = sources_committed();
-    spec_mounts_advance(marks);
-    marks.of[MARK_MOUNT] = sources_committed().of[MARK_MOUNT];
-    output_note_release(marks.of[MARK_EXPLICIT]);
-    spec_input_log_advance(marks);
-    gate_advance(&output_gate, marks);
+    gate_advance(&output_gate, committed);
     flow_gate_sweep(&flows);
-    spec_hints_publish();
     output_check_limit();
-
-    QTAILQ_FOREACH(channel, &spec_channels, next) {
-        if (channel->ops->resume) {
-            channel->ops->resume(channel);
-        }
-    }
-}
-
-static void output_release_bh(void *opaque)
-{
-    spec_output_release();
 }
 
 void output_discard_since(uint64_t id)
@@ -316,33 +256,8 @@ void output_discard_since(uint64_t id)
     output_check_limit();
 }
 
-void spec_output_shutdown(void)
+void output_init(QEMUBH *release)
 {
-    size_t backlog = SIZE_MAX;
-
-    for (int idle_ms = 0; idle_ms < SHUTDOWN_PATIENCE_MS; idle_ms++) {
-        spec_output_release();
-        if (output_backlog() < backlog) {
-            backlog = output_backlog();
-            idle_ms = 0;
-        }
-        if (!backlog) {
-            break;
-        }
-        g_usleep(1000);
-    }
-    shut_down = true;
-}
-
-bool spec_output_is_shut_down(void)
-{
-    return shut_down;
-}
-
-void spec_output_init(void)
-{
-    /* Unlike the main context, this one never runs inside a drain. */
-    release_bh =
-        aio_bh_new(iohandler_get_aio_context(), output_release_bh, NULL);
+    release_bh = release;
     flow_gate_init(&flows, &output_gate, &flow_ops);
 }

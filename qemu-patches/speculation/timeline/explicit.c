@@ -320,6 +320,7 @@ void spec_explicit_init(void)
     static const SpecSource source = {
         .current = spec_open_newest_id,
         .hurry = explicit_hurry,
+        .is_undecided = spec_open_has_undecided,
     };
 
     spec_source_register(MARK_EXPLICIT, &source);

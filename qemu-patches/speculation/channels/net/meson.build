@@ -2,4 +2,5 @@
 
 system_ss.add(files(
   'nic.c',
+  'packets.c',
 ))

@@ -15,10 +15,9 @@
 #include "qemu/iov.h"
 #include "standard-headers/linux/virtio_net.h"
 #include "speculation/base/config.h"
-#include "speculation/features/mounts/mounts.h"
-#include "speculation/features/replica/addresses.h"
-#include "speculation/features/replica/replica.h"
-#include "speculation/features/rules/packets.h"
+#include "speculation/channels/net/nic.h"
+#include "speculation/channels/net/packets.h"
+#include "speculation/gate/input-log.h"
 #include "speculation/gate/output.h"
 #include "speculation/hooks.h"
 
@@ -28,7 +27,7 @@
 typedef struct SpecNetChannel {
     SpecChannel channel;
     NetClientState *nc;
-    uint64_t nic;           /* as in FlowKey */
+    Nic nic;
     bool backend_busy;      /* it has queued a packet and will call back */
     bool completing;        /* no send may be delayed now */
     NetPacketSent *delayed; /* the NIC waits for this call */
@@ -36,6 +35,7 @@ typedef struct SpecNetChannel {
 } SpecNetChannel;
 
 static GSList *first_queues; /* of SpecNetChannel, one for each NIC */
+static NotifierList exit_notifiers;
 
 static SpecNetChannel *net_channel(SpecChannel *channel)
 {
@@ -79,42 +79,48 @@ static void net_backend_ready(NetClientState *nc, ssize_t len)
 }
 
 /*
+ * The only way to the backend.  Returns false if it cannot take a frame now.
+ *
  * Any frame draws the guest's traffic to this host, even one that needs no
  * standby.  So nothing leaves while the guest may run on another.
  */
-static bool net_is_shut(SpecNetChannel *net)
+static bool net_exit(SpecNetChannel *net, const struct iovec *iov, int iovcnt)
 {
-    return net->backend_busy || spec_replica_may_run_elsewhere();
-}
+    SpecFrameLeaving frame = { net->nic.id, iov, iovcnt,
+                               net->nc->peer->vnet_hdr_len };
 
-static void net_forward(SpecNetChannel *net, const struct iovec *iov,
-                        int iovcnt)
-{
-    addresses_note(net->nic, iov, iovcnt, net->nc->peer->vnet_hdr_len);
+    if (net->backend_busy || spec_packets_standby() == STANDBY_MAY_RUN) {
+        return false;
+    }
+    notifier_list_notify(&exit_notifiers, &frame);
     net->backend_busy = true;
     if (qemu_net_forward(net->nc, iov, iovcnt, net_backend_ready)) {
         net->backend_busy = false;
     }
+    return true;
+}
+
+void spec_net_add_exit_notifier(Notifier *notifier)
+{
+    notifier_list_add(&exit_notifiers, notifier);
 }
 
 static bool net_send(SpecChannel *channel, SpecItem *item)
 {
     SpecNetChannel *net = net_channel(channel);
     NetClientState *backend = net->nc->peer;
-    struct iovec iov[3];
+    struct iovec iov[3] = { { item->data, item->gate.bytes } };
+    int iovcnt = 1;
 
     if (!backend) {
         return true;
     }
-    if (net_is_shut(net)) {
-        return false;
-    }
-    if (item->private == backend->vnet_hdr_len) {
-        iov[0] = (struct iovec){ item->data, item->gate.bytes };
-        net_forward(net, iov, 1);
-    } else {
+    if (item->private != backend->vnet_hdr_len) {
         net_item_to_iov(net, item, iov);
-        net_forward(net, iov, ARRAY_SIZE(iov));
+        iovcnt = ARRAY_SIZE(iov);
+    }
+    if (!net_exit(net, iov, iovcnt)) {
+        return false;
     }
     /* QEMU queues all packets of a stopped VM, but this one is overdue. */
     if (net->backend_busy && qemu_can_receive_packet(backend)) {
@@ -134,13 +140,13 @@ static bool net_must_drop(SpecNetChannel *net)
     size_t held = net->channel.output.items.length + net->channel.flow_items;
 
     return (net->backend_busy && held >= BACKLOG_PACKETS) ||
-           (spec_output_is_full() && spec_mounts_need_guest());
+           spec_output_pushes_back();
 }
 
 static bool net_may_bypass(SpecChannel *channel, SpecItem *item, uint64_t mark)
 {
-    return spec_packets_may_bypass(channel, net_channel(channel)->nic, item,
-                                   mark);
+    return classify_may_bypass(&spec_classifier, &net_channel(channel)->nic,
+                               spec_packets_frame(item), mark);
 }
 
 ssize_t speculation_net_send(NetClientState *nc, unsigned flags,
@@ -151,15 +157,15 @@ ssize_t speculation_net_send(NetClientState *nc, unsigned flags,
     size_t header_len =
         flags & QEMU_NET_PACKET_FLAG_RAW ? 0 : nc->peer->vnet_hdr_len;
     size_t size = iov_size(iov, iovcnt);
+    bool needs_no_copy = header_len == nc->peer->vnet_hdr_len &&
+                         !classify_needs_all(&spec_classifier, &net->nic) &&
+                         spec_output_is_open(&net->channel);
 
-    if (!net_is_shut(net) && header_len == nc->peer->vnet_hdr_len &&
-        !spec_packets_are_watched(&net->channel) &&
-        spec_output_is_open(&net->channel)) {
-        net_forward(net, iov, iovcnt);
-    } else if (!sent_cb && net_must_drop(net)) {
-        return size;
-    } else {
-        spec_packets_hold(&net->channel, net->nic,
+    if (!needs_no_copy || !net_exit(net, iov, iovcnt)) {
+        if (!sent_cb && net_must_drop(net)) {
+            return size;
+        }
+        spec_packets_hold(&net->channel, &net->nic,
                           net_item_new(iov, iovcnt, header_len));
     }
 
@@ -231,7 +237,7 @@ void speculation_net_received(NetClientState *nc, const struct iovec *iov,
     SpecChannel *channel = &nc->gate->channel;
 
     if (nc->peer &&
-        spec_packets_received(channel, nc->gate->nic, iov, iovcnt,
+        spec_packets_received(&nc->gate->nic, iov, iovcnt,
                               nc->peer->vnet_hdr_len) &&
         spec_input_is_recorded(channel)) {
         spec_input_record(channel,
@@ -244,7 +250,8 @@ static void net_replay(SpecChannel *channel, SpecItem *item)
     SpecNetChannel *net = net_channel(channel);
     NetClientState *nc = net->nc;
 
-    if (nc->peer && !spec_packets_is_doomed(net->nic, item)) {
+    if (nc->peer && !classify_input_is_doomed(&spec_classifier, &net->nic,
+                                              spec_packets_frame(item))) {
         struct iovec iov[3];
         g_autofree uint8_t *packet = NULL;
         size_t size;
@@ -288,7 +295,7 @@ static SpecNetChannel *net_own_frame(uint64_t nic, const void *frame,
     for (GSList *link = first_queues; link; link = link->next) {
         SpecNetChannel *net = link->data;
 
-        if (net->nic == nic && net->nc->peer && !net->nc->link_down) {
+        if (net->nic.id == nic && net->nc->peer && !net->nc->link_down) {
             iov[0] = (struct iovec){ (void *)&no_offloads,
                                      net->nc->peer->vnet_hdr_len };
             iov[1] = (struct iovec){ (void *)frame, size };
@@ -317,8 +324,8 @@ void spec_net_give_peer(uint64_t nic, const void *frame, size_t size)
     struct iovec iov[2];
     SpecNetChannel *net = net_own_frame(nic, frame, size, iov);
 
-    if (net && !net_is_shut(net)) {
-        net_forward(net, iov, ARRAY_SIZE(iov));
+    if (net) {
+        net_exit(net, iov, ARRAY_SIZE(iov));
     }
 }
 
@@ -336,7 +343,8 @@ void speculation_net_attach(NetClientState *nc)
     if (spec_config) {
         nc->gate = g_new0(SpecNetChannel, 1);
         nc->gate->nc = nc;
-        nc->gate->nic = XXH3_64bits(nc->name, strlen(nc->name));
+        nc->gate->nic = (Nic){ XXH3_64bits(nc->name, strlen(nc->name)),
+                               &nc->gate->channel.origin };
         if (!nc->queue_index) {
             first_queues = g_slist_append(first_queues, nc->gate);
         }

@@ -17,8 +17,8 @@
 #include "speculation/features/hints/flows.h"
 #include "speculation/features/hints/hints.h"
 #include "speculation/features/hints/shared.h"
-#include "speculation/features/mounts/mounts.h"
-#include "speculation/features/predict/predict.h"
+#include "speculation/gate/observers.h"
+#include "speculation/gate/output.h"
 #include "speculation/hooks.h"
 
 #define TYPE_SPECVM_PCI "specvm-pci"
@@ -45,7 +45,7 @@ struct HintDevice {
     uint64_t irq_status;
     bool awaits_commit;
     uint64_t saved_incarnation; /* these two only in a save or load */
-    Marks saved_latest;
+    uint64_t saved_latest[SPECVM_SOURCES];
 
     /* These go on through a rollback. */
     uint64_t incarnation;
@@ -54,6 +54,18 @@ struct HintDevice {
 };
 
 static HintDevice *device;
+static QSIMPLEQ_HEAD(, SpecDeviceWindow) windows =
+    QSIMPLEQ_HEAD_INITIALIZER(windows);
+
+#define WINDOWS_NOTIFY(event, ...)                \
+    do {                                          \
+        SpecDeviceWindow *each_;                  \
+        QSIMPLEQ_FOREACH(each_, &windows, next) { \
+            if (each_->event) {                   \
+                each_->event(__VA_ARGS__);        \
+            }                                     \
+        }                                         \
+    } while (0)
 
 static bool ports_check(const char *property, const uint16List *ports,
                         Error **errp)
@@ -121,9 +133,29 @@ void spec_hints_publish(void)
     }
 }
 
-bool spec_hints_have_device(void)
+static void hints_raised(MarkSource source, uint64_t mark, bool guest_sees)
 {
-    return device;
+    if (source < SPECVM_SOURCES) {
+        if (!guest_sees) {
+            flows_raise_floor(source, mark);
+        }
+        shared_raise(source, mark);
+    }
+}
+
+void spec_hints_init(void)
+{
+    static SpecGateObserver observer = {
+        .raised = hints_raised,
+        .released = spec_hints_publish,
+    };
+
+    spec_gate_observe(&observer);
+}
+
+void spec_hints_add_window(SpecDeviceWindow *window)
+{
+    QSIMPLEQ_INSERT_TAIL(&windows, window, next);
 }
 
 void spec_hints_roll_back(void)
@@ -159,6 +191,12 @@ SpeculationHintsInfo *spec_hints_query(void)
     return info;
 }
 
+/* Without the page, the guest has not seen the marks rise. */
+static void device_update_flows(HintDevice *d)
+{
+    flows_set_enabled(d->early_release && shared_has_page());
+}
+
 static void device_map(HintDevice *d)
 {
     if (!shared_set_page(d->page)) {
@@ -173,16 +211,25 @@ static void device_map(HintDevice *d)
                       d->table);
         d->table = 0;
     }
+    device_update_flows(d);
 }
 
-static bool window_contains(hwaddr address)
+static SpecDeviceWindow *window_at(hwaddr address)
 {
-    return address - SPECVM_REG_MOUNTS < SPECVM_REG_MOUNTS_SIZE;
+    SpecDeviceWindow *window;
+
+    QSIMPLEQ_FOREACH(window, &windows, next) {
+        if (address - window->start < window->size) {
+            break;
+        }
+    }
+    return window;
 }
 
 static uint64_t device_read(void *opaque, hwaddr address, unsigned size)
 {
     HintDevice *d = opaque;
+    SpecDeviceWindow *window;
     uint64_t causes;
 
     switch (address) {
@@ -204,9 +251,9 @@ static uint64_t device_read(void *opaque, hwaddr address, unsigned size)
         device_update_irq(d);
         return causes;
     default:
-        return window_contains(address)
-                   ? spec_mounts_read(address - SPECVM_REG_MOUNTS)
-                   : 0;
+        window = window_at(address);
+        return window && window->read ? window->read(address - window->start)
+                                      : 0;
     }
 }
 
@@ -214,6 +261,7 @@ static void device_write(void *opaque, hwaddr address, uint64_t value,
                          unsigned size)
 {
     HintDevice *d = opaque;
+    SpecDeviceWindow *window;
 
     switch (address) {
     case SPECVM_REG_PAGE:
@@ -239,15 +287,9 @@ static void device_write(void *opaque, hwaddr address, uint64_t value,
         d->irq_enable = value & IRQS;
         device_update_irq(d);
         break;
-    case SPECVM_REG_CALL:
-        spec_predict_call(value);
-        break;
-    case SPECVM_REG_CANCEL:
-        spec_predict_cancel(value);
-        break;
     default:
-        if (window_contains(address)) {
-            spec_mounts_write(address - SPECVM_REG_MOUNTS, value);
+        if ((window = window_at(address))) {
+            window->write(address - window->start, value);
         }
     }
 }
@@ -264,7 +306,7 @@ static void device_unmap(HintDevice *d)
 {
     d->page = d->table = 0;
     device_map(d);
-    spec_predict_cancel(0);
+    WINDOWS_NOTIFY(unmap);
 }
 
 static void device_write_config(PCIDevice *pci, uint32_t address,
@@ -286,9 +328,8 @@ static void device_reset_hold(Object *obj, ResetType type)
     d->buckets = d->irq_enable = d->irq_status = 0;
     d->awaits_commit = false;
 
-    /* The page cache outlasts a suspend to RAM. */
     if (type != RESET_TYPE_WAKEUP) {
-        spec_mounts_reset();
+        WINDOWS_NOTIFY(reset);
     }
 }
 
@@ -297,7 +338,7 @@ static void device_vm_state_changed(void *opaque, bool running, RunState state)
     HintDevice *d = opaque;
 
     if (running) {
-        spec_predict_resume(d->was_loaded);
+        WINDOWS_NOTIFY(resume, d->was_loaded);
         if (d->was_loaded) {
             d->was_loaded = false;
             flows_loaded();
@@ -334,9 +375,7 @@ static void device_realize(PCIDevice *pci, Error **errp)
 
     shared_init();
     flows_init();
-    flows_set_early_release(d->early_release);
-    spec_mounts_attach();
-    spec_predict_attach(pci, d->predictions);
+    WINDOWS_NOTIFY(attach, pci);
     qemu_add_vm_change_state_handler(device_vm_state_changed, d);
     device = d;
 }
@@ -344,23 +383,26 @@ static void device_realize(PCIDevice *pci, Error **errp)
 static int device_pre_save(void *opaque)
 {
     HintDevice *d = opaque;
+    Marks latest = shared_latest();
 
     d->saved_incarnation = d->incarnation;
-    d->saved_latest = shared_latest();
+    memcpy(d->saved_latest, latest.of, sizeof(d->saved_latest));
     return 0;
 }
 
 static int device_post_load(void *opaque, int version_id)
 {
     HintDevice *d = opaque;
+    Marks latest = {};
 
-    for (int source = 0; source < MARK_SOURCES; source++) {
-        if (d->saved_latest.of[source] > INT64_MAX) {
+    for (int source = 0; source < SPECVM_SOURCES; source++) {
+        if (d->saved_latest[source] > INT64_MAX) {
             return -EINVAL;
         }
+        latest.of[source] = d->saved_latest[source];
     }
     if (!speculation_is_restoring()) {
-        shared_rebase(d->saved_latest);
+        shared_rebase(latest);
         d->was_loaded = true;
         d->incarnation = MAX(d->incarnation, d->saved_incarnation) + 1;
         d->has_resumed = true;
@@ -386,7 +428,7 @@ static const VMStateDescription device_vmstate = {
             VMSTATE_UINT64(irq_status, HintDevice),
             VMSTATE_BOOL(awaits_commit, HintDevice),
             VMSTATE_UINT64(saved_incarnation, HintDevice),
-            VMSTATE_UINT64_ARRAY(saved_latest.of, HintDevice, MARK_SOURCES),
+            VMSTATE_UINT64_ARRAY(saved_latest, HintDevice, SPECVM_SOURCES),
             { .name = "early-flows",
               .info = &flows_vmstate_info,
               .flags = VMS_SINGLE },
@@ -403,7 +445,7 @@ static void device_set_early_release(Object *obj, bool value, Error **errp)
 {
     SPECVM_PCI(obj)->early_release = value;
     if (device) {
-        flows_set_early_release(device->early_release);
+        device_update_flows(device);
     }
 }
 

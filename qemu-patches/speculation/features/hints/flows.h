@@ -5,14 +5,18 @@
 
 #include "migration/vmstate.h"
 #include "qapi/qapi-types-speculation.h"
+#include "speculation/core/gate/marks.h"
 
 /* For a standby: the connections that it must reset if it takes over. */
 extern const VMStateInfo flows_vmstate_info;
 
 void flows_init(void);
 
-/* The operator's switch.  While it is off, all takes the VM's marks. */
-void flows_set_early_release(bool on);
+/* While hints are not enabled, every packet takes the VM's marks. */
+void flows_set_enabled(bool enabled);
+
+/* As hints_raise_floor().  Any thread. */
+void flows_raise_floor(MarkSource source, uint64_t mark);
 
 /* The guest runs again after a load that was no rollback. */
 void flows_loaded(void);

@@ -1,14 +1,44 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /*
- * Hints, as the rest of the subsystem sees them.  Call with the BQL.  Every
- * function works in a VM without the specvm-pci device.
+ * The specvm-pci device, as the rest of the subsystem sees it.  Call with the
+ * BQL.  Every function works in a VM without the device.
  */
 #ifndef SPECULATION_FEATURES_HINTS_HINTS_H
 #define SPECULATION_FEATURES_HINTS_HINTS_H
 
 #include "qapi/qapi-types-speculation.h"
-#include "speculation/core/net/early-flows.h"
-#include "speculation/gate/output.h"
+#include "qemu/queue.h"
+#include "speculation/core/specvm-abi.h"
+
+/* Registers of the device that another feature serves. */
+typedef struct SpecDeviceWindow {
+    uint64_t start;
+    uint64_t size;
+
+    /* The VM has the device.  Called once, before any of the others. */
+    void (*attach)(PCIDevice *device);
+
+    /* 64 bits, at an offset from @start.  The guest may give any value. */
+    void (*write)(uint64_t offset, uint64_t value);
+
+    /* The rest may be NULL. */
+    uint64_t (*read)(uint64_t offset);
+
+    /* The guest's memory is no longer the device's to use. */
+    void (*unmap)(void);
+
+    /* The machine resets, and not to wake up from a suspend to RAM. */
+    void (*reset)(void);
+
+    /* The VM runs; with @was_loaded, for the first time since a load. */
+    void (*resume)(bool was_loaded);
+
+    QSIMPLEQ_ENTRY(SpecDeviceWindow) next;
+} SpecDeviceWindow;
+
+/* These two while the object is created. */
+void spec_hints_init(void);
+void spec_hints_add_window(SpecDeviceWindow *window);
 
 /* Fails if the object opts services in, and there is no device. */
 bool spec_hints_check_config(Error **errp);
@@ -16,37 +46,10 @@ bool spec_hints_check_config(Error **errp);
 /* Brings the shared page up to date.  The vCPUs may run on afterwards. */
 void spec_hints_publish(void);
 
-/* The same for a flush that is about to complete early.  Any thread. */
-void spec_hints_flushed(uint64_t mark);
-
-/* No hint can cover this one: the guest has not seen a flush.  Any thread. */
-void spec_hints_flushed_unseen(uint64_t mark);
-
 /* @causes are SPECVM_IRQ_* bits. */
 void spec_hints_interrupt(uint64_t causes);
 
-/* A speculation has failed, and its output is about to be discarded. */
 void spec_hints_roll_back(void);
-
-bool spec_hints_have_device(void);
-
-/* Whether the guest gives hints, or they need to see even packets that pass. */
-bool spec_hints_have_table(void);
-bool spec_hints_learn_addresses(void);
-
-/* Fills in what the segment's hint says, and what its service may do. */
-void spec_hints_advise(EarlyRequest *request);
-
-/* That segment, of @size bytes with its headers, has come to the gate. */
-void spec_hints_note_segment(const EarlyRequest *request, size_t size,
-                             bool has_left);
-
-/*
- * Takes @item, a packet with the marks @vm, if it is an answer of ARP or
- * neighbour discovery and hints care.  Returns whether it has.
- */
-bool spec_hints_hold_neighbour_reply(SpecChannel *channel, uint64_t nic,
-                                     SpecItem *item, Marks vm);
 
 /* NULL without the device. */
 SpeculationHintsInfo *spec_hints_query(void);

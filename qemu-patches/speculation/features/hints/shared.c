@@ -7,8 +7,8 @@
 #include "qemu/rcu.h"
 #include "system/runstate.h"
 #include "speculation/base/config.h"
-#include "speculation/features/hints/hints.h"
 #include "speculation/features/hints/shared.h"
+#include "speculation/gate/output.h"
 #include "speculation/gate/source.h"
 
 typedef struct Mapping {
@@ -121,11 +121,11 @@ static void latest_raise(MarkSource source, uint64_t mark)
     }
 }
 
-void spec_hints_flushed(uint64_t mark)
+void shared_raise(MarkSource source, uint64_t mark)
 {
     if (qatomic_load_acquire(&initialized)) {
         QEMU_LOCK_GUARD(&lock);
-        latest_raise(MARK_DISK, mark);
+        latest_raise(source, mark);
     }
 }
 
@@ -144,13 +144,13 @@ bool shared_publish(uint64_t incarnation)
 
     QEMU_LOCK_GUARD(&lock);
     page = page_for_writing();
-    for (int source = 0; source < MARK_SOURCES; source++) {
+    for (int source = 0; source < SPECVM_SOURCES; source++) {
         latest_raise(source, spec_source_current(source));
     }
     if (!page) {
         return false;
     }
-    for (int source = 0; source < MARK_SOURCES; source++) {
+    for (int source = 0; source < SPECVM_SOURCES; source++) {
         page_store(&page->committed.of[source],
                    table.base.of[source] + committed.of[source]);
     }

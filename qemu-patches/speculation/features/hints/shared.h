@@ -18,6 +18,9 @@ bool shared_set_table(uint64_t address, uint64_t buckets);
 bool shared_has_page(void);
 const HintTable *shared_table(void);
 
+/* The guest is about to depend on @mark.  Any thread. */
+void shared_raise(MarkSource source, uint64_t mark);
+
 /* Returns whether more has committed since the last call. */
 bool shared_publish(uint64_t incarnation);
 

@@ -18,7 +18,6 @@
 #include "speculation/gate/source.h"
 #include "speculation/hooks.h"
 #include "speculation/specvm-mounts.h"
-#include "speculation/timeline/explicit.h"
 
 /* Long enough for a service manager to restart the agent. */
 #define WATCH_MS 1000
@@ -149,7 +148,7 @@ static void mounts_forget(void)
     mounts_reported();
 }
 
-uint64_t spec_mounts_read(uint64_t offset)
+static uint64_t mounts_read(uint64_t offset)
 {
     if (offset != SPECVM_MOUNT_BEGIN) {
         return 0;
@@ -160,7 +159,7 @@ uint64_t spec_mounts_read(uint64_t offset)
     return begun;
 }
 
-void spec_mounts_write(uint64_t offset, uint64_t value)
+static void mounts_write(uint64_t offset, uint64_t value)
 {
     switch (offset) {
     case SPECVM_MOUNT_SYNCED:
@@ -185,21 +184,18 @@ void spec_mounts_write(uint64_t offset, uint64_t value)
     }
 }
 
-void spec_mounts_reset(void)
+static void mounts_reset(void)
 {
     /* A rollback's reset loses nothing: the page cache comes back. */
-    if (attached && !speculation_is_restoring()) {
+    if (!speculation_is_restoring()) {
         mounts_forget();
     }
 }
 
-void spec_mounts_advance(Marks committed)
+static void mounts_advance(Marks committed)
 {
     uint64_t before = marks.committed;
 
-    if (!attached) {
-        return;
-    }
     /* A load may have left generations that no mount accounts for. */
     mount_marks_set_open(&marks, guest.count, spec_output_marks());
     mounts_pursue();
@@ -223,15 +219,14 @@ void spec_mounts_roll_back(uint64_t id)
     mounts_ask_again();
 }
 
-bool spec_mounts_is_lost(uint64_t mark)
+static bool mounts_is_lost(uint64_t mark)
 {
     return mount_marks_is_lost(&marks, mark);
 }
 
-bool spec_mounts_need_guest(void)
+static bool mounts_need_guest(void)
 {
-    /* In an explicit speculation, no sync would release anything. */
-    return marks.open && !spec_open_has_undecided();
+    return marks.open;
 }
 
 SpeculationMountsInfo *spec_mounts_query(void)
@@ -279,13 +274,29 @@ static const VMStateDescription vmstate_mounts = {
 static const SpecSource mounts_source = {
     .current = mounts_current,
     .hurry = mounts_hurry,
+    .advance = mounts_advance,
+    .is_lost = mounts_is_lost,
+    .needs_guest = mounts_need_guest,
 };
 
-void spec_mounts_attach(void)
+static void mounts_attach(PCIDevice *device)
 {
-    assert(!attached);
     attached = true;
     watch = timer_new_ms(QEMU_CLOCK_VIRTUAL, mounts_watch, NULL);
     vmstate_register(NULL, 0, &vmstate_mounts, &guest);
     spec_source_register(MARK_MOUNT, &mounts_source);
+}
+
+void spec_mounts_init(void)
+{
+    static SpecDeviceWindow window = {
+        .start = SPECVM_REG_MOUNTS,
+        .size = SPECVM_REG_MOUNTS_SIZE,
+        .attach = mounts_attach,
+        .read = mounts_read,
+        .write = mounts_write,
+        .reset = mounts_reset,
+    };
+
+    spec_hints_add_window(&window);
 }

@@ -2,11 +2,13 @@
 /* Takes the guest's calls, and gives them their predictions and answers. */
 #include "qemu/osdep.h"
 #include "qapi/error.h"
+#include "qom/object.h"
 #include "system/runstate.h"
 #include "speculation/features/hints/hints.h"
 #include "speculation/features/hints/shared.h"
 #include "speculation/features/predict/predict.h"
 #include "speculation/features/predict/questions.h"
+#include "speculation/gate/output.h"
 #include "speculation/state/ram/ram.h"
 #include "speculation/timeline/explicit.h"
 
@@ -158,7 +160,8 @@ static GBytes *open_speculations(void)
     return g_byte_array_free_to_bytes(bytes);
 }
 
-void spec_predict_call(uint64_t address)
+/* Takes the struct specvm_call at @address, unless it has taken it before. */
+static void predict_call(uint64_t address)
 {
     g_autoptr(GBytes) question = NULL;
     g_autoptr(GBytes) answer = NULL;
@@ -191,7 +194,8 @@ void spec_predict_call(uint64_t address)
     call_memory_clear(&memory);
 }
 
-void spec_predict_cancel(uint64_t address)
+/* That call's memory is the guest's again; with 0, that of all calls. */
+static void predict_cancel(uint64_t address)
 {
     Call *call;
 
@@ -203,7 +207,21 @@ void spec_predict_cancel(uint64_t address)
     }
 }
 
-void spec_predict_resume(bool has_arrived)
+static void predict_write(uint64_t offset, uint64_t address)
+{
+    if (offset == 0) {
+        predict_call(address);
+    } else if (offset == SPECVM_REG_CANCEL - SPECVM_REG_CALL) {
+        predict_cancel(address);
+    }
+}
+
+static void predict_unmap(void)
+{
+    predict_cancel(0);
+}
+
+static void predict_resume(bool has_arrived)
 {
     static bool has_run;
 
@@ -240,12 +258,27 @@ SpeculationPredictionsInfo *spec_predict_query(void)
     return info;
 }
 
-void spec_predict_attach(PCIDevice *pci, bool enabled)
+static void predict_attach(PCIDevice *pci)
 {
     device = pci;
-    is_enabled = enabled;
+    is_enabled =
+        object_property_get_bool(OBJECT(pci), "predictions", &error_abort);
     calls_init(calls_work);
-    if (enabled) {
+    if (is_enabled) {
         questions_init();
     }
+}
+
+void spec_predict_init(void)
+{
+    static SpecDeviceWindow window = {
+        .start = SPECVM_REG_CALL,
+        .size = SPECVM_REG_CANCEL + sizeof(uint64_t) - SPECVM_REG_CALL,
+        .attach = predict_attach,
+        .write = predict_write,
+        .unmap = predict_unmap,
+        .resume = predict_resume,
+    };
+
+    spec_hints_add_window(&window);
 }

@@ -6,8 +6,8 @@
 #include "net/eth.h"
 #include "qemu/iov.h"
 #include "speculation/base/clock.h"
+#include "speculation/channels/net/nic.h"
 #include "speculation/features/replica/addresses.h"
-#include "speculation/gate/output.h"
 
 #define MAX_ADDRESSES 256
 /* By then a switch has forgotten it, and looks for it on every port. */
@@ -41,14 +41,14 @@ static void addresses_add(uint64_t nic, const uint8_t *source)
     memcpy(place->source, source, sizeof(place->source));
 }
 
-void addresses_note(uint64_t nic, const struct iovec *iov, int iovcnt,
-                    size_t offset)
+static void addresses_note(Notifier *notifier, void *data)
 {
+    const SpecFrameLeaving *frame = data;
     uint8_t source[ETH_ALEN + TAG_BYTES];
     uint8_t *tag = source + ETH_ALEN;
 
-    if (iov_to_buf(iov, iovcnt, offset + ETH_ALEN, source, sizeof(source)) <
-        sizeof(source)) {
+    if (iov_to_buf(frame->iov, frame->iovcnt, frame->offset + ETH_ALEN, source,
+                   sizeof(source)) < sizeof(source)) {
         return;
     }
     if (lduw_be_p(tag) == ETH_P_VLAN || lduw_be_p(tag) == ETH_P_DVLAN) {
@@ -56,7 +56,14 @@ void addresses_note(uint64_t nic, const struct iovec *iov, int iovcnt,
     } else {
         memset(tag, 0, TAG_BYTES);
     }
-    addresses_add(nic, source);
+    addresses_add(frame->nic, source);
+}
+
+void addresses_init(void)
+{
+    static Notifier notifier = { .notify = addresses_note };
+
+    spec_net_add_exit_notifier(&notifier);
 }
 
 void addresses_encode(GByteArray *state)

@@ -10,9 +10,7 @@
 
 #include "speculation/core/bytes.h"
 
-/* A frame leaves @nic.  It begins at @offset. */
-void addresses_note(uint64_t nic, const struct iovec *iov, int iovcnt,
-                    size_t offset);
+void addresses_init(void);
 
 void addresses_encode(GByteArray *state);
 void addresses_decode(ByteReader *reader);

@@ -18,6 +18,7 @@
 #include "system/runstate.h"
 #include "speculation/base/clock.h"
 #include "speculation/base/wait.h"
+#include "speculation/channels/events.h"
 #include "speculation/features/replica/epochs.h"
 #include "speculation/features/replica/first-sync.h"
 #include "speculation/features/replica/hello.h"

@@ -11,7 +11,10 @@
 #include "system/runstate.h"
 #include "speculation/base/blockers.h"
 #include "speculation/base/clock.h"
+#include "speculation/base/config.h"
 #include "speculation/base/wait.h"
+#include "speculation/channels/net/packets.h"
+#include "speculation/features/replica/addresses.h"
 #include "speculation/features/replica/past.h"
 #include "speculation/features/replica/primary.h"
 #include "speculation/features/replica/properties.h"
@@ -19,10 +22,7 @@
 #include "speculation/features/replica/resume.h"
 #include "speculation/features/replica/standby.h"
 #include "speculation/features/replica/status.h"
-#include "speculation/features/rules/connections.h"
 #include "speculation/features/verify/verify.h"
-#include "speculation/gate/output.h"
-#include "speculation/base/config.h"
 
 ReplicaStatus replica_status;
 
@@ -116,11 +116,18 @@ SpeculationReplicationInfo *spec_replica_query(void)
     return info;
 }
 
-bool spec_replica_may_run_elsewhere(void)
+static Standby replica_standby(void)
 {
-    return !state_is(SPECULATION_REPLICATION_STATE_OFF) &&
-           !state_is(SPECULATION_REPLICATION_STATE_SYNCING) &&
-           !state_is(SPECULATION_REPLICATION_STATE_PROTECTED);
+    switch (replica_status.state) {
+    case SPECULATION_REPLICATION_STATE_OFF:
+        return STANDBY_NONE;
+    case SPECULATION_REPLICATION_STATE_SYNCING:
+        return STANDBY_SYNCING;
+    case SPECULATION_REPLICATION_STATE_PROTECTED:
+        return STANDBY_READY;
+    default:
+        return STANDBY_MAY_RUN;
+    }
 }
 
 void replica_status_publish(void)
@@ -134,9 +141,7 @@ void replica_status_publish(void)
 
     if (published.state != replica_status.state &&
         state_is(SPECULATION_REPLICATION_STATE_OFF)) {
-        /* The NICs may speak again. */
-        spec_output_retry();
-        spec_connections_wake();
+        spec_packets_resume();
     }
     if (published.state != replica_status.state ||
         published.link != replica_status.link ||
@@ -187,7 +192,7 @@ bool spec_replica_check_off(const char *action, Error **errp)
 
 static bool replica_can_begin(const char *action, Error **errp)
 {
-    return spec_replica_may_run_elsewhere()
+    return replica_standby() == STANDBY_MAY_RUN
                ? spec_replica_check_off(action, errp)
                : primary_check_standby_can_verify(errp);
 }
@@ -202,6 +207,8 @@ void spec_replica_init(void)
 {
     spec_blocker_add(SPEC_ACTION_BEGIN, replica_can_begin);
     spec_blocker_add(SPEC_ACTION_RESHAPE, spec_replica_check_off);
+    spec_packets_follow_standby(replica_standby);
+    addresses_init();
     properties_init();
     primary_init();
     resume_init();

@@ -19,9 +19,6 @@ bool spec_replica_read_past(Error **errp);
 /* The oldest open speculation may have changed. */
 void spec_replica_notify(void);
 
-/* Whether another host may run this guest now, with its MAC addresses. */
-bool spec_replica_may_run_elsewhere(void);
-
 /* Fails if there is a peer.  @action completes the sentence "Cannot ...". */
 bool spec_replica_check_off(const char *action, Error **errp);
 

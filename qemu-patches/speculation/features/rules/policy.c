@@ -5,12 +5,14 @@
 #include "qapi/error.h"
 #include "qapi/qapi-builtin-visit.h"
 #include "qapi/qapi-commands-speculation-policy.h"
-#include "speculation/features/replica/status.h"
-#include "speculation/features/rules/packets.h"
+#include "speculation/base/config.h"
+#include "speculation/channels/net/packets.h"
 #include "speculation/features/rules/policy.h"
 #include "speculation/features/rules/schema.h"
-#include "speculation/base/config.h"
-#include "speculation/timeline/explicit.h"
+#include "speculation/gate/observers.h"
+#include "speculation/gate/output.h"
+#include "speculation/gate/source.h"
+#include "speculation/timeline/open.h"
 
 /*
  * libvirt passes on no reply above 4 MiB, and gives the monitor up for good at
@@ -24,7 +26,6 @@ static uint64_t held_from;
 static strList *not_held;
 static bool is_narrowed;
 static strList *still_exempt;
-static bool changed;
 
 static bool names_have(const strList *names, const SpecChannel *channel)
 {
@@ -36,105 +37,27 @@ static bool names_have(const strList *names, const SpecChannel *channel)
     return false;
 }
 
-bool spec_policy_exempts(const SpecChannel *channel)
-{
-    return channel->allow &&
-           (!is_narrowed || names_have(still_exempt, channel));
-}
-
-static Origin origin_of(const SpecChannel *channel)
-{
-    return (Origin){ channel->name, channel->alias,
-                     spec_policy_exempts(channel) };
-}
-
-static bool policy_holds(const SpecChannel *channel, uint64_t mark)
-{
-    return held_from && mark >= held_from && !names_have(not_held, channel);
-}
-
-Verdict spec_policy_decide(const SpecChannel *channel, const Packet *packet,
-                           uint64_t mark)
-{
-    Origin origin = origin_of(channel);
-    Verdict verdict;
-
-    if (channel->kind == SPECULATION_CHANNEL_KIND_EVENT) {
-        return VERDICT_UNRULED;
-    }
-    verdict = policy_decide(&policy, &origin, packet, mark);
-    return policy_holds(channel, mark) ? MAX(verdict, VERDICT_DEFER) : verdict;
-}
-
-bool spec_policy_has_allow(const SpecChannel *channel, const Packet *packet)
-{
-    Origin origin = origin_of(channel);
-
-    return channel->kind != SPECULATION_CHANNEL_KIND_EVENT &&
-           policy_has_allow(&policy, &origin, packet);
-}
-
-bool spec_policy_can_allow(const SpecChannel *channel)
-{
-    return policy.scopes->len && (channel->allow || policy.ruled);
-}
-
-uint64_t spec_policy_newest(uint64_t mark)
-{
-    return policy_newest(&policy, mark);
-}
-
-uint64_t spec_policy_allows_up_to(const SpecChannel *channel,
-                                  const Packet *packet)
-{
-    Origin origin = origin_of(channel);
-
-    return policy_allows_up_to(&policy, &origin, packet);
-}
-
-static void policy_has_learnt(void)
-{
-    changed = true;
-    spec_output_retry();
-}
-
-void spec_policy_note_output(const Packet *packet)
-{
-    if (policy_note_output(&policy, packet)) {
-        policy_has_learnt();
-    }
-}
-
-bool spec_policy_note_input(const Packet *packet)
-{
-    bool is_answer = hosts_note_input(&policy.hosts, packet);
-
-    if (is_answer) {
-        policy_has_learnt();
-    }
-    return is_answer;
-}
-
-const Hosts *spec_policy_hosts(void)
-{
-    return &policy.hosts;
-}
-
-void spec_policy_update_channel(SpecChannel *channel)
+static void policy_update_channel(SpecChannel *channel)
 {
     static const Packet neighbour = { .kind = PACKET_NEIGHBOUR };
-    uint64_t mark = policy_newest(&policy, UINT64_MAX);
-    Origin origin = origin_of(channel);
+    Origin *origin = &channel->origin;
 
-    channel->verdict = spec_policy_decide(channel, NULL, mark);
-    channel->blocked = channel->verdict == VERDICT_BLOCK;
+    if (channel->kind == SPECULATION_CHANNEL_KIND_EVENT) {
+        return;
+    }
+    origin->exempt =
+        channel->allow && (!is_narrowed || names_have(still_exempt, channel));
+    origin->held_from = names_have(not_held, channel) ? 0 : held_from;
+    origin->verdict = policy_decide(&policy, origin, NULL,
+                                    spec_source_current(MARK_EXPLICIT));
+    channel->blocked = origin->verdict == VERDICT_BLOCK;
     if (channel->kind == SPECULATION_CHANNEL_KIND_NET) {
-        channel->by_packet = policy_sorts_packets(&policy, &origin);
+        origin->by_packet = policy_sorts_packets(&policy, origin);
         /* A NIC that waits would take its allowed flows with it. */
         channel->blocked =
-            channel->blocked && !spec_policy_has_allow(channel, &neighbour);
+            channel->blocked && !policy_has_allow(&policy, origin, &neighbour);
     } else {
-        channel->forgets_input = spec_policy_has_allow(channel, NULL);
+        channel->forgets_input = policy_has_allow(&policy, origin, NULL);
     }
 }
 
@@ -143,19 +66,44 @@ static void policy_update(void)
     SpecChannel *channel;
 
     QTAILQ_FOREACH(channel, &spec_channels, next) {
-        spec_policy_update_channel(channel);
+        policy_update_channel(channel);
     }
-    changed = true;
+    policy.has_changed = true;
 }
 
-bool spec_policy_take_change(void)
+static bool policy_may_bypass(SpecChannel *channel, SpecItem *item,
+                              uint64_t mark)
 {
-    static SpeculationReplicationState known_state;
-    bool any = changed || known_state != replica_status.state;
+    return channel->ops->may_bypass
+               ? channel->ops->may_bypass(channel, item, mark)
+               : policy_decide(&policy, &channel->origin, NULL, mark) <=
+                     VERDICT_ALLOW;
+}
 
-    changed = false;
-    known_state = replica_status.state;
-    return any;
+/* Frees the output that all the speculations which it depends on now allow. */
+static void policy_review(void)
+{
+    static Standby last_standby;
+    Standby standby = spec_packets_standby();
+    bool has_changed = policy.has_changed || standby != last_standby;
+    SpecChannel *channel;
+
+    policy.has_changed = false;
+    last_standby = standby;
+    if (!has_changed || !spec_open_count()) {
+        return;
+    }
+    QTAILQ_FOREACH(channel, &spec_channels, next) {
+        if (channel->kind != SPECULATION_CHANNEL_KIND_EVENT &&
+            (channel->allow || policy.ruled)) {
+            spec_output_review(channel, policy_may_bypass);
+        }
+    }
+}
+
+void spec_policy_forget_unmatched(void)
+{
+    unmatched_clear(&policy.unmatched);
 }
 
 void spec_policy_open(uint64_t id)
@@ -201,7 +149,7 @@ void spec_policy_free(GArray *rules)
 void spec_policy_set(uint64_t id, GArray *rules)
 {
     policy_set(&policy, id, rules);
-    spec_packets_forget_unmatched();
+    spec_policy_forget_unmatched();
     policy_update();
     spec_output_retry();
 }
@@ -239,6 +187,8 @@ SpeculationPolicyInfo *spec_policy_query(void)
 {
     SpeculationPolicyInfo *info = g_new0(SpeculationPolicyInfo, 1);
     SpeculationRulesInfoList **tail = &info->speculations;
+    strList **unmatched_tail = &info->unmatched;
+    GPtrArray *unmatched = policy.unmatched.peers;
     size_t room = MAX_LISTED_ADDRESSES;
 
     for (guint i = 0; i < policy.scopes->len; i++) {
@@ -252,11 +202,23 @@ SpeculationPolicyInfo *spec_policy_query(void)
             QAPI_LIST_APPEND(tail, each);
         }
     }
-    spec_packets_query(info);
+    for (guint i = 0; unmatched && i < unmatched->len; i++) {
+        QAPI_LIST_APPEND(unmatched_tail, g_strdup(unmatched->pdata[i]));
+    }
+    info->allowed_packets = policy.allowed_packets;
+    info->allowed_bytes = policy.allowed_bytes;
+    info->reset_connections = spec_classifier.early.resets;
     return info;
 }
 
 void spec_policy_init(void)
 {
+    static SpecGateObserver observer = {
+        .channel_added = policy_update_channel,
+        .releasing = policy_review,
+    };
+
     policy_init(&policy);
+    spec_classifier.policy = &policy;
+    spec_gate_observe(&observer);
 }

@@ -1,12 +1,12 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /*
- * The VM's output policies, which core/net/rules.h describes.  Each channel has the
- * verdict on what it produces now.  Call with the BQL.
+ * The VM's output policies, which core/net/rules.h describes.  Each channel has
+ * the verdict on what it produces now.  Call with the BQL.
  */
 #ifndef SPECULATION_FEATURES_RULES_POLICY_H
 #define SPECULATION_FEATURES_RULES_POLICY_H
 
-#include "speculation/gate/output.h"
+#include "qapi/qapi-types-speculation.h"
 
 void spec_policy_init(void);
 
@@ -35,37 +35,8 @@ void spec_policy_hold_from(uint64_t id, const strList *exempt);
  */
 void spec_policy_narrow(bool narrow, const strList *exempt);
 
-/* For the gate. */
-
-/* Whether the object's allow property counts for @channel now. */
-bool spec_policy_exempts(const SpecChannel *channel);
-
-void spec_policy_update_channel(SpecChannel *channel);
-
-/* Whether held output may have become free to leave, since the last call. */
-bool spec_policy_take_change(void);
-
-/* Whether anything on @channel can bypass the gate. */
-bool spec_policy_can_allow(const SpecChannel *channel);
-
-/* The newest open speculation that explicit @mark depends on, or 0. */
-uint64_t spec_policy_newest(uint64_t mark);
-
-/* As policy_decide(). */
-Verdict spec_policy_decide(const SpecChannel *channel, const Packet *packet,
-                           uint64_t mark);
-
-/* As policy_allows_up_to() and policy_has_allow(), whatever a verifier holds.
- */
-uint64_t spec_policy_allows_up_to(const SpecChannel *channel,
-                                  const Packet *packet);
-bool spec_policy_has_allow(const SpecChannel *channel, const Packet *packet);
-
-/* As policy_note_output() and hosts_note_input(). */
-void spec_policy_note_output(const Packet *packet);
-bool spec_policy_note_input(const Packet *packet);
-
-const Hosts *spec_policy_hosts(void);
+/* The report on what the guest has tried to reach starts anew. */
+void spec_policy_forget_unmatched(void);
 
 SpeculationPolicyInfo *spec_policy_query(void);
 

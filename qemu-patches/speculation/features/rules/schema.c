@@ -4,7 +4,7 @@
 #include "qapi/error.h"
 #include "qapi/util.h"
 #include "speculation/features/rules/schema.h"
-#include "speculation/gate/output.h"
+#include "speculation/gate/channels.h"
 
 #define MAX_RULES 256
 #define MAX_RULE_ADDRESSES 256
@@ -14,13 +14,6 @@ static const Verdict verdicts[] = {
     [SPECULATION_ACTION_ALLOW] = VERDICT_ALLOW,
     [SPECULATION_ACTION_BLOCK] = VERDICT_BLOCK,
 };
-
-SpeculationAction verdict_to_schema(Verdict verdict)
-{
-    return verdict <= VERDICT_ALLOW   ? SPECULATION_ACTION_ALLOW
-           : verdict == VERDICT_BLOCK ? SPECULATION_ACTION_BLOCK
-                                      : SPECULATION_ACTION_DEFER;
-}
 
 static bool rule_check_channel(const Rule *rule, Error **errp)
 {
@@ -204,7 +197,7 @@ SpeculationRuleList *rules_to_schema(const GArray *rules, size_t *room)
         SpeculationRule *shown = g_new(SpeculationRule, 1);
 
         *shown = (SpeculationRule){
-            .action = verdict_to_schema(rule->verdict),
+            .action = spec_verdict_action(rule->verdict),
             .channel = g_strdup(rule->channel),
             .has_protocol = rule->protocol != PACKET_OTHER,
             .protocol = rule->protocol == PACKET_UDP ? SPECULATION_PROTOCOL_UDP

@@ -13,6 +13,4 @@ GArray *rules_from_schema(Policy *policy, const SpeculationRuleList *list,
 /* Lists no more addresses of hosts than @room, and takes them off that. */
 SpeculationRuleList *rules_to_schema(const GArray *rules, size_t *room);
 
-SpeculationAction verdict_to_schema(Verdict verdict);
-
 #endif

@@ -11,6 +11,7 @@
 #include "qemu/bitops.h"
 #include "qemu/cutils.h"
 #include "speculation/features/verify/epochs.h"
+#include "speculation/gate/observers.h"
 #include "speculation/state/disk/stream.h"
 #include "speculation/state/ram/blocks.h"
 
@@ -47,8 +48,9 @@ void spec_epochs_note_write(const JournalRequest *write)
     }
 }
 
-void spec_epochs_note_output(const SpecChannel *channel, Marks marks,
-                             const void *data, size_t length)
+/* Leaves out what @marks let go at once, on an exempt channel. */
+static void epochs_note_output(const SpecChannel *channel, Marks marks,
+                               const void *data, size_t length)
 {
     SpeculationChannelKind kind = channel->kind;
 
@@ -276,5 +278,8 @@ size_t spec_epochs_bytes(void)
 
 void spec_epochs_init(void)
 {
+    static SpecGateObserver observer = { .output = epochs_note_output };
+
+    spec_gate_observe(&observer);
     slot = spec_open_add_slot(epoch_free);
 }

@@ -35,10 +35,6 @@ void spec_epochs_init(void);
 /* Any thread. */
 void spec_epochs_note_write(const JournalRequest *write);
 
-/* Leaves out what @marks let go at once, on an exempt channel. */
-void spec_epochs_note_output(const SpecChannel *channel, Marks marks,
-                             const void *data, size_t length);
-
 /* In a drained pause. */
 
 /* Before a checkpoint, so that nothing can fail after it. */

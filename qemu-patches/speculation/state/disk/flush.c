@@ -9,7 +9,7 @@
 #include "block/block-io.h"
 #include "block/block_int.h"
 #include "qemu/stats64.h"
-#include "speculation/features/hints/hints.h"
+#include "speculation/gate/source.h"
 #include "speculation/state/disk/flush.h"
 #include "speculation/state/disk/park.h"
 #include "system/runstate.h"
@@ -118,7 +118,7 @@ static void flush_complete_early(ImageIO *io, uint64_t mark)
 {
     journal_acknowledge(io->journal, mark);
     stat64_max(&current_mark, mark);
-    spec_hints_flushed(mark);
+    spec_source_raised(MARK_DISK, mark, true);
     if (!runstate_is_running()) {
         /* The host's flush of a VM that stops: no output will ask for it. */
         journal_hurry(io->journal, mark);
@@ -130,7 +130,7 @@ void flush_imply(ImageIO *io)
     bool image_suffices;
     uint64_t mark = journal_flush(io->journal, &image_suffices);
 
-    spec_hints_flushed_unseen(mark);
+    spec_source_raised(MARK_DISK, mark, false);
     flush_complete_early(io, mark);
 }
 

@@ -3,15 +3,7 @@
 #include "qemu/osdep.h"
 #include "qemu/timer.h"
 #include "speculation/base/clock.h"
-#include "speculation/features/hints/hints.h"
-#include "speculation/features/mounts/mounts.h"
-#include "speculation/features/rules/policy.h"
-#include "speculation/features/rules/schema.h"
-#include "speculation/gate/input-log.h"
-#include "speculation/gate/items.h"
-#include "speculation/gate/output-internal.h"
-#include "speculation/gate/source.h"
-#include "speculation/timeline/explicit.h"
+#include "speculation/gate/internal.h"
 
 /* Commits that are closer together share an entry, so these cover a minute. */
 #define COMMIT_GRAIN_MS 250
@@ -35,7 +27,7 @@ void output_note_release(uint64_t mark)
     if (was_undecided) {
         decided_ms = spec_now_ms();
     }
-    was_undecided = spec_open_has_undecided();
+    was_undecided = sources_are_undecided();
 
     if (mark > commit->mark) {
         int64_t now_ms = spec_now_ms();
@@ -63,24 +55,24 @@ static int64_t committed_ms(uint64_t mark)
 }
 
 /*
- * What a speculation has done is neither synced nor sent to a standby before it
- * commits, and no sync of the mounts counts while one is undecided.  That time
- * is not those sources' doing.
+ * No other source commits what a speculation has done before that one does, and
+ * the guest's own work does not count while one is undecided.  That time is not
+ * those sources' doing.
  */
 static void item_query_wait(SpecItem *item, SpeculationChannelInfo *info)
 {
     SpeculationSourceList **tail = &info->waits_for;
     Marks marks = item->gate.depends_on, committed = spec_output_committed();
-    bool needs_sync = marks.of[MARK_MOUNT] > committed.of[MARK_MOUNT];
+    bool needs_guest = sources_wait_for_guest(marks);
     int64_t since_ms = item->since_ms;
 
     if (marks.of[MARK_EXPLICIT] > committed.of[MARK_EXPLICIT] ||
-        (needs_sync && spec_open_has_undecided())) {
+        (needs_guest && sources_are_undecided())) {
         QAPI_LIST_APPEND(tail, SPECULATION_SOURCE_EXPLICIT);
     } else {
         since_ms = MAX(since_ms, committed_ms(marks.of[MARK_EXPLICIT]));
-        since_ms = MAX(since_ms, needs_sync ? decided_ms : 0);
-        for (int id = 0; id < MARK_SOURCES; id++) {
+        since_ms = MAX(since_ms, needs_guest ? decided_ms : 0);
+        for (int id = 0; id < SPECULATION_SOURCE__MAX; id++) {
             if (marks.of[id] > committed.of[id]) {
                 QAPI_LIST_APPEND(tail, (SpeculationSource)id);
             }
@@ -143,7 +135,7 @@ static SpeculationChannelInfo *channel_query(SpecChannel *channel)
     info->name = g_strdup(channel->name);
     info->kind = channel->kind;
     info->allow = channel->allow;
-    info->action = verdict_to_schema(channel->verdict);
+    info->action = spec_verdict_action(channel->origin.verdict);
     info->held_items = held.items;
     info->held_bytes = held.bytes;
     if (oldest) {
@@ -160,16 +152,13 @@ void spec_output_query(SpeculationInfo *info)
     SpecChannel *channel;
 
     info->held_bytes = output_held_bytes();
-    info->input_bytes = spec_input_log_bytes();
-    info->policy = spec_policy_query();
-    info->hints = spec_hints_query();
-    info->mounts = spec_mounts_query();
+    info->input_bytes = input_log_bytes();
     QTAILQ_FOREACH(channel, &spec_channels, next) {
         if (channel->ops->send) {
             QAPI_LIST_APPEND(channel_tail, channel_query(channel));
         }
     }
-    for (int id = 0; id < MARK_SOURCES; id++) {
+    for (int id = 0; id < SPECULATION_SOURCE__MAX; id++) {
         SpeculationMarkInfo *mark = g_new(SpeculationMarkInfo, 1);
 
         mark->source = (SpeculationSource)id;

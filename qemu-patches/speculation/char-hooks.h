@@ -1,11 +1,11 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /*
  * For character devices that can make the guest wait.  They do so where a rule
- * blocks them; and at a full gate while the guest has an xsync mount, as the
- * gate then needs the vCPUs to empty.  Call with the BQL.
+ * blocks them, and at a full gate that needs the vCPUs to empty.  Call with the
+ * BQL.
  */
-#ifndef SPECULATION_PUSH_BACK_H
-#define SPECULATION_PUSH_BACK_H
+#ifndef SPECULATION_CHAR_HOOKS_H
+#define SPECULATION_CHAR_HOOKS_H
 
 #include "chardev/char-fe.h"
 

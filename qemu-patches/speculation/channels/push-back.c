@@ -1,9 +1,9 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /* Makes character devices wait for the gate. */
 #include "qemu/osdep.h"
-#include "speculation/features/mounts/mounts.h"
+#include "speculation/channels/char.h"
+#include "speculation/char-hooks.h"
 #include "speculation/gate/output.h"
-#include "speculation/push-back.h"
 
 typedef struct RoomWatch {
     GSource source;
@@ -12,8 +12,8 @@ typedef struct RoomWatch {
 
 bool speculation_pushes_back(CharBackend *be)
 {
-    return be->gate && (spec_char_is_blocked(be->gate) ||
-                        (spec_mounts_need_guest() && spec_output_is_full()));
+    return be->gate &&
+           (spec_char_is_blocked(be->gate) || spec_output_pushes_back());
 }
 
 /* Whatever makes room runs in the main loop or wakes it. */
