@@ -15,9 +15,9 @@
 #include "qom/object_interfaces.h"
 #include "system/system.h"
 #include "speculation/admit.h"
-#include "speculation/base/blockers.h"
 #include "speculation/base/clock.h"
 #include "speculation/base/config.h"
+#include "speculation/base/participants.h"
 #include "speculation/base/wait.h"
 #include "speculation/channels/char.h"
 #include "speculation/channels/events.h"
@@ -81,58 +81,18 @@ void speculation_shutdown(void)
 static void glue_paused(void)
 {
     spec_disk_set_checkpointing(true);
-    spec_channels_settle();
 }
 
 static void glue_resuming(void)
 {
     spec_disk_set_checkpointing(false);
-    spec_hints_publish();
-}
-
-static void glue_save(SpecRunState *state)
-{
-    state->guest_end = spec_events_guest_end();
-}
-
-static void glue_loaded(const SpecRunState *state)
-{
-    /* The host has reset the guest since, or this is a standby. */
-    if (state->guest_end && !spec_events_guest_end()) {
-        spec_events_end_guest(state->guest_end);
-    }
-}
-
-static bool glue_prepare(Error **errp)
-{
-    if (!speculation_is_restoring()) {
-        spec_screens_checkpoint();
-    }
-    return true;
-}
-
-static void glue_roll_back(const SpecRollback *rollback)
-{
-    spec_channels_roll_back(rollback->id, rollback->input);
-}
-
-static bool glue_can_begin(const char *action, Error **errp)
-{
-    return spec_events_can_begin(errp);
 }
 
 /* The steps of those parts that do not register by themselves. */
 static SpecParticipant glue = {
-    .order = SPEC_ORDER_GATE,
+    .order = SPEC_ORDER_STATE,
     .paused = glue_paused,
-    .drained = spec_events_take_arrivals,
     .resuming = glue_resuming,
-    .save = glue_save,
-    .loaded = glue_loaded,
-    .prepare = glue_prepare,
-    .opened = spec_policy_open,
-    .closed = spec_policy_close,
-    .roll_back = glue_roll_back,
 };
 
 static void spec_object_machine_done(Notifier *notifier, void *data)
@@ -180,11 +140,11 @@ static void spec_object_complete(UserCreatable *uc, Error **errp)
     object_ref(uc);
 
     spec_participant_add(&glue);
-    spec_blocker_add(SPEC_ACTION_BEGIN, glue_can_begin);
     spec_clock_init();
     spec_wait_init();
     spec_policy_init();
     spec_output_init();
+    spec_channels_init();
     spec_packets_init();
     spec_events_init();
     spec_char_init();

@@ -3,6 +3,7 @@
 #include "speculation/core/net/classify.h"
 
 #include "hex.h"
+#include "scopes.h"
 
 #define HOST_ONLY (MARK_SOURCES - 1)
 #define MARKS(...) ((Marks){ .of = { __VA_ARGS__ } })
@@ -35,7 +36,6 @@ typedef struct Item {
 
 static Gate gate;
 static FlowGate flows;
-static Policy policy;
 static struct specvm_bucket bucket;
 static HintTable table;
 static Hints hints;
@@ -102,12 +102,11 @@ static void start_anew(void)
     if (classifier.ops) {
         flow_gate_destroy(&flows);
         early_flows_destroy(&classifier.early);
-        policy_destroy(&policy);
         hints_destroy(&hints);
     }
     gate = (Gate){};
     flow_gate_init(&flows, &gate, &queue_ops);
-    policy_init(&policy);
+    scopes_start_anew();
     table = (HintTable){};
     hints = (Hints){};
     hints_init(&hints, &table);
@@ -121,10 +120,7 @@ static void start_anew(void)
 
 static void begin(uint64_t id, const Rule *rule)
 {
-    policy_open(&policy, id);
-    policy_set(&policy, id,
-               g_array_append_vals(g_array_new(false, false, sizeof(Rule)),
-                                   rule, rule != NULL));
+    scopes_open(id, rule, rule != NULL);
     vm.of[MARK_EXPLICIT] = id;
     origin.verdict = policy_decide(&policy, &origin, NULL, id);
     origin.by_packet = policy_sorts_packets(&policy, &origin);

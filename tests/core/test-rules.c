@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "hex.h"
+#include "scopes.h"
 
 #define ALL UINT64_MAX
 #define LINK "020000000164 525400000001 "
@@ -42,7 +43,6 @@ static const char solicitation[] =
          FD00("0015")) "8700 0000 00000000 " FD00("0110") " 0101 525400000001";
 
 static const Origin nic = { "net", "net-nic", false };
-static Policy policy;
 
 /* A copy of the exact size, so that the sanitizer sees a read past it. */
 static Packet *parse_bytes(const uint8_t *bytes, size_t size)
@@ -84,28 +84,11 @@ static Rule to(Verdict verdict, const char *host, uint16_t port)
     return rule;
 }
 
-static void begin_with(uint64_t id, const Rule *rules, size_t count)
-{
-    policy_open(&policy, id);
-    policy_set(&policy, id,
-               g_array_append_vals(g_array_new(false, false, sizeof(Rule)),
-                                   rules, count));
-}
-
-#define BEGIN(id, ...)                              \
-    do {                                            \
-        Rule rules[] = { __VA_ARGS__ };             \
-        begin_with(id, rules, G_N_ELEMENTS(rules)); \
+#define BEGIN(id, ...)                               \
+    do {                                             \
+        Rule rules[] = { __VA_ARGS__ };              \
+        scopes_open(id, rules, G_N_ELEMENTS(rules)); \
     } while (0)
-
-static void start_anew(void)
-{
-    if (policy.scopes) {
-        policy_destroy(&policy);
-        g_assert_null(policy.hosts.hosts);
-    }
-    policy_init(&policy);
-}
 
 static void test_flows(void)
 {
@@ -132,12 +115,12 @@ static void test_flows(void)
     };
 
     for (size_t i = 0; i < G_N_ELEMENTS(cases); i++) {
-        start_anew();
+        scopes_start_anew();
         BEGIN(1, to(VERDICT_ALLOW, cases[i].host, cases[i].port));
         g_assert_cmpint(decide(cases[i].hex), ==,
                         cases[i].matches ? VERDICT_ALLOW : VERDICT_UNRULED);
     }
-    start_anew();
+    scopes_start_anew();
     BEGIN(1, { .verdict = VERDICT_DEFER, .protocol = PACKET_UDP },
           { .verdict = VERDICT_DEFER, .guest_port = 80 },
           { .verdict = VERDICT_DEFER, .channel = g_strdup("other") },
@@ -183,7 +166,7 @@ static void test_what_has_no_flow_is_held(void)
     for (size_t i = 0; i < G_N_ELEMENTS(frames); i++) {
         g_autofree char *hex = g_strchomp(g_strdup(frames[i]));
 
-        start_anew();
+        scopes_start_anew();
         BEGIN(1, to(VERDICT_ALLOW, "0.0.0.0/0", 0),
               to(VERDICT_ALLOW, "::/0", 0));
         g_assert_cmpint(decide(hex), ==, VERDICT_UNRULED);
@@ -191,7 +174,7 @@ static void test_what_has_no_flow_is_held(void)
         g_assert_cmpint(decide(solicitation), ==, VERDICT_ALLOW);
 
         /* It might belong to the flow that is deferred. */
-        start_anew();
+        scopes_start_anew();
         BEGIN(1, { .verdict = VERDICT_DEFER, .port = 22 },
               { .verdict = VERDICT_ALLOW });
         g_assert_cmpint(decide(hex), ==, VERDICT_DEFER);
@@ -203,7 +186,7 @@ static void test_replies_are_for_addresses_in_use(void)
 {
     static const char reply[] = ARP("0002", "0a00020f", "0a000201");
 
-    start_anew();
+    scopes_start_anew();
     BEGIN(1, to(VERDICT_ALLOW, "10.0.0.7", 80));
     g_assert_false(policy_note_output(&policy, parse(arp)));
     g_assert_cmpint(decide(reply), ==, VERDICT_UNRULED);
@@ -221,7 +204,7 @@ static void test_replies_are_for_addresses_in_use(void)
     }
 
     /* A client speaks first. */
-    policy_close(&policy, 1);
+    scopes_close(1);
     BEGIN(2, to(VERDICT_ALLOW, "10.0.0.7", 0));
     g_assert_cmpint(decide(reply), ==, VERDICT_ALLOW);
 }
@@ -230,14 +213,14 @@ static void test_the_strictest_speculation_counts(void)
 {
     static const Origin exempt = { "agent", NULL, true };
 
-    start_anew();
+    scopes_start_anew();
     g_assert_cmpint(policy_decide(&policy, &exempt, NULL, ALL), ==,
                     VERDICT_UNRULED);
-    policy_open(&policy, 2);
+    scopes_open(2, NULL, 0);
     BEGIN(4, to(VERDICT_ALLOW, "10.0.0.7", 80));
     g_assert_cmpint(decide(web), ==, VERDICT_UNRULED);
     g_assert_true(policy_has_allow(&policy, &nic, parse(web)));
-    policy_close(&policy, 2);
+    scopes_close(2);
     g_assert_cmpint(decide(web), ==, VERDICT_ALLOW);
 
     BEGIN(6, { .verdict = VERDICT_DEFER });
@@ -249,7 +232,7 @@ static void test_the_strictest_speculation_counts(void)
     }
     g_assert_cmpuint(policy_allows_up_to(&policy, &nic, parse(web)), ==, 4);
     g_assert_true(policy_sorts_packets(&policy, &nic));
-    policy_close(&policy, 4);
+    scopes_close(4);
     g_assert_false(policy_sorts_packets(&policy, &nic));
     g_assert_cmpuint(policy_newest(&policy, 5), ==, 0);
 }
@@ -279,7 +262,7 @@ static void test_only_plain_lookups_of_the_host_pass(void)
                                 " 0001 0001 00 0010 0001 00000000 0000",
     };
 
-    start_anew();
+    scopes_start_anew();
     BEGIN(1, to(VERDICT_ALLOW, "A.test.", 80));
     for (size_t i = 0; i < G_N_ELEMENTS(allowed); i++) {
         g_assert_cmpint(decide(allowed[i]), ==, VERDICT_ALLOW);
@@ -291,7 +274,7 @@ static void test_only_plain_lookups_of_the_host_pass(void)
 
 static void test_only_answers_to_its_lookups_teach(void)
 {
-    start_anew();
+    scopes_start_anew();
     BEGIN(1, to(VERDICT_ALLOW, "a.test", 80));
     g_assert_false(hosts_note_input(&policy.hosts, parse(ANSWER("1234"))));
     hosts_note_output(&policy.hosts, parse(QUERY(A_TEST, "0001")));
@@ -306,9 +289,9 @@ static void test_only_answers_to_its_lookups_teach(void)
 
     /* It is known as long as some rule has the name. */
     BEGIN(2, to(VERDICT_ALLOW, "a.test", 80));
-    policy_close(&policy, 1);
+    scopes_close(1);
     g_assert_cmpint(decide(web), ==, VERDICT_ALLOW);
-    policy_close(&policy, 2);
+    scopes_close(2);
     BEGIN(3, to(VERDICT_ALLOW, "a.test", 80));
     g_assert_cmpint(decide(web), ==, VERDICT_UNRULED);
 }
@@ -325,7 +308,7 @@ static void test_service_record_leads_to_an_alias(void)
         NULL);
     const char *next = QUERY("0162 0474657374 00", "0001");
 
-    start_anew();
+    scopes_start_anew();
     BEGIN(1, to(VERDICT_ALLOW, "a.test", 80));
     hosts_note_output(&policy.hosts, parse(query));
     g_assert_cmpint(decide(next), ==, VERDICT_UNRULED);
@@ -340,7 +323,7 @@ static void test_limits_of_what_is_learnt(void)
     const size_t id = 14 + 20 + 8;
     Host *host;
 
-    start_anew();
+    scopes_start_anew();
     BEGIN(1, to(VERDICT_ALLOW, "a.test", 80));
     host = policy.hosts.hosts->data;
     hosts_note_output(&policy.hosts, parse_bytes(query->data, query->len));
@@ -379,7 +362,7 @@ static void test_fuzz(void)
             bytes->data[g_rand_int_range(rand, 0, bytes->len)] =
                 n % 2 ? 0xc0 : g_rand_int(rand);
         }
-        start_anew();
+        scopes_start_anew();
         BEGIN(1, to(VERDICT_ALLOW, "10.0.0.7", 80),
               to(VERDICT_ALLOW, "a.test", 1));
         hosts_note_output(&policy.hosts, parse(QUERY(A_TEST, "0001")));

@@ -2,58 +2,29 @@
 /* Output policies. */
 #include "speculation/core/net/rules.h"
 
-static Scope *policy_scope(const Policy *policy, guint index)
-{
-    return &g_array_index(policy->scopes, Scope, index);
-}
-
-void policy_init(Policy *policy)
+void policy_init(Policy *policy, ScopeWalker *next)
 {
     *policy = (Policy){
-        .scopes = g_array_new(false, false, sizeof(Scope)),
+        .next = next,
         .used = g_array_new(false, false, sizeof(Address)),
     };
 }
 
 void policy_destroy(Policy *policy)
 {
-    while (policy->scopes->len) {
-        policy_close(policy, policy_scope(policy, 0)->id);
-    }
-    g_array_unref(policy->scopes);
+    g_assert(!policy->ruled);
     g_array_unref(policy->used);
     unmatched_clear(&policy->unmatched);
 }
 
-void policy_open(Policy *policy, uint64_t id)
-{
-    Scope scope = { .id = id };
-
-    g_array_append_val(policy->scopes, scope);
-}
-
-/* How many open speculations @mark depends on. */
-static guint policy_depth(const Policy *policy, uint64_t mark)
-{
-    guint low = 0, high = policy->scopes->len;
-
-    while (low < high) {
-        guint middle = (low + high) / 2;
-
-        if (policy_scope(policy, middle)->id <= mark) {
-            low = middle + 1;
-        } else {
-            high = middle;
-        }
-    }
-    return low;
-}
-
 uint64_t policy_newest(const Policy *policy, uint64_t mark)
 {
-    guint depth = policy_depth(policy, mark);
+    uint64_t newest = 0;
 
-    return depth ? policy_scope(policy, depth - 1)->id : 0;
+    for (Scope scope = {}; policy->next(&scope) && scope.id <= mark;) {
+        newest = scope.id;
+    }
+    return newest;
 }
 
 void policy_free_rules(Policy *policy, GArray *rules)
@@ -73,27 +44,17 @@ void policy_free_rules(Policy *policy, GArray *rules)
     g_array_unref(rules);
 }
 
-void policy_set(Policy *policy, uint64_t id, GArray *rules)
+GArray *policy_replace(Policy *policy, GArray *old, GArray *rules)
 {
-    Scope *scope;
-
-    g_assert(id && policy_newest(policy, id) == id);
-    scope = policy_scope(policy, policy_depth(policy, id) - 1);
     if (rules && !rules->len) {
         g_clear_pointer(&rules, g_array_unref);
     }
-    policy->ruled += !!rules - !!scope->rules;
-    policy_free_rules(policy, scope->rules);
-    scope->rules = rules;
+    policy->ruled += !!rules - !!old;
+    policy_free_rules(policy, old);
     if (!policy->ruled) {
         g_array_set_size(policy->used, 0);
     }
-}
-
-void policy_close(Policy *policy, uint64_t id)
-{
-    policy_set(policy, id, NULL);
-    g_array_remove_index(policy->scopes, policy_depth(policy, id) - 1);
+    return rules;
 }
 
 bool rule_is_about_flows(const Rule *rule)
@@ -182,11 +143,9 @@ static bool rule_matches(const Policy *policy, const Rule *rule,
             host_is_called(rule->host, &question.name));
 }
 
-static Verdict scope_decide(const Policy *policy, guint index,
+static Verdict scope_decide(const Policy *policy, const GArray *rules,
                             const Origin *origin, const Packet *packet)
 {
-    const GArray *rules = policy_scope(policy, index)->rules;
-
     for (guint i = 0; rules && i < rules->len; i++) {
         const Rule *rule = &g_array_index(rules, Rule, i);
 
@@ -200,40 +159,40 @@ static Verdict scope_decide(const Policy *policy, guint index,
 Verdict policy_decide(const Policy *policy, const Origin *origin,
                       const Packet *packet, uint64_t mark)
 {
-    guint depth = policy_depth(policy, mark);
-    Verdict strictest = VERDICT_EXEMPT;
+    bool is_held = origin->held_from && mark >= origin->held_from;
+    Verdict strictest = is_held ? VERDICT_DEFER : VERDICT_EXEMPT;
+    Scope scope = {};
 
-    if (origin->held_from && mark >= origin->held_from) {
-        strictest = VERDICT_DEFER;
-    }
-    if (!depth) {
+    if (!policy->next(&scope) || scope.id > mark) {
         return MAX(strictest, VERDICT_UNRULED);
     }
-    for (guint i = 0; i < (policy->ruled ? depth : 1); i++) {
-        Verdict verdict = scope_decide(policy, i, origin, packet);
+    do {
+        Verdict verdict = scope_decide(policy, scope.rules, origin, packet);
 
         strictest = MAX(strictest, verdict);
-    }
+    } while (policy->ruled && policy->next(&scope) && scope.id <= mark);
     return strictest;
 }
 
 uint64_t policy_allows_up_to(const Policy *policy, const Origin *origin,
                              const Packet *packet)
 {
-    guint depth = 0;
+    uint64_t newest = 0;
+    Scope scope = {};
 
-    while (depth < policy->scopes->len &&
-           scope_decide(policy, depth, origin, packet) <= VERDICT_ALLOW) {
-        depth++;
+    while (policy->next(&scope) &&
+           scope_decide(policy, scope.rules, origin, packet) <= VERDICT_ALLOW) {
+        newest = scope.id;
     }
-    return depth ? policy_scope(policy, depth - 1)->id : 0;
+    return newest;
 }
 
 bool policy_has_allow(const Policy *policy, const Origin *origin,
                       const Packet *packet)
 {
-    for (guint i = 0; policy->ruled && i < policy->scopes->len; i++) {
-        if (scope_decide(policy, i, origin, packet) == VERDICT_ALLOW) {
+    for (Scope scope = {}; policy->ruled && policy->next(&scope);) {
+        if (scope_decide(policy, scope.rules, origin, packet) ==
+            VERDICT_ALLOW) {
             return true;
         }
     }
@@ -242,8 +201,8 @@ bool policy_has_allow(const Policy *policy, const Origin *origin,
 
 bool policy_sorts_packets(const Policy *policy, const Origin *origin)
 {
-    for (guint i = 0; policy->ruled && i < policy->scopes->len; i++) {
-        const GArray *rules = policy_scope(policy, i)->rules;
+    for (Scope scope = {}; policy->ruled && policy->next(&scope);) {
+        const GArray *rules = scope.rules;
 
         for (guint n = 0; rules && n < rules->len; n++) {
             const Rule *rule = &g_array_index(rules, Rule, n);

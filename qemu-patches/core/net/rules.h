@@ -48,14 +48,19 @@ typedef struct Origin {
     bool by_packet; /* a NIC whose packets have verdicts of their own */
 } Origin;
 
+/* An open speculation, on a walk over them all.  All zero begins one. */
 typedef struct Scope {
-    uint64_t id;   /* of the speculation */
-    GArray *rules; /* of Rule; NULL for none */
+    uint64_t id;
+    const GArray *rules; /* of Rule; NULL for none */
+    void *place;         /* the walker's */
 } Scope;
 
+/* Steps on, from the oldest to the newest.  Returns false past that. */
+typedef bool ScopeWalker(Scope *scope);
+
 typedef struct Policy {
-    GArray *scopes; /* oldest first */
-    size_t ruled;   /* those with rules */
+    ScopeWalker *next;
+    size_t ruled; /* open speculations with rules */
     Hosts hosts;
     GArray *used;     /* of Address: the guest's, in the flows that have left */
     bool has_changed; /* held output may match now; for the owner to use */
@@ -66,17 +71,19 @@ typedef struct Policy {
     uint64_t allowed_bytes;
 } Policy;
 
-void policy_init(Policy *policy);
-void policy_destroy(Policy *policy);
+void policy_init(Policy *policy, ScopeWalker *next);
 
-void policy_open(Policy *policy, uint64_t id);
-void policy_close(Policy *policy, uint64_t id);
+/* No speculation has rules any more. */
+void policy_destroy(Policy *policy);
 
 /* The newest open speculation that explicit @mark depends on, or 0. */
 uint64_t policy_newest(const Policy *policy, uint64_t mark);
 
-/* Replaces the rules of @id, which is open, and takes @rules. */
-void policy_set(Policy *policy, uint64_t id, GArray *rules);
+/*
+ * Frees a speculation's @old rules and takes @rules.  Returns what it has from
+ * now on.  Either may be NULL, as @rules must be when the speculation closes.
+ */
+GArray *policy_replace(Policy *policy, GArray *old, GArray *rules);
 void policy_free_rules(Policy *policy, GArray *rules);
 
 bool rule_is_about_flows(const Rule *rule);

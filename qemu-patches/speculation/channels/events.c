@@ -19,12 +19,12 @@
 #include "system/runstate-action.h"
 #include "system/runstate.h"
 #include "system/watchdog.h"
+#include "speculation/base/blockers.h"
 #include "speculation/base/config.h"
+#include "speculation/base/participants.h"
 #include "speculation/base/wait.h"
 #include "speculation/channels/events.h"
 #include "speculation/channels/power-button.h"
-#include "speculation/features/replica/replica.h"
-#include "speculation/features/verify/verify.h"
 #include "speculation/gate/output.h"
 #include "speculation/hooks.h"
 
@@ -149,7 +149,8 @@ static void event_tell_power_button(QAPIEvent event, QDict *message)
     releasing = was_releasing;
 }
 
-void spec_events_take_arrivals(void)
+/* A pause does this too, before the marks change. */
+static void event_take_arrivals(void)
 {
     HeldEvent *arrival;
 
@@ -162,7 +163,7 @@ void spec_events_take_arrivals(void)
 
 static void event_arrivals_bh(void *opaque)
 {
-    spec_events_take_arrivals();
+    event_take_arrivals();
 }
 
 /* An iothread cannot take the BQL, whose holder may be waiting for it. */
@@ -245,11 +246,15 @@ bool speculation_hold_watchdog(WatchdogAction action)
            event_hold_if_gated((HeldEvent){ .kind = HELD_WATCHDOG });
 }
 
+/* If not, the device stays, whatever the guest asks. */
+static bool event_may_eject(void)
+{
+    return spec_blockers_check(SPEC_ACTION_RESHAPE, "eject a device", NULL);
+}
+
 bool speculation_hold_eject(DeviceState *dev)
 {
-    /* Neither a standby nor later epochs can lose the device, so it stays. */
-    if (g_slist_find(held_ejects, dev) || !spec_replica_check_off("", NULL) ||
-        spec_verify_is_on()) {
+    if (g_slist_find(held_ejects, dev) || !event_may_eject()) {
         return true;
     }
     if (!event_must_wait()) {
@@ -273,8 +278,8 @@ static void event_eject_bh(void *opaque)
         DeviceState *dev = due_ejects->data;
 
         due_ejects = g_slist_delete_link(due_ejects, due_ejects);
-        /* Replication may have begun since the guest asked. */
-        if (dev->realized && spec_replica_check_off("", NULL)) {
+        /* A blocker may have come since the guest asked. */
+        if (dev->realized && event_may_eject()) {
             hotplug_handler_unplug(qdev_get_hotplug_handler(dev), dev,
                                    &error_warn);
             object_unparent(OBJECT(dev));
@@ -356,21 +361,31 @@ ShutdownCause spec_events_guest_end(void)
                : SHUTDOWN_CAUSE_NONE;
 }
 
-void spec_events_end_guest(ShutdownCause cause)
+static void event_save(SpecRunState *state)
 {
-    if (cause == SHUTDOWN_CAUSE_GUEST_PANIC) {
+    state->guest_end = spec_events_guest_end();
+}
+
+/* Ends the guest again if the host has reset it since, or on a standby. */
+static void event_loaded(const SpecRunState *state)
+{
+    if (!state->guest_end || spec_events_guest_end()) {
+        return;
+    }
+    if (state->guest_end == SHUTDOWN_CAUSE_GUEST_PANIC) {
         qemu_system_guest_panicked(NULL);
     } else {
-        qemu_system_shutdown_request(cause);
+        qemu_system_shutdown_request(state->guest_end);
     }
 }
 
-bool spec_events_can_begin(Error **errp)
+static bool event_can_begin(const char *action, Error **errp)
 {
     if (held_power || held_ejects) {
         error_setg(errp,
-                   "Cannot begin a speculation: the guest has %s, and that is "
+                   "Cannot %s: the guest has %s, and that is "
                    "held. Commit or fail the open speculations first",
+                   action,
                    held_power ? "powered off, suspended or panicked"
                               : "ejected a device");
         return false;
@@ -380,6 +395,15 @@ bool spec_events_can_begin(Error **errp)
 
 void spec_events_init(void)
 {
+    static SpecParticipant participant = {
+        .order = SPEC_ORDER_CHANNEL,
+        .drained = event_take_arrivals,
+        .save = event_save,
+        .loaded = event_loaded,
+    };
+
+    spec_participant_add(&participant);
+    spec_blocker_add(SPEC_ACTION_BEGIN, event_can_begin);
     open_ports = g_hash_table_new_full(g_str_hash, g_str_equal, g_free, NULL);
     arrivals = g_async_queue_new();
     arrivals_bh =

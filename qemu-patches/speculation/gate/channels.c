@@ -3,9 +3,7 @@
 #include "qemu/osdep.h"
 #include "qapi/error.h"
 #include "speculation/base/config.h"
-#include "speculation/channels/net/packets.h"
-#include "speculation/features/hints/hints.h"
-#include "speculation/features/mounts/mounts.h"
+#include "speculation/base/participants.h"
 #include "speculation/gate/internal.h"
 
 SpecChannelList spec_channels = QTAILQ_HEAD_INITIALIZER(spec_channels);
@@ -77,7 +75,7 @@ bool spec_channels_check_allowed(Error **errp)
     return true;
 }
 
-void spec_channels_settle(void)
+static void channels_settle(void)
 {
     SpecChannel *channel;
 
@@ -88,21 +86,29 @@ void spec_channels_settle(void)
     }
 }
 
-void spec_channels_roll_back(uint64_t id, SpeculationInput input)
+static void channels_roll_back(const SpecRollback *rollback)
 {
+    bool replay = rollback->input == SPECULATION_INPUT_REPLAY;
     SpecChannel *channel;
 
-    spec_hints_roll_back();
-    early_flows_roll_back(&spec_classifier.early, id);
-    spec_mounts_roll_back(id);
-    output_discard_since(id);
-    input_log_roll_back(id, input == SPECULATION_INPUT_REPLAY);
+    output_discard_since(rollback->id);
+    input_log_roll_back(rollback->id, replay);
 
     QTAILQ_FOREACH(channel, &spec_channels, next) {
         if (channel->ops->rolled_back) {
             channel->ops->rolled_back(channel,
-                                      input == SPECULATION_INPUT_DROP &&
-                                          !channel->origin.exempt);
+                                      !replay && !channel->origin.exempt);
         }
     }
+}
+
+void spec_channels_init(void)
+{
+    static SpecParticipant participant = {
+        .order = SPEC_ORDER_GATE,
+        .paused = channels_settle,
+        .roll_back = channels_roll_back,
+    };
+
+    spec_participant_add(&participant);
 }

@@ -87,6 +87,8 @@ static inline SpeculationAction spec_verdict_action(Verdict verdict)
                                       : SPECULATION_ACTION_DEFER;
 }
 
+void spec_channels_init(void);
+
 /* Rules and the allow property may call the channel by @name or @alias. */
 void spec_channel_add(SpecChannel *channel, const SpecChannelOps *ops,
                       SpeculationChannelKind kind, const char *name,
@@ -106,11 +108,5 @@ static inline SpecItem *spec_item_of(GateItem *gate_item)
 {
     return container_of(gate_item, SpecItem, gate);
 }
-
-/* For a pause.  The vCPUs have stopped. */
-void spec_channels_settle(void);
-
-/* Discards the output of speculation @id and later, and sees to their input. */
-void spec_channels_roll_back(uint64_t id, SpeculationInput input);
 
 #endif

@@ -4,6 +4,7 @@
 #include "qapi/error.h"
 #include "qemu/iov.h"
 #include "qemu/timer.h"
+#include "speculation/base/participants.h"
 #include "speculation/channels/net/nic.h"
 #include "speculation/channels/net/packets.h"
 #include "speculation/gate/output.h"
@@ -139,8 +140,18 @@ bool spec_packets_can_migrate(Error **errp)
     return true;
 }
 
+/* Before the gate hands back input, of which doomed connections get none. */
+static void packets_roll_back(const SpecRollback *rollback)
+{
+    early_flows_roll_back(&spec_classifier.early, rollback->id);
+}
+
 void spec_packets_init(void)
 {
+    static SpecParticipant participant = {
+        .order = SPEC_ORDER_BEFORE_GATE,
+        .roll_back = packets_roll_back,
+    };
     static const ClassifierOps ops = {
         .now_ms = packets_now_ms,
         .standby = spec_packets_standby,
@@ -157,4 +168,5 @@ void spec_packets_init(void)
     spec_classifier.held = spec_output_flows();
     early_flows_init(&spec_classifier.early, &early_ops);
     tick = timer_new_ms(QEMU_CLOCK_VIRTUAL, packets_tick, NULL);
+    spec_participant_add(&participant);
 }

@@ -18,9 +18,11 @@
 #include "ui/console-priv.h"
 #include "speculation/base/clock.h"
 #include "speculation/base/config.h"
+#include "speculation/base/participants.h"
 #include "speculation/channels/viewer/frame.h"
 #include "speculation/channels/viewer/viewer.h"
 #include "speculation/gate/output.h"
+#include "speculation/hooks.h"
 #include "speculation/timeline/explicit.h"
 #include "speculation/viewer-hooks.h"
 
@@ -233,13 +235,18 @@ void speculation_screen_update(SpecScreen *screen)
     screen->updating = false;
 }
 
-void spec_screens_checkpoint(void)
+/* Takes the frames that viewers see for as long as the speculation is open. */
+static bool screens_prepare(Error **errp)
 {
     SpecScreen *screen;
 
-    QLIST_FOREACH(screen, &screens, next) {
-        screen_take_frame(screen);
+    /* A rollback that opens one again has gone back to such frames. */
+    if (!speculation_is_restoring()) {
+        QLIST_FOREACH(screen, &screens, next) {
+            screen_take_frame(screen);
+        }
     }
+    return true;
 }
 
 static void screen_catch_up(void *opaque)
@@ -399,6 +406,10 @@ DisplaySurface *coroutine_fn speculation_screen_co_dump(QemuConsole *con)
 
 SpecScreen *speculation_screen_new(QemuConsole *con, const char *message)
 {
+    static SpecParticipant participant = {
+        .order = SPEC_ORDER_CHANNEL,
+        .prepare = screens_prepare,
+    };
     g_autofree char *name = NULL;
     SpecScreen *screen;
 
@@ -413,6 +424,7 @@ SpecScreen *speculation_screen_new(QemuConsole *con, const char *message)
         aio_bh_new(iohandler_get_aio_context(), screen_catch_up, screen);
     pixman_region32_init(&screen->damage);
     QLIST_INSERT_HEAD(&screens, screen, next);
+    spec_participant_add(&participant);
 
     name = con->index ? g_strdup_printf("display%d", con->index)
                       : g_strdup("display");

@@ -6,12 +6,6 @@
 /* Before any device or viewer exists. */
 void spec_indicators_init(void);
 
-/*
- * In the pause of a checkpoint, before the marks change.  Takes the frames
- * that viewers will see for as long as the speculation is open.
- */
-void spec_screens_checkpoint(void);
-
 /* Whether the device's surface stands for a screen that is off. */
 bool spec_screen_is_blank(QemuConsole *con);
 

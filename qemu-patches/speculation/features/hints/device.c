@@ -14,6 +14,7 @@
 #include "qemu/log.h"
 #include "system/runstate.h"
 #include "speculation/base/config.h"
+#include "speculation/base/participants.h"
 #include "speculation/features/hints/flows.h"
 #include "speculation/features/hints/hints.h"
 #include "speculation/features/hints/shared.h"
@@ -143,27 +144,33 @@ static void hints_raised(MarkSource source, uint64_t mark, bool guest_sees)
     }
 }
 
+static void hints_roll_back(const SpecRollback *rollback)
+{
+    if (device) {
+        device->incarnation++;
+        device->has_resumed = true;
+    }
+}
+
 void spec_hints_init(void)
 {
+    static SpecParticipant participant = {
+        .order = SPEC_ORDER_FEATURE,
+        .resuming = spec_hints_publish,
+        .roll_back = hints_roll_back,
+    };
     static SpecGateObserver observer = {
         .raised = hints_raised,
         .released = spec_hints_publish,
     };
 
     spec_gate_observe(&observer);
+    spec_participant_add(&participant);
 }
 
 void spec_hints_add_window(SpecDeviceWindow *window)
 {
     QSIMPLEQ_INSERT_TAIL(&windows, window, next);
-}
-
-void spec_hints_roll_back(void)
-{
-    if (device) {
-        device->incarnation++;
-        device->has_resumed = true;
-    }
 }
 
 static SpeculationHintsState device_state(void)

@@ -49,8 +49,6 @@ void spec_hints_publish(void);
 /* @causes are SPECVM_IRQ_* bits. */
 void spec_hints_interrupt(uint64_t causes);
 
-void spec_hints_roll_back(void);
-
 /* NULL without the device. */
 SpeculationHintsInfo *spec_hints_query(void);
 

@@ -11,6 +11,7 @@
 #include "qemu/error-report.h"
 #include "qemu/log.h"
 #include "qemu/timer.h"
+#include "speculation/base/participants.h"
 #include "speculation/core/gate/mount-marks.h"
 #include "speculation/features/hints/hints.h"
 #include "speculation/features/mounts/mounts.h"
@@ -213,9 +214,9 @@ static void mounts_ask_again(void)
     spec_output_retry();
 }
 
-void spec_mounts_roll_back(uint64_t id)
+static void mounts_roll_back(const SpecRollback *rollback)
 {
-    mount_marks_roll_back(&marks, id);
+    mount_marks_roll_back(&marks, rollback->id);
     mounts_ask_again();
 }
 
@@ -281,10 +282,16 @@ static const SpecSource mounts_source = {
 
 static void mounts_attach(PCIDevice *device)
 {
+    static SpecParticipant participant = {
+        .order = SPEC_ORDER_FEATURE,
+        .roll_back = mounts_roll_back,
+    };
+
     attached = true;
     watch = timer_new_ms(QEMU_CLOCK_VIRTUAL, mounts_watch, NULL);
     vmstate_register(NULL, 0, &vmstate_mounts, &guest);
     spec_source_register(MARK_MOUNT, &mounts_source);
+    spec_participant_add(&participant);
 }
 
 void spec_mounts_init(void)

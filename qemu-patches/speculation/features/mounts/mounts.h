@@ -11,8 +11,6 @@
 /* It becomes a source only in a VM with the specvm-pci device. */
 void spec_mounts_init(void);
 
-void spec_mounts_roll_back(uint64_t id);
-
 /* NULL without the device. */
 SpeculationMountsInfo *spec_mounts_query(void);
 

@@ -6,12 +6,12 @@
 #include "qapi/qapi-builtin-visit.h"
 #include "qapi/qapi-commands-speculation-policy.h"
 #include "speculation/base/config.h"
+#include "speculation/base/participants.h"
 #include "speculation/channels/net/packets.h"
 #include "speculation/features/rules/policy.h"
 #include "speculation/features/rules/schema.h"
 #include "speculation/gate/observers.h"
 #include "speculation/gate/output.h"
-#include "speculation/gate/source.h"
 #include "speculation/timeline/open.h"
 
 /*
@@ -22,10 +22,23 @@
 #define MAX_LISTED_ADDRESSES 65536
 
 static Policy policy;
+static int slot; /* a speculation keeps its rules there */
 static uint64_t held_from;
 static strList *not_held;
 static bool is_narrowed;
 static strList *still_exempt;
+
+static bool policy_next(Scope *scope)
+{
+    Speculation *last = scope->place;
+    Speculation *next =
+        last ? QTAILQ_NEXT(last, next) : QTAILQ_FIRST(&spec_open);
+
+    if (next) {
+        *scope = (Scope){ next->id, next->slots[slot], next };
+    }
+    return next;
+}
 
 static bool names_have(const strList *names, const SpecChannel *channel)
 {
@@ -48,8 +61,8 @@ static void policy_update_channel(SpecChannel *channel)
     origin->exempt =
         channel->allow && (!is_narrowed || names_have(still_exempt, channel));
     origin->held_from = names_have(not_held, channel) ? 0 : held_from;
-    origin->verdict = policy_decide(&policy, origin, NULL,
-                                    spec_source_current(MARK_EXPLICIT));
+    origin->verdict =
+        policy_decide(&policy, origin, NULL, spec_open_newest_id());
     channel->blocked = origin->verdict == VERDICT_BLOCK;
     if (channel->kind == SPECULATION_CHANNEL_KIND_NET) {
         origin->by_packet = policy_sorts_packets(&policy, origin);
@@ -106,18 +119,21 @@ void spec_policy_forget_unmatched(void)
     unmatched_clear(&policy.unmatched);
 }
 
-void spec_policy_open(uint64_t id)
+static void policy_opened(uint64_t id)
 {
-    policy_open(&policy, id);
     policy_update();
     if (!spec_output_is_empty()) {
         spec_output_retry();
     }
 }
 
-void spec_policy_close(uint64_t id)
+static void policy_drop_rules(void *rules)
 {
-    policy_close(&policy, id);
+    policy_replace(&policy, rules, NULL);
+}
+
+static void policy_closed(uint64_t id)
+{
     policy_update();
 }
 
@@ -126,10 +142,8 @@ GArray *spec_policy_parse(uint64_t id, const SpeculationRuleList *list,
 {
     size_t total = QAPI_LIST_LENGTH((SpeculationRuleList *)list);
 
-    for (guint i = 0; i < policy.scopes->len; i++) {
-        Scope *scope = &g_array_index(policy.scopes, Scope, i);
-
-        total += scope->rules && scope->id != id ? scope->rules->len : 0;
+    for (Scope scope = {}; policy_next(&scope);) {
+        total += scope.rules && scope.id != id ? scope.rules->len : 0;
     }
     if (total > MAX_OPEN_RULES) {
         error_setg(errp,
@@ -148,7 +162,9 @@ void spec_policy_free(GArray *rules)
 
 void spec_policy_set(uint64_t id, GArray *rules)
 {
-    policy_set(&policy, id, rules);
+    void **kept = &spec_open_lookup(id)->slots[slot];
+
+    *kept = policy_replace(&policy, *kept, rules);
     spec_policy_forget_unmatched();
     policy_update();
     spec_output_retry();
@@ -191,14 +207,12 @@ SpeculationPolicyInfo *spec_policy_query(void)
     GPtrArray *unmatched = policy.unmatched.peers;
     size_t room = MAX_LISTED_ADDRESSES;
 
-    for (guint i = 0; i < policy.scopes->len; i++) {
-        Scope *scope = &g_array_index(policy.scopes, Scope, i);
-
-        if (scope->rules) {
+    for (Scope scope = {}; policy_next(&scope);) {
+        if (scope.rules) {
             SpeculationRulesInfo *each = g_new(SpeculationRulesInfo, 1);
 
-            each->id = scope->id;
-            each->rules = rules_to_schema(scope->rules, &room);
+            each->id = scope.id;
+            each->rules = rules_to_schema(scope.rules, &room);
             QAPI_LIST_APPEND(tail, each);
         }
     }
@@ -213,12 +227,19 @@ SpeculationPolicyInfo *spec_policy_query(void)
 
 void spec_policy_init(void)
 {
+    static SpecParticipant participant = {
+        .order = SPEC_ORDER_BEFORE_GATE,
+        .opened = policy_opened,
+        .closed = policy_closed,
+    };
     static SpecGateObserver observer = {
         .channel_added = policy_update_channel,
         .releasing = policy_review,
     };
 
-    policy_init(&policy);
+    policy_init(&policy, policy_next);
+    slot = spec_open_add_slot(policy_drop_rules);
     spec_classifier.policy = &policy;
     spec_gate_observe(&observer);
+    spec_participant_add(&participant);
 }

@@ -10,10 +10,6 @@
 
 void spec_policy_init(void);
 
-/* Explicit speculation @id has begun, without rules; or is open no more. */
-void spec_policy_open(uint64_t id);
-void spec_policy_close(uint64_t id);
-
 /*
  * Checks a controller's rules for speculation @id, or with 0 for a new one.
  * Give them to one of the two below.
