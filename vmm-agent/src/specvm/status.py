@@ -4,11 +4,17 @@
 Kinds, sources and reasons stay strings, so that a newer QEMU can add to them.
 """
 
+import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from specvm.rules import Rule, from_qmp
+
+if TYPE_CHECKING:
+    import cattrs
+
+_PER_SECOND = {"_ms": 1e3, "_ns": 1e9}
 
 
 @dataclass(frozen=True)
@@ -143,8 +149,8 @@ class Supervision:
     """A supervisor's last report: its arbiter's identity, and what keeps it from working."""
 
     age: float
-    arbiter: str | None
-    error: str | None
+    arbiter: str | None = None
+    error: str | None = None
 
     @property
     def alive(self) -> bool:
@@ -157,16 +163,16 @@ class Replication:
     """The VM's part in replication. In state "off" the rest tells of the last session."""
 
     state: str
-    role: str | None
-    session: str | None
-    on_loss: str | None
-    link: str
-    uri: str | None
-    synced: bool
-    epoch_age: float | None
-    sync: SyncProgress | None
-    counters: ReplicationCounters | None
-    error: str | None
+    role: str | None = None
+    session: str | None = None
+    on_loss: str | None = None
+    link: str = "none"
+    uri: str | None = None
+    synced: bool = False
+    epoch_age: float | None = None
+    sync: SyncProgress | None = None
+    counters: ReplicationCounters | None = None
+    error: str | None = None
     confirm_restart: bool = False
     arbiter: str | None = None
     addresses: tuple[str, ...] = ()
@@ -186,10 +192,6 @@ class Predictions:
     predicted: int
     right: int
     wrong: int
-
-
-def _parse_predictions(info: Mapping[str, Any]) -> Predictions:
-    return Predictions(*(info[field.name] for field in fields(Predictions)))
 
 
 @dataclass(frozen=True)
@@ -230,154 +232,46 @@ class Status:
     policy: Policy = field(default_factory=Policy)
 
 
-def parse_status(info: Mapping[str, Any]) -> Status:
-    memory = info["memory"]
-    journal, mounts = info.get("journal"), info.get("mounts")
-    return Status(
-        xsync=info["xsync"],
-        rollback_enabled=info["rollback-enabled"],
-        open=tuple(
-            OpenSpeculation(
-                each["id"],
-                each["age-ms"] / 1e3,
-                each["deadline-ms"] / 1e3,
-                each.get("owner", "operator"),
-            )
-            for each in info["open"]
-        ),
-        marks={each["source"]: Mark(each["current"], each["committed"]) for each in info["marks"]},
-        held_bytes=info["held-bytes"],
-        input_bytes=info["input-bytes"],
-        channels=tuple(_parse_channel(each) for each in info["channels"]),
-        waiting=tuple(info["waiting"]),
-        pause=_parse_timing(info["pause"]),
-        rollback=_parse_timing(info["rollback"]),
-        resets=info["resets"],
-        memory=Memory(
-            memory["copy-on-write"],
-            memory["private-bytes"],
-            memory["layer-bytes"],
-            memory.get("backend", "portable"),
-        ),
-        stopped=info.get("stopped-ns", 0) / 1e9,
-        predictions=_parse_predictions(info["predictions"]) if "predictions" in info else None,
-        hints=_parse_hints(info["hints"]) if "hints" in info else None,
-        verification=_parse_verification(info["verification"]) if "verification" in info else None,
-        mounts=Mounts(mounts["count"], mounts["agent"], mounts["syncs"]) if mounts else None,
-        policy=_parse_policy(info["policy"]) if "policy" in info else Policy(),
-        journal=_parse_journal(journal) if journal else None,
-        replication=parse_replication(info.get("replication", {"state": "off"})),
-    )
+def parse_status(reply: Mapping[str, Any]) -> Status:
+    info = _in_python_terms(reply)
+    info["marks"] = {each["source"]: each for each in info["marks"]}
+    info["policy"]["rules"] = {
+        each["id"]: each["rules"] for each in reply["policy"]["speculations"]
+    }
+    for speculation in info["open"]:
+        speculation["time_left"] = speculation["deadline"]
+    for channel in info["channels"]:
+        channel["held_for"] = channel["held"]
+        # A QEMU of the first release does not tell the two apart.
+        channel.setdefault("waited", channel["held"])
+    if error := (info.setdefault("journal", None) or {}).get("error"):
+        lasts = "" if error["recoverable"] else ", until the VM is restarted"
+        text = f"cannot {error['operation']} {error['file']}: {error['reason']}{lasts}"
+        info["journal"]["error"] = text
+    return _converter().structure(info, Status)
 
 
-def parse_replication(info: Mapping[str, Any]) -> Replication:
-    sync, counters = info.get("sync"), info.get("counters")
-    return Replication(
-        state=info["state"],
-        role=info.get("role"),
-        session=info.get("session"),
-        on_loss=info.get("on-loss"),
-        link=info.get("link", "none"),
-        uri=info.get("uri"),
-        synced=info.get("synced", False),
-        epoch_age=info["epoch-age-ms"] / 1e3 if "epoch-age-ms" in info else None,
-        sync=SyncProgress(sync["remaining"], sync["total"]) if sync else None,
-        counters=_parse_counters(counters) if counters else None,
-        error=info.get("error"),
-        confirm_restart=info.get("confirm-restart", False),
-        arbiter=info.get("arbiter"),
-        addresses=tuple(info.get("addresses", ())),
-        start_pending=info.get("start-pending", False),
-        supervisor=_parse_supervisor(info["supervisor"]) if "supervisor" in info else None,
-    )
+def _in_python_terms(value: Any) -> Any:
+    """A copy in which "held-bytes" is "held_bytes", and "age-ms" is "age" in seconds."""
+    if isinstance(value, list):
+        return [_in_python_terms(each) for each in value]
+    if not isinstance(value, Mapping):
+        return value
+    copy = {}
+    for key, member in value.items():
+        name = key.replace("-", "_")
+        if per_second := _PER_SECOND.get(name[-3:]):
+            copy[name[:-3]] = member / per_second
+        else:
+            copy[name] = _in_python_terms(member)
+    return copy
 
 
-def _parse_journal(info: Mapping[str, Any]) -> Journal:
-    error = info.get("error")
-    return Journal(
-        path=info["path"],
-        size=info["size"],
-        used=info["used"],
-        syncs=info["syncs"],
-        guest_flushes=info["guest-flushes"],
-        early_flushes=info["early-flushes"],
-        error=error and _describe_storage_error(error),
-        write_through=info.get("write-through"),
-    )
+@functools.cache
+def _converter() -> "cattrs.BaseConverter":
+    import cattrs
 
-
-def _describe_storage_error(info: Mapping[str, Any]) -> str:
-    lasts = "" if info.get("recoverable", True) else ", until the VM is restarted"
-    return f"cannot {info['operation']} {info['file']}: {info['reason']}{lasts}"
-
-
-def _parse_policy(info: Mapping[str, Any]) -> Policy:
-    return Policy(
-        rules={each["id"]: tuple(map(from_qmp, each["rules"])) for each in info["speculations"]},
-        unmatched=tuple(info["unmatched"]),
-        allowed_packets=info["allowed-packets"],
-        allowed_bytes=info["allowed-bytes"],
-        reset_connections=info["reset-connections"],
-    )
-
-
-def _parse_hints(info: Mapping[str, Any]) -> Hints:
-    return Hints(
-        state=info["state"],
-        early_packets=info["early-packets"],
-        early_bytes=info["early-bytes"],
-        waited_packets=info["waited-packets"],
-        early_connections=info["early-connections"],
-        reset_connections=info["reset-connections"],
-    )
-
-
-def _parse_verification(info: Mapping[str, Any]) -> Verification:
-    return Verification(
-        controller=info["controller"],
-        verifiers=tuple(info["verifiers"]),
-        exempt=tuple(info["exempt"]),
-        pending=info["pending"],
-        pending_bytes=info["pending-bytes"],
-        passed=info["passed"],
-        passed_bytes=info["passed-bytes"],
-        findings=info["findings"],
-    )
-
-
-def _parse_supervisor(info: Mapping[str, Any]) -> Supervision:
-    return Supervision(info["age-ms"] / 1e3, info.get("arbiter"), info.get("error"))
-
-
-def _parse_counters(info: Mapping[str, Any]) -> ReplicationCounters:
-    return ReplicationCounters(
-        epochs=info["epochs"],
-        raw_bytes=info["raw-bytes"],
-        ram_bytes=info["ram-bytes"],
-        wire_bytes=info["wire-bytes"],
-        pause=info["pause-ns"] / 1e9,
-    )
-
-
-def _parse_channel(info: Mapping[str, Any]) -> Channel:
-    return Channel(
-        name=info["name"],
-        kind=info["kind"],
-        allow=info["allow"],
-        held_items=info["held-items"],
-        held_bytes=info["held-bytes"],
-        held_for=info["held-ms"] / 1e3,
-        waits_for=tuple(info["waits-for"]),
-        action=info.get("action", "defer"),
-        waited=info.get("waited-ms", info["held-ms"]) / 1e3,
-    )
-
-
-def _parse_timing(info: Mapping[str, Any]) -> Timing:
-    return Timing(
-        count=info["count"],
-        last=info["last-ns"] / 1e9,
-        max=info["max-ns"] / 1e9,
-        total=info["total-ns"] / 1e9,
-        last_pages=info["last-pages"],
-    )
+    # cattrs.Converter compiles code for each class, which takes longer than most commands run.
+    converter = cattrs.BaseConverter(detailed_validation=False)
+    converter.register_structure_hook(Rule, lambda info, _: from_qmp(info))
+    return converter
