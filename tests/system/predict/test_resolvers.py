@@ -6,6 +6,7 @@ import os
 import socket
 import ssl
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from itertools import takewhile
@@ -14,7 +15,7 @@ from socketserver import StreamRequestHandler, ThreadingTCPServer
 import pytest
 
 import specvm
-from lab.host import run
+from lab.host import run, wait_for
 from lab.network.web import web_server
 from specvm.predict.record import Record
 from specvm.predict.resolver import load_resolver
@@ -149,6 +150,29 @@ def scripted_origin(reply):
             yield f"http://127.0.0.1:{server.server_address[1]}"
         finally:
             server.shutdown()
+
+
+def test_one_connection_serves_many_requests():
+    page = b'HTTP/1.1 200 OK\r\nETag: "a"\r\nContent-Length: 1\r\n\r\nA'
+    handlers, replies = set(), [page, b"HTTP/1.1 304 Not Modified\r\n\r\n", page]
+
+    def reply(_):
+        handlers.add(threading.current_thread())
+        yield replies.pop()
+
+    with scripted_origin(reply) as url, closing(specvm.HttpCache([url])) as cache:
+        assert [resolve(cache, "/a") for _ in range(3)] == [b"A"] * 3
+    assert len(handlers) == 1
+
+
+def test_closing_ends_a_request_that_is_under_way(web):
+    cache = specvm.HttpCache([web.url], timeout=600)
+    with web.stalled(), ThreadPoolExecutor() as pool:
+        answer = pool.submit(resolve, cache, "/api/a")
+        wait_for(lambda: web.asked, "the request")
+        cache.close()
+        with pytest.raises(specvm.ResolveError, match="is closed"):
+            answer.result()
 
 
 def test_an_interim_reply_is_not_the_answer():

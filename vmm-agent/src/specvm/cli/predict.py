@@ -71,6 +71,7 @@ def predict(
         raise click.UsageError(str(error)) from error
 
     logging.basicConfig(format="specvm: %(message)s", level=logging.INFO)
+    logging.getLogger("urllib3").setLevel(logging.ERROR)  # it warns of odd headers, at length
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # A QMP socket serves one client, and the link does without it.
     with open_vm(domain) as vm:

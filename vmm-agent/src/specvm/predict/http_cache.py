@@ -7,7 +7,6 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from email.utils import parsedate_to_datetime
 from typing import Self
 
 from specvm.predict.origin import DEFAULT_TIMEOUT, Origin, Reply, read_url
@@ -30,10 +29,12 @@ class _Copy:
 
 def _conditions(reply: Reply) -> dict[str, str]:
     """The headers that ask whether this reply still holds."""
-    if tag := reply.headers["ETag"]:
+    from email.utils import parsedate_to_datetime  # slow to load
+
+    if tag := reply.headers.get("ETag"):
         return {"If-None-Match": tag}
-    modified = reply.headers["Last-Modified"]
-    with suppress(TypeError, ValueError):
+    with suppress(KeyError, ValueError):
+        modified = reply.headers["Last-Modified"]
         # A date cannot tell of a second change within its own second.
         if parsedate_to_datetime(modified) < parsedate_to_datetime(reply.headers["Date"]):
             return {"If-Modified-Since": modified}
@@ -82,7 +83,7 @@ class HttpCache(Resolver):
             self._keep(key, copy)
             return copy.body
 
-        directives = ",".join(reply.headers.get_all("Cache-Control", [])).lower()
+        directives = reply.headers.get("Cache-Control", "").lower()
         copy = None
         if reply.status == http.HTTPStatus.OK and "no-store" not in directives:
             conditions = _conditions(reply)
