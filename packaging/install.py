@@ -28,6 +28,8 @@ _COMPLETIONS = {
 }
 # Folders that are ours alone.
 _OWN = ("lib/specvm", "share/specvm", "share/doc/specvm")
+# rich needs these only for source code and Markdown, and they are larger than all the rest.
+_UNUSED_LIBRARIES = ("markdown-it-py", "pygments")
 
 
 class Tree:
@@ -92,7 +94,7 @@ def _libraries(name: str) -> dict[str, metadata.Distribution]:
     found: dict[str, metadata.Distribution] = {}
     for requirement in metadata.requires(name) or []:
         needed = re.split(r"[^\w.-]", requirement)[0]
-        if ";" not in requirement:
+        if ";" not in requirement and needed not in _UNUSED_LIBRARIES:
             found |= {needed: metadata.distribution(needed), **_libraries(needed)}
     return found
 

@@ -60,8 +60,14 @@ def test_installed_tree_does_the_main_job(prefix):
     assert "does not run QEMU" in doctor
     assert away(prefix / "bin/specvm", "--version").stdout.startswith("specvm, version")
     assert "specvm_up" in away(prefix / "bin/specvm", "metrics", "./none").stdout
+    resolver = "http:origin=http://127.0.0.1:1"
+    assert (
+        "cannot connect"
+        in away(prefix / "bin/specvm", "predict", "./none", "--with", resolver).stderr
+    )
     with commanded_guest(qemu=qemu) as guest:
         assert_does_the_main_job(prefix / "bin/specvm", guest)
+        assert "EPOCH AGE" in away(prefix / "bin/specvm", "top", guest.vm.spare_qmp, "-n1").stdout
 
 
 def test_every_file_is_specvms_own_and_knows_only_its_prefix(prefix):

@@ -2,7 +2,6 @@
 """Classes that packages offer through entry points, as a command line names them."""
 
 import re
-from importlib import metadata
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -24,6 +23,8 @@ def parse(text: str) -> tuple[str, dict[str, list[str]]]:
 
 def load(group: str, name: str, base: type[T]) -> type[T]:
     """The subclass of `base` with that entry point's name, or at "MODULE:CLASS"."""
+    from importlib import metadata  # slow to load
+
     installed = {point.name: point for point in metadata.entry_points(group=group)}
     if ":" in name:
         point = metadata.EntryPoint(name, name, group)

@@ -4,7 +4,6 @@
 from pathlib import Path
 
 from specvm.arbiter.base import Arbiter
-from specvm.arbiter.etcd import EtcdArbiter
 from specvm.arbiter.folder import FolderArbiter
 from specvm.errors import ArbiterError
 
@@ -14,6 +13,8 @@ __all__ = ["Arbiter", "open_arbiter"]
 def open_arbiter(name: str) -> Arbiter:
     """Check an arbiter's name, without reaching out to it yet."""
     if name.startswith(("etcd://", "etcds://")):
+        from specvm.arbiter.etcd import EtcdArbiter  # http.client and ssl are slow to load
+
         return EtcdArbiter(name)
     if name.startswith("/"):
         return FolderArbiter(Path(name))

@@ -20,7 +20,6 @@ _GREETING_TIMEOUT = 5
 
 _JSON = "specvm.json"
 _REPORTED = "specvm.reported"
-_ERASE_LINE = "\r\x1b[K"
 
 domain_argument = click.argument("domain", shell_complete=complete_domain)
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -118,12 +117,6 @@ def say(message: str) -> None:
     click.echo(
         "specvm: " + "".join(c if c.isprintable() else repr(c)[1:-1] for c in line), err=True
     )
-
-
-def show_progress(text: str) -> None:
-    """Replace the line of progress on a terminal. Empty text removes it."""
-    if sys.stderr.isatty():
-        click.echo(_ERASE_LINE + text, nl=False, err=True)
 
 
 def names_option(name: str, metavar: str, help: str) -> Callable[[Command], Command]:

@@ -2,12 +2,15 @@
 """The `specvm journal` commands."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from specvm.cli.common import report
-from specvm.journal import JournalFile, discard, inspect, recover
 from specvm.units import format_size
+
+if TYPE_CHECKING:
+    from specvm.journal import JournalFile
 
 _journal = click.argument("path", metavar="JOURNAL", type=click.Path(path_type=Path))
 
@@ -19,7 +22,7 @@ def _disk_place(text: str) -> tuple[int, str]:
     return int(index), place
 
 
-def _describe(found: JournalFile) -> str:
+def _describe(found: "JournalFile") -> str:
     rows = [
         ("state", found.state),
         ("format", f"version {found.version}, {format_size(found.size)}"),
@@ -51,6 +54,8 @@ def journal() -> None:
 @_journal
 def inspect_command(path: Path) -> None:
     """Check JOURNAL and show what it holds. Writes nothing."""
+    from specvm.journal import inspect
+
     found = inspect(path)
     report(found, _describe(found))
 
@@ -73,6 +78,8 @@ def recover_command(path: Path, disks: tuple[tuple[int, str], ...], overwrite: b
 
     In JOURNAL's place you may name one of those images.
     """
+    from specvm.journal import recover
+
     found = recover(path, dict(disks), overwrite=overwrite)
     if found.state == "clean":
         report(
@@ -91,6 +98,8 @@ def discard_command(paths: tuple[str, ...]) -> None:
 
     PATH is a journal, which is emptied; or an image or NBD URI whose journal is lost.
     """
+    from specvm.journal import discard
+
     images = discard(*paths)
     lines = [f"Gave up the writes that {image!r} lacks." for image in images]
     advice = "Check the guest's file systems." if images else "The journal is empty."

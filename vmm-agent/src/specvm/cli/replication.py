@@ -2,25 +2,19 @@
 """The commands for replication and failover."""
 
 import logging
-import signal
-import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import click
 
-from specvm.cli.common import domain_argument, duration, libvirt_uri, open_vm, report, show_progress
-from specvm.cli.status_text import format_progress
+from specvm.cli.common import domain_argument, duration, libvirt_uri, open_vm, report
+from specvm.cli.progress import sync_progress
 from specvm.protection.types import Protection
-from specvm.replication.session import OnLoss, Progress, check_link_timeout
-from specvm.status import SyncProgress
+from specvm.replication.session import OnLoss, check_link_timeout
 from specvm.units import format_duration
 from specvm.vm import VM
 
 _ARBITER = "etcd://HOST:PORT,..., etcds://... or a folder on shared storage."
-# Between two lines of progress in a log.
-_LOG_INTERVAL = 10.0
 
 _uri = click.argument("uri")
 _tls_creds = click.option("--tls-creds", metavar="ID", help="A tls-creds object of this QEMU.")
@@ -34,27 +28,6 @@ _link_timeout = click.option(
     metavar="DURATION",
     help="A link that is silent for this long is lost.  [default: 1s]",
 )
-
-
-@contextmanager
-def _syncing() -> Iterator[Progress]:
-    """Shows a first sync. A SIGTERM unwinds as Ctrl-C does, so that there is time to tidy up."""
-    logged = time.monotonic()
-
-    def show(sync: SyncProgress) -> None:
-        nonlocal logged
-        text = f"Syncing: {format_progress(sync)}"
-        text += f", waits for {sync.waits_for}" if sync.waits_for else ""
-        show_progress(text)
-        if not sys.stderr.isatty() and time.monotonic() > logged + _LOG_INTERVAL:
-            logged = time.monotonic()
-            click.echo(text, err=True)
-
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield show
-    finally:
-        show_progress("")
 
 
 @contextmanager
@@ -124,7 +97,7 @@ def protect(
     Creates the domain and its volumes there, syncs them over TLS, and starts
     supervision. An option that is left out stays as it was the last time.
     """
-    with open_vm(domain) as vm, _syncing() as progress:
+    with open_vm(domain) as vm, sync_progress() as progress:
         protection = vm.protect(
             to,
             arbiter=arbiter,
@@ -204,7 +177,7 @@ def replicate(
     """Sync the standby at URI, and wait until the VM is protected."""
     if arbiter is not None and on_loss == "continue":
         raise _refuse_usage("--arbiter needs --on-loss wait")
-    with open_vm(domain) as vm, _syncing() as progress:
+    with open_vm(domain) as vm, sync_progress() as progress:
         vm.replicate(
             uri,
             on_loss=on_loss or ("continue" if arbiter is None else "wait"),
@@ -273,7 +246,7 @@ def switchover(domain: str, arbiter: str | None, peer: str | None, no_protect: b
     The guest stands still for a moment, and keeps its connections. A domain that
     'specvm protect' has set up is then protected in the other direction.
     """
-    with open_vm(domain) as vm, _open_peer(peer) as other, _syncing() as progress:
+    with open_vm(domain) as vm, _open_peer(peer) as other, sync_progress() as progress:
         done = vm.switchover(other, arbiter=arbiter, protect=not no_protect, progress=progress)
     text = f"{domain} now runs at {done.primary}. It stood still for {format_duration(done.pause)}."
     report(done, f"{text}\n{_describe(domain, done.protection)}" if done.protection else text)

@@ -3,7 +3,6 @@
 
 import os
 import select
-import shutil
 import sys
 import termios
 import time
@@ -11,17 +10,17 @@ import tty
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+from rich.console import Console
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
 from specvm.status import Status
 from specvm.units import format_duration, format_size
 from specvm.watch.watcher import Sample
 
 _VM_COLUMNS = ("DOMAIN", "OPEN", "HELD", "JOURNAL", "REPLICA", "EPOCH AGE", "VM WAITS")
 _HELD_COLUMNS = ("DOMAIN", "CHANNEL", "ITEMS", "HELD", "FOR", "WAITS FOR")
-
-# The alternate screen, without a cursor or wrapping.
-_ENTER = "\x1b[?1049h\x1b[?25l\x1b[?7l"
-_LEAVE = "\x1b[?7h\x1b[?25h\x1b[?1049l"
-_HOME, _ERASE_RIGHT, _ERASE_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
 
 
 def format_samples(samples: Sequence[Sample]) -> str:
@@ -66,32 +65,33 @@ def _vm_row(name: str, status: Status) -> tuple[str, ...]:
 def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     if not rows:
         return ""
-    lines = [columns, *rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(Text, row))
+    # No cell is wrapped or cut: scripts read this too.
+    console = Console(width=sys.maxsize, color_system=None)
+    with console.capture() as capture:
+        console.print(table)
+    return "\n".join(line.rstrip() for line in capture.get().splitlines())
 
 
 class Screen:
-    def __init__(self, keys: int | None) -> None:
+    def __init__(self, live: Live, keys: int | None) -> None:
+        self._live = live
         self._keys = keys
 
     def show(self, text: str) -> None:
         lines = [f"specvm top, {time.strftime('%X')}. Press q to quit.", "", *text.splitlines()]
-        height = shutil.get_terminal_size().lines
+        height = self._live.console.height
         if len(lines) > height:
             lines[height - 1 :] = [f"and {len(lines) - height + 1} more lines"]
-        _write(_HOME + f"{_ERASE_RIGHT}\n".join(lines) + _ERASE_BELOW)
+        self._live.update(Text("\n".join(lines), no_wrap=True, overflow="crop"), refresh=True)
 
     def wait(self, seconds: float) -> bool:
         """Whether to go on. Any key but q only ends the wait."""
         keys = [] if self._keys is None else [self._keys]
         ready, _, _ = select.select(keys, [], [], seconds)
         return not ready or os.read(ready[0], 1) not in (b"q", b"Q", b"\x04", b"")
-
-
-def _write(text: str) -> None:
-    sys.stdout.write(text)
-    sys.stdout.flush()
 
 
 @contextmanager
@@ -101,6 +101,4 @@ def full_screen() -> Iterator[Screen]:
         if keys is not None:
             stack.callback(termios.tcsetattr, keys, termios.TCSAFLUSH, termios.tcgetattr(keys))
             tty.setcbreak(keys)
-        stack.callback(_write, _LEAVE)
-        _write(_ENTER)
-        yield Screen(keys)
+        yield Screen(stack.enter_context(Live(screen=True, auto_refresh=False)), keys)

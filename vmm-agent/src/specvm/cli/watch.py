@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, suppress
 
 import click
@@ -14,7 +14,6 @@ import click
 from specvm.cli.common import domain_argument, duration, libvirt_uri, open_vm, report, wants_json
 from specvm.cli.completion import complete_domain
 from specvm.cli.status_text import format_status
-from specvm.cli.top import format_samples, full_screen
 from specvm.errors import Error
 from specvm.status import parse_status
 from specvm.watch.watcher import Sample, Watcher
@@ -66,11 +65,6 @@ def _rounds(watcher: Watcher, count: int | None) -> Iterator[list[Sample]]:
             yield [Sample(libvirt_uri() or "libvirt", error=str(error))]
 
 
-def _print_round(samples: Sequence[Sample]) -> None:
-    replies = {each.name: each.reply or {"error": each.error} for each in samples}
-    report({"time": time.time(), "domains": replies}, format_samples(samples))
-
-
 @click.command()
 @_domains
 @click.option(
@@ -91,6 +85,8 @@ def top(domains: tuple[str, ...], interval: float, count: int | None) -> None:
     Without a DOMAIN, it watches all speculative domains that run. Into a pipe, it prints
     one update after another.
     """
+    from specvm.cli.top import format_samples, full_screen
+
     _end_on_sigterm()
     with closing(Watcher(domains, libvirt_uri())) as watcher, suppress(KeyboardInterrupt):
         rounds = _rounds(watcher, count)
@@ -103,7 +99,8 @@ def top(domains: tuple[str, ...], interval: float, count: int | None) -> None:
                     screen.show(format_samples(next(rounds)))
             return
         for number, samples in enumerate(rounds, start=1):
-            _print_round(samples)
+            replies = {each.name: each.reply or {"error": each.error} for each in samples}
+            report({"time": time.time(), "domains": replies}, format_samples(samples))
             if number != count:
                 click.echo("" if wants_json() else "\n", nl=False)
                 time.sleep(interval)
