@@ -27,7 +27,7 @@ def play(stage: Stage) -> None:
 
         stage.step("Scan its output for that token. The guest runs on during each scan.")
         scan = Secrets({"the token": token.encode()})
-        # With long epochs a request shares one with its answer, and a rollback forgets both.
+        # With long intervals a request shares one with its answer, and a rollback forgets both.
         stack.enter_context(
             vm.verify([scan], on_incident=incidents.put, evidence=stage.folder, interval=60)
         )
@@ -40,5 +40,5 @@ def play(stage: Stage) -> None:
         for _, finding in incident.findings:
             stage.say(f"found {finding.rule} in {finding.place}, and rolled back")
         stage.check(client.is_silent(1), "the client hears nothing")
-        stage.check(incident.evidence is not None, "the epoch is saved as evidence")
+        stage.check(incident.evidence is not None, "the interval is saved as evidence")
         stage.check(client.ask("add") == "4", "the service goes on, and has lost no order")

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""A job whose epochs are checked beside it, against one that stands still for each check.
+"""A job whose intervals are checked beside it, against one that stands still for each check.
 
 The guest compresses files, and tells a client of each. The check hashes what has changed, at
 a cost for each byte that makes all checks of a job take as long as the job does unverified.

@@ -196,7 +196,7 @@ class Predictions:
 
 @dataclass(frozen=True)
 class Verification:
-    """Counts of epochs and findings since it began. Without a `controller`, the VM waits."""
+    """Counts of intervals and findings since it began. Without a `controller`, the VM waits."""
 
     controller: bool
     verifiers: tuple[str, ...]

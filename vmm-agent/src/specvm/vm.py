@@ -199,7 +199,7 @@ class VM:
         return verify.Controller(self._monitor, verifiers, verify.Settings(**settings), on_incident)
 
     def unverify(self, *, input: Input = "replay") -> None:
-        """Roll back to the last clean epoch, and let the VM run on without verifiers."""
+        """Roll back to the last clean interval, and let the VM run on without verifiers."""
         self.qmp("speculation-unverify", {"input": input})
 
     def standby(

@@ -140,7 +140,7 @@ def format_progress(sync: SyncProgress) -> str:
 def _verification(now: Verification) -> str:
     if not now.controller:
         return "gone, so the VM waits for 'specvm verify' or 'specvm unverify'"
-    text = f"{', '.join(now.verifiers)}; {now.passed} epochs passed, {now.pending} pending"
+    text = f"{', '.join(now.verifiers)}; {now.passed} intervals passed, {now.pending} pending"
     text += f", {now.findings} rolled back" if now.findings else ""
     return text + (f"; not checked: {', '.join(now.exempt)}" if now.exempt else "")
 

@@ -96,18 +96,20 @@ def _duration_option(name: str, help: str) -> Callable[[Command], Command]:
     "--workers",
     type=int,
     metavar="N",
-    help="Processes that check epochs.  [default: one less than the CPUs, up to 4]",
+    help="Processes that check intervals.  [default: one less than the CPUs, up to 4]",
 )
 @click.option(
     "--ahead",
     type=int,
     metavar="N",
-    help="How many unchecked epochs the VM may run ahead of.  [default: 4]",
+    help="How many unchecked intervals the VM may run ahead of.  [default: 4]",
 )
-@_duration_option("--interval", "The longest epoch.  [default: 100ms]")
-@click.option("--epoch-size", type=SIZE, metavar="SIZE", help="The largest epoch.  [default: 16M]")
+@_duration_option("--interval", "The longest interval.  [default: 100ms]")
+@click.option(
+    "--epoch-size", type=SIZE, metavar="SIZE", help="The largest interval.  [default: 16M]"
+)
 @_duration_option("--hold", "How long to wait for the rest of a secret.  [default: 1s]")
-@_duration_option("--timeout", "How long a verifier may take for an epoch.  [default: 1m]")
+@_duration_option("--timeout", "How long a verifier may take for an interval.  [default: 1m]")
 def verify(domain: str, verifiers: tuple[str, ...], **settings: Any) -> None:
     """Check all that the VM changes and says, before any of it gets out.
 
@@ -135,9 +137,9 @@ def verify(domain: str, verifiers: tuple[str, ...], **settings: Any) -> None:
 
 @click.command()
 @domain_argument
-@input_option("since the last clean epoch")
+@input_option("since the last clean interval")
 def unverify(domain: str, input: Input) -> None:
-    """Go back to the last clean epoch, and let the VM run on without verifiers."""
+    """Go back to the last clean interval, and let the VM run on without verifiers."""
     with open_vm(domain) as vm:
         vm.unverify(input=input)
 

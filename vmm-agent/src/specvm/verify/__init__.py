@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Check each epoch of a VM before any of it gets out. See docs/verify.md."""
+"""Check each interval of a VM before any of it gets out. See docs/verify.md."""
 
 from specvm.verify.controller import Controller, Settings
 from specvm.verify.evidence import Incident

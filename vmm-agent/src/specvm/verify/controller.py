@@ -25,7 +25,7 @@ MAX_AHEAD = 64
 MAX_WORKERS = 64
 RECURS_WITHIN = 60
 
-_EPOCH, _UNDONE, _ENDED, _CHECKED, _PASS, _FOUND, _FINISH, _CUT = range(1, 9)
+_INTERVAL, _UNDONE, _ENDED, _CHECKED, _PASS, _FOUND, _FINISH, _CUT = range(1, 9)
 _LONGEST_POLL = 3600
 
 Ending = Literal["finished", "unverified", "exited"]
@@ -59,7 +59,7 @@ class Settings:
 
 @dataclass
 class _Pending:
-    """An epoch that has not passed."""
+    """An interval that has not passed."""
 
     id: int
     view: int
@@ -76,7 +76,7 @@ class _Pending:
 
 
 class Controller:
-    """From `VM.verify`. The VM runs in epochs, and none passes but through `run`.
+    """From `VM.verify`. The VM runs in intervals, and none passes but through `run`.
 
     A `with` block does `run` in a thread, and `finish` at its end. If the block raises, or
     the controller is closed unfinished, the VM waits for another one.
@@ -97,9 +97,9 @@ class Controller:
         self._on_incident = on_incident
         self._folder = evidence.prepare_folder(settings.evidence)
         self._pending: dict[int, _Pending] = {}  # in order
-        self._holds: set[tuple[str, Hold]] = set()  # as of the last epoch that was checked
-        self._seen_until = 0.0  # when that epoch arrived
-        self._cut_time = math.inf  # when a hold runs out, and needs one more epoch to end
+        self._holds: set[tuple[str, Hold]] = set()  # as of the last interval that was checked
+        self._seen_until = 0.0  # when that interval arrived
+        self._cut_time = math.inf  # when a hold runs out, and needs one more interval to end
         self._has_asked_cut = False
         self._last_found: dict[tuple[str, str], float] = {}
         self._has_progressed = True  # since the last finding
@@ -228,7 +228,7 @@ class Controller:
     def _take_message(self, message: Message) -> None:
         numbers = [number for (number,) in struct.iter_unpack("<Q", message.payload)]
         self._has_asked_cut = False
-        if message.type == _EPOCH:
+        if message.type == _INTERVAL:
             (id, previous, *kept), (view,) = numbers, message.fds
             due = self._pool.add(id, view, previous, frozenset(kept))
             self._pending[id] = _Pending(id, view, due, time.monotonic())
@@ -249,77 +249,77 @@ class Controller:
         self._pool.cancel_from(first)
         for id in [id for id in self._pending if id >= first]:
             os.close(self._pending.pop(id).view)
-        checked = [epoch for epoch in self._pending.values() if epoch.is_checked]
+        checked = [interval for interval in self._pending.values() if interval.is_checked]
         self._holds = checked[-1].holds if checked else set()
 
     def _take_verdict(self, job: Job, verdict: Verdict) -> None:
-        if epoch := self._pending.get(job.epoch):
-            epoch.verdicts_due -= 1
+        if interval := self._pending.get(job.interval):
+            interval.verdicts_due -= 1
             name = self._names[job.verifier]
-            epoch.findings += [(name, each) for each in verdict.findings]
-            epoch.holds |= {(name, each) for each in verdict.holds}
+            interval.findings += [(name, each) for each in verdict.findings]
+            interval.holds |= {(name, each) for each in verdict.holds}
 
     def _judge(self) -> None:
         newly_checked = self._note_checked()
         passed = 0
-        for epoch in list(self._pending.values()):
-            if not self._may_pass(epoch):
+        for interval in list(self._pending.values()):
+            if not self._may_pass(interval):
                 break
-            passed = epoch.id
+            passed = interval.id
             os.close(self._pending.pop(passed).view)
         if passed:
             self._has_progressed = True
             self._send(_PASS, passed)
         if newly_checked > passed:
             self._send(_CHECKED, newly_checked)
-        # Only now, or the rollback would take clean epochs with it.
+        # Only now, or the rollback would take clean intervals with it.
         first = next((each for each in self._pending.values() if each.is_in_doubt), None)
         if first and first.findings and not any(each.incident for each in self._pending.values()):
             self._reject(first)
         self._pursue_hold()
 
     def _note_checked(self) -> int:
-        """Goes on in order, up to a finding. Returns the newest clean epoch, or 0."""
+        """Goes on in order, up to a finding. Returns the newest clean interval, or 0."""
         newest = 0
-        for epoch in self._pending.values():
-            if epoch.findings or epoch.verdicts_due:
+        for interval in self._pending.values():
+            if interval.findings or interval.verdicts_due:
                 break
-            if not epoch.is_checked:
-                epoch.is_checked, newest = True, epoch.id
-                self._holds, self._seen_until = epoch.holds, epoch.arrived
+            if not interval.is_checked:
+                interval.is_checked, newest = True, interval.id
+                self._holds, self._seen_until = interval.holds, interval.arrived
         return newest
 
-    def _may_pass(self, epoch: _Pending) -> bool:
+    def _may_pass(self, interval: _Pending) -> bool:
         """A hold lasts until all that the VM did in its time has been checked."""
-        if epoch.is_in_doubt:
+        if interval.is_in_doubt:
             return False
-        holds = [(name, hold) for name, hold in self._holds if hold.epoch == epoch.id]
-        if holds and self._seen_until < epoch.arrived + self._hold:
+        holds = [(name, hold) for name, hold in self._holds if hold.epoch == interval.id]
+        if holds and self._seen_until < interval.arrived + self._hold:
             return False
-        epoch.findings += [(name, hold.otherwise) for name, hold in holds if hold.otherwise]
-        return not epoch.findings
+        interval.findings += [(name, hold.otherwise) for name, hold in holds if hold.otherwise]
+        return not interval.findings
 
     def _pursue_hold(self) -> None:
-        """Sees to it that an epoch closes when the oldest one has been held long enough."""
+        """Sees to it that an interval closes when the oldest one has been held long enough."""
         self._cut_time = math.inf
-        epochs = list(self._pending.values())
-        if self._has_asked_cut or not epochs or epochs[0].is_in_doubt:
+        intervals = list(self._pending.values())
+        if self._has_asked_cut or not intervals or intervals[0].is_in_doubt:
             return
-        end = epochs[0].arrived + self._hold
+        end = intervals[0].arrived + self._hold
         if time.monotonic() < end:
             self._cut_time = end
-        elif epochs[-1].arrived < end:
+        elif intervals[-1].arrived < end:
             self._has_asked_cut = True
             self._send(_CUT)
 
-    def _reject(self, epoch: _Pending) -> None:
+    def _reject(self, interval: _Pending) -> None:
         now = time.monotonic()
-        rules = {(name, finding.rule): now for name, finding in epoch.findings}
+        rules = {(name, finding.rule): now for name, finding in interval.findings}
         recent = {rule: at for rule, at in self._last_found.items() if now - at < RECURS_WITHIN}
         recurs = not self._has_progressed or bool(rules.keys() & recent.keys())
         self._last_found, self._has_progressed = recent | rules, False
         # After the end, nothing would stop a second attempt.
         pause = recurs or self._is_finishing
-        self._send(_FOUND, epoch.id, pause)
-        incident = Incident(epoch.id, tuple(dict.fromkeys(epoch.findings)), pause)
-        epoch.incident = evidence.save(incident, self._name, epoch.view, self._folder)
+        self._send(_FOUND, interval.id, pause)
+        incident = Incident(interval.id, tuple(dict.fromkeys(interval.findings)), pause)
+        interval.incident = evidence.save(incident, self._name, interval.view, self._folder)

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Shares the epochs out among the workers."""
+"""Shares the intervals out among the workers."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ def _overrides(verifier: Verifier, method: str) -> bool:
 
 
 class Pool:
-    """`size` workers for all checks, and one for each verifier that follows the epochs."""
+    """`size` workers for all checks, and one for each verifier that follows the intervals."""
 
     def __init__(self, verifiers: Sequence[Verifier], size: int, timeout: float) -> None:
         checking = [n for n, each in enumerate(verifiers) if _overrides(each, "check")]
@@ -47,18 +47,18 @@ class Pool:
             self.close()
             raise
 
-    def add(self, epoch: int, view: int, previous: int, kept: frozenset[int]) -> int:
+    def add(self, interval: int, view: int, previous: int, kept: frozenset[int]) -> int:
         """Returns how many verdicts will come. `view` must stay open until then."""
         for line in self._lines:
             for n in line.verifiers:
-                job = Job(n, epoch, True, previous, kept) if line.follows else Job(n, epoch)
+                job = Job(n, interval, True, previous, kept) if line.follows else Job(n, interval)
                 line.jobs.append((job, view))
         return sum(len(line.verifiers) for line in self._lines)
 
-    def cancel_from(self, epoch: int) -> None:
+    def cancel_from(self, interval: int) -> None:
         """Jobs that are under way still give their verdicts."""
         for line in self._lines:
-            while line.jobs and line.jobs[-1][0].epoch >= epoch:
+            while line.jobs and line.jobs[-1][0].interval >= interval:
                 line.jobs.pop()
 
     def dispatch(self) -> None:

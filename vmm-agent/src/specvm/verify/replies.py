@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Decodes what qemu-guest-agent sends in base64, such as the output of `specvm try`.
 
-An epoch can end anywhere in a reply, and a reply anywhere in the output.
+An interval can end anywhere in a reply, and a reply anywhere in the output.
 """
 
 import base64

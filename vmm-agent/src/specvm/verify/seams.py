@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Joins disk writes that touch, in whichever order and epoch they come.
+"""Joins disk writes that touch, in whichever order and interval they come.
 
 The two ends of each write are kept until they are overwritten.
 """

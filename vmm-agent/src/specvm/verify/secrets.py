@@ -31,7 +31,7 @@ _HELD_PREFIX = 4
 # With more, a hold no longer ends early when its stream goes on.
 _MAX_HELD_STREAMS = 256
 # As many as QEMU can have open. Older ones have passed.
-_MAX_HELD_EPOCHS = 1024
+_MAX_HELD_INTERVALS = 1024
 # The least that counts as half of a secret.
 _MIN_HALF = 8
 _BATCH_BYTES = 256 << 10
@@ -40,13 +40,13 @@ _Part = TypeVar("_Part", Piece, Region)
 
 
 class _Held(NamedTuple):
-    """The epochs that have added to the start of a secret, and whether that may ever leave."""
+    """The intervals that have added to the start of a secret, and whether that may ever leave."""
 
-    epochs: tuple[int, ...] = ()
+    intervals: tuple[int, ...] = ()
     otherwise: Finding | None = None
 
     def holds(self) -> Iterator[Hold]:
-        return (Hold(epoch, self.otherwise) for epoch in self.epochs)
+        return (Hold(id, self.otherwise) for id in self.intervals)
 
 
 class Secrets(Verifier):
@@ -131,18 +131,18 @@ class Secrets(Verifier):
                 if _begins_with_end(piece.data, secret):
                     yield Finding(label, str(piece.stream))
 
-    def _note_ends(self, epoch: int, pieces: Sequence[Piece], held: dict[StreamKey, _Held]) -> None:
+    def _note_ends(self, id: int, pieces: Sequence[Piece], held: dict[StreamKey, _Held]) -> None:
         for piece in (each for each in pieces if each.is_last):
-            epochs = (*held.pop(piece.stream, _Held()).epochs, epoch)[-_MAX_HELD_EPOCHS:]
+            intervals = (*held.pop(piece.stream, _Held()).intervals, id)[-_MAX_HELD_INTERVALS:]
             for label, secret in self._secrets:
                 if not _ends_with_start(piece.data, secret, _HELD_PREFIX):
                     continue
                 if _ends_with_start(piece.data, secret, _half(secret)):
                     held[piece.stream] = _Held(
-                        epochs, Finding(f"half of {label}", str(piece.stream))
+                        intervals, Finding(f"half of {label}", str(piece.stream))
                     )
                     break
-                held[piece.stream] = _Held(epochs)
+                held[piece.stream] = _Held(intervals)
 
 
 def _keep_holds(held: dict[StreamKey, _Held], state: State) -> set[Hold]:
@@ -152,7 +152,7 @@ def _keep_holds(held: dict[StreamKey, _Held], state: State) -> set[Hold]:
         for hold in held.pop(stream).holds():
             if hold.otherwise or hold.epoch not in lasting:
                 lasting[hold.epoch] = hold
-    state[_Held], state[Hold] = held, dict(sorted(lasting.items())[-_MAX_HELD_EPOCHS:])
+    state[_Held], state[Hold] = held, dict(sorted(lasting.items())[-_MAX_HELD_INTERVALS:])
     return {*state[Hold].values(), *(hold for each in held.values() for hold in each.holds())}
 
 

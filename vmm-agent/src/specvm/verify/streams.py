@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Puts outgoing streams together again, across packets and epochs.
+"""Puts outgoing streams together again, across packets and intervals.
 
 Of each unbroken stretch of a stream, only the two ends are kept: nothing new can touch the
 rest. So a segment meets its neighbours in whichever order they are sent.
@@ -68,9 +68,9 @@ class _Stream:
 
 
 def reassemble(epoch: Epoch, state: State, context: int) -> Iterator[Piece]:
-    """The epoch's TCP, UDP, fragments and character streams, for `Verifier.follow`.
+    """The interval's TCP, UDP, fragments and character streams, for `Verifier.follow`.
 
-    Every run of up to `context` + 1 bytes that the epoch completes is whole in some piece.
+    Every run of up to `context` + 1 bytes that the interval completes is whole in some piece.
     What the guest's agent sends in base64 also comes decoded, in streams of its own.
     """
     if not epoch.output:
@@ -90,7 +90,7 @@ def reassemble(epoch: Epoch, state: State, context: int) -> Iterator[Piece]:
 
 
 def _decode_replies(epoch: Epoch, state: State, context: int) -> Iterator[tuple[str, bytes]]:
-    """No epoch says which channel is the agent's, so any may be."""
+    """No interval says which channel is the agent's, so any may be."""
     channels: dict[str, list[memoryview]] = {}
     for region in epoch.output:
         if region.kind == "bytes":
@@ -102,7 +102,7 @@ def _decode_replies(epoch: Epoch, state: State, context: int) -> Iterator[tuple[
 
 
 class _Streams:
-    """Those that one epoch adds to."""
+    """Those that one interval adds to."""
 
     def __init__(self, known: Known) -> None:
         self._known = known

@@ -32,10 +32,10 @@ class Finding:
 
 @dataclass(frozen=True)
 class Hold:
-    """Asks that an epoch, this or an earlier one, does not pass before more has been seen.
+    """Asks that an interval, this or an earlier one, does not pass before more has been seen.
 
-    It counts until the verifier has followed the next epoch, and for a bounded time. When
-    that is over the epoch passes, unless there is a finding in `otherwise`.
+    It counts until the verifier has followed the next interval, and for a bounded time. When
+    that is over the interval passes, unless there is a finding in `otherwise`.
     """
 
     epoch: int
@@ -64,13 +64,13 @@ class Verifier:
         """Runs once in each worker, for what cannot be pickled."""
 
     def check(self, epoch: Epoch) -> Iterable[Finding]:
-        """Looks at one epoch alone. Workers do this for many epochs at once, in any order."""
+        """Looks at one interval alone. Workers do this for many intervals at once, in any order."""
         return ()
 
     def follow(self, epoch: Epoch, state: State) -> Iterable[Finding | Hold]:
-        """Looks at each epoch in the order of the VM's history.
+        """Looks at each interval in the order of the VM's history.
 
-        `state` is as the epoch before has left it, also after a rollback. It is copied
+        `state` is as the interval before has left it, also after a rollback. It is copied
         shallowly, so replace its values, and never change one in place.
         """
         return ()

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""The view of one epoch, as `verify/view.h` lays it out."""
+"""The view of one interval, as `verify/view.h` lays it out."""
 
 import mmap
 import os
@@ -56,7 +56,7 @@ class Epoch:
         magic, version, count, index, size = _HEAD.unpack(head)
         names = index + count * _RECORD.size
         if (magic, version) != (_MAGIC, _VERSION) or not 0 < names <= size <= os.fstat(fd).st_size:
-            raise ValueError("this is no view of an epoch, or one of a newer specvm")
+            raise ValueError("this is no view of an interval, or one of a newer specvm")
         self.id = id
         self.raw = memoryview(mmap.mmap(fd, size, prot=mmap.PROT_READ))
         self._index = self.raw[index:names]

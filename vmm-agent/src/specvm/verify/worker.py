@@ -22,13 +22,13 @@ _START_TIMEOUT = 300
 
 @dataclass(frozen=True)
 class Job:
-    """To check an epoch; or to follow it from the state after the epoch `previous`.
+    """To check an interval; or to follow it from the state after the interval `previous`.
 
-    A rollback can only lead back to the states after the epochs in `kept`.
+    A rollback can only lead back to the states after the intervals in `kept`.
     """
 
     verifier: int
-    epoch: int
+    interval: int
     follows: bool = False
     previous: int = 0
     kept: frozenset[int] = frozenset()
@@ -118,10 +118,10 @@ def _serve(connection: Connection, verifiers: Sequence[Verifier]) -> None:
         while True:
             job = connection.recv()
             view = reduction.recv_handle(connection)
-            epoch = Epoch(job.epoch, view)
+            interval = Epoch(job.interval, view)
             os.close(view)
-            verdict = _run(verifiers[job.verifier], job, epoch, states)
-            del epoch  # or an idle worker would keep its memory
+            verdict = _run(verifiers[job.verifier], job, interval, states)
+            del interval  # or an idle worker would keep its memory
             connection.send(verdict)
     except Exception as error:  # noqa: BLE001
         frame = traceback.extract_tb(error.__traceback__)[-1]
@@ -138,10 +138,10 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def _run(verifier: Verifier, job: Job, epoch: Epoch, states: dict[int, State]) -> Verdict:
+def _run(verifier: Verifier, job: Job, interval: Epoch, states: dict[int, State]) -> Verdict:
     state = dict(states.get(job.previous, {}))
     verdict = Verdict()
-    for result in verifier.follow(epoch, state) if job.follows else verifier.check(epoch):
+    for result in verifier.follow(interval, state) if job.follows else verifier.check(interval):
         if isinstance(result, Finding):
             verdict.findings.append(result)
         elif isinstance(result, Hold) and job.follows:
@@ -153,5 +153,5 @@ def _run(verifier: Verifier, job: Job, epoch: Epoch, states: dict[int, State]) -
     if job.follows:
         for id in states.keys() - job.kept:
             del states[id]
-        states[job.epoch] = state
+        states[job.interval] = state
     return verdict
