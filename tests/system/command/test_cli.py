@@ -147,7 +147,7 @@ def test_fault_of_our_own_is_one_line_too(monkeypatch, capsys):
     def broken(_):
         raise KeyError("two\nlines")
 
-    monkeypatch.setattr(cli, "open_vm", broken)
+    monkeypatch.setattr("specvm.cli.speculation.open_vm", broken)
     monkeypatch.setattr(sys, "argv", ["specvm", "begin", "./qmp"])
     monkeypatch.delenv("SPECVM_DEBUG", raising=False)
     with pytest.raises(SystemExit, match="1"):
