@@ -6,21 +6,22 @@
 The VM has a few bytes of firmware in place of Linux, which keeps its stream small.
 """
 
+import lzma
 import shutil
 import socket
 import sys
 import tarfile
 import tempfile
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import libvirt
 
-from lab.host import run, wait_for
+from lab.host import PATIENCE, run, wait_for
 from lab.hosts.cluster import replication, wait_state
-from lab.hosts.libvirt_host import IMAGES, libvirt_host
+from lab.hosts.libvirt_host import IMAGES, SOCKETS, libvirt_host
 from lab.machines.devices import Wiring
 from lab.machines.vm import start
 from lab.network.lan import network
@@ -68,6 +69,29 @@ ENABLE = (
     "--xsync --allow serial0 --early-replica 443 --early-explicit 80 --journal-size 16M "
     "--held-limit 8M --layer-limit 32M"
 )
+# Runs FIRMWARE, and has no other ROM: they would be in its saved state.
+SAVED_DOMAIN = f"""
+<domain type='qemu'>
+  <name>saved</name>
+  <uuid>0b6d3a52-91c7-4e08-b5f3-27a4c8e61d90</uuid>
+  <memory unit='MiB'>2</memory>
+  <os>
+    <type arch='x86_64' machine='pc-q35-7.2'>hvm</type>
+    <loader type='rom'>{IMAGES}/saved.rom</loader>
+  </os>
+  <features><acpi/></features>
+  <devices>
+    <disk type='file' device='disk'>
+      <driver name='qemu' type='qcow2'/>
+      <source file='{IMAGES}/saved.qcow2'/>
+      <target dev='vda' bus='virtio'/>
+    </disk>
+    <interface type='user'><model type='virtio'/><rom enabled='no'/></interface>
+    <serial type='unix'><source mode='bind' path='{SOCKETS}/saved'/></serial>
+  </devices>
+</domain>
+"""
+SAVED_STATE = f"{IMAGES}/saved.state"
 PAIR = Record(
     peer="qemu+ssh://backup.example/system",
     address="backup.example:7400",
@@ -117,10 +141,28 @@ def create_images(folder):
     return folder
 
 
-def count(vm):
-    uart = vm.channel("agent").socket
+def ask(uart):
     uart.sendall(b"?")
     return uart.recv(1)[0]
+
+
+def count(vm):
+    return ask(vm.channel("agent").socket)
+
+
+def define_saved_domain(host):
+    host.path(f"{IMAGES}/saved.rom").write_bytes(FIRMWARE)
+    host.run("qemu-img", "create", "-q", "-f", "qcow2", f"{IMAGES}/saved.qcow2", "1M")
+    host.virsh("define", "/dev/stdin", input=SAVED_DOMAIN)
+    host.specvm("enable", "saved", "--xsync", "--journal-size", "1M")
+
+
+@contextmanager
+def saved_domains_uart(host):
+    with socket.socket(socket.AF_UNIX) as uart:
+        uart.settimeout(PATIENCE)
+        uart.connect(str(host.path(f"{SOCKETS}/saved")))
+        yield uart
 
 
 def write_history(vm):
@@ -211,8 +253,18 @@ def record_evidence(folder, scratch):
         archive.add(incidents[0].evidence / "epoch.view", "epoch.view")
 
 
-def record_domain(folder):
+def record_saved_domain(folder, host):
+    define_saved_domain(host)
+    host.virsh("start", "saved")
+    with saved_domains_uart(host) as uart:
+        assert [ask(uart) for _ in range(COUNTED)] == [1, 2, 3]
+    host.virsh("save", "saved", SAVED_STATE)
+    (folder / "saved.state.xz").write_bytes(lzma.compress(host.path(SAVED_STATE).read_bytes()))
+
+
+def record_domains(folder):
     with network() as net, libvirt_host(net.servers[0]) as host:
+        record_saved_domain(folder, host)
         host.run("qemu-img", "create", "-q", "-f", "qcow2", f"{IMAGES}/formats.qcow2", "1M")
         xml = DOMAIN
         for _ in range(2):  # libvirt reorders what it has added
@@ -231,4 +283,4 @@ if __name__ == "__main__":
         record_journal(Path(sys.argv[1]), Path(scratch))
         record_stream(Path(sys.argv[1]), Path(scratch))
         record_evidence(Path(sys.argv[1]), Path(scratch))
-    record_domain(Path(sys.argv[1]))
+    record_domains(Path(sys.argv[1]))

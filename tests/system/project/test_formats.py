@@ -2,6 +2,7 @@
 """What earlier releases wrote is still read, and read whole. formats.py recorded it."""
 
 import json
+import lzma
 import shutil
 import socket
 from contextlib import contextmanager, suppress
@@ -26,16 +27,19 @@ from tests.support.formats import (
     FIRMWARE,
     JOURNAL,
     PAIR,
+    SAVED_STATE,
     SECTOR,
     Tiny,
+    ask,
     count,
     create_images,
+    define_saved_domain,
+    saved_domains_uart,
 )
 from tests.support.observe import run_state
 from tests.support.specvm_command import output
 
 RELEASES = sorted((REPOSITORY / "tests/releases").iterdir())
-EVIDENCE = [path for release in RELEASES for path in release.glob("evidence.tar.xz")]
 
 # Sector 4 was written in a speculation that failed, and 6 in one that was still open.
 HISTORY = b"".join(bytes([byte]) * SECTOR for byte in (3, 2, 0, 0, 0xEE, 5)).ljust(
@@ -96,22 +100,36 @@ def standby_that_was_sent(stream, images):
         yield vm
 
 
-def test_standby_takes_over_from_the_stream(release, tmp_path):
-    images = create_images(tmp_path / "images")
-    with standby_that_was_sent((release / "stream.bin").read_bytes(), images) as vm:
-        # Each epoch has hashes of all RAM and disks, which would have ended it otherwise.
-        assert "closed the connection" in replication(vm)["error"]
+def take_over_after(stream, folder):
+    """Why the stream ended, the guest's next count, and the disks."""
+    images = create_images(folder)
+    with standby_that_was_sent(stream, images) as vm:
+        error = replication(vm)["error"]
         vm.qmp("speculation-takeover")
-        assert count(vm) == COUNTED + 1
+        counted = count(vm)
         vm.quit()
-    assert contents(images) == [HISTORY] * 2
+    return error, (counted, contents(images))
 
 
-def test_a_changed_stream_would_be_noticed(release, tmp_path):
+def test_standby_takes_over_from_the_stream(release, tmp_path):
+    error, state = take_over_after((release / "stream.bin").read_bytes(), tmp_path / "images")
+    # Each epoch has hashes of all RAM and disks, which would have ended it otherwise.
+    assert "closed the connection" in error
+    assert state == (COUNTED + 1, [HISTORY] * 2)
+
+
+def test_standby_applies_nothing_from_a_damaged_epoch_on(release, tmp_path):
     stream = bytearray((release / "stream.bin").read_bytes())
-    stream[-1] ^= 1
-    with standby_that_was_sent(stream, create_images(tmp_path / "images")) as vm:
-        assert "closed the connection" not in replication(vm)["error"]
+    frames = FrameIndex()
+    frames.feed(stream)
+    ends = [frames.find(Place(Frame.EPOCH_END, -1, skip), 0) for skip in range(100)]
+    ends = [end for end in ends if end]
+    damaged = ends[len(ends) // 2]
+    _, before = take_over_after(stream[:damaged], tmp_path / "cut")
+    stream[damaged] ^= 1
+    error, state = take_over_after(stream, tmp_path / "damaged")
+    assert "sent a damaged frame" in error
+    assert state == before != (COUNTED + 1, [HISTORY] * 2)
 
 
 def test_primary_that_was_protected_still_waits(release, tmp_path):
@@ -124,14 +142,33 @@ def test_primary_that_was_protected_still_waits(release, tmp_path):
         assert "fenced" in vm.status().waiting or run_state(vm) != "running"
 
 
-def test_evidence_of_a_verifier_opens(tmp_path):
-    assert EVIDENCE
-    for archive in EVIDENCE:
-        run("tar", "--no-same-owner", "-xf", archive, "-C", tmp_path)
-        epoch = Epoch.load(tmp_path / "epoch.view")
-        assert [(each.name, bytes(each.data)) for each in epoch.output] == [("agent", b"\2")]
-        (ram,) = (each for each in epoch.memory if each.name == "pc.ram")
-        assert ram.data[COUNT_ADDRESS - ram.address] == 2
+def test_evidence_of_a_verifier_opens(release, tmp_path):
+    run("tar", "--no-same-owner", "-xf", release / "evidence.tar.xz", "-C", tmp_path)
+    interval = Epoch.load(tmp_path / "epoch.view")
+    assert [(each.name, bytes(each.data)) for each in interval.output] == [("agent", b"\2")]
+    (ram,) = (each for each in interval.memory if each.name == "pc.ram")
+    assert ram.data[COUNT_ADDRESS - ram.address] == 2
+
+
+def test_saved_domain_goes_on_and_speculates(release, libvirt):
+    guest = Guest(libvirt, "saved")
+    try:
+        define_saved_domain(libvirt)
+        state = lzma.decompress((release / "saved.state.xz").read_bytes())
+        libvirt.path(SAVED_STATE).write_bytes(state)
+        libvirt.virsh("restore", SAVED_STATE)
+        with saved_domains_uart(libvirt) as uart, guest.connect() as vm:
+            assert ask(uart) == COUNTED + 1
+            attempt = vm.begin()
+            uart.sendall(b"?")
+            wait_for(
+                lambda: any(c.kind == "char" and c.held_bytes for c in vm.status().channels),
+                "the answer to be held",
+            )
+            attempt.fail(input="drop")
+            assert ask(uart) == COUNTED + 2
+    finally:
+        guest.remove()
 
 
 def test_domain_is_understood_starts_and_can_be_disabled(release, libvirt):
