@@ -149,22 +149,6 @@ static bool specvm_caller_has_reply(const struct specvm_caller *caller)
 	return READ_ONCE(caller->call->reply.outcome) != SPECVM_PENDING;
 }
 
-/*
- * The VM may have moved to an older QEMU, which ignores calls; or from one,
- * which has dropped their bit from the register.
- */
-static int specvm_calls_enable(struct specvm_device *dev)
-{
-	u64 enabled = readq(dev->regs + SPECVM_REG_IRQ_ENABLE);
-
-	if (enabled & SPECVM_IRQ_ANSWERED)
-		return 0;
-	if (!(readq(dev->regs + SPECVM_REG_FEATURES) & SPECVM_FEATURE_CALLS))
-		return -EOPNOTSUPP;
-	writeq(enabled | SPECVM_IRQ_ANSWERED, dev->regs + SPECVM_REG_IRQ_ENABLE);
-	return 0;
-}
-
 static int specvm_caller_submit(struct specvm_caller *caller)
 {
 	struct specvm_device *dev;
@@ -172,12 +156,10 @@ static int specvm_caller_submit(struct specvm_caller *caller)
 
 	spin_lock(&specvm_calls_lock);
 	dev = specvm_calls_dev;
-	if (!dev) {
+	if (!dev)
 		ret = -ENODEV;
-	} else if (!specvm_calls_suspended) {
+	else if (!specvm_calls_suspended)
 		writeq(caller->call_dma, dev->regs + SPECVM_REG_CALL);
-		ret = specvm_calls_enable(dev);
-	}
 	spin_unlock(&specvm_calls_lock);
 	return ret;
 }

@@ -84,8 +84,8 @@ class Supervisor:
 
     def _report(self) -> None:
         report = {"arbiter": self._identity, "error": self._trouble}
-        # An older QEMU lacks the command, and the next step meets any other trouble again.
-        with suppress(CommandError, MonitorError):
+        # The next step meets the same trouble, and reports it.
+        with suppress(MonitorError):
             self._monitor.execute("speculation-supervised", {k: v for k, v in report.items() if v})
 
     def _use(self, arbiter: Arbiter | None) -> None:
