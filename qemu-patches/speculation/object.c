@@ -100,7 +100,7 @@ static void spec_object_machine_done(Notifier *notifier, void *data)
     spec_admit_machine(&error_fatal);
     spec_channels_check_allowed(&error_fatal);
     spec_hints_check_config(&error_fatal);
-    spec_replica_read_past(&error_fatal);
+    spec_replica_read_pair_file(&error_fatal);
 }
 
 static bool spec_object_check_config(const SpecConfig *config, Error **errp)

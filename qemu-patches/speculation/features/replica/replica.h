@@ -9,22 +9,14 @@
 #ifndef SPECULATION_FEATURES_REPLICA_REPLICA_H
 #define SPECULATION_FEATURES_REPLICA_REPLICA_H
 
-#include "qapi/qapi-types-speculation-replica.h"
+#include "speculation/features/replica/session/status.h"
 
 void spec_replica_init(void);
 
 /* Keeps the VM from running if its disks may belong to a run that has moved. */
-bool spec_replica_read_past(Error **errp);
-
-/* The oldest open speculation may have changed. */
-void spec_replica_notify(void);
-
-/* Fails if there is a peer.  @action completes the sentence "Cannot ...". */
-bool spec_replica_check_off(const char *action, Error **errp);
+bool spec_replica_read_pair_file(Error **errp);
 
 /* QEMU exits: sends the last epoch and a goodbye, while the disks are open. */
 void spec_replica_shutdown(void);
-
-SpeculationReplicationInfo *spec_replica_query(void);
 
 #endif

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 
 system_ss.add(files(
-  'epochs.c',
+  'intervals.c',
   'options.c',
   'verify.c',
   'view.c',

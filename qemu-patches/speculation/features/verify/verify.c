@@ -1,23 +1,23 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /*
- * Cuts epochs, shows them to the controller, and follows its verdicts.
+ * Cuts intervals, shows them to the controller, and follows its verdicts.
  *
- * A closed epoch is sent, then checked, then passed, each in order.  The
+ * A closed interval is sent, then checked, then passed, each in order.  The
  * controller may hold a checked one back until it has seen what follows.
- * Without a controller the epochs stay, and the next one is sent them all.
+ * Without a controller the intervals stay, and the next one is sent them all.
  *
  * Each message is a row of little-endian u64:
  *
  *   to the controller
- *     EPOCH    id, the id of the epoch before it, and that of the epoch before
- *              each checkpoint that is kept; with the view's descriptor
- *     UNDONE   id: it and all later epochs are gone
+ *     INTERVAL    id, the id of the interval before it, and that of the
+ * interval before each checkpoint that is kept; with the view's descriptor
+ *     UNDONE   id: it and all later intervals are gone
  *     ENDED    verification is off
  *   from it
  *     CHECKED  id
  *     PASS     id: it and all before it are clean
- *     FOUND    id, whether to pause: back to the last epoch that has passed
- *     CUT      close the open epoch now: a held one waits for what is in it
+ *     FOUND    id, whether to pause: back to the last interval that has passed
+ *     CUT      close the open interval now: a held one waits for what is in it
  *     FINISH   check what there is, then end
  */
 #include "qemu/osdep.h"
@@ -37,22 +37,23 @@
 #include "speculation/core/bytes.h"
 #include "speculation/core/ram/page-pool.h"
 #include "speculation/features/rules/policy.h"
-#include "speculation/features/verify/epochs.h"
+#include "speculation/features/verify/intervals.h"
 #include "speculation/features/verify/options.h"
 #include "speculation/features/verify/verify.h"
 #include "speculation/hooks.h"
 #include "speculation/timeline/explicit.h"
 #include "speculation/timeline/pacer.h"
 
-/* Epochs that are checked and held back, at which the VM waits. */
-#define MAX_HELD_EPOCHS 64
-/* With more than this, output closes no epoch: it would only wait in that. */
-#define EASY_HELD_EPOCHS 8
-/* How often the size of the open epoch is looked at. */
+/* Intervals that are checked and held back, at which the VM waits. */
+#define MAX_HELD_INTERVALS 64
+/* With more than this, output closes no interval: it would only wait in that.
+ */
+#define EASY_HELD_INTERVALS 8
+/* How often the size of the open interval is looked at. */
 #define TICK_MS 20
 
 enum {
-    MESSAGE_EPOCH = 1,
+    MESSAGE_INTERVAL = 1,
     MESSAGE_UNDONE = 2,
     MESSAGE_ENDED = 3,
     MESSAGE_CHECKED = 4,
@@ -67,7 +68,7 @@ static struct {
     ControllerLink *link;
     VerifyOptions options;
 
-    /* Ids of epochs */
+    /* Ids of intervals */
     uint64_t sent;
     uint64_t checked;
     uint64_t wanted;    /* output waits for it */
@@ -78,7 +79,7 @@ static struct {
     int64_t next_tick_ns;
     bool has_complained;
 
-    uint64_t passed_epochs;
+    uint64_t passed_intervals;
     uint64_t passed_bytes;
     uint64_t findings;
 } verify;
@@ -120,17 +121,17 @@ bool spec_verify_hurry_all(const char *action, Error **errp)
                    action);
         return false;
     }
-    verify_hurry(spec_epochs_open_id());
+    verify_hurry(intervals_open_id());
     return true;
 }
 
-/* The number of closed epochs with an id above @after, and up to @last. */
+/* The number of closed intervals with an id above @after, and up to @last. */
 static unsigned verify_count(uint64_t after, uint64_t last)
 {
     unsigned count = 0;
 
-    FOREACH_CLOSED_EPOCH(epoch) {
-        count += epoch->id > after && epoch->id <= last;
+    FOREACH_CLOSED_INTERVAL(interval) {
+        count += interval->id > after && interval->id <= last;
     }
     return count;
 }
@@ -143,16 +144,16 @@ static unsigned verify_unchecked(void)
 static bool verify_is_behind(void)
 {
     return verify_unchecked() > verify.options.ahead ||
-           spec_epochs_closed_count() > verify.options.ahead + MAX_HELD_EPOCHS;
+           intervals_closed_count() > verify.options.ahead + MAX_HELD_INTERVALS;
 }
 
-/* Follows every change of the epochs or the controller, at once. */
+/* Follows every change of the intervals or the controller, at once. */
 static void verify_update(void)
 {
     bool is_needed = verify.on && !is_standby;
     bool waits =
         is_needed && verify.link &&
-        (verify_is_behind() || verify.finish_at || !spec_epochs_open_id());
+        (verify_is_behind() || verify.finish_at || !intervals_open_id());
 
     if (!waits && spec_wait_is_set(SPECULATION_WAIT_REASON_VERIFIER_BEHIND)) {
         pacer_restart(&verify.pacer);
@@ -160,7 +161,7 @@ static void verify_update(void)
     spec_wait_set(SPECULATION_WAIT_REASON_VERIFIER_BEHIND, waits);
     spec_wait_set(SPECULATION_WAIT_REASON_VERIFIER_ABSENT,
                   verify.on && !verify.link);
-    spec_policy_hold_from(spec_epochs_oldest_id(), verify.options.exempt);
+    spec_policy_hold_from(intervals_oldest_id(), verify.options.exempt);
     qemu_bh_schedule(step_bh);
 }
 
@@ -173,29 +174,30 @@ static void verify_send(uint16_t type, const GByteArray *payload, const int *fd)
     }
 }
 
-static void verify_send_epoch(Epoch *epoch)
+static void verify_send_interval(Interval *interval)
 {
     g_autoptr(GByteArray) payload = g_byte_array_new();
-    int fd = view_fd(epoch->view);
+    int fd = view_fd(interval->view);
     Speculation *each;
 
-    bytes_append(payload, epoch->id, 8);
-    bytes_append(payload, epoch->speculation->checkpoint->predecessor, 8);
+    bytes_append(payload, interval->id, 8);
+    bytes_append(payload, interval->speculation->checkpoint->predecessor, 8);
     QTAILQ_FOREACH(each, &spec_open, next) {
         bytes_append(payload, each->checkpoint->predecessor, 8);
     }
-    verify_send(MESSAGE_EPOCH, payload, &fd);
-    verify.sent = epoch->id;
+    verify_send(MESSAGE_INTERVAL, payload, &fd);
+    verify.sent = interval->id;
 }
 
-/* Others' speculations can close many epochs, and each takes a descriptor. */
-static void verify_send_epochs(void)
+/* Others' speculations can close many intervals, and each takes a descriptor.
+ */
+static void verify_send_intervals(void)
 {
     unsigned under_way = verify_count(verify.checked, verify.sent);
 
-    FOREACH_CLOSED_EPOCH(epoch) {
-        if (epoch->id > verify.sent && under_way <= VERIFY_MAX_AHEAD) {
-            verify_send_epoch(epoch);
+    FOREACH_CLOSED_INTERVAL(interval) {
+        if (interval->id > verify.sent && under_way <= VERIFY_MAX_AHEAD) {
+            verify_send_interval(interval);
             under_way++;
         }
     }
@@ -203,13 +205,13 @@ static void verify_send_epochs(void)
 
 static bool verify_prepare(Error **errp)
 {
-    return !verify.on || spec_epochs_prepare(errp);
+    return !verify.on || intervals_prepare(errp);
 }
 
 static void verify_opened(uint64_t id)
 {
     if (verify.on) {
-        spec_epochs_open(id);
+        intervals_open(id);
         pacer_restart(&verify.pacer);
         verify_update();
     }
@@ -232,7 +234,7 @@ static void verify_turn_on(void)
     spec_explicit_require_pass(true);
 }
 
-/* The link is gone afterwards.  No epoch may be left that has not passed. */
+/* The link is gone afterwards.  No interval may be left that has not passed. */
 static void verify_end(void)
 {
     g_autoptr(GByteArray) nothing = g_byte_array_new();
@@ -241,7 +243,7 @@ static void verify_end(void)
     verify_send(MESSAGE_ENDED, nothing, NULL);
     verify = (typeof(verify)){};
     spec_explicit_require_pass(false);
-    spec_epochs_end();
+    intervals_end();
     verify_update();
     spec_explicit_pass(UINT64_MAX);
     g_clear_pointer(&old.link, controller_link_free);
@@ -252,8 +254,8 @@ static void verify_end(void)
 
 static bool verify_is_finished(void)
 {
-    return verify.finish_at && spec_epochs_open_id() > verify.finish_at &&
-           !spec_epochs_closed_count() && spec_epochs_open_is_empty();
+    return verify.finish_at && intervals_open_id() > verify.finish_at &&
+           !intervals_closed_count() && intervals_open_is_empty();
 }
 
 static bool verify_open_is_large(void)
@@ -262,7 +264,7 @@ static bool verify_open_is_large(void)
         return false;
     }
     verify.next_tick_ns = spec_now_ns() + TICK_MS * SCALE_MS;
-    return spec_epochs_open_bytes() +
+    return intervals_open_bytes() +
                spec_ram()->count_uncollected() * POOL_PAGE_SIZE >=
            verify.options.epoch_size;
 }
@@ -270,30 +272,31 @@ static bool verify_open_is_large(void)
 /* INT64_MAX if only a message or output can make a cut due. */
 static int64_t verify_cut_time(void)
 {
-    if (verify.demanded && verify.demanded >= spec_epochs_open_id()) {
+    if (verify.demanded && verify.demanded >= intervals_open_id()) {
         return 0;
     }
     if (is_standby || verify_is_behind()) {
         return INT64_MAX;
     }
     if (verify.finish_at) {
-        return spec_epochs_open_id() <= verify.finish_at ||
-                       !spec_epochs_closed_count()
+        return intervals_open_id() <= verify.finish_at ||
+                       !intervals_closed_count()
                    ? 0
                    : INT64_MAX;
     }
-    if (!spec_epochs_open_id() || verify_open_is_large()) {
+    if (!intervals_open_id() || verify_open_is_large()) {
         return 0;
     }
-    /* An epoch that only queues behind another gains nothing by being early. */
+    /* An interval that only queues behind another gains nothing by being early.
+     */
     return pacer_due_ns(&verify.pacer, verify.options.interval_ns,
-                        verify.wanted >= spec_epochs_open_id() &&
+                        verify.wanted >= intervals_open_id() &&
                             verify_unchecked() < verify.options.workers &&
                             verify_count(0, verify.checked) <=
-                                EASY_HELD_EPOCHS);
+                                EASY_HELD_INTERVALS);
 }
 
-/* If that fails, the open epoch goes on, and holds all that it held. */
+/* If that fails, the open interval goes on, and holds all that it held. */
 static bool verify_cut(void)
 {
     int64_t start_ns = spec_now_ns();
@@ -301,7 +304,7 @@ static bool verify_cut(void)
 
     if (!spec_explicit_cut(false, &error)) {
         if (!verify.has_complained) {
-            warn_report("speculation: cannot close an epoch: %s",
+            warn_report("speculation: cannot close an interval: %s",
                         error_get_pretty(error));
         }
         verify.has_complained = true;
@@ -331,7 +334,7 @@ static void verify_step(void *opaque)
     } else {
         verify_cut();
     }
-    verify_send_epochs();
+    verify_send_intervals();
     timer_mod_ns(&step_timer, tick_ns);
 }
 
@@ -339,23 +342,23 @@ static void verify_step(void *opaque)
 
 static void verify_pass(uint64_t id)
 {
-    FOREACH_CLOSED_EPOCH(epoch) {
-        if (epoch->id <= id) {
-            verify.passed_epochs++;
-            verify.passed_bytes += view_size(epoch->view);
+    FOREACH_CLOSED_INTERVAL(interval) {
+        if (interval->id <= id) {
+            verify.passed_intervals++;
+            verify.passed_bytes += view_size(interval->view);
         }
     }
-    spec_epochs_pass(id);
+    intervals_pass(id);
 }
 
-/* To where the oldest epoch began.  There is one. */
+/* To where the oldest interval began.  There is one. */
 static void verify_go_back(SpeculationInput input, SpeculationFailReason reason)
 {
-    spec_explicit_roll_back(spec_open_lookup(spec_epochs_oldest_id()), input,
+    spec_explicit_roll_back(spec_open_lookup(intervals_oldest_id()), input,
                             reason);
 }
 
-/* Another rollback may have undone the epoch, and replayed its input. */
+/* Another rollback may have undone the interval, and replayed its input. */
 static void verify_reject(uint64_t id, bool pause)
 {
     verify.findings++;
@@ -393,11 +396,12 @@ static bool verify_message(void *opaque, uint16_t type, const uint8_t *payload,
     if (type == MESSAGE_FINISH) {
         verify_finish();
     } else if (type == MESSAGE_CUT) {
-        verify.demanded = spec_epochs_open_id();
+        verify.demanded = intervals_open_id();
     } else if (type == MESSAGE_FOUND) {
         verify_reject(id, pause);
     } else {
-        /* If that epoch has been undone, the verdict still covers older ones.
+        /* If that interval has been undone, the verdict still covers older
+         * ones.
          */
         verify.checked = MAX(verify.checked, id);
         if (type == MESSAGE_PASS) {
@@ -435,8 +439,7 @@ void spec_verify_inherit(void)
 
 bool spec_verify_prepare_run(Error **errp)
 {
-    return !verify.on || spec_epochs_open_id() ||
-           spec_explicit_cut(false, errp);
+    return !verify.on || intervals_open_id() || spec_explicit_cut(false, errp);
 }
 
 static bool verify_check_start(Error **errp)
@@ -459,7 +462,7 @@ void qmp_speculation_verify(SpeculationVerifyOptions *options, Error **errp)
         .message = verify_message,
         .closed = verify_closed,
     };
-    bool needs_epoch = !verify.on && !is_standby;
+    bool needs_interval = !verify.on && !is_standby;
     ControllerLink *link;
 
     if (!spec_qmp_check_object(errp) || !verify_options_check(options, errp) ||
@@ -470,7 +473,7 @@ void qmp_speculation_verify(SpeculationVerifyOptions *options, Error **errp)
     verify_turn_on();
     verify.link = link;
     verify_options_set(&verify.options, options);
-    if (needs_epoch && !spec_explicit_cut(true, errp)) {
+    if (needs_interval && !spec_explicit_cut(true, errp)) {
         verify_end();
     }
     verify_update();
@@ -486,7 +489,7 @@ void qmp_speculation_unverify(bool has_input, SpeculationInput input,
         error_setg(errp, "This VM is not verified");
         return;
     }
-    if (spec_epochs_oldest_id()) {
+    if (intervals_oldest_id()) {
         verify_go_back(has_input ? input : SPECULATION_INPUT_REPLAY,
                        SPECULATION_FAIL_REASON_REQUEST);
     }
@@ -505,9 +508,9 @@ SpeculationVerificationInfo *spec_verify_query(void)
         .controller = verify.link != NULL,
         .verifiers = QAPI_CLONE(strList, verify.options.verifiers),
         .exempt = QAPI_CLONE(strList, verify.options.exempt),
-        .pending = spec_epochs_closed_count(),
-        .pending_bytes = spec_epochs_bytes(),
-        .passed = verify.passed_epochs,
+        .pending = intervals_closed_count(),
+        .pending_bytes = intervals_bytes(),
+        .passed = verify.passed_intervals,
         .passed_bytes = verify.passed_bytes,
         .findings = verify.findings,
     };
@@ -518,7 +521,7 @@ SpeculationVerificationInfo *spec_verify_query(void)
 static void verify_state_changed(void *opaque, bool running, RunState state)
 {
     if (running && !speculation_is_restoring()) {
-        verify_hurry(spec_epochs_open_id());
+        verify_hurry(intervals_open_id());
     }
 }
 
@@ -532,7 +535,7 @@ void spec_verify_init(void)
         .rolled_back = verify_rolled_back,
     };
 
-    spec_epochs_init();
+    intervals_init();
     spec_participant_add(&participant);
     spec_blocker_add(SPEC_ACTION_INTERFERE, verify_check_off);
     spec_blocker_add(SPEC_ACTION_RESHAPE, verify_check_off);

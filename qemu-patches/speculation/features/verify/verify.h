@@ -21,7 +21,7 @@ void spec_verify_set_standby(bool standby);
 /* This standby takes over from a primary that was verified. */
 void spec_verify_inherit(void);
 
-/* Before a stopped VM starts.  Fails if it needs an epoch and gets none. */
+/* Before a stopped VM starts.  Fails if it needs an interval and gets none. */
 bool spec_verify_prepare_run(Error **errp);
 
 /* NULL unless it is on. */

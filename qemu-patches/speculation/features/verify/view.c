@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
-/* What verifiers see of one epoch. */
+/* What verifiers see of one interval. */
 #include "qemu/osdep.h"
 #include "qapi/error.h"
 #include "qemu/host-utils.h"
@@ -48,7 +48,8 @@ static uint8_t *view_map_and_seal(int fd, Error **errp)
         madvise(bytes, FIRST_CAPACITY, MADV_DONTFORK);
         return bytes;
     }
-    error_setg_errno(errp, errno, "Cannot make a read-only view of an epoch");
+    error_setg_errno(errp, errno,
+                     "Cannot make a read-only view of an interval");
     if (bytes != MAP_FAILED) {
         munmap(bytes, FIRST_CAPACITY);
     }
@@ -62,7 +63,7 @@ static View *view_create(Error **errp)
     View *view;
 
     if (fd < 0 || ftruncate(fd, FIRST_CAPACITY)) {
-        error_setg_errno(errp, errno, "Cannot make a view of an epoch");
+        error_setg_errno(errp, errno, "Cannot make a view of an interval");
     } else {
         bytes = view_map_and_seal(fd, errp);
     }
@@ -130,7 +131,8 @@ static uint8_t *view_extend(View *view, size_t length)
         if (ftruncate(view->fd, capacity) ||
             (view->bytes = mremap(view->bytes, view->capacity, capacity,
                                   MREMAP_MAYMOVE)) == MAP_FAILED) {
-            g_error("no memory for the view of an epoch: %s", strerror(errno));
+            g_error("no memory for the view of an interval: %s",
+                    strerror(errno));
         }
         view->capacity = capacity;
     }

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /*
- * What verifiers see of one epoch: a memfd that only our own mapping can write.
- * Not thread-safe.  All integers are little-endian.
+ * What verifiers see of one interval: a memfd that only our own mapping can
+ * write. Not thread-safe.  All integers are little-endian.
  *
  *     head     "SPECVIEW", u32 version, u32 records, u64 place of the index,
  *              u64 bytes in use

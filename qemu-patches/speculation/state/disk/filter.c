@@ -17,7 +17,7 @@
 #include "qemu/units.h"
 #include "speculation/base/config.h"
 #include "speculation/disk-hooks.h"
-#include "speculation/features/verify/epochs.h"
+#include "speculation/features/verify/intervals.h"
 #include "speculation/state/disk/filter.h"
 #include "speculation/state/disk/flush.h"
 #include "speculation/state/disk/park.h"
@@ -167,7 +167,7 @@ filter_co_write(BlockDriverState *bs, JournalAction action, int64_t offset,
             write.data = g_malloc(write.length);
             qemu_iovec_to_buf(qiov, qiov_offset, write.data, write.length);
         }
-        spec_epochs_note_write(&write);
+        intervals_note_write(&write);
         journal_append(journal, &write);
         offset += write.length;
         qiov_offset += write.length;

@@ -17,10 +17,9 @@
 #include "system/cpu-timers-internal.h"
 #include "system/cpus.h"
 #include "system/tcg.h"
-#include "speculation/hooks.h"
 #include "speculation/base/wait.h"
+#include "speculation/hooks.h"
 #include "speculation/state/x86/catch-up.h"
-#include "speculation/state/x86/x86.h"
 #include "speculation/state/x86/x86.h"
 
 /* Linux sleeps for up to 45% of a wrap, and may take 50% for a step back. */

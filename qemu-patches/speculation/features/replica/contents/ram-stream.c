@@ -1,0 +1,329 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* The RAM half of replication. */
+#include "qemu/osdep.h"
+#include <xxhash.h>
+#include "exec/ramblock.h"
+#include "qemu/bitmap.h"
+#include "qemu/cutils.h"
+#include "speculation/features/replica/contents/ram-stream.h"
+#include "speculation/timeline/explicit.h"
+
+/* Spare buffers worth keeping for the next epoch: 32 MiB. */
+#define POOL_SPARE_PAGES 8192
+
+typedef struct StreamPage {
+    uint16_t block;
+    uint64_t page;
+    void *copy; /* NULL with a view */
+} StreamPage;
+
+struct StreamPages {
+    GArray *list;  /* of StreamPage */
+    uint64_t view; /* 0 if there is none, or no longer */
+};
+
+static GPtrArray *streamed; /* of SpecRam */
+static PagePool pool;
+
+/* How far the first sync has come.  A page behind it waits for the next pass.
+ */
+static struct {
+    guint block;
+    size_t page;
+    bool is_first; /* so all pages ahead are zero on the standby */
+} pass;
+
+static int compare_names(const void *a, const void *b)
+{
+    return strcmp((*(SpecRam **)a)->block->idstr,
+                  (*(SpecRam **)b)->block->idstr);
+}
+
+GPtrArray *ram_stream_list(void)
+{
+    GPtrArray *rams = g_ptr_array_new();
+    SpecRam *ram;
+
+    QLIST_FOREACH(ram, &spec_rams, next) {
+        if (spec_ram_is_in_use(ram)) {
+            g_ptr_array_add(rams, ram);
+        }
+    }
+    g_ptr_array_sort(rams, compare_names);
+    return rams;
+}
+
+/* To read a hole would fill it. */
+static void ram_skip_holes(SpecRam *ram)
+{
+    off_t hole = 0, data;
+
+    while ((hole = lseek(ram->map.fd, hole, SEEK_HOLE)) >= 0 &&
+           hole < ram->map.size) {
+        data = lseek(ram->map.fd, hole, SEEK_DATA);
+        if (data < 0 && errno != ENXIO) {
+            return;
+        }
+        data = data < 0 ? ram->map.size : data;
+        bitmap_clear(ram->unsent.bits, hole / POOL_PAGE_SIZE,
+                     (data - hole) / POOL_PAGE_SIZE);
+        hole = data;
+    }
+}
+
+void ram_stream_collect(void)
+{
+    if (!spec_open_count()) {
+        spec_ram()->collect();
+    }
+}
+
+bool ram_stream_start(Error **errp)
+{
+    if (spec_ram()->watch && !spec_ram()->watch(errp)) {
+        return false;
+    }
+    ram_stream_collect();
+    streamed = ram_stream_list();
+    ram_stream_begin_pass();
+    pass.is_first = true;
+    for (guint i = 0; i < streamed->len; i++) {
+        SpecRam *ram = streamed->pdata[i];
+
+        ram->unsent.bits = bitmap_new(ram->pages);
+        bitmap_set(ram->unsent.bits, 0, ram->pages);
+        ram->unsent.count = ram->pages;
+    }
+    return true;
+}
+
+void ram_stream_skip_holes(void)
+{
+    for (guint i = 0; i < streamed->len; i++) {
+        SpecRam *ram = streamed->pdata[i];
+
+        if (ram->map.live) {
+            ram_skip_holes(ram);
+            /* What is a hole in the base may have been written above it. */
+            if (ram->layers) {
+                bitmap_or(ram->unsent.bits, ram->unsent.bits, ram->private.bits,
+                          ram->pages);
+                bitmap_or(ram->unsent.bits, ram->unsent.bits, ram->dirty.bits,
+                          ram->pages);
+            }
+            ram->unsent.count = bitmap_count_one(ram->unsent.bits, ram->pages);
+        }
+    }
+}
+
+void ram_stream_stop(void)
+{
+    for (guint i = 0; i < streamed->len; i++) {
+        SpecRam *ram = streamed->pdata[i];
+
+        g_free(ram->unsent.bits);
+        ram->unsent = (PageSet){};
+    }
+    g_clear_pointer(&streamed, g_ptr_array_unref);
+    page_pool_trim(&pool, 0);
+    if (spec_ram()->unwatch) {
+        spec_ram()->unwatch();
+    }
+}
+
+size_t ram_stream_unsent(void)
+{
+    size_t pages = 0;
+
+    for (guint i = 0; i < streamed->len; i++) {
+        pages += ((SpecRam *)streamed->pdata[i])->unsent.count;
+    }
+    return pages;
+}
+
+size_t ram_stream_backlog(void)
+{
+    return ram_stream_unsent() + spec_ram()->count_uncollected();
+}
+
+static StreamPages *pages_new(size_t expected, uint64_t view)
+{
+    StreamPages *pages = g_new(StreamPages, 1);
+
+    pages->list = g_array_sized_new(false, false, sizeof(StreamPage), expected);
+    pages->view = view;
+    return pages;
+}
+
+static void pages_add(StreamPages *pages, guint block, size_t page,
+                      const void *contents)
+{
+    StreamPage entry = { block, page };
+
+    if (!pages->view) {
+        entry.copy = memcpy(page_pool_get(&pool), contents, POOL_PAGE_SIZE);
+    }
+    g_array_append_val(pages->list, entry);
+}
+
+static void ram_mark_sent(SpecRam *ram, size_t page)
+{
+    clear_bit(page, ram->unsent.bits);
+    ram->unsent.count--;
+}
+
+void ram_stream_begin_pass(void)
+{
+    memset(&pass, 0, sizeof(pass));
+}
+
+bool ram_stream_pass_is_over(void)
+{
+    return pass.block == streamed->len;
+}
+
+static void pass_take_page(StreamPages *pages, SpecRam *ram, uint64_t id,
+                           void *buffer)
+{
+    bool changed = false;
+    const void *contents =
+        id ? spec_ram()->read(ram, id, pass.page, buffer, &changed)
+           : spec_ram_live_page(ram, pass.page);
+
+    if (!changed) {
+        ram_mark_sent(ram, pass.page);
+        if (!pass.is_first || !buffer_is_zero(contents, POOL_PAGE_SIZE)) {
+            pages_add(pages, pass.block, pass.page, contents);
+        }
+    }
+}
+
+StreamPages *ram_stream_take_part(uint64_t id, size_t limit)
+{
+    StreamPages *pages = pages_new(limit, 0);
+    uint8_t buffer[POOL_PAGE_SIZE];
+
+    while (limit && !ram_stream_pass_is_over()) {
+        SpecRam *ram = streamed->pdata[pass.block];
+
+        pass.page = find_next_bit(ram->unsent.bits, ram->pages, pass.page);
+        if (pass.page < ram->pages) {
+            pass_take_page(pages, ram, id, buffer);
+            pass.page++;
+            limit--;
+        } else {
+            pass.block++;
+            pass.page = 0;
+        }
+    }
+    return pages;
+}
+
+StreamPages *ram_stream_take_present(void)
+{
+    const SpecRamBackend *backend = spec_ram();
+    StreamPages *pages;
+
+    backend->collect();
+    pages = pages_new(ram_stream_unsent(),
+                      backend->hold_view ? backend->hold_view() : 0);
+    for (guint i = 0; i < streamed->len; i++) {
+        SpecRam *ram = streamed->pdata[i];
+
+        for (size_t page = 0; ram->unsent.count; page++) {
+            page = find_next_bit(ram->unsent.bits, ram->pages, page);
+            ram_mark_sent(ram, page);
+            pages_add(pages, i, page, spec_ram_live_page(ram, page));
+        }
+    }
+    return pages;
+}
+
+StreamPages *ram_stream_take_oldest(uint64_t id)
+{
+    StreamPages *pages = pages_new(ram_stream_unsent(), 0);
+    uint8_t buffer[POOL_PAGE_SIZE];
+    bool changed;
+
+    for (guint i = 0; i < streamed->len; i++) {
+        SpecRam *ram = streamed->pdata[i];
+
+        for (size_t page = find_first_bit(ram->unsent.bits, ram->pages);
+             page < ram->pages;
+             page = find_next_bit(ram->unsent.bits, ram->pages, page + 1)) {
+            pages_add(pages, i, page,
+                      spec_ram()->read(ram, id, page, buffer, &changed));
+            /* If it has been written since, it is due once more. */
+            if (!changed) {
+                ram_mark_sent(ram, page);
+            }
+        }
+    }
+    return pages;
+}
+
+size_t ram_stream_count(const StreamPages *pages)
+{
+    return pages->list->len;
+}
+
+static void pages_release_view(StreamPages *pages)
+{
+    for (guint i = 0; pages->view && i < streamed->len; i++) {
+        spec_ram()->drop_view(streamed->pdata[i], pages->view);
+    }
+    pages->view = 0;
+}
+
+void ram_stream_encode(StreamPages *pages, EpochEncoder *encoder, bool whole)
+{
+    uint8_t buffer[POOL_PAGE_SIZE] QEMU_ALIGNED(64);
+    bool changed;
+
+    for (guint i = 0; i < pages->list->len; i++) {
+        StreamPage *entry = &g_array_index(pages->list, StreamPage, i);
+        const void *contents =
+            entry->copy
+                ?: spec_ram()->read(streamed->pdata[entry->block], pages->view,
+                                    entry->page, buffer, &changed);
+
+        epoch_put_page(encoder, entry->block, entry->page, contents, whole);
+    }
+    /* Not at the acknowledgement: until now, each first write costs a copy. */
+    pages_release_view(pages);
+}
+
+void ram_stream_give_back(StreamPages *pages)
+{
+    for (guint i = pages->list->len; i > 0; i--) {
+        void *copy = g_array_index(pages->list, StreamPage, i - 1).copy;
+
+        if (copy) {
+            page_pool_put(&pool, copy);
+        }
+    }
+    pages_release_view(pages);
+    g_array_free(pages->list, true);
+    g_free(pages);
+    page_pool_trim(&pool, POOL_SPARE_PAGES);
+}
+
+uint64_t ram_stream_hash(const GPtrArray *rams, uint64_t id)
+{
+    uint8_t buffer[POOL_PAGE_SIZE];
+    uint64_t hash = 0;
+    bool changed;
+
+    for (guint i = 0; i < rams->len; i++) {
+        SpecRam *ram = rams->pdata[i];
+
+        for (size_t page = 0; page < ram->pages; page++) {
+            const void *contents =
+                id ? spec_ram()->read(ram, id, page, buffer, &changed)
+                   : spec_ram_live_page(ram, page);
+
+            hash = hash * 31 + XXH3_64bits(contents, POOL_PAGE_SIZE);
+        }
+    }
+    return hash;
+}

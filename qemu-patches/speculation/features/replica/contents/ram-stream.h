@@ -1,0 +1,62 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* The RAM half of replication.  Counts are in pages.  BQL unless noted. */
+#ifndef SPECULATION_FEATURES_REPLICA_CONTENTS_RAM_STREAM_H
+#define SPECULATION_FEATURES_REPLICA_CONTENTS_RAM_STREAM_H
+
+#include "speculation/core/stream/epoch.h"
+#include "speculation/state/ram/blocks.h"
+
+/* The guest's blocks, as SpecRam.  A block's index is its number on the wire.
+ */
+GPtrArray *ram_stream_list(void);
+
+/* Pages on their way to the standby: copies, or places in a view. */
+typedef struct StreamPages StreamPages;
+
+/* In a drained pause.  Makes all RAM unsent, and begins a pass over it. */
+bool ram_stream_start(Error **errp);
+
+/* Follows the start, once the guest runs again: it takes a while. */
+void ram_stream_skip_holes(void);
+
+/* All that was taken has been given back. */
+void ram_stream_stop(void);
+
+/*
+ * In a pause: makes what has been written unsent.  While a speculation is open,
+ * none of that could be sent, and this is left to the checkpoints.
+ */
+void ram_stream_collect(void);
+
+/* Unsent as of the backend's last collect. */
+size_t ram_stream_unsent(void);
+
+/* Unsent, or written since. */
+size_t ram_stream_backlog(void);
+
+/*
+ * Goes on with the pass for up to @limit unsent pages, while the guest runs.
+ * Leaves those that have changed since the oldest checkpoint, @id, unless 0.
+ */
+StreamPages *ram_stream_take_part(uint64_t id, size_t limit);
+
+bool ram_stream_pass_is_over(void);
+void ram_stream_begin_pass(void);
+
+/* All that the standby lacks, as it is now.  In a drained pause. */
+StreamPages *ram_stream_take_present(void);
+
+/* All that it lacks, as it was at the oldest checkpoint, @id. */
+StreamPages *ram_stream_take_oldest(uint64_t id);
+
+size_t ram_stream_count(const StreamPages *pages);
+
+/* Once, in any thread. */
+void ram_stream_encode(StreamPages *pages, EpochEncoder *encoder, bool whole);
+
+void ram_stream_give_back(StreamPages *pages);
+
+/* At the oldest checkpoint, @id.  With 0, of the guest's mapping, unlocked. */
+uint64_t ram_stream_hash(const GPtrArray *rams, uint64_t id);
+
+#endif

@@ -1,0 +1,39 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* Takes epochs out of the primary VM, and puts them on the wire. */
+#ifndef SPECULATION_FEATURES_REPLICA_PRIMARY_CAPTURE_H
+#define SPECULATION_FEATURES_REPLICA_PRIMARY_CAPTURE_H
+
+#include "speculation/features/replica/contents/ram-stream.h"
+#include "speculation/timeline/checkpoint.h"
+
+typedef struct Epoch {
+    EpochEnd end;  /* the caller sets the number */
+    uint64_t mark; /* of a whole epoch: the output that it covers */
+    StreamPages *pages;
+    GPtrArray *writes; /* of DiskWrite */
+    GByteArray *state; /* NULL unless whole */
+    uint64_t ram_bytes;
+    uint64_t bytes; /* of RAM and disks */
+} Epoch;
+
+/* All but capture_encode() are for the main loop. */
+
+/*
+ * A part of the first sync: up to @max_pages, and the queued disk writes.
+ * @oldest is NULL with no speculation open.
+ */
+Epoch *capture_part(const Checkpoint *oldest, size_t max_pages);
+
+/*
+ * The VM at @checkpoint: that of the oldest open speculation or, with none
+ * open, one of the present pause.
+ */
+Epoch *capture_whole(const Checkpoint *checkpoint, bool with_hashes,
+                     Error **errp);
+
+void capture_free(Epoch *epoch);
+
+/* All but the end record.  The state goes to the block after the RAM blocks. */
+void capture_encode(Epoch *epoch, EpochEncoder *encoder, uint16_t state_block);
+
+#endif

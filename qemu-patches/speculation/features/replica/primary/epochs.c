@@ -1,0 +1,149 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* The replica source: it holds output, and cuts the epochs that release it. */
+#include "qemu/osdep.h"
+#include "qemu/timer.h"
+#include "speculation/base/clock.h"
+#include "speculation/base/wait.h"
+#include "speculation/features/replica/primary/epochs.h"
+#include "speculation/features/replica/primary/primary.h"
+#include "speculation/features/replica/primary/sender.h"
+#include "speculation/features/replica/session/status.h"
+#include "speculation/gate/source.h"
+#include "speculation/state/disk/stream.h"
+#include "speculation/state/pause.h"
+#include "speculation/timeline/open.h"
+#include "speculation/timeline/pacer.h"
+#include "speculation/trace.h"
+
+static struct {
+    int64_t fixed_ns;
+    bool with_hashes;
+    uint64_t cut_mark; /* what the last whole epoch covers */
+    Pacer pacer;
+    uint64_t backlog;
+} epochs;
+
+/* These outlive a session. */
+static uint64_t wanted;
+static bool holding;
+
+static uint64_t epochs_current(void)
+{
+    return holding ? checkpoint_next_place() : 0;
+}
+
+static void epochs_hurry(uint64_t mark)
+{
+    if (mark > wanted) {
+        wanted = mark;
+        primary_schedule_step();
+    }
+}
+
+void epochs_reset(int64_t fixed_ms, bool with_hashes)
+{
+    memset(&epochs, 0, sizeof(epochs));
+    epochs.fixed_ns = fixed_ms * SCALE_MS;
+    epochs.with_hashes = with_hashes;
+}
+
+void epochs_start_holding(void)
+{
+    spec_pause_begin();
+    epochs.cut_mark = checkpoint_skip_place();
+    holding = true;
+    spec_pause_end();
+}
+
+void epochs_stop_holding(void)
+{
+    holding = false;
+    spec_source_committed(MARK_REPLICA, checkpoint_skip_place());
+}
+
+bool epochs_have_news(void)
+{
+    const Checkpoint *oldest = spec_open_oldest_checkpoint();
+
+    return !oldest || oldest->place > epochs.cut_mark;
+}
+
+static Epoch *epochs_capture_present(Error **errp)
+{
+    g_autoptr(Checkpoint) checkpoint = NULL;
+    Epoch *epoch = NULL;
+    int64_t pause_ns;
+
+    spec_pause_begin();
+    spec_pause_drain();
+    checkpoint = checkpoint_take(errp);
+    if (checkpoint) {
+        epoch = capture_whole(checkpoint, epochs.with_hashes, errp);
+    }
+    pause_ns = spec_pause_end();
+    replica_status.counters.pause_ns += pause_ns;
+    pacer_add_cost(&epochs.pacer, pause_ns);
+    return epoch;
+}
+
+bool epochs_cut(Error **errp)
+{
+    const Checkpoint *oldest = spec_open_oldest_checkpoint();
+    Epoch *epoch = oldest ? capture_whole(oldest, epochs.with_hashes, errp)
+                          : epochs_capture_present(errp);
+
+    if (!epoch) {
+        return false;
+    }
+    epochs.cut_mark = epoch->mark;
+    pacer_restart(&epochs.pacer);
+    epochs.backlog = 0;
+    trace_speculation_epoch(epoch->mark, epoch->bytes);
+    sender_submit(epoch);
+    return true;
+}
+
+uint64_t epochs_demand(void)
+{
+    epochs_hurry(checkpoint_next_place());
+    return checkpoint_next_place();
+}
+
+static int64_t epochs_next_cut_ns(void)
+{
+    if (!epochs_have_news() || !sender_has_room()) {
+        return INT64_MAX;
+    }
+    if (epochs.fixed_ns) {
+        return pacer_due_ns(&epochs.pacer, epochs.fixed_ns, false);
+    }
+    return pacer_due_ns(&epochs.pacer, EPOCH_CEILING_MS * SCALE_MS,
+                        wanted > epochs.cut_mark ||
+                            epochs.backlog >= BACKLOG_TO_CUT);
+}
+
+int64_t epochs_step(bool measure, Error **errp)
+{
+    if (measure) {
+        epochs.backlog = spec_disk_stream_queued();
+        if (!spec_open_count()) {
+            epochs.backlog += ram_stream_backlog() * POOL_PAGE_SIZE;
+        }
+    }
+    if (spec_now_ns() >= epochs_next_cut_ns()) {
+        epochs_cut(errp);
+    }
+    spec_wait_set(SPECULATION_WAIT_REASON_REPLICA_BEHIND,
+                  epochs.backlog >= BACKLOG_TO_WAIT);
+    return epochs_next_cut_ns();
+}
+
+void epochs_init(void)
+{
+    static const SpecSource source = {
+        .current = epochs_current,
+        .hurry = epochs_hurry,
+    };
+
+    spec_source_register(MARK_REPLICA, &source);
+}

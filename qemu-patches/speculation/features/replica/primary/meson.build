@@ -1,0 +1,9 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+
+system_ss.add(files(
+  'capture.c',
+  'epochs.c',
+  'first-sync.c',
+  'primary.c',
+  'sender.c',
+))
