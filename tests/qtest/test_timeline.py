@@ -70,4 +70,4 @@ def test_epochs_are_traced(launch, tmp_path):
     primary.qmp("speculation-replicate", address)
     wait_for(lambda: primary.status().replication.state == "protected", "the first epoch")
     marks = [int(mark) for mark in re.findall(r"epoch mark (\d+)", primary.qemu_output())]
-    assert marks and marks[-1] <= primary.status().marks["replica"]
+    assert marks and marks[-1] <= primary.status().marks["replica"].committed
