@@ -45,8 +45,8 @@ class Fault:
 
 
 def layer(file: Path) -> int:
-    # Every layer implements some of the hooks that QEMU calls.
-    if file.parent == Path("speculation") and file.name.endswith("hooks.h"):
+    # Every layer implements some of the hooks that QEMU calls, and has trace points.
+    if file.parent == Path("speculation") and file.name.endswith(("hooks.h", "trace.h")):
         return LAYERS.index("speculation/base")
     return next(rank for rank, folder in enumerate(LAYERS) if file.is_relative_to(folder))
 

@@ -5,8 +5,9 @@
 #include <errno.h>
 #include <string.h>
 
-#include "speculation/core/journal/session.h"
-#include "speculation/core/journal/witness.h"
+#include "speculation/core/journal/store/recover.h"
+#include "speculation/core/journal/store/session.h"
+#include "speculation/core/journal/store/witness.h"
 
 typedef struct Sector {
     uint64_t offset;

@@ -21,7 +21,7 @@
 #include <string.h>
 
 #include "speculation/core/journal/disk-write.h"
-#include "speculation/core/journal/witness.h"
+#include "speculation/core/journal/store/witness.h"
 #include "sim-storage.h"
 
 #define SECTORS 96

@@ -2,8 +2,8 @@
 /* Markers and locks, in the host's file system. */
 #include <glib/gstdio.h>
 
-#include "speculation/core/journal/file.h"
-#include "speculation/core/journal/marker.h"
+#include "speculation/core/journal/store/file.h"
+#include "speculation/core/journal/store/marker.h"
 
 static char *path;
 

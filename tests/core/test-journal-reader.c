@@ -6,7 +6,7 @@
 #include <string.h>
 #include <xxhash.h>
 
-#include "speculation/core/journal/scan.h"
+#include "speculation/core/journal/store/scan.h"
 #include "sim-storage.h"
 
 #define DISK_BYTES (64 * SIM_SECTOR)

@@ -3,7 +3,7 @@
 #ifndef SPECULATION_CORE_JOURNAL_DISK_WRITE_H
 #define SPECULATION_CORE_JOURNAL_DISK_WRITE_H
 
-#include "speculation/core/journal/io.h"
+#include "speculation/core/journal/store/io.h"
 
 /* Longer writes are split. */
 #define DISK_WRITE_MAX_DATA (512 * 1024)

@@ -18,8 +18,7 @@
  */
 typedef struct Entry {
     JournalRecord record;
-    uint64_t
-        unit; /* sequence from which it should replay whole or not at all */
+    uint64_t unit;    /* records from here replay with it, or not at all */
     uint64_t flushes; /* how many the guest had made before it */
     GList link;       /* in Journal.entries */
     unsigned refs;    /* that list, and the round */
@@ -35,8 +34,8 @@ typedef struct DiskWitnesses {
     unsigned chosen;    /* so far */
     unsigned late_left; /* to choose before the next write-back */
     JournalWitness now[JOURNAL_WITNESSES];
-    uint64_t
-        before[JOURNAL_WITNESSES]; /* offsets that a header may still have */
+    /* The offsets that a header may still have. */
+    uint64_t before[JOURNAL_WITNESSES];
 } DiskWitnesses;
 
 typedef struct DiskState {
@@ -70,11 +69,11 @@ typedef struct Round {
 } Round;
 
 /* How many early flushes the guest makes between one output and the next. */
-typedef struct Rhythm {
+typedef struct FlushPattern {
     unsigned flushes; /* since the last output */
     unsigned before;  /* the last output */
     unsigned repeats; /* of that number in a row */
-} Rhythm;
+} FlushPattern;
 
 typedef struct Worker {
     GCond wake;
@@ -90,18 +89,18 @@ typedef enum FlagState {
     FLAGS_SET,
 } FlagState;
 
-/* See journal-through.c. */
+/* See through.c. */
 typedef struct Through {
     bool asked;
     bool misplaced;
     uint64_t from;    /* output may rely on the ring for entries below this */
-    uint64_t reached; /* the highest mark that journal_safe() has given */
+    uint64_t reached; /* the highest mark that journal_releasable() has given */
     FlagState flags;
     int64_t flags_idle_since; /* they are no longer needed; or NEVER */
     int64_t check_place_at;
 } Through;
 
-/* See journal-lease.c.  Times are monotonic. */
+/* See lease.c.  Times are monotonic. */
 typedef struct Lease {
     bool needed; /* some disk has an inode */
     /* In both copies of the header, and in the one on its way.  0: none. */
@@ -113,7 +112,7 @@ typedef struct Lease {
     int64_t write_back_until;
 } Lease;
 
-/* See journal-resize.c. */
+/* See resize.c. */
 typedef struct Resize {
     uint64_t capacity; /* the new one, while the ring moves; or 0 */
     bool copied;       /* there is no way back: a header may have it */
@@ -121,13 +120,13 @@ typedef struct Resize {
     uint64_t count;
 } Resize;
 
-/* Of witnesses; see journal-witness.c. */
-typedef struct Choice {
+/* See witness-choice.c. */
+typedef struct WitnessChoice {
     bool needed;   /* some disk has places for them */
     bool unstored; /* no header has the last ones */
     GList *last;   /* the entry that was considered last, or NULL */
     int64_t not_before;
-} Choice;
+} WitnessChoice;
 
 struct Journal {
     /* Constant */
@@ -147,20 +146,19 @@ struct Journal {
     uint64_t next;
     uint64_t acknowledged; /* the guest believes that this is durable */
     uint64_t wanted;       /* something waits for this */
-    uint64_t durable;      /* with the help of the ring; see journal_safe() */
-    uint64_t recorded;     /* the file says: committed below this */
-    uint64_t
-        aborted; /* placed records from here are dead; not yet in a batch */
-    uint64_t retired; /* entries below this are in the images, and gone */
+    uint64_t durable;  /* with the help of the ring; see journal_releasable() */
+    uint64_t recorded; /* the file says: committed below this */
+    uint64_t aborted;  /* placed records from here, for the next batch */
+    uint64_t retired;  /* entries below this are in the images, and gone */
 
-    uint64_t streak; /* bytes written since the last guest flush */
+    uint64_t since_flush; /* bytes written since the last guest flush */
 
-    Rhythm rhythm;
+    FlushPattern pattern;
 
     Through through;
     Lease lease;
     Resize resize;
-    Choice choice;
+    WitnessChoice choice;
 
     DiskQueue *stream;     /* for a standby, or NULL */
     uint64_t stream_first; /* sequence number */
@@ -180,14 +178,14 @@ struct Journal {
     Round round;
     bool round_open;
     int64_t receipt_at;
-    uint64_t
-        filled; /* the syncer's own: no hole is left before this position */
+    uint64_t filled; /* the syncer's own: no hole is before this position */
     uint8_t *buffer; /* the syncer's own: one batch */
 
     Worker write_back;
-    bool copying;   /* it is reading the ring */
-    uint64_t begun; /* it has tried to copy the entries below this */
-    uint64_t urged; /* something waits for the entries below this to retire */
+    bool copying;            /* it is reading the ring */
+    uint64_t begun;          /* it has tried to copy the entries below this */
+    uint64_t wanted_retired; /* something waits for the entries below this to
+                                retire */
 
     JournalFault lost; /* permanent */
     uint64_t failures;
@@ -242,7 +240,7 @@ static inline bool journal_is_copied(Journal *j)
 }
 
 /* Whether only the end of a speculation can make room in this ring. */
-static inline bool journal_is_crammed(Journal *j)
+static inline bool journal_is_out_of_room(Journal *j)
 {
     Entry *oldest = journal_oldest(j);
 
@@ -266,31 +264,49 @@ static inline uint64_t journal_entry_bytes(const Entry *entry)
 
 void journal_entry_unref(Entry *entry);
 
+/* worker.c */
+
 /* Has the writes below @mark synced without delay. */
 void journal_want(Journal *j, uint64_t mark);
 
 /* Has the entries below @mark synced and written back without delay. */
-void journal_urge_write_back(Journal *j, uint64_t mark);
+void journal_want_write_back(Journal *j, uint64_t mark);
+
+/* Notes how a worker's turn ended. */
+void journal_end_turn(Journal *j, Worker *worker, const JournalFault *fault);
+
+/*
+ * Calls @step whenever the time from @due has come, until journal_stop(). Takes
+ * the lock itself, and holds it for @due but not for @step.
+ */
+void journal_run_worker(Journal *j, Worker *worker, int64_t (*due)(Journal *),
+                        void (*step)(Journal *));
+
+/* write-back.c */
 
 /* Wakes write-back if it is due, or has to start its clock. */
 void journal_wake_write_back(Journal *j);
 
 /*
- * The syncer's further duties.  Each has a function that says when it is due,
+ * Each of the following files has a function that says when its work is due,
  * and one that does it.  Those that can fail drop the lock while they wait.
  */
 
+/* through.c */
+
 bool journal_is_through(Journal *j);
 /* The mark up to which output may leave. */
-uint64_t journal_safe(Journal *j);
+uint64_t journal_releasable(Journal *j);
 /* What the next header has to say. */
 bool journal_wants_drained(Journal *j);
 int64_t journal_flags_due(Journal *j);
 bool journal_update_flags(Journal *j, JournalFault *fault);
-void journal_check_place(Journal *j); /* drops the lock too */
-/* So does this.  A file that was cut short is lost: its ring reads as zeroes.
- */
+/* Puts a file back that has lost its name.  Drops the lock. */
+void journal_check_place(Journal *j);
+/* Takes a file that was truncated for lost.  Drops the lock. */
 void journal_check_length(Journal *j);
+
+/* lease.c */
 
 /* Each asks for the lease, and returns whether writing may begin now. */
 bool journal_lease_straight(Journal *j, uint32_t disk);
@@ -303,9 +319,13 @@ int64_t journal_lease_due(Journal *j);
 void journal_lease_plan(Journal *j);
 void journal_lease_describe(Journal *j); /* needs no lock */
 
+/* resize.c */
+
 bool journal_may_grow(Journal *j);
 int64_t journal_resize_due(Journal *j);
 void journal_resize(Journal *j, JournalFault *fault);
+
+/* witness-choice.c */
 
 void journal_witness_init(Journal *j);
 /* Whether @write touches one, and so has to become a record. */
@@ -315,15 +335,5 @@ int64_t journal_witness_due(Journal *j);
 void journal_witness_follow(Journal *j, const GArray *records);
 /* For a header with j->new_applied. */
 void journal_witness_describe(Journal *j);
-
-/* Notes how a worker's turn ended. */
-void journal_end_turn(Journal *j, Worker *worker, const JournalFault *fault);
-
-/*
- * Calls @step whenever the time from @due has come, until journal_stop(). Takes
- * the lock itself, and holds it for @due but not for @step.
- */
-void journal_run_worker(Journal *j, Worker *worker, int64_t (*due)(Journal *),
-                        void (*step)(Journal *));
 
 #endif

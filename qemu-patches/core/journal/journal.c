@@ -11,14 +11,14 @@
  * A write that goes straight to its image costs the next commit a flush of
  * that image.  With xsync that pays only in a long run without flushes.
  */
-#define STREAK_BYTES (2 * JOURNAL_MIB)
+#define DIRECT_AFTER_BYTES (2 * JOURNAL_MIB)
 
 /* See journal_note_output(). */
-#define RHYTHM_REPEATS 4
+#define PATTERN_REPEATS 4
 
-/* See journal_should_settle(). */
-#define SETTLE_DELAY (2 * G_TIME_SPAN_SECOND)
-#define SETTLE_BYTES (8 * JOURNAL_MIB)
+/* See journal_should_await_write_back(). */
+#define QUIET_DELAY (2 * G_TIME_SPAN_SECOND)
+#define QUIET_BYTES (8 * JOURNAL_MIB)
 
 static void worker_init(Worker *worker)
 {
@@ -98,7 +98,7 @@ void journal_free(Journal *j)
 /* Whether only the end of a speculation can make room. */
 static bool journal_is_full(Journal *j)
 {
-    return journal_is_crammed(j) && !journal_may_grow(j);
+    return journal_is_out_of_room(j) && !journal_may_grow(j);
 }
 
 static const JournalFault *journal_fault(Journal *j)
@@ -115,7 +115,7 @@ JournalStatus journal_status(Journal *j)
 
     return (JournalStatus){
         .next = j->next,
-        .durable = journal_safe(j),
+        .durable = journal_releasable(j),
         .committed = journal_committed(j),
         .size = JOURNAL_RING_OFFSET + j->header.capacity,
         .used = journal_oldest(j) ? j->head - journal_needed_from(j) + j->memory
@@ -134,23 +134,6 @@ JournalStatus journal_status(Journal *j)
         .failures = j->failures,
         .counters = j->counters,
     };
-}
-
-void journal_want(Journal *j, uint64_t mark)
-{
-    if (mark > j->wanted) {
-        j->wanted = mark;
-        if (j->durable < MIN(mark, journal_committed(j))) {
-            g_cond_signal(&j->syncer.wake);
-        }
-    }
-}
-
-void journal_urge_write_back(Journal *j, uint64_t mark)
-{
-    journal_want(j, mark);
-    j->urged = MAX(j->urged, mark);
-    g_cond_signal(&j->write_back.wake);
 }
 
 /* Speculations */
@@ -258,11 +241,11 @@ void journal_abort(Journal *j, uint64_t id)
  * journal for ever after one speculation, and cost each flush a second sync.
  * So once things are quiet, a write to it waits for write-back, once.
  */
-static bool journal_should_settle(Journal *j)
+static bool journal_should_await_write_back(Journal *j)
 {
     return journal_is_transient(j) &&
-           j->head - j->header.tail + j->memory < SETTLE_BYTES &&
-           g_get_monotonic_time() - j->last_open > SETTLE_DELAY;
+           j->head - j->header.tail + j->memory < QUIET_BYTES &&
+           g_get_monotonic_time() - j->last_open > QUIET_DELAY;
 }
 
 JournalRoute journal_route(Journal *j, const JournalRequest *write,
@@ -274,19 +257,19 @@ JournalRoute journal_route(Journal *j, const JournalRequest *write,
 
     may_wait &= !stuck;
     if (!j->open->len && !j->stream && !stuck &&
-        (!j->options.xsync || j->streak + data >= STREAK_BYTES) &&
+        (!j->options.xsync || j->since_flush + data >= DIRECT_AFTER_BYTES) &&
         !journal_witness_guards(j, write)) {
-        if (j->acknowledged > journal_safe(j)) {
+        if (j->acknowledged > journal_releasable(j)) {
             /* It could overtake writes that the guest takes for durable. */
             journal_want(j, j->acknowledged);
         } else if (!extent_map_first(j->disks[write->disk].view, write->offset,
                                      write->offset + write->length) &&
                    journal_lease_straight(j, write->disk)) {
-            j->streak += data;
+            j->since_flush += data;
             j->disks[write->disk].direct_under_way++;
             return JOURNAL_ROUTE_IMAGE;
-        } else if (may_wait && journal_should_settle(j)) {
-            journal_urge_write_back(j, j->next);
+        } else if (may_wait && journal_should_await_write_back(j)) {
+            journal_want_write_back(j, j->next);
             return JOURNAL_ROUTE_WAIT;
         }
     }
@@ -355,7 +338,7 @@ void journal_append(Journal *j, const JournalRequest *write)
                    j->open->len ? &entry->displaced : NULL);
     g_queue_push_tail_link(&j->entries, &entry->link);
     j->memory += journal_entry_bytes(entry);
-    j->streak += data;
+    j->since_flush += data;
     j->counters.journalled_bytes += data;
 
     if (!j->first_pending) {
@@ -383,10 +366,10 @@ uint64_t journal_flush(Journal *j, bool *image_suffices)
 {
     g_autoptr(GMutexLocker) locked = g_mutex_locker_new(&j->lock);
     Entry *newest = g_queue_peek_tail(&j->entries);
-    uint64_t safe = journal_safe(j);
+    uint64_t safe = journal_releasable(j);
 
     j->counters.guest_flushes++;
-    j->streak = 0;
+    j->since_flush = 0;
     if (j->options.xsync) {
         j->lease.straight_until = 0;
     }
@@ -398,9 +381,9 @@ uint64_t journal_flush(Journal *j, bool *image_suffices)
 void journal_acknowledge(Journal *j, uint64_t mark)
 {
     g_autoptr(GMutexLocker) locked = g_mutex_locker_new(&j->lock);
-    Rhythm *rhythm = &j->rhythm;
-    bool reply_is_due = ++rhythm->flushes == rhythm->before &&
-                        rhythm->repeats >= RHYTHM_REPEATS;
+    FlushPattern *pattern = &j->pattern;
+    bool reply_is_due = ++pattern->flushes == pattern->before &&
+                        pattern->repeats >= PATTERN_REPEATS;
 
     j->counters.early_flushes++;
     j->acknowledged = MAX(j->acknowledged, mark);
@@ -422,14 +405,14 @@ void journal_hurry(Journal *j, uint64_t mark)
 void journal_note_output(Journal *j)
 {
     g_autoptr(GMutexLocker) locked = g_mutex_locker_new(&j->lock);
-    Rhythm *rhythm = &j->rhythm;
+    FlushPattern *pattern = &j->pattern;
 
-    if (rhythm->flushes) {
-        rhythm->repeats = rhythm->flushes == rhythm->before
-                              ? MIN(rhythm->repeats + 1, RHYTHM_REPEATS)
-                              : 0;
-        rhythm->before = rhythm->flushes;
-        rhythm->flushes = 0;
+    if (pattern->flushes) {
+        pattern->repeats = pattern->flushes == pattern->before
+                               ? MIN(pattern->repeats + 1, PATTERN_REPEATS)
+                               : 0;
+        pattern->before = pattern->flushes;
+        pattern->flushes = 0;
     }
 }
 
@@ -467,7 +450,7 @@ bool journal_image_flush_end(Journal *j, uint32_t disk, int result,
     return repeatable;
 }
 
-void journal_image_spoilt(Journal *j, uint32_t disk, int result)
+void journal_image_broken(Journal *j, uint32_t disk, int result)
 {
     g_mutex_lock(&j->lock);
     if (!j->lost.error) {
@@ -476,57 +459,4 @@ void journal_image_spoilt(Journal *j, uint32_t disk, int result)
     }
     g_mutex_unlock(&j->lock);
     j->options.changed();
-}
-
-/* Workers */
-
-void journal_end_turn(Journal *j, Worker *worker, const JournalFault *fault)
-{
-    worker->fault = *fault;
-    if (fault->error) {
-        worker->retry_at = g_get_monotonic_time() + JOURNAL_RETRY_DELAY;
-        j->failures++;
-    }
-}
-
-void journal_run_worker(Journal *j, Worker *worker, int64_t (*due)(Journal *),
-                        void (*step)(Journal *))
-{
-    g_mutex_lock(&j->lock);
-    worker->has_thread = true;
-    while (!j->stopping) {
-        int64_t time = worker->fault.error ? worker->retry_at : due(j);
-
-        if (j->lost.error || time == JOURNAL_NEVER) {
-            g_cond_wait(&worker->wake, &j->lock);
-        } else if (time > g_get_monotonic_time()) {
-            g_cond_wait_until(&worker->wake, &j->lock, time);
-        } else {
-            g_mutex_unlock(&j->lock);
-            step(j);
-            g_mutex_lock(&j->lock);
-        }
-    }
-    g_mutex_unlock(&j->lock);
-}
-
-void journal_stop(Journal *j)
-{
-    g_autoptr(GMutexLocker) locked = g_mutex_locker_new(&j->lock);
-
-    j->stopping = true;
-    g_cond_signal(&j->syncer.wake);
-    g_cond_signal(&j->write_back.wake);
-}
-
-void journal_set_draining(Journal *j, bool draining)
-{
-    g_autoptr(GMutexLocker) locked = g_mutex_locker_new(&j->lock);
-
-    j->draining = draining;
-    if (draining) {
-        j->syncer.retry_at = j->write_back.retry_at = 0;
-        g_cond_signal(&j->syncer.wake);
-        g_cond_signal(&j->write_back.wake);
-    }
 }

@@ -15,7 +15,7 @@
 #ifndef SPECULATION_CORE_JOURNAL_JOURNAL_H
 #define SPECULATION_CORE_JOURNAL_JOURNAL_H
 
-#include "speculation/core/journal/format.h"
+#include "speculation/core/journal/store/format.h"
 
 typedef struct Journal Journal;
 
@@ -44,6 +44,13 @@ typedef struct JournalOptions {
      * Called from any function here, without the journal's lock.
      */
     void (*changed)(void);
+
+    /*
+     * Optional.  The syncer has written @records in @bytes of the ring and
+     * synced, or has failed with the errno @error.  Called without the lock.
+     */
+    void (*synced)(unsigned records, uint64_t bytes, int64_t microseconds,
+                   int error);
 } JournalOptions;
 
 /*
@@ -182,7 +189,7 @@ bool journal_image_flush_end(Journal *journal, uint32_t disk, int result,
                              bool reported);
 
 /* A request has failed with @result, and no flush will ever succeed again. */
-void journal_image_spoilt(Journal *journal, uint32_t disk, int result);
+void journal_image_broken(Journal *journal, uint32_t disk, int result);
 
 /*
  * The stream for a standby; see disk-queue.h.  While it is on, every write is

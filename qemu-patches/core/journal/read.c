@@ -3,7 +3,7 @@
 #include <errno.h>
 #include <string.h>
 
-#include "speculation/core/journal/apply.h"
+#include "speculation/core/journal/store/apply.h"
 #include "speculation/core/journal/internal.h"
 
 bool journal_overlaps(Journal *j, uint32_t disk, uint64_t offset,

@@ -7,7 +7,7 @@
  * write-back runs meanwhile.
  */
 #include "speculation/core/journal/internal.h"
-#include "speculation/core/journal/session.h"
+#include "speculation/core/journal/store/session.h"
 
 /* The index of such a ring can take 3 GiB of memory. */
 #define MAX_GROWN_CAPACITY (64 * 1024 * JOURNAL_MIB)
@@ -31,7 +31,7 @@ static uint64_t resize_goal(Journal *j)
 {
     uint64_t usual = j->header.usual_capacity;
 
-    if (journal_is_crammed(j)) {
+    if (journal_is_out_of_room(j)) {
         return j->header.capacity * (resize_can_double(j) ? 2 : 1);
     }
     if (j->head - j->header.tail + j->memory <= usual / 4 &&

@@ -36,7 +36,7 @@ bool journal_stream_may_copy(Journal *j)
     if (!oldest || oldest->record.sequence >= j->stream_first) {
         return true;
     }
-    journal_urge_write_back(j, j->stream_first);
+    journal_want_write_back(j, j->stream_first);
     return false;
 }
 

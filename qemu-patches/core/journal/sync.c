@@ -12,9 +12,9 @@
  * The guest fills the next round meanwhile.  A round that failed is written
  * again, byte for byte, before the sync is tried again.
  */
-#include "speculation/core/journal/apply.h"
+#include "speculation/core/journal/store/apply.h"
 #include "speculation/core/journal/internal.h"
-#include "speculation/core/journal/session.h"
+#include "speculation/core/journal/store/session.h"
 
 /* With the time that a round takes, this keeps the promise of 5 s. */
 #define SYNC_DELAY (4 * G_TIME_SPAN_SECOND)
@@ -279,6 +279,18 @@ static bool sync_write_round(Journal *j, JournalFault *fault)
     return journal_sync_file(j->options.file, fault);
 }
 
+static bool sync_write_and_report(Journal *j, JournalFault *fault)
+{
+    int64_t start = g_get_monotonic_time();
+    bool ok = sync_write_round(j, fault);
+
+    if (j->options.synced) {
+        j->options.synced(j->round.entries->len, j->round.head - j->head,
+                          g_get_monotonic_time() - start, fault->error);
+    }
+    return ok;
+}
+
 /* Moves the entries' data to @garbage, to be freed without the lock. */
 static void sync_complete(Journal *j, GPtrArray *garbage)
 {
@@ -326,7 +338,7 @@ static void sync_round(Journal *j, GPtrArray *garbage, JournalFault *fault)
     if (ok && (j->round.batches->len || j->round.with_header)) {
         j->counters.syncs++;
         g_mutex_unlock(&j->lock);
-        ok = sync_write_round(j, fault);
+        ok = sync_write_and_report(j, fault);
         g_mutex_lock(&j->lock);
         if (ok) {
             journal_check_place(j);

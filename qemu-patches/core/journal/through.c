@@ -11,7 +11,7 @@
  */
 #include <errno.h>
 
-#include "speculation/core/journal/apply.h"
+#include "speculation/core/journal/store/apply.h"
 #include "speculation/core/journal/internal.h"
 
 /* Spares the images two flushes for each of a row of speculations. */
@@ -45,7 +45,7 @@ static uint64_t through_copied(Journal *j)
                : MAX(j->new_applied, journal_oldest(j)->record.sequence);
 }
 
-uint64_t journal_safe(Journal *j)
+uint64_t journal_releasable(Journal *j)
 {
     uint64_t limit = journal_is_through(j) ? through_copied(j) : UINT64_MAX;
 
@@ -62,9 +62,9 @@ bool journal_wants_drained(Journal *j)
 static void through_set(Journal *j, bool *reason, bool holds)
 {
     if (holds && !journal_is_through(j)) {
-        journal_safe(j);
+        journal_releasable(j);
         j->through.from = journal_committed(j);
-        journal_urge_write_back(j, j->through.from);
+        journal_want_write_back(j, j->through.from);
     }
     *reason = holds;
     g_cond_signal(&j->syncer.wake);

@@ -7,7 +7,7 @@
  */
 #include <errno.h>
 
-#include "speculation/core/journal/apply.h"
+#include "speculation/core/journal/store/apply.h"
 #include "speculation/core/journal/internal.h"
 
 /* Waiting lets overwrites merge and image flushes be shared. */
@@ -231,7 +231,7 @@ static int64_t write_back_due(Journal *j)
     }
     if (j->retired != j->header.applied || j->draining || j->no_room ||
         journal_is_through(j) ||
-        (oldest && oldest->record.sequence < j->urged) ||
+        (oldest && oldest->record.sequence < j->wanted_retired) ||
         j->head - j->header.tail >= start_bytes || journal_has_entries(j, 4)) {
         return 0;
     }

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """The block filter in unusual graphs. HMP's qemu-io writes in the guest's place."""
 
+import re
 import subprocess
 
 import pytest
@@ -51,6 +52,22 @@ def test_huge_and_unaligned_ranges_without_the_hosts_cache(with_drive, tmp_path)
     assert holds(image, "5 1001 8000", "0 9001 4M", "6 1T 1", "0 1099511627777 4k")
     assert not holds(image, "5 1001 8001")
     assert image.stat().st_blocks * 512 < 4 * MIB
+
+
+def test_a_sync_of_the_journal_is_traced(with_drive, tmp_path):
+    image = create_image(tmp_path / "image", 1)
+    vm = with_drive(image, "format=raw", "-trace", "speculation_journal_sync")
+
+    def syncs():
+        line = r"speculation_journal_sync records=(\d+) bytes=(\d+) us=\d+ error=0"
+        return [(int(records), int(size)) for records, size in re.findall(line, vm.qemu_output())]
+
+    assert not any(records for records, _ in syncs())
+    with vm.speculate():
+        io(vm, "write -P 1 0 8k")
+    vm.quit()
+    # Its head and padding make the batch one block longer than its data.
+    assert [sync for sync in syncs() if sync[0]] == [(1, 12 << 10)]
 
 
 def test_a_temporary_disk_leaves_no_files(with_drive, tmp_path):

@@ -12,6 +12,7 @@
 #include "qemu/cutils.h"
 #include "speculation/features/verify/intervals.h"
 #include "speculation/gate/observers.h"
+#include "speculation/state/disk/filter/observers.h"
 #include "speculation/state/disk/stream.h"
 #include "speculation/state/ram/blocks.h"
 
@@ -33,7 +34,8 @@ static GMutex lock;
 static View *open_view; /* changes only while they are drained */
 static GPtrArray *disk_names;
 
-void intervals_note_write(const JournalRequest *write)
+/* Any thread. */
+static void intervals_note_write(const JournalRequest *write)
 {
     if (qatomic_read(&open_view)) {
         g_autoptr(GMutexLocker) locked = g_mutex_locker_new(&lock);
@@ -285,4 +287,5 @@ void intervals_init(void)
 
     spec_gate_observe(&observer);
     slot = spec_open_add_slot(interval_free);
+    spec_disk_observe_writes(intervals_note_write);
 }

@@ -11,7 +11,6 @@
 #ifndef SPECULATION_FEATURES_VERIFY_INTERVALS_H
 #define SPECULATION_FEATURES_VERIFY_INTERVALS_H
 
-#include "speculation/core/journal/io.h"
 #include "speculation/features/verify/view.h"
 #include "speculation/gate/output.h"
 #include "speculation/state/ram/ram.h"
@@ -29,11 +28,6 @@ typedef struct Interval {
 } Interval;
 
 void intervals_init(void);
-
-/* What the VM does.  Each does nothing unless an interval is open. */
-
-/* Any thread. */
-void intervals_note_write(const JournalRequest *write);
 
 /* In a drained pause. */
 

@@ -28,12 +28,12 @@
 #include "speculation/hooks.h"
 #include "speculation/state/disk/disk.h"
 #include "speculation/state/disk/disks.h"
-#include "speculation/state/disk/image.h"
-#include "speculation/state/disk/location.h"
+#include "speculation/state/disk/image/check.h"
+#include "speculation/state/disk/session/location.h"
 #include "speculation/state/disk/marks.h"
-#include "speculation/state/disk/recovery.h"
-#include "speculation/state/disk/report.h"
-#include "speculation/state/disk/session.h"
+#include "speculation/state/disk/session/recovery.h"
+#include "speculation/state/disk/session/report.h"
+#include "speculation/state/disk/session/session.h"
 #include "speculation/state/disk/stream.h"
 #include "system/block-backend.h"
 #include "system/runstate.h"
@@ -117,7 +117,7 @@ static bool disk_recover_at_start(Error **errp)
 }
 
 /* What keeps the journal suspended, or NULL. */
-static const char *disk_obstacle(GPtrArray *backends, bool standby)
+static const char *disk_find_obstacle(GPtrArray *backends, bool standby)
 {
     g_autoptr(BlockExportInfoList) exports = qmp_query_block_exports(NULL);
 
@@ -179,7 +179,7 @@ static bool disk_resume(bool standby, const char **obstacle, Error **errp)
     if (!location_check_disks(backends, errp)) {
         return false;
     }
-    *obstacle = disk_obstacle(backends, standby);
+    *obstacle = disk_find_obstacle(backends, standby);
     if (*obstacle) {
         disk_resume_in(POLL_MS);
         return true;
@@ -258,7 +258,7 @@ static void disk_machine_done(Notifier *notifier, void *unused)
     disk_recover_at_start(&error_fatal);
     started = true;
     disk_resume(false, &obstacle, &error_fatal);
-    /* A VM that arrived and then had no place for it could only wait. */
+    /* Refuse now: once a migration has arrived, the VM could only wait. */
     if (obstacle && location_path()) {
         g_autoptr(GPtrArray) backends = disks_list();
 

@@ -3,7 +3,7 @@
 #include "qemu/osdep.h"
 
 #include "speculation/state/disk/freeze.h"
-#include "speculation/state/disk/session.h"
+#include "speculation/state/disk/session/session.h"
 
 /* Inside a JSON string these would have backslashes. */
 #define FREEZE_PHRASE "\"execute\":\"guest-fsfreeze-freeze"

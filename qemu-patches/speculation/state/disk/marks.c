@@ -8,10 +8,10 @@
 #include "speculation/base/config.h"
 #include "speculation/gate/source.h"
 #include "speculation/state/disk/disk.h"
-#include "speculation/state/disk/flush.h"
+#include "speculation/state/disk/filter/flush.h"
 #include "speculation/state/disk/marks.h"
-#include "speculation/state/disk/park.h"
-#include "speculation/state/disk/session.h"
+#include "speculation/state/disk/filter/park.h"
+#include "speculation/state/disk/session/session.h"
 
 static GArray *open_ids; /* uint64_t: the open speculations, oldest first */
 
@@ -42,7 +42,7 @@ void disk_marks_init(void)
     };
 
     open_ids = g_array_new(FALSE, FALSE, sizeof(uint64_t));
-    park_set_haste(HASTE_XSYNC, spec_config->xsync);
+    park_forbid(NO_WAIT_XSYNC, spec_config->xsync);
     spec_source_register(MARK_DISK, &source);
 }
 
@@ -53,13 +53,13 @@ uint64_t disk_marks_oldest_open(void)
 
 void spec_disk_set_checkpointing(bool checkpointing)
 {
-    park_set_haste(HASTE_CHECKPOINT, checkpointing);
+    park_forbid(NO_WAIT_CHECKPOINT, checkpointing);
 }
 
 void spec_disk_begin(uint64_t id)
 {
     g_array_append_val(open_ids, id);
-    park_set_haste(HASTE_SPECULATION, true);
+    park_forbid(NO_WAIT_SPECULATION, true);
     if (session_journal()) {
         journal_begin(session_journal(), id);
     }
@@ -83,7 +83,7 @@ void spec_disk_commit(uint64_t id)
     if (session_journal()) {
         journal_commit(session_journal(), id);
     }
-    park_set_haste(HASTE_SPECULATION, open_ids->len);
+    park_forbid(NO_WAIT_SPECULATION, open_ids->len);
 }
 
 void spec_disk_abort(uint64_t id)
@@ -92,5 +92,5 @@ void spec_disk_abort(uint64_t id)
     if (session_journal()) {
         journal_abort(session_journal(), id);
     }
-    park_set_haste(HASTE_SPECULATION, open_ids->len);
+    park_forbid(NO_WAIT_SPECULATION, open_ids->len);
 }

@@ -10,7 +10,7 @@
 #include "qapi/error.h"
 #include "qemu/units.h"
 #include "speculation/state/disk/disks.h"
-#include "speculation/state/disk/session.h"
+#include "speculation/state/disk/session/session.h"
 #include "speculation/state/disk/stream.h"
 #include "system/block-backend.h"
 

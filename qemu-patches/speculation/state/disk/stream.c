@@ -13,7 +13,7 @@
 #include "qemu/memalign.h"
 #include "qemu/units.h"
 #include "speculation/state/disk/disks.h"
-#include "speculation/state/disk/session.h"
+#include "speculation/state/disk/session/session.h"
 #include "speculation/state/disk/stream.h"
 #include "system/block-backend.h"
 
@@ -168,7 +168,7 @@ static void coroutine_fn stream_co_step(void *opaque)
         s->ret = stream_co_copy_part(s);
         bytes += MAX(s->ret, 0);
     }
-    qatomic_dec(&s->io->loose);
+    qatomic_dec(&s->io->detached);
     aio_wait_kick();
     aio_bh_schedule_oneshot(qemu_get_aio_context(), stream_step_done, s);
 }
@@ -185,7 +185,7 @@ void spec_disk_stream_copy(void (*done)(int ret))
         .buffer =
             qemu_memalign(qemu_real_host_page_size(), DISK_WRITE_MAX_DATA),
     };
-    qatomic_inc(&step->io->loose);
+    qatomic_inc(&step->io->detached);
     qemu_coroutine_enter(qemu_coroutine_create(stream_co_step, step));
 }
 

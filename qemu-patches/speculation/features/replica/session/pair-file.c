@@ -4,7 +4,7 @@
 #include "qapi/error.h"
 #include "qapi/util.h"
 #include "speculation/base/config.h"
-#include "speculation/core/journal/file.h"
+#include "speculation/core/journal/store/file.h"
 #include "speculation/features/replica/session/pair-file.h"
 #include "speculation/state/disk/disk.h"
 

@@ -1,0 +1,152 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/*
+ * An honest flush goes to the image if that has all writes, and otherwise waits
+ * for the journal.  Either can turn into an early one while it waits.
+ */
+#include "qemu/osdep.h"
+
+#include "block/aio-wait.h"
+#include "block/block-io.h"
+#include "block/block_int.h"
+#include "qemu/stats64.h"
+#include "speculation/gate/source.h"
+#include "speculation/state/disk/filter/flush.h"
+#include "speculation/state/disk/filter/park.h"
+#include "system/runstate.h"
+
+typedef enum FlushState {
+    FLUSH_RUNNING,
+    FLUSH_DONE,
+    FLUSH_ABANDONED,
+} FlushState;
+
+/* A flush of an image on a guest's behalf, which can outlive the request. */
+typedef struct DetachedFlush {
+    ImageIO *io;
+    uint32_t disk;
+    BlockDriverState *image;
+    FlushState state; /* atomic; leaves FLUSH_RUNNING once */
+    int result;
+} DetachedFlush;
+
+static Stat64 current_mark;
+
+uint64_t flush_current_mark(void)
+{
+    return stat64_get(&current_mark);
+}
+
+static bool flush_may_wait(BlockDriverState *filter)
+{
+    return park_is_allowed(filter, ~0u);
+}
+
+static bool flush_report(void *opaque, int result)
+{
+    DetachedFlush *flush = opaque;
+
+    flush->result = result;
+    return qatomic_cmpxchg(&flush->state, FLUSH_RUNNING, FLUSH_DONE) ==
+           FLUSH_RUNNING;
+}
+
+static void coroutine_fn flush_co_entry(void *opaque)
+{
+    DetachedFlush *flush = opaque;
+
+    WITH_GRAPH_RDLOCK_GUARD() {
+        image_io_co_flush(flush->io, flush->disk, flush_report, flush);
+    }
+    park_wake();
+    bdrv_dec_in_flight(flush->image);
+    qatomic_dec(&flush->io->detached);
+    aio_wait_kick();
+    g_atomic_rc_box_release(flush);
+}
+
+/* Returns whether the flush ended before the request had to. */
+static bool coroutine_fn GRAPH_RDLOCK flush_co_image(BlockDriverState *filter,
+                                                     ImageIO *io, uint32_t disk,
+                                                     int *result)
+{
+    DetachedFlush *flush = g_atomic_rc_box_new0(DetachedFlush);
+    bool done;
+
+    *flush = (DetachedFlush){ io, disk, filter->file->bs, FLUSH_RUNNING };
+    qatomic_inc(&io->detached);
+    bdrv_inc_in_flight(flush->image);
+    qemu_coroutine_enter(
+        qemu_coroutine_create(flush_co_entry, g_atomic_rc_box_acquire(flush)));
+    for (;;) {
+        unsigned seen = park_wakes();
+
+        if (qatomic_read(&flush->state) == FLUSH_DONE ||
+            !flush_may_wait(filter)) {
+            break;
+        }
+        park_co_wait(seen);
+    }
+
+    done = qatomic_cmpxchg(&flush->state, FLUSH_RUNNING, FLUSH_ABANDONED) ==
+           FLUSH_DONE;
+    if (done) {
+        *result = flush->result;
+    }
+    g_atomic_rc_box_release(flush);
+    return done;
+}
+
+/* Returns whether @mark became durable before the request had to end. */
+static bool coroutine_fn flush_co_await(BlockDriverState *filter, ImageIO *io,
+                                        uint64_t mark)
+{
+    journal_hurry(io->journal, mark);
+    for (;;) {
+        unsigned seen = park_wakes();
+
+        if (journal_status(io->journal).durable >= mark) {
+            return true;
+        }
+        if (!flush_may_wait(filter)) {
+            return false;
+        }
+        park_co_wait(seen);
+    }
+}
+
+static void flush_complete_early(ImageIO *io, uint64_t mark)
+{
+    journal_acknowledge(io->journal, mark);
+    stat64_max(&current_mark, mark);
+    spec_source_raised(MARK_DISK, mark, true);
+    if (!runstate_is_running()) {
+        /* The host's flush of a VM that stops: no output will ask for it. */
+        journal_hurry(io->journal, mark);
+    }
+}
+
+void flush_imply(ImageIO *io)
+{
+    bool image_suffices;
+    uint64_t mark = journal_flush(io->journal, &image_suffices);
+
+    spec_source_raised(MARK_DISK, mark, false);
+    flush_complete_early(io, mark);
+}
+
+int coroutine_fn flush_co_request(BlockDriverState *filter, ImageIO *io,
+                                  uint32_t disk)
+{
+    bool image_suffices;
+    uint64_t mark;
+    int ret = 0;
+
+    mark = journal_flush(io->journal, &image_suffices);
+    if (flush_may_wait(filter) &&
+        (image_suffices ? flush_co_image(filter, io, disk, &ret)
+                        : flush_co_await(filter, io, mark))) {
+        return ret;
+    }
+    flush_complete_early(io, mark);
+    return 0;
+}

@@ -1,0 +1,10 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+
+system_ss.add(files(
+  'check.c',
+  'cipher.c',
+  'flag.c',
+  'image-io.c',
+  'image.c',
+  'nbd-unflushed.c',
+))

@@ -1,0 +1,10 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+
+system_ss.add(files(
+  'inspect.c',
+  'location.c',
+  'recovery.c',
+  'report.c',
+  'session.c',
+  'start.c',
+))
