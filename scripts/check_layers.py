@@ -101,6 +101,9 @@ def check_includes() -> Iterator[Fault]:
             if header := own_file(path.parent / name) or own_file(SOURCES / name):
                 if layer(header) > layer(file):
                     yield Fault([file, header], f"includes a later layer: {file} -> {header}")
+            # The guest's headers are linked into core/.
+            elif (SOURCES / name).parent.resolve().is_relative_to(SOURCES / "core"):
+                continue
             elif file.is_relative_to("core") and (
                 bracket == '"' or (QEMU / "src/include" / name).exists()
             ):

@@ -21,9 +21,9 @@ void spec_disk_detaching(BlockBackend *blk);
 /*
  * The host is about to read images or to rearrange them.  Drains the journal
  * and takes the filters out, at least until the main loop runs again.
- * @operation names the cause in an error.
+ * @action completes the sentence "Cannot ...".
  */
-bool spec_disk_suspend(const char *operation, Error **errp);
+bool spec_disk_suspend(const char *action, Error **errp);
 
 /* The node below @bs if that is our filter, or else @bs. */
 BlockDriverState *spec_disk_image_of(BlockDriverState *bs);

@@ -17,7 +17,6 @@
 #include "speculation/admit.h"
 #include "speculation/base/clock.h"
 #include "speculation/base/config.h"
-#include "speculation/base/participants.h"
 #include "speculation/base/wait.h"
 #include "speculation/channels/char.h"
 #include "speculation/channels/events.h"
@@ -78,23 +77,6 @@ void speculation_shutdown(void)
     }
 }
 
-static void glue_paused(void)
-{
-    spec_disk_set_checkpointing(true);
-}
-
-static void glue_resuming(void)
-{
-    spec_disk_set_checkpointing(false);
-}
-
-/* The steps of those parts that do not register by themselves. */
-static SpecParticipant glue = {
-    .order = SPEC_ORDER_STATE,
-    .paused = glue_paused,
-    .resuming = glue_resuming,
-};
-
 static void spec_object_machine_done(Notifier *notifier, void *data)
 {
     spec_admit_machine(&error_fatal);
@@ -139,7 +121,6 @@ static void spec_object_complete(UserCreatable *uc, Error **errp)
     /* The hooks use the properties until QEMU is gone. */
     object_ref(uc);
 
-    spec_participant_add(&glue);
     spec_clock_init();
     spec_wait_init();
     spec_policy_init();

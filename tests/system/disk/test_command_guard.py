@@ -13,7 +13,7 @@ from tests.support.observe import refusal
 pytestmark = pytest.mark.quick
 
 SOURCE = next((REPOSITORY / "qemu-patches/speculation").rglob("commands.c"))
-REFUSED = "is not possible during a speculation"
+REFUSED = "is open. Commit or fail it first"
 
 # A command that a new QEMU brings belongs here, or in the lists of commands.c.
 GUARDED_QMP = """

@@ -100,8 +100,8 @@ def test_media_change_only_outside_a_speculation(with_drive, tmp_path):
     vm = with_drive(image, "format=raw", *cd)
     change = {"id": "tray", "filename": str(medium), "format": "raw"}
     with vm.speculate():
-        assert "during a speculation" in refusal(vm.qmp, "blockdev-change-medium", change)
-        assert "during a speculation" in vm.hmp("eject cd")
+        assert "while speculation" in refusal(vm.qmp, "blockdev-change-medium", change)
+        assert "while speculation" in vm.hmp("eject cd")
     vm.qmp("blockdev-change-medium", change)
     assert str(medium) in vm.hmp("info block cd")
     vm.begin().fail()

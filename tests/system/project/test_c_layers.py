@@ -62,6 +62,8 @@ def test_calls_to_earlier_layers_and_small_circles_pass(check):
     headers = {
         "core/net/a.h": "#include <glib.h>",
         "speculation/hooks.h": "",
+        "speculation/trace.h": "",
+        "speculation/base/a.h": '#include "speculation/trace.h"',
         "speculation/gate/queue.h": '#include "speculation/hooks.h"\n#include "core/net/a.h"',
     }
     assert check(GOOD, headers) == (0, ["specvm: our C files keep to their layers"])
@@ -89,6 +91,13 @@ def test_core_may_not_include_qemu(check, name):
         1,
         ["includes a header of QEMU: core/net/a.h -> qemu/osdep.h"],
     )
+
+
+def test_core_may_include_a_header_that_is_linked_into_it(check, tmp_path):
+    (tmp_path / "abi.h").touch()
+    (tmp_path / "qemu-patches/core").mkdir(parents=True)
+    (tmp_path / "qemu-patches/core/abi.h").symlink_to(tmp_path / "abi.h")
+    assert check(GOOD, {"core/net/a.h": '#include "core/abi.h"'})[0] == 0
 
 
 def test_a_circle_may_not_reach_into_a_subfolder(check):

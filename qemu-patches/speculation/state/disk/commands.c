@@ -95,11 +95,19 @@ typedef struct Suspension {
     bool ok;
 } Suspension;
 
+static bool commands_suspend_now(const char *command, Error **errp)
+{
+    g_autofree char *action = g_strconcat("run ", command, NULL);
+
+    return spec_disk_suspend(action, errp);
+}
+
 static void commands_suspend_bh(void *opaque)
 {
     Suspension *suspension = opaque;
 
-    suspension->ok = spec_disk_suspend(suspension->command, suspension->errp);
+    suspension->ok =
+        commands_suspend_now(suspension->command, suspension->errp);
     aio_co_wake(suspension->co);
 }
 
@@ -109,7 +117,7 @@ static bool coroutine_mixed_fn commands_suspend(const char *command,
     Suspension suspension = { command, errp };
 
     if (!qemu_in_coroutine()) {
-        return spec_disk_suspend(command, errp);
+        return commands_suspend_now(command, errp);
     }
     suspension.co = qemu_coroutine_self();
     aio_bh_schedule_oneshot(iohandler_get_aio_context(), commands_suspend_bh,
@@ -169,7 +177,7 @@ bool speculation_allow_hmp(Monitor *mon, const HMPCommand *command)
     Error *error = NULL;
 
     if (g_strv_contains(harmless_hmp, name) ||
-        spec_disk_suspend(name, &error)) {
+        commands_suspend_now(name, &error)) {
         return true;
     }
     /* Not hmp_handle_error(): @mon is not the current monitor yet. */

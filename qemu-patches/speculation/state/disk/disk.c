@@ -24,7 +24,6 @@
 #include "speculation/base/clock.h"
 #include "speculation/base/config.h"
 #include "speculation/disk-hooks.h"
-#include "speculation/features/verify/verify.h"
 #include "speculation/hooks.h"
 #include "speculation/state/disk/disk.h"
 #include "speculation/state/disk/disks.h"
@@ -215,7 +214,7 @@ static void disk_release_unplugged(void)
     Journal *journal = session_journal();
 
     if (journal &&
-        (disk_marks_oldest_open() || held ||
+        (disk_marks_is_speculating() || held ||
          journal_status(journal).fault.error || !session_close(NULL))) {
         disk_resume_in(POLL_MS);
         return;
@@ -269,33 +268,27 @@ static void disk_machine_done(Notifier *notifier, void *unused)
 
 /* Hooks */
 
-bool spec_disk_suspend(const char *operation, Error **errp)
+bool spec_disk_suspend(const char *action, Error **errp)
 {
     if (!spec_config) {
         return true;
     }
-    if (spec_verify_is_on()) {
-        error_setg(errp,
-                   "%s is not possible while the VM is verified. End that "
-                   "first",
-                   operation);
+    if (!speculation_check_idle(action, errp)) {
         return false;
     }
-    if (disk_marks_oldest_open()) {
-        error_setg(errp,
-                   "%s is not possible during a speculation. Commit or fail "
-                   "speculation %" PRIu64 " first",
-                   operation, disk_marks_oldest_open());
+    /* One that is decided may stay open until it has passed. */
+    if (disk_marks_is_speculating()) {
+        error_setg(errp, "Cannot %s while a speculation is open. Try again",
+                   action);
         return false;
     }
     if (held) {
-        error_setg(errp,
-                   "%s is not possible during replication. End that first",
-                   operation);
+        error_setg(errp, "Cannot %s during replication. End that first",
+                   action);
         return false;
     }
     if (!session_close(errp)) {
-        error_prepend(errp, "%s needs whole images, and ", operation);
+        error_prepend(errp, "Cannot %s: that needs whole images, and ", action);
         return false;
     }
     disk_resume_in(0);
@@ -316,7 +309,7 @@ static bool disk_hotplug(Error **errp)
 {
     const char *obstacle;
 
-    if (!spec_disk_suspend("adding a disk", errp)) {
+    if (!spec_disk_suspend("add a disk", errp)) {
         return false;
     }
     return disk_recover(errp) && disk_resume(false, &obstacle, errp);
@@ -353,7 +346,7 @@ void qmp_speculation_disable(Error **errp)
 {
     if (spec_qmp_check_object(errp) &&
         speculation_check_fixed("disable speculation", errp) &&
-        spec_disk_suspend("disabling speculation", errp)) {
+        spec_disk_suspend("disable speculation", errp)) {
         disabled = true;
     }
 }
@@ -437,7 +430,7 @@ bool spec_disk_can_begin(Error **errp)
 
 bool spec_disk_prepare_migration(Error **errp)
 {
-    return spec_disk_suspend("saving, loading or migrating the VM", errp);
+    return spec_disk_suspend("migrate, save or load the VM", errp);
 }
 
 void spec_disk_shutdown(void)

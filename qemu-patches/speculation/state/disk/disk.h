@@ -15,18 +15,12 @@ void spec_disk_init(void);
 /* Whether the disks allow a speculation now.  The vCPUs may be running. */
 bool spec_disk_can_begin(Error **errp);
 
-/*
- * While set, guest flushes complete at once and raise the disk mark, those in
- * flight included, so that a checkpoint never waits for one.
- */
-void spec_disk_set_checkpointing(bool checkpointing);
-
 /* Later writes belong to speculation @id.  The disks are drained. */
 void spec_disk_begin(uint64_t id);
 
 /*
  * No speculation up to @id is open any more, so their writes that were not
- * aborted are real.  Later ones may be open.  The guest may be running.
+ * aborted are real.  If any is open, @id + 1 is.  The guest may be running.
  */
 void spec_disk_commit(uint64_t id);
 

@@ -6,6 +6,7 @@
 #include "qemu/osdep.h"
 
 #include "speculation/base/config.h"
+#include "speculation/base/participants.h"
 #include "speculation/gate/source.h"
 #include "speculation/state/disk/disk.h"
 #include "speculation/state/disk/filter/flush.h"
@@ -13,7 +14,8 @@
 #include "speculation/state/disk/filter/park.h"
 #include "speculation/state/disk/session/session.h"
 
-static GArray *open_ids; /* uint64_t: the open speculations, oldest first */
+/* The ids of the open speculations lie in this range.  Both are 0 without. */
+static uint64_t first_open, last_open;
 
 static void disk_note_output(void)
 {
@@ -33,6 +35,17 @@ static void disk_hurry(uint64_t mark)
     }
 }
 
+/* Flushes complete early, also those in flight, so no pause waits for one. */
+static void disk_paused(void)
+{
+    park_forbid(NO_WAIT_CHECKPOINT, true);
+}
+
+static void disk_resuming(void)
+{
+    park_forbid(NO_WAIT_CHECKPOINT, false);
+}
+
 void disk_marks_init(void)
 {
     static const SpecSource source = {
@@ -40,57 +53,51 @@ void disk_marks_init(void)
         .note_output = disk_note_output,
         .hurry = disk_hurry,
     };
+    static SpecParticipant participant = {
+        .order = SPEC_ORDER_STATE,
+        .paused = disk_paused,
+        .resuming = disk_resuming,
+    };
 
-    open_ids = g_array_new(FALSE, FALSE, sizeof(uint64_t));
     park_forbid(NO_WAIT_XSYNC, spec_config->xsync);
+    spec_participant_add(&participant);
     spec_source_register(MARK_DISK, &source);
 }
 
-uint64_t disk_marks_oldest_open(void)
+bool disk_marks_is_speculating(void)
 {
-    return open_ids->len ? g_array_index(open_ids, uint64_t, 0) : 0;
+    return first_open;
 }
 
-void spec_disk_set_checkpointing(bool checkpointing)
+static void disk_set_open(uint64_t first, uint64_t last)
 {
-    park_forbid(NO_WAIT_CHECKPOINT, checkpointing);
+    bool any = first && first <= last;
+
+    first_open = any ? first : 0;
+    last_open = any ? last : 0;
+    park_forbid(NO_WAIT_SPECULATION, any);
 }
 
 void spec_disk_begin(uint64_t id)
 {
-    g_array_append_val(open_ids, id);
-    park_forbid(NO_WAIT_SPECULATION, true);
+    disk_set_open(first_open ?: id, id);
     if (session_journal()) {
         journal_begin(session_journal(), id);
     }
 }
 
-/* How many open speculations have an id below @id. */
-static unsigned disk_open_below(uint64_t id)
-{
-    unsigned count = 0;
-
-    while (count < open_ids->len &&
-           g_array_index(open_ids, uint64_t, count) < id) {
-        count++;
-    }
-    return count;
-}
-
 void spec_disk_commit(uint64_t id)
 {
-    g_array_remove_range(open_ids, 0, disk_open_below(id + 1));
     if (session_journal()) {
         journal_commit(session_journal(), id);
     }
-    park_forbid(NO_WAIT_SPECULATION, open_ids->len);
+    disk_set_open(MAX(first_open, id + 1), last_open);
 }
 
 void spec_disk_abort(uint64_t id)
 {
-    g_array_set_size(open_ids, disk_open_below(id));
     if (session_journal()) {
         journal_abort(session_journal(), id);
     }
-    park_forbid(NO_WAIT_SPECULATION, open_ids->len);
+    disk_set_open(first_open, id ? MIN(last_open, id - 1) : 0);
 }

@@ -5,7 +5,7 @@
 
 void disk_marks_init(void);
 
-/* The id of the oldest open explicit speculation, or 0. */
-uint64_t disk_marks_oldest_open(void);
+/* Whether an explicit speculation is open, decided or not. */
+bool disk_marks_is_speculating(void);
 
 #endif
