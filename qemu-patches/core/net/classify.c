@@ -44,7 +44,7 @@ static bool classify_allow_segment(Classifier *classifier, const Nic *nic,
            early_flows_allow(&classifier->early, &allowance);
 }
 
-/* Whether @verdict lets the packet out now.  If so, it counts as gone. */
+/* Whether @verdict lets the packet out now.  If so, notes it as sent. */
 static bool classify_bypass(Classifier *classifier, const Nic *nic,
                             const Packet *packet, size_t size, Verdict verdict,
                             uint64_t mark)

@@ -86,7 +86,7 @@ void classify_note_held(Classifier *classifier, const Route *route,
 
 /*
  * Whether the rules of the open speculations up to @mark now let a held frame
- * out.  If so, it counts as gone.
+ * out.  If so, it is noted as sent.
  */
 bool classify_may_bypass(Classifier *classifier, const Nic *nic, Frame frame,
                          uint64_t mark);

@@ -139,7 +139,7 @@ static bool event_repeats_port_state(QDict *message)
     return !g_hash_table_remove(open_ports, id);
 }
 
-/* What it sends ahead of @event has passed the gate with that. */
+/* An event that the button sends ahead of @event must not be held again. */
 static void event_tell_power_button(QAPIEvent event, QDict *message)
 {
     bool was_releasing = releasing;

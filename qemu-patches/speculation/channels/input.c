@@ -26,7 +26,7 @@ static GQueue replay_queue; /* of SpecItem, oldest first */
 static QEMUTimer replay_timer;
 static bool feeding; /* the event in the hook comes from the queue */
 
-/* What the rollback in progress has dropped the release of. */
+/* Keys and buttons whose release the rollback in progress has dropped. */
 static bool stuck_keys[Q_KEY_CODE__MAX];
 static bool stuck_buttons[INPUT_BUTTON__MAX];
 

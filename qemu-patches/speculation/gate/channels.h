@@ -1,5 +1,9 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
-/* The ways between the guest and the world, and what they carry.  BQL. */
+/*
+ * A channel is one way between the guest and the world: a queue of a NIC, a
+ * serial port, a screen.  It gives its output to the gate (output.h) and
+ * records its input (input-log.h), as items.  Call with the BQL.
+ */
 #ifndef SPECULATION_GATE_CHANNELS_H
 #define SPECULATION_GATE_CHANNELS_H
 
@@ -30,7 +34,7 @@ typedef struct SpecChannelOps {
 
     /*
      * For a channel whose items have verdicts of their own: whether the open
-     * speculations up to @mark let this one out.  If so, it counts as gone.
+     * speculations up to @mark let this one out.  If so, it is noted as sent.
      */
     bool (*may_bypass)(SpecChannel *channel, SpecItem *item, uint64_t mark);
 

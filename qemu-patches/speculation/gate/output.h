@@ -12,7 +12,7 @@ void spec_output_init(void);
 Marks spec_output_marks(void);
 Marks spec_output_committed(void);
 
-/* The first again, for output that the VM has just produced. */
+/* As spec_output_marks(), and tells the sources that there is output. */
 Marks spec_output_take_marks(void);
 
 /* Asks the sources to commit @marks without batching any longer. */

@@ -2,9 +2,10 @@
 /*
  * The gate, as the sources of speculation see it.
  *
- * A new source is a file that fills in a SpecSource and registers it.  Its
- * name goes at the end of SpeculationSource in the schema, and that value is
- * its id.  Guests need not know of it: no hint then lowers its mark.
+ * A new source is a file that fills in a SpecSource and registers it, from
+ * type_init() or whenever it comes into use.  Its name goes at the end of
+ * SpeculationSource in the schema, and that value is its id.  Guests need not
+ * know of it: no hint then lowers its mark.
  */
 #ifndef SPECULATION_GATE_SOURCE_H
 #define SPECULATION_GATE_SOURCE_H

@@ -157,11 +157,11 @@ ssize_t speculation_net_send(NetClientState *nc, unsigned flags,
     size_t header_len =
         flags & QEMU_NET_PACKET_FLAG_RAW ? 0 : nc->peer->vnet_hdr_len;
     size_t size = iov_size(iov, iovcnt);
-    bool needs_no_copy = header_len == nc->peer->vnet_hdr_len &&
-                         !classify_needs_all(&spec_classifier, &net->nic) &&
-                         spec_output_is_open(&net->channel);
+    bool may_pass = header_len == nc->peer->vnet_hdr_len &&
+                    !classify_needs_all(&spec_classifier, &net->nic) &&
+                    spec_output_is_open(&net->channel);
 
-    if (!needs_no_copy || !net_exit(net, iov, iovcnt)) {
+    if (!may_pass || !net_exit(net, iov, iovcnt)) {
         if (!sent_cb && net_must_drop(net)) {
             return size;
         }

@@ -240,7 +240,7 @@ static bool screens_prepare(Error **errp)
 {
     SpecScreen *screen;
 
-    /* A rollback that opens one again has gone back to such frames. */
+    /* After a rollback, those of the checkpoint are already in the gate. */
     if (!speculation_is_restoring()) {
         QLIST_FOREACH(screen, &screens, next) {
             screen_take_frame(screen);
@@ -257,7 +257,7 @@ static void screen_catch_up(void *opaque)
     if (screen->left_out) {
         speculation_screen_update(screen);
     }
-    /* A frame for each release would have the sources commit without a rest. */
+    /* Take no new frame here: it would ask for the next commit, without end. */
     screen->passing = true;
     while ((dcl = qemu_console_next_listener(screen->con, dcl))) {
         if (dcl->ops->dpy_refresh) {
@@ -379,7 +379,7 @@ DisplaySurface *speculation_screen_shown(SpecScreen *screen)
     return screen->shown;
 }
 
-/* Whether a frame up to @number is held that needs no controller's word. */
+/* Whether a frame up to @number is held, but not by an undecided owner. */
 static bool screen_will_show(SpecScreen *screen, uint64_t number)
 {
     GateItem *oldest = gate_oldest(&screen->channel.output);
