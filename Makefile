@@ -37,6 +37,7 @@ test-core: setup
 
 lint: all
 	@scripts/lint.sh
+	@$(PYTHON) scripts/check_layers.py
 	@$(PYTHON) scripts/check_warnings.py
 
 soak: lab

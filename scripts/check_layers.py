@@ -10,7 +10,7 @@ import os
 import re
 import subprocess
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +31,7 @@ LAYERS = [
     "speculation",
 ]
 MAX_CIRCLE = 4
+MAX_FILES = 25
 
 INCLUDE = re.compile(r'^\s*#\s*include\s*([<"])([^>"]+)', re.MULTILINE)
 
@@ -110,6 +111,13 @@ def check_includes() -> Iterator[Fault]:
                 yield Fault([file], f"includes a header of QEMU: {file} -> {name}")
 
 
+def check_sizes() -> Iterator[Fault]:
+    files = filter(None, map(own_file, SOURCES.rglob("*.[ch]")))
+    for folder, count in sorted(Counter(file.parent for file in files).items()):
+        if count > MAX_FILES:
+            yield Fault([folder], f"{count} files in {folder}, which may have {MAX_FILES}")
+
+
 def check_order(calls: Calls) -> Iterator[Fault]:
     for edge in calls:
         if layer(edge[1]) > layer(edge[0]):
@@ -151,7 +159,7 @@ def main() -> None:
     calls = read_calls()
     faults = [
         fault.text
-        for fault in (*check_includes(), *check_order(calls), *check_circles(calls))
+        for fault in (*check_sizes(), *check_includes(), *check_order(calls), *check_circles(calls))
         if any(str(file).startswith(prefixes) for file in fault.files)
     ]
     if faults:

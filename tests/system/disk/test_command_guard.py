@@ -12,7 +12,7 @@ from tests.support.observe import refusal
 
 pytestmark = pytest.mark.quick
 
-SOURCE = next((REPOSITORY / "qemu-patches/speculation").rglob("commands.c"))
+SOURCE = REPOSITORY / "qemu-patches/speculation/state/disk/commands.c"
 REFUSED = "is open. Commit or fail it first"
 
 # A command that a new QEMU brings belongs here, or in the lists of commands.c.

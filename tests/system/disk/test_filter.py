@@ -59,7 +59,7 @@ def test_a_sync_of_the_journal_is_traced(with_drive, tmp_path):
     vm = with_drive(image, "format=raw", "-trace", "speculation_journal_sync")
 
     def syncs():
-        line = r"speculation_journal_sync records=(\d+) bytes=(\d+) us=\d+ error=0"
+        line = r"speculation_journal_sync records (\d+) bytes (\d+) \d+ us error 0"
         return [(int(records), int(size)) for records, size in re.findall(line, vm.qemu_output())]
 
     assert not any(records for records, _ in syncs())

@@ -116,6 +116,11 @@ def test_a_circle_may_not_have_five_files(check):
     assert (status, lines[0], len(lines)) == (1, "a circle of 5 files in core/net:", 6)
 
 
+def test_a_folder_may_have_25_files(check):
+    assert check(GOOD, {f"core/ram/{number}.h": "" for number in range(25)})[0] == 0
+    assert check(GOOD, {"core/ram/more.h": ""}) == (1, ["26 files in core/ram, which may have 25"])
+
+
 def test_prefixes_limit_the_report(check):
     assert check(GOOD | UPWARD, prefixes=["core"])[0] == 0
     assert check(GOOD | UPWARD, prefixes=["core", "qemu-patches/speculation/base"])[0] == 1
