@@ -16,7 +16,7 @@ from lab.storage import powercut
 from lab.storage.disk_rig import Drive, Rig
 
 pytest.register_assert_rewrite("tests.support", "tests.system.kvm.under_kvm")
-
+pytest_plugins = ["tests.support.alone"]
 
 # No test may reach this machine's own libvirt, or start a session's daemon.
 os.environ["LIBVIRT_DEFAULT_URI"] = "qemu+unix:///system?socket=/nonexistent/libvirt-sock"

@@ -23,6 +23,16 @@ def assert_held(vm, name, outside):
     assert_silent(vm, outside)
 
 
+def assert_waits_for(vm, source, name, outside):
+    """The channel's oldest output waits for that source, so none can pass until it commits."""
+
+    def waits():
+        return any(each.name == name and source in each.waits_for for each in vm.status().channels)
+
+    wait_for(lambda: waits() or not outside.is_silent(0), f"{name} to wait for {source}")
+    assert outside.is_silent(0)
+
+
 def assert_nothing_more(service):
     """Order holds within a channel, so anything stray would come before this reply."""
     assert service.outside.ask("last") == "last"

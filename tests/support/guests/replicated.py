@@ -12,7 +12,7 @@ from lab.machines.devices import Disk, Nic, Serial, create_image
 from lab.machines.machine import Machine
 from lab.network.frames import Frame, Place
 from lab.network.lan import LanNic
-from tests.support.observe import assert_held, assert_kernel_is_healthy, refusal, run_state
+from tests.support.observe import assert_kernel_is_healthy, assert_waits_for, refusal, run_state
 
 PORT = 7000
 LAN_MAC = "52:54:00:00:00:01"
@@ -78,17 +78,6 @@ class Replicated:
     def vm(self):
         return self.pair.primary
 
-    def be_alone(self):
-        for vm in self.pair.vms:
-            if vm is not self.vm:
-                self.pair.discard(vm)
-        wait_for(lambda: replication(self.vm).get("link") != "up", "the link to end")
-        self.vm.unprotect(force=True)
-        if "supervisor" in replication(self.vm):
-            # For some seconds, a new session would get the arbiter of the last test's supervisor.
-            self.vm.qmp("speculation-supervised")
-        self.vm.events()
-
     def request(self):
         self.client.send("add")
 
@@ -102,9 +91,9 @@ class Replicated:
             self.request()
             self.expect_reply()
 
-    def request_held_reply(self):
+    def request_held_reply(self, source="replica"):
         self.request()
-        assert_held(self.vm, "lan", self.client)
+        assert_waits_for(self.vm, source, "lan", self.client)
 
     def fail_over(self):
         self.pair.fail_over()

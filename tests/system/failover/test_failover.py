@@ -7,7 +7,7 @@ from lab.hosts.cluster import frozen, wait_state
 from lab.hosts.etcd import arbiter_name, etcd
 from specvm.arbiter import open_arbiter
 from tests.support.guests.replicated import replicated_guest
-from tests.support.observe import QUIET, run_state
+from tests.support.observe import run_state
 from tests.support.supervision import SHORT_TIMEOUT_MS, assert_superseded, restart
 
 pytestmark = pytest.mark.fresh(guest=replicated_guest)
@@ -121,7 +121,7 @@ def test_supervisor_that_died_after_its_claim_is_followed_by_the_next(drill):
 
     (supervisor,) = drill.supervise(primary)
     assert_superseded(supervisor, primary)
-    assert drill.guest.client.is_silent(QUIET)
+    assert drill.guest.client.is_silent(0)
     drill.supervise(standby)
     drill.guest.expect_reply()
     assert drill.expect_one_survivor(primary, standby) is standby

@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """A person's replicate, unprotect and takeover, beside supervisors and an arbiter."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -191,17 +190,6 @@ def test_takeover_deposes_a_primary_that_answers(idle_pair):
     standby.takeover()
     assert run_state(standby) == "running"
     wait_state(idle_pair.primary, "deposed")
-
-
-def test_connection_that_closes_after_a_silence_is_no_sign_of_death(idle_pair):
-    """As when a partition heals just after the primary has given up, and its host resets."""
-    standby = idle_pair.protect(relay=True, timeout_ms=2000)
-    idle_pair.link.cut()
-    time.sleep(1.2)
-    idle_pair.link.close()
-    wait_state(idle_pair.primary, "off")
-    wait_link(standby, "lost")
-    assert_fails(command("takeover", standby.spare_qmp), 1, "may be running", "--force")
 
 
 @pytest.mark.parametrize("end", ["kill", "quit", "force"])

@@ -6,7 +6,7 @@ import pytest
 import specvm
 from specvm.arbiter import open_arbiter
 from tests.support.guests.replicated import replicated_guest, wait_link
-from tests.support.observe import QUIET, run_state
+from tests.support.observe import run_state
 from tests.support.supervision import assert_superseded, restart
 
 pytestmark = pytest.mark.fresh(guest=replicated_guest)
@@ -15,7 +15,8 @@ pytestmark = pytest.mark.fresh(guest=replicated_guest)
 def assert_waits(vm, role):
     now = vm.status().replication
     assert (now.state, now.role) == ("unconfirmed", role)
-    assert not vm.agent.answers(QUIET)
+    # Its vCPU has not left the reset vector.
+    assert "EIP=0000fff0" in vm.hmp("info registers")
     assert vm.console() == ""
 
 

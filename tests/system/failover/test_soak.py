@@ -132,7 +132,7 @@ def test_two_primaries_by_force_are_noticed(tmp_path, monkeypatch):
 def test_pair_that_is_never_protected_again_is_noticed(tmp_path, monkeypatch):
     def unprotect(scene):
         scene.primary.host.specvm("unprotect", NAME, "--keep-standby")
-        monkeypatch.setattr("soak.crew.RECOVERY_TIME", 20)
+        monkeypatch.setattr("tests.soak.crew.RECOVERY_TIME", 20)
 
     monkeypatch.setitem(BLOWS, "unprotect", unprotect)
     with pytest.raises(Violation, match="to be protected"):

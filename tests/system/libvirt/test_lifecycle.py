@@ -18,7 +18,13 @@ from tests.support.domains import (
     read_image,
     write_disk,
 )
-from tests.support.observe import assert_held, open_ids, reboot_guest, wait_until_waiting
+from tests.support.observe import (
+    assert_waits_for,
+    open_ids,
+    reboot_guest,
+    run_state,
+    wait_until_waiting,
+)
 
 MODES = {
     "xsync": {"xsync": True},
@@ -171,8 +177,13 @@ def test_what_needs_a_settled_vm_is_refused_by_name_in_a_speculation(domain, vm)
 @modes()
 def test_suspend_and_resume(domain):
     domain.virsh("suspend")
-    assert not domain.agent.answers(0.3)
+    request = domain.agent.start("echo", "awake")
+    with domain.connect() as vm:
+        assert run_state(vm) == "paused"
+    with pytest.raises(TimeoutError):
+        domain.agent.result(request, 0)
     domain.virsh("resume")
+    assert domain.agent.result(request) == "awake"
     assert_mode_works(domain)
 
 
@@ -302,7 +313,7 @@ def test_a_speculation_stays_open_and_held_through_a_libvirtd_restart(
         assert client.ask("add") == "1"
         speculation = vm.begin()
         client.send("add")
-        assert_held(vm, "hostnet0", client)
+        assert_waits_for(vm, "explicit", "hostnet0", client)
 
         libvirt.stop_libvirtd()
         libvirt.start_libvirtd()

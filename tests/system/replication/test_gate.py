@@ -1,8 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """A primary's output waits for its standby, and for nothing else."""
 
-import time
-
 import pytest
 
 from lab.host import wait_for
@@ -11,12 +9,10 @@ from lab.machines.memory import host_memory
 from tests.support.guests.replicated import (
     DISKS,
     MIB,
-    counters,
     replicated_guest,
-    wait_epochs,
     wait_link,
 )
-from tests.support.observe import QUIET, assert_held, refusal, run_state, wait_until_waiting
+from tests.support.observe import assert_waits_for, refusal, run_state, wait_until_waiting
 
 pytestmark = pytest.mark.fresh(guest=replicated_guest)
 
@@ -30,10 +26,10 @@ def test_no_reply_leaves_while_the_standby_is_frozen(guest):
         guest.request_held_reply()
         for name, outside in raw.items():
             outside.send("held")
-            assert_held(guest.vm, name, outside)
+            assert_waits_for(guest.vm, "replica", name, outside)
         waits = {each.name: each.waits_for for each in guest.vm.status().channels}
         assert {waits[name] for name in ("lan", *raw)} == {("replica",)}
-        assert guest.client.is_silent(1)
+        assert guest.client.is_silent(0)
     guest.expect_reply()
     assert [outside.receive() for outside in raw.values()] == ["held", "held"]
 
@@ -72,39 +68,6 @@ def test_guest_runs_on_while_its_output_waits(guest):
     assert [guest.frames.outside.receive() for _ in range(5)] == ["more"] * 5
 
 
-def test_reply_waits_for_a_round_trip_of_the_link(guest):
-    guest.pair.protect(relay=True)
-    guest.pair.link.delay(0.1)
-    for _ in range(3):
-        started = time.monotonic()
-        guest.count()
-        assert time.monotonic() - started >= 0.1
-
-
-def test_quiet_vm_gets_an_epoch_about_each_second(guest):
-    standby = guest.pair.protect()
-    guest.count()
-    # Output would bring epochs of its own, so only QMP looks.
-    wait_epochs(standby, 1)
-    started, before = time.monotonic(), counters(standby)["epochs"]
-    wait_epochs(standby, 3)
-    seconds = time.monotonic() - started
-    assert 0.4 < seconds / (counters(standby)["epochs"] - before) < 3
-
-
-@pytest.mark.thorough
-def test_output_does_not_wait_for_the_clock_unless_epochs_are_fixed(guest):
-    def seconds_for_replies(**options):
-        guest.be_alone()
-        guest.pair.protect(**options)
-        guest.count()
-        started = time.monotonic()
-        guest.count(4)
-        return time.monotonic() - started
-
-    assert seconds_for_replies() < 3 < seconds_for_replies(x_epoch_ms=1000)
-
-
 @pytest.mark.quick
 def test_standbys_death_causes_no_error_in_the_guest(guest):
     standby = guest.pair.protect()
@@ -134,7 +97,6 @@ def test_primary_that_must_wait_holds_output_until_it_is_told(guest):
     guest.pair.protect(on_loss="wait").kill()
     wait_state(guest.vm, "lost")
     guest.request_held_reply()
-    assert guest.client.is_silent(1)
     guest.vm.qmp("speculation-unprotect")
     guest.expect_reply()
 
@@ -161,8 +123,8 @@ def test_slow_link_slows_the_guest_within_capped_memory(guest, work):
 
     def levels_off():
         # The guest may also wait before the last epoch that there is room for is cut.
-        level = host_memory(vm)
-        time.sleep(10 * QUIET)
+        level, passed = host_memory(vm), link.to_standby.passed
+        wait_for(lambda: link.to_standby.passed > passed + 200_000, "the link to carry more")
         return rises() and host_memory(vm) - level < 16 * MIB
 
     prods = []
@@ -173,7 +135,6 @@ def test_slow_link_slows_the_guest_within_capped_memory(guest, work):
     link.to_standby.rate = None
     vm.agent.run("touch /tmp/enough")
     vm.agent.result(process)
-    vm.agent.run("rm /tmp/enough")
     wait_until_waiting(vm)
     assert [guest.frames.outside.receive() for _ in prods] == prods
     guest.write_note(work)

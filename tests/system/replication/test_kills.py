@@ -11,7 +11,6 @@ from lab.host import wait_for
 from lab.hosts.cluster import replication, wait_state
 from lab.network.frames import HEAD_BYTES, Frame, Place
 from tests.support.guests.replicated import HELD_PAGES, assert_takeover_is_refused, replicated_guest
-from tests.support.observe import QUIET
 
 pytestmark = pytest.mark.fresh(guest=replicated_guest)
 
@@ -97,8 +96,7 @@ def stall_epoch(guest, stage, **options):
     if direction == "to_primary":
         pair.link.to_standby.mend()
     getattr(pair.link, direction).wait_struck()
-    guest.request()
-    assert guest.client.is_silent(QUIET)
+    guest.request_held_reply()
 
 
 @pytest.mark.parametrize("stage", EPOCH)

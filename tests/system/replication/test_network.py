@@ -12,7 +12,7 @@ from lab.machines.devices import GUEST_ADDRESS, Args
 from lab.machines.machine import Machine
 from lab.network.lan import LanNic
 from tests.support.guests.hinted import EARLY, hinted_guest
-from tests.support.observe import QUIET, held_items
+from tests.support.observe import assert_waits_for, held_items
 from tests.support.supervision import restart
 
 OWN_MAC = "52:54:00:00:00:01"
@@ -23,10 +23,10 @@ SOL_PACKET, PACKET_AUXDATA, AUXDATA_VLAN = 263, 8, "16xH"
 
 
 def frames_from(sniffer, mac):
-    """All that have come, until the switch has been quiet for a moment."""
+    """All that have come so far."""
     frames = []
-    sniffer.settimeout(QUIET)
-    with suppress(TimeoutError):
+    sniffer.setblocking(False)
+    with suppress(BlockingIOError):
         while True:
             frames.append(sniffer.recv(1 << 16))
     return [each for each in frames if each[6:12].hex(":") == mac]
@@ -84,35 +84,36 @@ def test_allowed_nic_is_silent_while_the_guest_may_run_elsewhere(launch_cluster,
     pair = launch_cluster(machine, booted=False)
     once = {"initial": 1, "max": 1, "rounds": 1, "step": 1}
 
-    def speaks(vm):
+    def assert_announcement_is_held(vm):
         vm.qmp("announce-self", once)
-        return bool(frames_from(sniffer, OWN_MAC))
+        wait_for(lambda: held_items(vm, "lan"), "the announcement at the gate")
+        assert frames_from(sniffer, OWN_MAC) == []
 
     with pair.network.client.sniff() as sniffer:
         vm = pair.primary
         vm.qmp("cont")
         speculation["journal"] = str(tmp_path / "standby's journal")
         standby = pair.protect(on_loss="wait")
-        assert speaks(vm)
+        vm.qmp("announce-self", once)
+        wait_for(lambda: frames_from(sniffer, OWN_MAC), "the announcement")
         standby.kill()
         wait_state(vm, "lost")
-        assert not speaks(vm)
-        assert held_items(vm, "lan")
+        assert_announcement_is_held(vm)
 
         vm.kill()
         speculation["journal"] = str(tmp_path / "journal")
         vm = restart(pair, vm)
         vm.qmp("cont")
         assert vm.status().replication.state == "unconfirmed"
-        assert not speaks(vm)
+        assert_announcement_is_held(vm)
         vm.unprotect(force=True)
         wait_for(lambda: frames_from(sniffer, OWN_MAC), "the frame that was held")
 
 
-@pytest.mark.guest
 @pytest.mark.thorough
-def test_resets_wait_until_the_primary_knows_that_it_goes_on():
-    with hinted_guest() as guest, guest.client.sniff() as sniffer:
+@pytest.mark.fresh(guest=hinted_guest)
+def test_resets_wait_until_the_primary_knows_that_it_goes_on(guest):
+    with guest.client.sniff() as sniffer:
         standby = guest.pair.protect(on_loss="wait")
         early = guest.talking(EARLY)
         attempt = guest.vm.begin()
@@ -121,7 +122,7 @@ def test_resets_wait_until_the_primary_knows_that_it_goes_on():
         wait_state(guest.vm, "lost")
         frames_from(sniffer, OWN_MAC)
         attempt.fail()
-        assert early.is_silent(1)
+        assert_waits_for(guest.vm, "replica", "lan", early)
         assert frames_from(sniffer, OWN_MAC) == []
 
         guest.vm.unprotect(force=True)

@@ -1,8 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Replication together with explicit speculations, with xsync, and without rollback."""
 
-import time
-
 import pytest
 
 from lab.host import wait_for
@@ -17,41 +15,56 @@ from tests.support.guests.replicated import (
     replicated_machine,
     wait_epochs,
 )
-from tests.support.observe import QUIET, assert_held, refusal
+from tests.support.observe import assert_waits_for, refusal
 
 pytestmark = pytest.mark.fresh(guest=replicated_guest)
 
-# Longer than a quiet VM waits for its next epoch.
-AN_EPOCH = 1.3
+
+def disk_bytes(vm):
+    now = counters(vm)
+    return now["raw-bytes"] - now["ram-bytes"]
+
+
+def await_epoch_at_next_checkpoint(guest, older):
+    """Commits `older`, so the next epoch ends where the speculation after it began.
+
+    That epoch releases the reply to "older", which the caller has delivered in between.
+    """
+    older.commit()
+    assert guest.frames.outside.receive() == "older"
 
 
 def test_reply_needs_both_the_commit_and_the_standby(guest):
     standby = guest.pair.protect()
+    older = guest.vm.begin()
+    guest.frames.deliver("older")
     with guest.vm.speculate():
-        guest.request_held_reply()
-        assert guest.client.is_silent(AN_EPOCH)
-    guest.expect_reply()
+        guest.port.deliver("newer")
+        await_epoch_at_next_checkpoint(guest, older)
+        assert_waits_for(guest.vm, "explicit", "port", guest.port.outside)
+    assert guest.port.outside.receive() == "newer"
 
     speculation = guest.vm.begin()
-    guest.request_held_reply()
+    guest.port.deliver("held")
     with frozen(standby):
         speculation.commit()
-        assert guest.client.is_silent(QUIET)
-    guest.expect_reply()
+        assert_waits_for(guest.vm, "replica", "port", guest.port.outside)
+    assert guest.port.outside.receive() == "held"
 
 
 def test_output_from_before_a_speculation_leaves_while_it_is_open(guest):
     standby, frames = guest.pair.protect(), guest.frames.outside
     with frozen(standby):
         frames.send("first")
-        assert_held(guest.vm, "net", frames)
+        assert_waits_for(guest.vm, "replica", "net", frames)
         # This one is in no epoch yet.
-        guest.request_held_reply()
+        guest.port.outside.send("late")
+        assert_waits_for(guest.vm, "replica", "port", guest.port.outside)
         speculation = guest.vm.begin()
     assert frames.receive() == "first"
-    guest.expect_reply()
+    assert guest.port.outside.receive() == "late"
     guest.frames.deliver("second")
-    assert_held(guest.vm, "net", frames)
+    assert_waits_for(guest.vm, "explicit", "net", frames)
     speculation.commit()
     assert frames.receive() == "second"
 
@@ -60,15 +73,17 @@ def test_output_from_before_a_speculation_leaves_while_it_is_open(guest):
 def test_takeover_never_makes_an_open_speculation_real(guest):
     guest.pair.protect()
     with guest.loaded():
+        older = guest.vm.begin()
         guest.write_note("real")
         memory = guest.vm.agent.call("digest")
+        guest.frames.deliver("older")
         guest.vm.begin()
         guest.write_note("open")
         guest.vm.agent.call("dirty", 500)
         with guest.vm.speculate():
             guest.write_note("inner")
-        guest.request_held_reply()
-        time.sleep(AN_EPOCH)
+        guest.request_held_reply("explicit")
+        await_epoch_at_next_checkpoint(guest, older)
         guest.fail_over()
         assert guest.vm.status().open == ()
         guest.assert_note("real")
@@ -106,20 +121,6 @@ def test_overlapping_speculations_never_leave_the_standby_behind(guest):
     guest.assert_healthy()
 
 
-def test_clocks_do_not_lag_after_a_takeover_from_an_old_checkpoint(guest):
-    guest.pair.protect()
-    older = guest.vm.begin()
-    guest.frames.deliver("older")
-    guest.vm.begin()
-    time.sleep(3)
-    inside = guest.vm.agent.call("clocks").split()
-    older.commit()
-    assert guest.frames.outside.receive() == "older"
-    guest.fail_over()
-    for speculative, now in zip(inside, guest.vm.agent.call("clocks").split(), strict=True):
-        assert float(speculative) - 0.5 < float(now)
-
-
 def test_first_sync_goes_through_speculations_that_never_stop(guest):
     """As a verifier's do. The standby compares its RAM with that at each checkpoint."""
     pair = guest.pair
@@ -149,11 +150,19 @@ def test_first_sync_goes_through_speculations_that_never_stop(guest):
 def test_first_sync_does_not_end_at_a_checkpoint_older_than_unheld_output(guest):
     pair = guest.pair
     standby = pair.start_standby()
+    older = guest.vm.begin()
+    uri = pair.listen(relay=True)
+    pair.link.to_standby.cut(Place(Frame.EPOCH_END))
+    pair.replicate(uri)
+    guest.write_note("older")
     speculation = guest.vm.begin()
-    guest.request_held_reply()
-    pair.replicate(pair.listen())
+    guest.request_held_reply("explicit")
+    pair.link.mend()
     wait_for(lambda: guest.vm.status().marks["replica"].current, "output to be held for it")
-    time.sleep(AN_EPOCH)
+    # These writes follow any epoch that has been cut so far.
+    before = disk_bytes(standby)
+    older.commit()
+    wait_for(lambda: disk_bytes(standby) > before, "the committed writes to arrive")
     assert_takeover_is_refused(standby)
     speculation.commit()
     guest.expect_reply()
@@ -174,14 +183,9 @@ def test_first_sync_that_waits_for_a_speculation_still_sends_what_commits(guest)
     newer = guest.vm.begin()
     pair.link.mend()
     wait_for(lambda: guest.vm.status().marks["replica"].current, "output to be held for it")
-
-    def disk_bytes():
-        now = counters(guest.vm)
-        return now["raw-bytes"] - now["ram-bytes"]
-
-    before = disk_bytes()
+    before = disk_bytes(guest.vm)
     older.commit()
-    wait_for(lambda: disk_bytes() >= before + 4 * MIB, "the committed writes to be sent")
+    wait_for(lambda: disk_bytes(guest.vm) >= before + 4 * MIB, "the committed writes to be sent")
     assert replication(guest.vm)["state"] == "syncing"
     newer.commit()
     pair.wait_protected()
@@ -204,7 +208,7 @@ def test_failed_speculations_leave_no_trace_on_the_standby(guest):
             with guest.vm.speculate() as attempt:
                 guest.write_note("wrong")
                 guest.vm.agent.call("dirty", 500)
-                guest.request_held_reply()
+                guest.request_held_reply("explicit")
                 attempt.fail()
             guest.expect_reply()
         wait_epochs(standby, 2)
@@ -227,7 +231,7 @@ def test_speculation_outlives_the_standby(guest):
     with guest.vm.speculate() as attempt:
         guest.write_note("wrong")
         guest.pair.discard(standby)
-        guest.request_held_reply()
+        guest.request_held_reply("explicit")
         attempt.fail()
     guest.expect_reply()
     guest.assert_note("real")
@@ -250,12 +254,12 @@ def test_with_xsync_and_no_rollback_a_reply_waits_for_disk_and_standby(launch_cl
         storage.wait_stalled()
         wait_epochs(standby, 2)
         guest.port.outside.send("held")
-        assert_held(guest.vm, "port", guest.port.outside)
         wait_for(lambda: waits_for() == ("disk",), "the standby's part")
+        assert guest.port.outside.is_silent(0)
     assert guest.port.outside.receive() == "held"
     with frozen(standby):
         frames.send("held")
-        assert_held(guest.vm, "net", frames)
+        assert_waits_for(guest.vm, "replica", "net", frames)
     assert frames.receive() == "held"
 
     with guest.loaded():

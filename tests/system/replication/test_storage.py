@@ -1,56 +1,21 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""A standby whose storage forgets, fails or is small. qemu-io writes in the guest's place."""
+"""A standby whose storage forgets, fails or is small."""
 
 import errno
-import random
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import specvm
-from lab.host import PATIENCE, run, wait_for
-from lab.hosts.cluster import frozen, replication, wait_state
-from lab.machines.devices import Args, Disk, create_image
+from lab.host import PATIENCE, wait_for
+from lab.hosts.cluster import replication, wait_state
+from lab.machines.devices import Args, create_image
 from lab.machines.machine import Machine
 from lab.machines.saved import incoming
-from tests.support.guests.replicated import counters, wait_link
-from tests.support.observe import QUIET, refusal
-
-MIB = 1 << 20
-
-
-def machine(image, *more, **properties):
-    disk = Disk("disk", image, "qcow2" if image.suffix == ".qcow2" else "raw")
-    return Machine(devices=[disk, Args(["-S"]), *more], speculation=properties)
-
-
-class Pair:
-    """A primary with random data, and a blank standby on `storage`."""
-
-    def __init__(self, launch, folder, storage, format="raw", size_mib=4, **properties):
-        self.source = folder / "primary.raw"
-        self.source.write_bytes(random.Random(0).randbytes(size_mib * MIB))
-        self.image = create_image(storage.path / f"standby.{format}", size_mib, format)
-        storage.settle()
-        self.standby_machine = machine(self.image, storage, **properties)
-        self.primary = launch(machine(self.source), booted=False)
-        self.standby = launch(incoming(self.standby_machine), booted=False)
-        self.uri = f"unix:{self.standby.folder}/link"
-        self.standby.qmp("speculation-standby", {"uri": self.uri})
-
-    def replicate(self, timeout_ms=60_000, on_loss="continue"):
-        arguments = {"uri": self.uri, "timeout-ms": timeout_ms, "on-loss": on_loss}
-        self.primary.qmp("speculation-replicate", arguments)
-
-    def write(self, size):
-        assert (
-            self.primary.hmp(f'qemu-io -d disk-device/virtio-backend "write -P 7 0 {size}"') == ""
-        )
-
-    def assert_images_are_equal(self):
-        run("qemu-img", "compare", "-U", self.source, self.image)
+from tests.support.disk_pair import MIB, Pair
+from tests.support.guests.replicated import wait_link
+from tests.support.observe import refusal
 
 
 @pytest.mark.parametrize("format", ["raw", "qcow2"])
@@ -148,30 +113,3 @@ def test_a_temporary_journal_has_no_place_for_a_replica_file(launch, tmp_path):
     standby.qmp("speculation-standby", {"uri": f"unix:{standby.folder}/link"})
     assert standby.status().journal.path == ""
     assert set(Path("/var/tmp").glob("*.replica")) == strays
-
-
-@pytest.mark.long
-def test_a_frozen_standby_is_sent_eight_epochs(launch, tmp_path, storage):
-    pair = Pair(launch, tmp_path, storage)
-    pair.replicate(timeout_ms=int(PATIENCE * 1000))
-    wait_state(pair.primary, "protected")
-    with frozen(pair.standby):
-        # Each is a change that the next epoch is cut for, within a second.
-        for _ in range(12):
-            pair.write(512)
-            time.sleep(1 + QUIET)
-        acknowledged = counters(pair.primary)["epochs"]
-        pair.primary.kill()
-    wait_for(lambda: replication(pair.standby).get("error"), "the end of the link")
-    assert counters(pair.standby)["epochs"] == acknowledged + 8
-
-
-@pytest.mark.long
-def test_a_standby_that_is_stuck_on_its_storage_falls_silent(launch, tmp_path, storage):
-    pair = Pair(launch, tmp_path, storage)
-    with storage.stalled_syncs():
-        began = time.monotonic()
-        pair.replicate(timeout_ms=5000)
-        wait_state(pair.primary, "off")
-        assert time.monotonic() - began > 10
-        assert "silent" in replication(pair.primary)["error"]

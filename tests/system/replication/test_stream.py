@@ -86,7 +86,6 @@ def test_ram_is_the_same_when_read_from_outside(guest):
         return not differences(primary, copy)
 
     wait_for(same, "the standby's RAM to be the primary's")
-    guest.vm.qmp("cont")
 
 
 @pytest.mark.parametrize("damage", DAMAGE)

@@ -150,5 +150,4 @@ def test_guest_that_outruns_the_link_waits_for_the_last_pass(guest):
     pair.wait_protected()
     vm.agent.run("touch /tmp/enough")
     vm.agent.result(churn)
-    vm.agent.run("rm /tmp/enough")
     guest.count()

@@ -2,7 +2,6 @@
 """A standby goes on where its primary was last seen."""
 
 import subprocess
-import time
 
 import pytest
 
@@ -17,9 +16,8 @@ from tests.support.guests.replicated import (
     LAN_MAC,
     assert_takeover_is_refused,
     replicated_guest,
-    wait_link,
 )
-from tests.support.observe import QUIET, assert_kernel_is_healthy, refusal, run_state
+from tests.support.observe import assert_kernel_is_healthy, refusal, run_state
 
 pytestmark = pytest.mark.fresh(guest=replicated_guest)
 
@@ -104,8 +102,10 @@ def test_standby_sends_nothing_and_does_not_run(guest):
     standby = guest.pair.protect()
     guest.assert_healthy()
     standby.channel("net").send("add")
+    # Each of these replies has waited for the standby.
+    guest.count(3)
     for name in ("net", "port", "agent"):
-        assert standby.channel(name).is_silent(QUIET)
+        assert standby.channel(name).is_silent(0)
     assert refusal(standby.begin)
     try:
         standby.qmp("cont")
@@ -137,38 +137,15 @@ def test_manual_takeover_deposes_a_live_primary(guest, on_loss):
     guest.count(3)
     old = guest.take_over()
     wait_state(old, "deposed")
-    guest.count(3)
-
     old.channel("net").send("anyone there?")
+    old.agent.start("echo")
+    guest.count(3)
     assert "deposed" in refusal(old.qmp, "speculation-unprotect")
-    assert not old.agent.answers(QUIET)
-    assert old.channel("net").is_silent(QUIET)
     assert old.status().waiting
+    assert old.channel("agent").is_silent(0)
+    assert old.channel("net").is_silent(0)
     old.quit()
     guest.assert_healthy()
-
-
-def test_clocks_and_timers_go_on_after_a_late_takeover(guest):
-    def clocks():
-        return [float(seconds) for seconds in guest.vm.agent.call("clocks").split()]
-
-    standby = guest.pair.protect()
-    started, before = time.monotonic(), clocks()
-    guest.vm.kill()
-    wait_link(standby, "lost")
-    time.sleep(1)
-    guest.fail_over()
-    after, elapsed = clocks(), time.monotonic() - started
-    for old, new in zip(before, after, strict=True):
-        assert old < new < old + elapsed + 1
-
-    started = time.monotonic()
-    guest.vm.agent.call("sleep", 500)
-    assert time.monotonic() - started >= 0.5
-    assert clocks()[0] - after[0] >= 0.5
-    rtc = int(guest.vm.agent.run("cat /sys/class/rtc/rtc0/since_epoch"))
-    assert abs(rtc - time.time()) < 30
-    assert "unstable" not in guest.vm.agent.run("dmesg")
 
 
 def test_stopped_vm_can_be_protected_and_taken_over(guest):

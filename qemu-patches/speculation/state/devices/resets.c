@@ -4,8 +4,8 @@
  *
  * QEMU's devices expect a reset of the machine before a load, so that is the
  * default.  It is slow, and the sections that change all the time are exempt.
- * tests/test_device_rollbacks.py reads the table, and rolls each of its
- * entries back 1,000 times in the middle of its requests.
+ * tests/system/speculation/test_device_rollbacks.py reads the table, and rolls
+ * each of its entries back 1,000 times in the middle of its requests.
  */
 #include "qemu/osdep.h"
 #include "hw/virtio/virtio.h"
