@@ -73,15 +73,20 @@ Checkpoint *checkpoint_ref(Checkpoint *checkpoint)
     return checkpoint;
 }
 
+void checkpoint_expire(Checkpoint *checkpoint)
+{
+    if (checkpoint->has_ram) {
+        spec_ram()->release(checkpoint->place);
+        checkpoint_forget_ram(checkpoint);
+    }
+}
+
 void checkpoint_unref(Checkpoint *checkpoint)
 {
     if (--checkpoint->references) {
         return;
     }
-    if (checkpoint->has_ram) {
-        spec_ram()->release(checkpoint->place);
-        checkpoint_forget_ram(checkpoint);
-    }
+    checkpoint_expire(checkpoint);
     spec_devices_free(checkpoint->devices);
     g_free(checkpoint);
 }

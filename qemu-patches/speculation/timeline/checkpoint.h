@@ -3,7 +3,8 @@
  * A state of the whole VM.  Call from the main loop itself, as for a pause.
  *
  * A checkpoint is counted.  While a reference is left it can be loaded, any
- * number of times, until an earlier one is: that loses all later ones.
+ * number of times.  That ends when an earlier one is loaded, and when its
+ * speculation commits: the journal then no longer has the disks as they were.
  */
 #ifndef SPECULATION_TIMELINE_CHECKPOINT_H
 #define SPECULATION_TIMELINE_CHECKPOINT_H
@@ -43,7 +44,8 @@ Checkpoint *checkpoint_new(SpecDevices *devices, SpecRunState run_state);
 
 Checkpoint *checkpoint_ref(Checkpoint *checkpoint);
 
-/* Needs no pause. */
+/* Neither needs a pause.  The first gives up loading it. */
+void checkpoint_expire(Checkpoint *checkpoint);
 void checkpoint_unref(Checkpoint *checkpoint);
 
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(Checkpoint, checkpoint_unref)

@@ -264,6 +264,7 @@ static void explicit_close_if_done(Speculation *speculation)
 {
     if (!speculation->is_undecided && !speculation->needs_pass) {
         trace_speculation_commit(speculation->id);
+        checkpoint_expire(speculation->checkpoint);
         open_remove(speculation);
     }
 }

@@ -20,7 +20,6 @@ void pacer_add_cost(Pacer *pacer, int64_t ns)
 
 int64_t pacer_due_ns(const Pacer *pacer, int64_t period_ns, bool is_awaited)
 {
-    int64_t least_ns = MIN(RUN_PER_COST * pacer->cost_ns, period_ns);
-
-    return pacer->since_ns + (is_awaited ? least_ns : period_ns);
+    return pacer->since_ns +
+           (is_awaited ? RUN_PER_COST * pacer->cost_ns : period_ns);
 }

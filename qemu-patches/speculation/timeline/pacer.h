@@ -14,7 +14,10 @@ void pacer_restart(Pacer *pacer);
 
 void pacer_add_cost(Pacer *pacer, int64_t ns);
 
-/* When the next checkpoint is due: @period_ns on, or sooner if @is_awaited. */
+/*
+ * When the next checkpoint is due: as soon as the guest has had its share if
+ * @is_awaited, else after @period_ns.
+ */
 int64_t pacer_due_ns(const Pacer *pacer, int64_t period_ns, bool is_awaited);
 
 #endif

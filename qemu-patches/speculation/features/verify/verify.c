@@ -272,6 +272,9 @@ static bool verify_open_is_large(void)
 /* INT64_MAX if only a message or output can make a cut due. */
 static int64_t verify_cut_time(void)
 {
+    int64_t period_ns = verify.options.interval_ns;
+    bool is_awaited;
+
     if (verify.demanded && verify.demanded >= intervals_open_id()) {
         return 0;
     }
@@ -289,11 +292,11 @@ static int64_t verify_cut_time(void)
     }
     /* An interval that only queues behind another gains nothing by being early.
      */
-    return pacer_due_ns(&verify.pacer, verify.options.interval_ns,
-                        verify.wanted >= intervals_open_id() &&
-                            verify_unchecked() < verify.options.workers &&
-                            verify_count(0, verify.checked) <=
-                                EASY_HELD_INTERVALS);
+    is_awaited = verify.wanted >= intervals_open_id() &&
+                 verify_unchecked() < verify.options.workers &&
+                 verify_count(0, verify.checked) <= EASY_HELD_INTERVALS;
+    return MIN(pacer_due_ns(&verify.pacer, period_ns, is_awaited),
+               pacer_due_ns(&verify.pacer, period_ns, false));
 }
 
 /* If that fails, the open interval goes on, and holds all that it held. */

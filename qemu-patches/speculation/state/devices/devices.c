@@ -105,17 +105,44 @@ static int devices_save_block_size(RAMBlock *block, void *opaque)
     return 0;
 }
 
+static SpecDevices *devices_new(void)
+{
+    SpecDevices *devices = g_new0(SpecDevices, 1);
+
+    devices->sections = g_array_sized_new(false, false, sizeof(Section), 64);
+    devices->subsections =
+        g_array_sized_new(false, false, sizeof(Subsection), 64);
+    devices->block_sizes = g_array_new(false, false, sizeof(BlockSize));
+    return devices;
+}
+
+static void devices_list_section(const char *name, uint32_t instance,
+                                 const VMStateDescription *vmsd, void *opaque,
+                                 void *sections)
+{
+    Section section = { name, instance, vmsd, opaque };
+
+    if (!g_strv_contains(unsaved_sections, vmsd->name)) {
+        g_array_append_val(sections, section);
+    }
+}
+
+SpecDevices *devices_new_foreign(void)
+{
+    SpecDevices *devices = devices_new();
+
+    devices->is_foreign = true;
+    qemu_savevm_foreach_vmsd(devices_list_section, devices->sections);
+    return devices;
+}
+
 SpecDevices *spec_devices_save(Error **errp)
 {
-    SpecDevices *saved = g_new0(SpecDevices, 1);
+    SpecDevices *saved = devices_new();
     Saver saver = { .saved = saved,
                     .origin = qemu_file_transferred(save_file) };
     GuestTime time;
 
-    saved->sections = g_array_sized_new(false, false, sizeof(Section), 64);
-    saved->subsections =
-        g_array_sized_new(false, false, sizeof(Subsection), 64);
-    saved->block_sizes = g_array_new(false, false, sizeof(BlockSize));
     qemu_ram_foreach_block(devices_save_block_size, saved->block_sizes);
     saved->pending_reset = qemu_reset_requested_get();
 

@@ -50,6 +50,9 @@ static inline Section *devices_section(SpecDevices *devices, guint index)
     return &g_array_index(devices->sections, Section, index);
 }
 
+/* This VM's sections, in order and empty, for the state of another QEMU. */
+SpecDevices *devices_new_foreign(void);
+
 /* The subsection that a save in progress has entered last, or NULL. */
 const Subsection *devices_last_subsection(void);
 

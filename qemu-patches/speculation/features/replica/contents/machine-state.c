@@ -194,19 +194,16 @@ static Checkpoint *state_decode(const uint8_t *state, Tail *tail, Error **errp)
         error_setg(errp, "its head is invalid");
         return NULL;
     }
-    /* Saving is the way to learn our own sections, and their order. */
-    if (!state_resize_blocks(&reader, errp) ||
-        !(devices = spec_devices_save(errp))) {
+    if (!state_resize_blocks(&reader, errp)) {
         return NULL;
     }
+    devices = devices_new_foreign();
     if (!state_find_sections(&reader, state, devices, errp) ||
         !state_get_tail(&reader, devices, tail, errp)) {
         spec_devices_free(devices);
         return NULL;
     }
-    g_free(devices->bytes);
     devices->bytes = g_memdup2(state, reader.at - state);
-    devices->is_foreign = true;
     devices->guest_clock_ns = clock_ns;
     devices->guest_ticks = ticks;
     devices->pending_reset = guest_end ? SHUTDOWN_CAUSE_NONE : pending_reset;
