@@ -216,6 +216,8 @@ def test_https_needs_a_trusted_certificate(tmp_path):
             patch.setenv("SSL_CERT_FILE", str(certificate))
             with closing(specvm.HttpCache([web.url])) as cache:
                 assert [resolve(cache, "/a"), resolve(cache, "/a")] == [b"A", b"A"]
+            with pytest.raises(specvm.ResolveError, match=r"mismatch|doesn't match"):
+                resolve(specvm.HttpCache([web.url.replace("127.0.0.1", "localhost")]), "/a")
         assert web.statuses == [200, 304]
 
 

@@ -16,6 +16,7 @@ from contextlib import suppress
 from typing import Any
 
 import urllib3
+from urllib3.util.ssl_match_hostname import CertificateError
 
 from specvm.predict.resolver import MAX_ANSWER
 
@@ -76,6 +77,8 @@ def _reason(error: BaseException) -> OSError:
     """urllib3's own messages name its objects. What it has caught reads better."""
     while isinstance(error, urllib3.exceptions.HTTPError) and error.__context__:
         error = error.__context__
+    if isinstance(error, CertificateError):
+        return OSError(str(error))
     return error if isinstance(error, OSError) else OSError("its reply is cut short or is not HTTP")
 
 
@@ -84,13 +87,12 @@ class Client:
 
     def __init__(self, scheme: str, host: str, port: int, timeout: float) -> None:
         options: dict[str, Any] = {"maxsize": _MAX_IDLE_CONNECTIONS, "retries": False}
-        self._pool = (
-            urllib3.HTTPSConnectionPool(
-                host, port, ssl_context=ssl.create_default_context(), **options
-            )
-            if scheme == "https"
-            else urllib3.HTTPConnectionPool(host, port, **options)
-        )
+        if scheme == "https":
+            # One for all connections: the certificates are slow to load.
+            options["ssl_context"] = urllib3.util.ssl_.create_urllib3_context()
+            options["ssl_context"].load_default_certs()
+        kind = urllib3.HTTPSConnectionPool if scheme == "https" else urllib3.HTTPConnectionPool
+        self._pool = kind(host, port, **options)
         hook = {"response_class": self._start_response}
         self._pool.ConnectionCls = type("Connection", (self._pool.ConnectionCls,), hook)
         self._timeout = timeout
