@@ -21,8 +21,9 @@ START_QEMU_GA = f"""
     mkdir -p /run
     until port=$(grep -l {PORT_NAME} /sys/class/virtio-ports/*/name); do sleep 0.1; done
     port=/dev/$(basename "$(dirname "$port")")
-    qemu-ga --path "$port" --statedir /run </dev/null >/tmp/qemu-ga.log 2>&1 &
+    qemu-ga --path "$port" --statedir /run </dev/null >/run/qemu-ga.log 2>&1 &
 """
+_AWAIT_QEMU_GA = "until ls -l /proc/$!/fd | grep -q vport; do sleep 0.05; done"
 
 
 @functools.cache
@@ -54,4 +55,4 @@ class QemuGa:
         path = escape(wiring.folder / f"{self.id}.sock")
         wiring.args += ["-chardev", f"socket,id={self.id},path={path},server=on,wait=off"]
         wiring.add("-device", {"driver": "virtserialport", "chardev": self.id, "name": PORT_NAME})
-        wiring.setup.append(START_QEMU_GA)
+        wiring.setup.append(START_QEMU_GA + _AWAIT_QEMU_GA)

@@ -26,6 +26,7 @@ from tests.support.guests.commanded import (
     take_command,
 )
 from tests.support.observe import assert_held, held_items, open_ids
+from tests.support.sampling import sampled
 from tests.support.specvm_command import SPECVM, assert_fails, command
 
 pytestmark = pytest.mark.fresh(guest=commanded_guest)
@@ -128,13 +129,16 @@ def test_command_line_in_one_word_gets_a_hint(guest):
 
 @pytest.mark.parametrize(
     ("kind", "waiting", "options", "is_told"),
-    [
-        ("pipe", b"abc\n", [], True),
-        ("file", b"abc\n", [], True),
-        ("pipe", b"", [], False),
-        ("file", b"", [], False),
-        ("pipe", b"y\n", ["--ask"], False),
-    ],
+    sampled(
+        [
+            ("pipe", b"abc\n", [], True),
+            ("file", b"abc\n", [], True),
+            ("pipe", b"", [], False),
+            ("file", b"", [], False),
+            ("pipe", b"y\n", ["--ask"], False),
+        ],
+        every=2,
+    ),
 )
 def test_input_that_the_command_will_not_get_is_pointed_out_and_left(
     guest, tmp_path, kind, waiting, options, is_told
@@ -154,7 +158,9 @@ def test_command_may_wreck_the_guest(guest):
     assert guest.vm.run(["ls", "/bin/sh"]).stdout == b"/bin/sh\n"
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT])
+@pytest.mark.parametrize(
+    "number", sampled([signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT], every=4)
+)
 def test_signal_rolls_back(guest, number):
     with under_way(guest) as process:
         process.send_signal(number)

@@ -14,6 +14,7 @@ from lab.storage.disk_script import Say
 from tests.support.disk_checks import FILE_AND_NBD, MIB, XSYNC, assert_same, crash, start_and_quit
 
 
+@pytest.mark.thorough
 def test_a_boot_recovers_the_disks(make_rig):
     rig = make_rig(*FILE_AND_NBD)
     history = crash(rig)

@@ -20,6 +20,7 @@ from tests.support.disk_checks import (
     stock_io,
 )
 from tests.support.observe import assert_held
+from tests.support.sampling import sampled
 
 REMOTE = (Drive("nbd"), Drive("nbd"))
 
@@ -51,7 +52,7 @@ def test_without_xsync_a_remote_disk_has_each_write_before_its_output_leaves(mak
     assert_same(rig.images(), history.state())
 
 
-@pytest.mark.parametrize("step", [12, 25, 40])
+@pytest.mark.parametrize("step", sampled([12, 25, 40], every=2))
 def test_without_xsync_a_cut_leaves_remote_disks_at_one_point_and_nothing_to_replay(
     make_rig, storage, step
 ):

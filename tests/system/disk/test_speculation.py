@@ -119,6 +119,7 @@ def test_discards_and_zeroes_are_undone_or_reach_the_image(make_rig, verb):
 
 @with_and_without_xsync
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.thorough_cases("0-plain", "1-xsync")
 def test_nested_speculations_commit_and_fail_in_any_order(make_rig, properties, seed):
     rig = make_rig(*(FILE_AND_NBD if seed else ()))
     history, chance = rig.history(seed), random.Random(seed)
@@ -168,6 +169,15 @@ def test_a_clean_shutdown_leaves_ordinary_durable_images(rig, storage, propertie
 @with_and_without_xsync
 @pytest.mark.parametrize("keep", [1.0, 0.0], ids=["kill", "power-cut"])
 @pytest.mark.parametrize("committed", [(), ("inner",), ("outer",), ("outer", "inner")], ids=str)
+@pytest.mark.thorough_cases(
+    "()-power-cut-plain",
+    "()-power-cut-xsync",
+    "('inner',)-power-cut-plain",
+    "('inner',)-power-cut-xsync",
+    "('outer',)-kill-plain",
+    "('outer', 'inner')-kill-plain",
+    "('outer', 'inner')-kill-xsync",
+)
 def test_a_crash_applies_only_committed_writes(rig, storage, properties, keep, committed):
     history = rig.history()
     with rig.run(properties) as guest:

@@ -27,6 +27,7 @@ each_fault = pytest.mark.parametrize(
 
 
 @each_fault
+@pytest.mark.thorough_cases("write-EIO", "sync-ENOSPC")
 def test_a_journal_error_keeps_the_gate_shut_until_it_is_mended(rig, storage, fault, error):
     history = rig.history()
     with rig.run(XSYNC) as guest:
@@ -57,6 +58,9 @@ def test_a_sync_that_succeeds_after_a_failed_one_is_no_proof(rig, storage):
 
 @each_fault
 @pytest.mark.parametrize("format", ["raw", "nbd"])
+@pytest.mark.thorough_cases(
+    "raw-write-EIO", "raw-sync-ENOSPC", "nbd-write-ENOSPC", "nbd-sync-ENOSPC", "nbd-sync-EIO"
+)
 def test_a_write_back_error_makes_the_vm_wait_and_loses_nothing(
     make_rig, storage, format, fault, error
 ):

@@ -54,6 +54,7 @@ def test_speculative_file_data_is_never_shown(guest):
 
 @pytest.mark.parametrize("family", ADDRESSES)
 @pytest.mark.parametrize("input", ["replay", "drop"])
+@pytest.mark.thorough_cases("replay-ipv6", "drop-ipv4")
 def test_a_rollback_resets_just_the_connections_that_ran_ahead(guest, family, input):
     address = ADDRESSES[family]
     ahead, idle = guest.talking(EARLY, address), guest.talking(EARLY, address)

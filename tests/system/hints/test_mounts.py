@@ -19,6 +19,7 @@ from tests.support.guests.mounted import (
     mounted_machine,
 )
 from tests.support.observe import assert_held, assert_kernel_is_healthy, held_items
+from tests.support.sampling import sampled
 from tests.support.sentinels import assert_silent, flag, run_flagged
 
 pytestmark = pytest.mark.fresh(guest=mounted_guest)
@@ -285,14 +286,17 @@ def test_a_frozen_mount_does_not_hold_output(guest):
 
 @pytest.mark.parametrize(
     ("arguments", "reason"),
-    [
-        ("-t xsync /dev/null", "needs ext4 or XFS, not an unknown file system"),
-        ("-t xsync.vfat /dev/vdb", "needs ext4 or XFS, not vfat"),
-        ("-t xsync.xfs /dev/vdb", "wrong fs type"),
-        ("-t xsync /dev/missing", "/dev/missing: No such file"),
-        ("-t xsync -o noatime,nobarrier /dev/vdb", "with 'nobarrier'"),
-        ("-t xsync -o _netdev /dev/vdb", "with '_netdev'"),
-    ],
+    sampled(
+        [
+            ("-t xsync /dev/null", "needs ext4 or XFS, not an unknown file system"),
+            ("-t xsync.vfat /dev/vdb", "needs ext4 or XFS, not vfat"),
+            ("-t xsync.xfs /dev/vdb", "wrong fs type"),
+            ("-t xsync /dev/missing", "/dev/missing: No such file"),
+            ("-t xsync -o noatime,nobarrier /dev/vdb", "with 'nobarrier'"),
+            ("-t xsync -o _netdev /dev/vdb", "with '_netdev'"),
+        ],
+        every=2,
+    ),
 )
 def test_what_cannot_keep_the_promise_is_not_mounted(guest, arguments, reason):
     assert reason in refusal(guest, f"mount {arguments} /tmp/ext4")

@@ -27,6 +27,7 @@ from tests.support.channels.stage import (
     write,
 )
 from tests.support.guests.tracked import assert_answers, assert_is_held, restart, tracked_guest
+from tests.support.sampling import sampled
 
 RING_CLOSE, RING_WRITE, RING_SPLICE = 19, 23, 30
 OTHER_SERIES = [series for series in available_series() if series != DEFAULT_SERIES]
@@ -80,7 +81,7 @@ def crowded_guest(start_guest, series):
     return guest
 
 
-@pytest.mark.parametrize("name", CHANNELS)
+@pytest.mark.parametrize("name", sampled(CHANNELS, every=8))
 def test_so_it_does_for_a_blocked_reader_under_full_preemption(start_guest, tracker_series, name):
     check_channel(crowded_guest(start_guest, tracker_series), name, b_waits=True)
 

@@ -24,6 +24,7 @@ from tests.support.channels.stage import (
 )
 from tests.support.guests.tracked import assert_answers, assert_is_held, restart, tracked_guest
 from tests.support.observe import assert_kernel_is_healthy
+from tests.support.sampling import sampled
 
 
 @pytest.fixture
@@ -104,16 +105,22 @@ def test_why_names_shared_memory_and_what_holds_everyone(guest):
 
 @pytest.mark.parametrize(
     ("arguments", "expected"),
-    [
-        ("", "exit status 2 in the guest: specvm-guest: a verb is missing"),
-        ("wy 1", "unknown verb 'wy'"),
-        ("why", "usage: specvm-guest why PID"),
-        ("why nginx", "PID must be a number from 1 to 4194304, not 'nginx'"),
-        ("why 99999999999999999999", "PID must be a number"),
-        ("why 4000000", "exit status 1 in the guest: specvm-guest: there is no process 4000000"),
-        ("stop --json", "usage: specvm-guest stop"),
-        ("start --max-tasks 0", "--max-tasks must be a number"),
-    ],
+    sampled(
+        [
+            ("", "exit status 2 in the guest: specvm-guest: a verb is missing"),
+            ("wy 1", "unknown verb 'wy'"),
+            ("why", "usage: specvm-guest why PID"),
+            ("why nginx", "PID must be a number from 1 to 4194304, not 'nginx'"),
+            ("why 99999999999999999999", "PID must be a number"),
+            (
+                "why 4000000",
+                "exit status 1 in the guest: specvm-guest: there is no process 4000000",
+            ),
+            ("stop --json", "usage: specvm-guest stop"),
+            ("start --max-tasks 0", "--max-tasks must be a number"),
+        ],
+        every=5,
+    ),
 )
 def test_a_wrong_command_line_gets_one_line(guest, arguments, expected):
     assert expected in complaint(guest.vm, arguments)

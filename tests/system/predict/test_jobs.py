@@ -15,6 +15,7 @@ from lab.network.web import chain, web_server
 from specvm.verify.secrets import Secrets
 from tests.support.guests.asking import OUT, Scripted, asked_in, asking_guest, asking_machine
 from tests.support.observe import assert_held, assert_kernel_is_healthy, open_ids
+from tests.support.sampling import sampled
 from tests.support.sentinels import settle
 
 pytestmark = pytest.mark.fresh(guest=asking_guest)
@@ -54,6 +55,7 @@ STALE = {
 
 @pytest.mark.parametrize("ahead", [False, True], ids=["careful", "ahead"])
 @pytest.mark.parametrize("copies", ["off", *STALE])
+@pytest.mark.thorough_cases("off-ahead", "right-careful", "wrong-careful")
 def test_a_jobs_output_is_the_same_whatever_is_predicted(guest, web, copies, ahead):
     cache = fill(web, STALE.get(copies, ()))
     guest.serve(cache, "http", ahead=ahead, predict=copies != "off")
@@ -117,7 +119,7 @@ def test_many_jobs_at_once_beside_an_operator(guest, web):
     assert_kernel_is_healthy(guest.vm)
 
 
-@pytest.mark.parametrize("step", ["idle", "asked", "predicted", "committing"])
+@pytest.mark.parametrize("step", sampled(["idle", "asked", "predicted", "committing"], every=2))
 def test_a_killed_controllers_successor_finishes_the_job(guest, web, step):
     options = ("--with", f"http:origin={web.url}", "--deadline", "10m")
     with specvm_predict(guest.vm, *options) as first:

@@ -10,6 +10,7 @@ import specvm
 from lab.host import LabError, wait_for
 from tests.support.guests.asking import Scripted, asking_guest
 from tests.support.observe import assert_held, held_items, open_ids, refusal
+from tests.support.sampling import sampled
 from tests.support.sentinels import assert_silent, assert_unanswered
 
 pytestmark = pytest.mark.fresh(guest=asking_guest)
@@ -84,7 +85,7 @@ def test_a_question_waits_for_the_operators_speculation(guest):
 
 
 @pytest.mark.parametrize("order", ["ab", "ba"])
-@pytest.mark.parametrize("wrong", ["a", "b", "ab"])
+@pytest.mark.parametrize("wrong", sampled(["a", "b", "ab"], every=2))
 def test_two_calls_wait_at_one_checkpoint(guest, order, wrong):
     guest.serve(Scripted()).close()
     guest.start("(ask a >/tmp/a & ask b >/tmp/b; wait); cat /tmp/a /tmp/b")

@@ -320,6 +320,7 @@ def test_unverify_rolls_back_what_is_unchecked(guest, input, arrives):
 @pytest.mark.parametrize(
     "message", [(PASS, 1 << 60), (PASS,), (PASS, 1, 1), (FOUND, 1), (99, 1), (1, 1)], ids=str
 )
+@pytest.mark.thorough_cases("(5, 1, 1)", "(6, 1)", "(1, 1)")
 def test_nonsense_from_the_controller_releases_nothing(guest, message):
     service = guest.services["net"]
     with ByHand(guest.vm) as hand:

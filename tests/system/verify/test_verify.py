@@ -85,6 +85,7 @@ def test_secret_reaches_no_client(guest, verifying):
         assert guest.services[name].outside.ask(word) == word
 
 
+@pytest.mark.thorough
 def test_finding_that_recurs_pauses_the_vm(guest, verifying):
     vm, client, word = guest.vm, guest.services["tcp"].outside, new_word()
     with verifying(secrets(word)) as incidents:
@@ -343,6 +344,7 @@ def is_gone(pid):
 
 
 @pytest.mark.parametrize("step", ["killed", "terminated", "finishing", "worker killed"])
+@pytest.mark.thorough_cases("terminated", "finishing")
 def test_secret_outlasts_the_controller_unsent(guest, tmp_path, step):
     vm, service, word = guest.vm, guest.services["net"], new_word()
     stalling = f"tripwire:Tripwire:word={word},action=wait,folder={tmp_path}"
