@@ -17,7 +17,6 @@ from specvm.qemu.link import Link
 from specvm.qemu.monitor import SocketMonitor
 from tests.support.guests.asking import Scripted, asked_in, asking_guest, asking_machine
 from tests.support.observe import assert_kernel_is_healthy, refusal
-from tests.support.sampling import sampled
 
 pytestmark = pytest.mark.fresh(guest=asking_guest)
 
@@ -128,17 +127,15 @@ def test_near_the_nesting_limit_a_call_waits(launch):
 
 @pytest.mark.parametrize(
     "nonsense",
-    sampled(
-        [
-            (99, bytes(16)),
-            (5, bytes(3)),
-            (5, struct.pack("<QII", 1, 0, 77)),
-            (4, bytes(17 + (1 << 20))),
-        ],
-        every=2,
-    ),
+    [
+        (99, bytes(16)),
+        (5, bytes(3)),
+        (5, struct.pack("<QII", 1, 0, 77)),
+        (4, bytes(17 + (1 << 20))),
+    ],
     ids=["type", "short", "outcome", "long"],
 )
+@pytest.mark.thorough_cases("short", "long")
 def test_a_controller_that_sends_nonsense_is_dropped(guest, nonsense):
     monitor = SocketMonitor(str(guest.vm.spare_qmp), PATIENCE)
     with Link.open(monitor, "speculation-resolve") as link:
