@@ -64,7 +64,6 @@ void spec_output_release(void);
  * then shuts the gate for good.
  */
 void spec_output_shutdown(void);
-bool spec_output_is_shut_down(void);
 
 /* Fills in the members on marks, held output and channels. */
 void spec_output_query(SpeculationInfo *info);

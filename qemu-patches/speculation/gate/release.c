@@ -54,11 +54,6 @@ void spec_output_shutdown(void)
     shut_down = true;
 }
 
-bool spec_output_is_shut_down(void)
-{
-    return shut_down;
-}
-
 void spec_output_init(void)
 {
     /* Unlike the main context, this one never runs inside a drain. */

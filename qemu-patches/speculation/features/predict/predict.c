@@ -4,6 +4,7 @@
 #include "qapi/error.h"
 #include "qom/object.h"
 #include "system/runstate.h"
+#include "speculation/base/config.h"
 #include "speculation/features/hints/hints.h"
 #include "speculation/features/hints/shared.h"
 #include "speculation/features/predict/predict.h"
@@ -135,7 +136,7 @@ static void calls_serve(void)
 static void calls_work(void *opaque)
 {
     /* The RAM of a stopped VM must not change. */
-    if (runstate_is_running() && !spec_output_is_shut_down()) {
+    if (runstate_is_running() && !spec_is_exiting) {
         calls_serve();
     }
     calls_sweep();

@@ -324,7 +324,7 @@ static void verify_step(void *opaque)
     int64_t tick_ns = spec_now_ns() + TICK_MS * SCALE_MS, cut_ns;
 
     timer_del(&step_timer);
-    if (!verify.link || spec_output_is_shut_down()) {
+    if (!verify.link || spec_is_exiting) {
         return;
     }
     if (verify_is_finished()) {
@@ -393,7 +393,7 @@ static bool verify_message(void *opaque, uint16_t type, const uint8_t *payload,
         reader.left || id > verify.sent) {
         return false;
     }
-    if (spec_output_is_shut_down()) {
+    if (spec_is_exiting) {
         return true;
     }
     if (type == MESSAGE_FINISH) {
