@@ -79,3 +79,4 @@ setup:
 lab: all
 	@scripts/install-packages.sh lab
 	@scripts/install-packages.sh guest
+	@$(PYTHON) -m compileall -q vmm-agent/src lab

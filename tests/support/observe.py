@@ -30,7 +30,7 @@ def assert_waits_for(vm, source, name, outside):
         return any(each.name == name and source in each.waits_for for each in vm.status().channels)
 
     wait_for(lambda: waits() or not outside.is_silent(0), f"{name} to wait for {source}")
-    assert outside.is_silent(0)
+    assert_silent(vm, outside)
 
 
 def assert_nothing_more(service):

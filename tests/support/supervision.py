@@ -42,7 +42,7 @@ class Drill(ExitStack):
         self.arbiter = self.pair.arbiter
         self._supervisors = {}
         self._ticker = guest.vm.agent.run(f"sh -c '{_TICKER}' >/dev/null 2>&1 & echo $!")
-        self.wait_ticks(guest.vm)
+        self.wait_ticks(guest.vm, 1)
 
     def protect(self, on_loss="wait", **options):
         self.pair.protect(on_loss=on_loss, **options)

@@ -124,6 +124,7 @@ def test_failover_on_bare_sockets(tmp_path):
         "tcp:backup:": "tcp:127.0.0.1:",
         "# On the backup host": "cd db",
         "# On the primary's host": "cd ../web",
+        "specvm replicate": "specvm replicate --link-timeout 1m",
         "scp -p backup:": "cp -p ../db/",
     }.items():
         assert theirs in block
@@ -142,7 +143,7 @@ def test_failover_on_bare_sockets(tmp_path):
         kill -9 "$(<pid)"
         until specvm status ../db/qmp.sock | grep '^replica: *off'; do sleep 0.1; done
     """
-    run_beside_qemu(tmp_path, start + block.replace("wait\n", "wait --link-timeout 1m\n") + crash)
+    run_beside_qemu(tmp_path, start + block + crash)
     records = [file.read_text() for file in (tmp_path / "claims").iterdir()]
     assert "standby\n" in records
     assert "primary\n" not in records
