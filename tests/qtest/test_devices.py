@@ -78,3 +78,21 @@ def test_ring_that_the_guest_has_scribbled_on_breaks_only_its_device(start_guest
     guest.vm.begin().fail()
     assert "inconsistent used index" in guest.vm.qemu_output()
     assert_nothing_more(guest.ports["virtio"])
+
+
+def test_change_in_a_device_that_is_not_exempt_resets_the_machine_first(start_guest, tmp_path):
+    trace = tmp_path / "trace"
+    guest = start_guest(bare_talker, Args(["-D", str(trace), "-trace", "speculation_reset_*"]))
+    with guest.vm.speculate() as attempt:
+        guest.ports["virtio"].say("wrong")
+        attempt.fail()
+    assert guest.vm.status().resets == 0
+
+    with guest.vm.speculate() as attempt:
+        guest.bus.port_out(0x87, 1)  # a page register of the first ISA DMA controller
+        attempt.fail()
+    assert guest.vm.status().resets == 1
+    assert trace.read_text().split() == ["speculation_reset_machine", "dma"]
+    assert guest.bus.port_in(0x87) == 0
+    for port in guest.ports.values():
+        assert_nothing_more(port)

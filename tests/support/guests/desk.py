@@ -2,7 +2,6 @@
 """The guest of the tests of viewers, with a SPICE and a VNC viewer connected."""
 
 import itertools
-import time
 from contextlib import ExitStack, contextmanager
 
 from lab.guests.desktop import CLIPBOARD_PORT, desktop_machine, echo_keys
@@ -10,7 +9,7 @@ from lab.guests.desktop.viewers import picture, screendump, view
 from lab.host import wait_for
 from lab.hosts.cluster import restored_cluster
 from lab.machines.devices import Args
-from tests.support.observe import QUIET, held_items
+from tests.support.observe import held_items
 
 WIDTH, HEIGHT = 640, 480
 # Shown only by speculations that fail. No test may ever see it.
@@ -73,11 +72,20 @@ class Desk:
 
     def wait_held(self, channel="display"):
         wait_for(lambda: held_items(self.vm, channel), f"output on {channel}")
-        time.sleep(QUIET)
+        self.pictures()
+
+    def pictures(self):
+        """QEMU draws for the first, and the viewers read what has come before they answer."""
+        return [screendump(self.vm), *(viewer.picture() for viewer in self.viewers)]
 
     def assert_picture(self, expected):
-        assert [viewer.picture() for viewer in self.viewers] == [expected] * 2
-        assert screendump(self.vm) == expected
+        assert self.pictures() == [expected] * 3
+
+    def assert_picture_stays(self, expected):
+        """Any other picture that is on its way would come before this change."""
+        shade = self.shade()
+        self.call("paint", shade, 0, 0, 8, 8)
+        self.wait_picture(expected.painted(shade, 0, 0, 8, 8))
 
     def assert_never_told(self, line):
         for viewer in self.viewers:

@@ -12,7 +12,7 @@ from lab.guests.desktop.viewers import screendump
 from lab.host import wait_for
 from lab.hosts.cluster import frozen
 from tests.support.guests.desk import FORBIDDEN, HEIGHT, KEY_A, KEY_S, WIDTH, desk_guest
-from tests.support.observe import QUIET, assert_kernel_is_healthy, held_items, reboot_guest
+from tests.support.observe import assert_kernel_is_healthy, held_items, reboot_guest
 
 CARDS = [
     "VGA",
@@ -54,9 +54,7 @@ def test_failed_frame_is_never_seen_and_viewers_stay(desk):
         desk.call("paint", FORBIDDEN)
         desk.wait_held()
         attempt.fail()
-    shade = desk.shade()
-    desk.call("paint", shade, 0, 0, 8, 8)
-    desk.wait_picture(desk.shown.painted(shade, 0, 0, 8, 8))
+    desk.assert_picture_stays(desk.shown)
 
 
 def test_resolution_changes_on_commit_only(desk):
@@ -95,7 +93,6 @@ def test_overlapping_speculations_show_each_as_it_commits(desk):
     first.commit()
     desk.wait_picture(one)
     third.fail()
-    time.sleep(QUIET)
     desk.assert_picture(one)
     second.commit()
     desk.wait_picture(two)
@@ -184,8 +181,8 @@ def test_rollback_undoes_a_screen_that_was_switched_off_or_on(desk):
     with desk.vm.speculate() as attempt:
         desk.call("blank")
         attempt.fail()
-    time.sleep(QUIET)
     desk.assert_picture(desk.shown)
+    desk.assert_picture_stays(desk.shown)
 
     desk.call("blank")
     off = screendump(desk.vm)
@@ -193,7 +190,6 @@ def test_rollback_undoes_a_screen_that_was_switched_off_or_on(desk):
         desk.call("mode", 1024, 768, FORBIDDEN)
         desk.wait_held()
         attempt.fail()
-    time.sleep(QUIET)
     assert screendump(desk.vm) == off
 
 
@@ -204,8 +200,7 @@ def test_rollback_undoes_a_reboot(desk):
         desk.call("mode", 800, 600, FORBIDDEN)
         desk.assert_picture(desk.shown)
         attempt.fail()
-    time.sleep(QUIET)
     desk.assert_picture(desk.shown)
-    assert not any(viewer.news("size") for viewer in desk.viewers)
     desk.vm.agent.wait_ready()
-    desk.wait_picture(desk.paint())
+    desk.assert_picture_stays(desk.shown)
+    assert not any(viewer.news("size") for viewer in desk.viewers)

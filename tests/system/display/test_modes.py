@@ -2,7 +2,6 @@
 """Screens and sound with xsync, with allow, under libvirt, in migration, and on rarer devices."""
 
 import array
-import time
 from dataclasses import replace
 
 import pytest
@@ -18,7 +17,7 @@ from lab.machines.devices import Args, Disk, create_image
 from lab.machines.machine import Machine
 from tests.support.guests.desk import FORBIDDEN, HEIGHT, KEY_A, WIDTH
 from tests.support.guests.talker import talker_guest
-from tests.support.observe import QUIET, held_items, reboot_guest
+from tests.support.observe import held_items, reboot_guest
 
 FIRST = picture(WIDTH, HEIGHT, 1)
 
@@ -74,8 +73,10 @@ def test_saved_virtio_gpu_resumes_with_its_picture_and_rolls_back(launch, tmp_pa
         with vm.speculate() as attempt:
             vm.agent.call("paint", FORBIDDEN)
             attempt.fail()
-        time.sleep(QUIET)
-        assert viewer.picture() == screendump(vm) == FIRST
+        assert screendump(vm) == FIRST
+        vm.agent.call("paint", 2, 0, 0, 8, 8)
+        viewer.wait_picture(FIRST.painted(2, 0, 0, 8, 8))
+        assert f"shade {FORBIDDEN}" not in viewer.news()
 
 
 @pytest.mark.thorough

@@ -1,14 +1,11 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """All else that a viewer is told passes the gate too: cursor, sound, clipboard and lights."""
 
-import time
-
 import pytest
 
 from lab.guests.desktop import CLIPBOARD_PORT
 from lab.host import wait_for
 from tests.support.guests.desk import FORBIDDEN, desk_guest
-from tests.support.observe import QUIET
 
 SCROLL_LOCK = 1
 SECOND_OF_FRAMES, FRAME_BYTES = 48000, 4
@@ -31,14 +28,16 @@ def play(desk, level, seconds=0.5):
 
 def wait_agent(desk):
     """The clipboard works once the guest has answered the viewer's greeting."""
-    text = f"probe {desk.shade()}"
+    probe, last = f"probe {desk.shade()}", f"last {desk.shade()}"
 
     def arrives():
-        desk.spice.send("copy", text)
-        time.sleep(QUIET)
-        return desk.call("paste") == text
+        desk.spice.send("copy", probe)
+        return desk.call("paste") == probe
 
     wait_for(arrives, "the clipboard to work")
+    # After this one, no probe is still on its way.
+    desk.spice.send("copy", last)
+    wait_for(lambda: desk.call("paste") == last, "the last probe")
 
 
 def test_cursor_is_held_and_goes_back(desk):

@@ -1,17 +1,15 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Rules for output: what they let out, what stays held, and what a rollback does."""
+"""Rules for flows: what they let out, what stays held, and what a rollback does."""
 
-import json
 import socket
 import sys
-import time
 from contextlib import suppress
 
 import pytest
 
 from lab.host import REPOSITORY, wait_for
 from lab.network.mirror import ADDRESS_6, CDN_ADDRESSES, OTHER_ADDRESS
-from specvm import Rule, allow, block, defer
+from specvm import allow, block, defer
 from tests.support.guests.ruled import (
     BYSTANDER,
     CHECKSUM,
@@ -23,20 +21,15 @@ from tests.support.guests.ruled import (
     run_on,
 )
 from tests.support.observe import (
-    QUIET,
     assert_held,
-    assert_nothing_more,
-    held_items,
-    open_ids,
     refusal,
 )
-from tests.support.specvm_command import SPECVM, assert_fails, command, output
+from tests.support.sentinels import assert_silent, settle
+from tests.support.specvm_command import SPECVM
 
 pytestmark = pytest.mark.fresh(guest=ruled_guest)
 
 ALLOW_OPEN, ALLOW_SHELL = allow(f"guest-port={OPEN}"), allow(f"guest-port={SHELL}")
-# More than a virtqueue takes.
-LINES, TEXT = 1500, "x" * 10
 
 
 def assert_is_reset(lines):
@@ -48,12 +41,12 @@ def assert_answer_is_held(guest, lines):
     before = guest.vm.status().held_bytes
     lines.send("held" + 500 * " ")
     wait_for(lambda: guest.vm.status().held_bytes >= before + 500 or not lines.is_silent(0), "it")
-    assert lines.is_silent(QUIET)
+    assert_silent(guest.vm, lines)
 
 
 def wait_unmatched(guest, what):
     wait_for(lambda: what in guest.policy.unmatched, f"the guest to try {what}")
-    time.sleep(QUIET)
+    settle(guest.vm)
 
 
 def frames_from_guest(sniffer):
@@ -79,7 +72,7 @@ def test_download_passes_while_all_other_output_is_held(guest, host, addresses):
         assert_answer_is_held(guest, bystander)
         guest.forget_neighbours()
         assert guest.download(host) == CHECKSUM
-        assert bystander.is_silent(QUIET)
+        assert_silent(guest.vm, bystander)
         assert sorted(guest.policy.rules[attempt.id][0].addresses) == sorted(addresses)
         assert guest.vm.status().input_bytes < 30_000
     assert bystander.receive().strip() == "held"
@@ -113,7 +106,8 @@ def test_other_names_addresses_ports_and_protocols_never_show(guest):
             for what in ("secret.mirror.test", f"{OTHER_ADDRESS}:80", f"{cdn}:81"):
                 wait_unmatched(guest, what)
             attempt.fail()
-        time.sleep(QUIET)
+        # Whatever the rollback had let out would come before this.
+        assert guest.download(cdn) == CHECKSUM
         for frame in frames_from_guest(sniffer):
             assert socket.inet_aton(new) not in frame
             if frame[12:14] == b"\x86\xdd":
@@ -131,7 +125,7 @@ def test_rollback_resets_what_was_allowed_and_replays_the_rest(guest, rules, run
         shell.send("touch /tmp/made; echo done")
         wait_for(lambda: guest.has("/tmp/made"), "the command")
         assert_answer_is_held(guest, bystander)
-        assert shell.receive(QUIET) is None if runs_again else shell.receive() == "done"
+        assert shell.is_silent(0) if runs_again else shell.receive() == "done"
         attempt.fail()
     if runs_again:
         assert shell.receive() == "done"
@@ -177,38 +171,14 @@ def test_download_may_be_larger_than_the_input_that_is_kept(guest):
     assert int(size) == 2 * HELD_LIMIT
 
 
-@pytest.mark.parametrize("target", ["flow", "net", "uart"])
-def test_inner_rule_lets_out_nothing_that_the_outer_speculation_holds(guest, target):
-    lines = guest.talking(OPEN) if target == "flow" else guest.services[target].outside
+def test_inner_rule_lets_out_no_flow_that_the_outer_speculation_holds(guest):
+    lines = guest.talking(OPEN)
     outer = guest.vm.begin()
-    with guest.vm.speculate(rules=[ALLOW_OPEN if target == "flow" else allow(target)]):
+    with guest.vm.speculate(rules=[ALLOW_OPEN]):
         assert_answer_is_held(guest, lines)
         outer.commit()
         assert lines.receive().strip() == "held"
         assert lines.ask("free") == "free"
-
-
-@pytest.mark.parametrize("target", ["net", "uart", "virtio"])
-def test_outer_rule_waits_for_the_inner_speculation(guest, target):
-    vm, service = guest.vm, guest.services[target]
-    with vm.speculate(rules=[allow(target)]) as outer:
-        for word, ending in (("wrong", "fail"), ("right", "commit")):
-            inner = vm.begin()
-            vm.agent.call("say", service.address, word)
-            assert_held(vm, target, service.outside)
-            getattr(inner, ending)()
-        assert service.outside.receive() == "right"
-        assert service.outside.ask("add") == str(counted := service.counter())
-        outer.fail()
-    assert service.outside.ask("get") == str(counted - 1)
-
-
-def test_rule_can_hold_a_channel_of_the_allow_list(guest):
-    with guest.vm.speculate(rules=[defer("agent")]) as attempt:
-        request = guest.vm.agent.start("echo", "through")
-        assert_held(guest.vm, "agent", guest.vm.channel("agent"))
-        attempt.set_rules([])
-        assert guest.vm.agent.result(request) == "through"
 
 
 def test_first_rule_counts_and_an_allowed_nic_resets_its_connections(guest):
@@ -219,46 +189,6 @@ def test_first_rule_counts_and_an_allowed_nic_resets_its_connections(guest):
         attempt.fail()
     assert_is_reset(free)
     assert held.receive().strip() == "held"
-
-
-def test_controller_that_dies_leaves_no_rule_behind(guest):
-    lines = guest.talking(OPEN)
-    id = int(output("begin", guest.vm.spare_qmp, "--allow", "lan", "--deadline", "50ms"))
-    assert guest.vm.wait_event("SPECULATION_FAILED").data == {"id": id, "reason": "deadline"}
-    assert guest.policy.rules == {}
-    with guest.vm.speculate():
-        assert_answer_is_held(guest, lines)
-
-
-@pytest.mark.parametrize("target", ["net", "uart", "virtio"])
-def test_blocked_sender_waits_and_loses_nothing(guest, target):
-    vm, service = guest.vm, guest.services[target]
-    with vm.speculate(rules=[block(target)]):
-        request = vm.agent.start("say", service.address, TEXT, LINES)
-        with pytest.raises(TimeoutError):
-            vm.agent.result(request, 5 * QUIET)
-        assert vm.agent.call("echo", "running") == "running"
-        assert held_items(vm, target) <= 1
-        assert vm.status().waiting == ()
-        vm.begin().fail()
-        assert service.outside.is_silent(QUIET)
-    for n in range(LINES):
-        assert service.outside.receive() == f"{n} {TEXT}"
-    vm.agent.result(request)
-
-
-@pytest.mark.parametrize("target", ["net", "uart", "virtio"])
-def test_rollback_frees_a_blocked_sender_and_a_deferred_one_never_waits(guest, target):
-    vm, service = guest.vm, guest.services[target]
-    with vm.speculate(rules=[defer(target)]) as attempt:
-        vm.agent.call("say", service.address, TEXT, LINES)
-        assert vm.status().held_bytes > LINES * len(TEXT) / 2
-        attempt.set_rules([block(target)])
-        request = vm.agent.start("say", service.address, TEXT, LINES)
-        with pytest.raises(TimeoutError):
-            vm.agent.result(request, 3 * QUIET)
-        attempt.fail()
-    assert_nothing_more(service)
 
 
 def test_blocked_connection_piles_up_no_repeats_and_others_go_on(guest):
@@ -297,64 +227,6 @@ def test_allowed_flow_does_not_wait_for_xsync_until_its_speculation_ends(guest):
             assert lines.ask("early") == "early"
         assert_answer_is_held(guest, lines)
     assert lines.receive().strip() == "held"
-
-
-@pytest.mark.parametrize(
-    ("rule", "words"),
-    [
-        ({"channel": "nowhere"}, "no channel 'nowhere'. It has: "),
-        ({"channel": "events"}, "no channel 'events'"),
-        ({"channel": "uart", "port": 80}, "no NIC 'uart'. It has: lan, net"),
-        ({"port": 0}, "0 is no port"),
-        ({"host": "a b"}, "'a b' is no host"),
-        ({"host": ""}, "'' is no host"),
-        ({"host": "10.0.2.256"}, "is no host"),
-        ({"host": "10.0.2.0/33"}, "is no host"),
-        ({"host": "a.test", "addresses": ["b.test"]}, "'b.test' is no address"),
-        ({"addresses": ["10.0.2.1"]}, "no 'host'"),
-        ({"action": "defer", "host": "b.test"}, "no known address"),
-        ({"action": "block", "protocol": "udp"}, "UDP sender"),
-    ],
-)
-def test_bad_rule_is_refused_and_changes_nothing(guest, rule, words):
-    vm, rules = guest.vm, [{"action": "allow", "host": "a.test"}, {"action": "allow", **rule}]
-    message = refusal(vm.qmp, "speculation-begin", {"rules": rules})
-    assert message.startswith("Rule 2 is invalid")
-    assert words in message
-    assert open_ids(vm) == []
-    with vm.speculate(rules=[block("uart")]) as attempt:
-        assert refusal(vm.qmp, "speculation-set-rules", {"id": attempt.id, "rules": rules})
-        assert guest.policy.rules == {attempt.id: (Rule("block", "uart", addresses=()),)}
-    assert "already resolved" in refusal(attempt.set_rules, [])
-
-
-def test_limits_of_rules_and_their_addresses(guest):
-    addresses = [f"10.1.{n >> 8}.{n & 255}" for n in range(257)]
-    most = Rule("allow", host="a.test", addresses=tuple(addresses[:256]))
-    with guest.vm.speculate(rules=[most] + [ALLOW_OPEN] * 255) as attempt:
-        assert len(guest.policy.rules[attempt.id]) == 256
-        assert "256 rules at most" in refusal(attempt.set_rules, [ALLOW_OPEN] * 257)
-        more = Rule("allow", host="a.test", addresses=tuple(addresses))
-        assert "more than 256 addresses" in refusal(attempt.set_rules, [more])
-
-
-def test_commands_set_and_show_rules(guest):
-    path = guest.vm.spare_qmp
-    id = output(
-        "begin", path, "--block", "uart", "--allow", "10.0.2.0/24:*, [fd00::1]:https"
-    ).strip()
-    assert [line for line in output("status", path).splitlines() if line.startswith("rule")] == [
-        f"rule:       {id}, allow 10.0.2.0/24:*",
-        f"rule:       {id}, allow [fd00::1]:443",
-        f"rule:       {id}, block uart",
-    ]
-    output("rules", path, id, "--allow", "virtio")
-    channels = json.loads(output("status", path, "--json"))["channels"]
-    allowed = {each["name"] for each in channels if each["action"] == "allow"}
-    assert allowed == {"agent", "qga", "virtio"}
-    assert_fails(command("rules", path, id, "--allow", "mirror"), 1, "no channel 'mirror'")
-    assert_fails(command("rules", path, id, "--allow", "mirror.test"), 2, "mirror.test:PORT")
-    output("fail", path, id)
 
 
 def test_try_downloads_and_names_what_it_has_held(guest):

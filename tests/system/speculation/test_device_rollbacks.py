@@ -88,21 +88,6 @@ def test_exempt_devices_survive_rollbacks_in_the_middle_of_requests(launch, tmp_
     assert trace.causes.total() < vm.status().rollback.count / 2, trace.causes
 
 
-def test_change_in_any_other_device_resets_the_machine_first(launch, tmp_path):
-    trace = Trace(launch, Machine(), tmp_path)
-    vm = trace.vm
-    speculation = vm.begin()
-    vm.agent.run("true")
-    trace.fail(speculation)
-    assert vm.status().resets == 0
-
-    speculation = vm.begin()
-    vm.hmp("o /b 0x87 1")  # a page register of the first ISA DMA controller
-    trace.fail(speculation)
-    assert (vm.status().resets, trace.causes) == (1, {"dma": 1})
-    assert vm.agent.call("echo", "alive") == "alive"
-
-
 @pytest.mark.thorough
 def test_ide_cd_that_is_being_read_survives_rollbacks(launch, tmp_path):
     """Some of the checkpoints fall between a command and the start of its DMA."""

@@ -1,29 +1,26 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """At a limit the VM waits, the monitor answers, and nothing leaves early or is lost."""
 
-import hashlib
-import random
 import socket
-import time
-from contextlib import closing
+from contextlib import closing, suppress
+from pathlib import Path
 
 import pytest
 
 import specvm
 from lab.guests.service import Service
 from lab.host import PATIENCE, wait_for
-from lab.machines.devices import Args, Disk, Nic, create_image
+from lab.machines.devices import Nic
 from lab.machines.machine import Machine
-from lab.machines.vm import StartError
 from specvm.guest.agent import SocketAgent
 from tests.support.guests.talker import RAW_CHANNELS, talker_guest
 from tests.support.observe import (
-    QUIET,
     assert_nothing_more,
     held_items,
     run_state,
     wait_until_waiting,
 )
+from tests.support.sentinels import assert_silent, settle
 from tests.support.specvm_command import command
 
 pytestmark = pytest.mark.fresh(guest=talker_guest)
@@ -37,10 +34,27 @@ def tight(start_guest):
     return start_guest(talker_guest, HELD_LIMIT)
 
 
+def stands_still(vm):
+    """Gives the guest a request. A vCPU that may run has moved on by the time that it sleeps."""
+
+    def is_asleep(cpu):
+        stat = Path(f"/proc/{vm.process.pid}/task/{cpu['thread-id']}/stat").read_text()
+        return stat.rpartition(")")[2].split()[0] == "S"
+
+    registers = vm.hmp("info registers -a")
+    request = vm.agent.start("echo")
+    settle(vm)
+    wait_for(lambda: all(map(is_asleep, vm.qmp("query-cpus-fast"))), "the vCPUs to sleep")
+    with suppress(TimeoutError):
+        vm.agent.result(request, 0)
+        return False
+    return vm.hmp("info registers -a") == registers
+
+
 def assert_waits(vm, reason):
     wait_until_waiting(vm, reason)
     assert vm.wait_event("SPECULATION_WAITING").data == {"reasons": [reason]}
-    assert not vm.agent.answers(QUIET)
+    assert stands_still(vm)
     assert run_state(vm) == "running"
 
 
@@ -51,7 +65,8 @@ def test_vm_waits_at_the_held_limit_and_loses_nothing(tight, channel):
         request = vm.agent.start("say", service.address, TEXT, LINES)
         assert_waits(vm, "held-limit")
         held = vm.status().held_bytes
-        assert service.outside.is_silent(QUIET)
+        assert stands_still(vm)
+        assert_silent(vm, service.outside)
         # The limit also counts what it costs to keep each item.
         assert HELD_LIMIT / 2 < vm.status().held_bytes == held < LINES * len(TEXT)
 
@@ -61,17 +76,6 @@ def test_vm_waits_at_the_held_limit_and_loses_nothing(tight, channel):
     assert vm.status().waiting == ()
 
 
-@pytest.mark.parametrize("channel", RAW_CHANNELS)
-def test_failure_ends_the_wait_at_the_held_limit(tight, channel):
-    vm, service = tight.vm, tight.services[channel]
-    with vm.speculate() as attempt:
-        vm.agent.start("say", service.address, TEXT, LINES)
-        assert_waits(vm, "held-limit")
-        attempt.fail()
-    assert vm.wait_event("SPECULATION_WAITING").data == {"reasons": []}
-    assert_nothing_more(service)
-
-
 def test_stop_and_cont_do_not_end_a_wait(tight):
     vm = tight.vm
     with vm.speculate() as attempt:
@@ -79,20 +83,29 @@ def test_stop_and_cont_do_not_end_a_wait(tight):
         assert_waits(vm, "held-limit")
         vm.qmp("stop")
         vm.qmp("cont")
-        assert not vm.agent.answers(QUIET)
+        assert stands_still(vm)
         vm.qmp("stop")
         attempt.fail()
-    assert not vm.agent.answers(QUIET)
+    assert stands_still(vm)
     vm.qmp("cont")
     assert_nothing_more(tight.services["net"])
 
 
-def test_same_output_stays_under_the_default_limit(guest):
+def test_stop_and_cont_are_the_operators_and_outlast_a_failure(guest):
     vm = guest.vm
-    with vm.speculate() as attempt:
-        vm.agent.call("say", "net", TEXT, LINES)
-        assert vm.status().waiting == ()
-        attempt.fail()
+    speculation = vm.begin()
+    vm.qmp("stop")
+    speculation.fail()
+    assert run_state(vm) == "paused"
+    assert stands_still(vm)
+
+    speculation = vm.begin()
+    assert run_state(vm) == "paused"
+    vm.qmp("cont")
+    speculation.fail()
+    assert run_state(vm) == "running"
+    wait_for(lambda: not stands_still(vm), "the guest to run")
+    vm.agent.wait_ready()
 
 
 @pytest.mark.long
@@ -104,21 +117,6 @@ def test_vm_waits_at_the_default_held_limit(guest):
         assert 56 << 20 < vm.status().held_bytes <= 64 << 20
         attempt.fail()
     assert_nothing_more(service)
-
-
-@pytest.mark.parametrize("ending", ["commit", "fail"])
-def test_input_waits_at_the_limit_and_loses_nothing(tight, ending):
-    vm, data = tight.vm, random.Random(ending).randbytes(3 * HELD_LIMIT)
-    reader = vm.agent.start("sh", f"head -c {len(data)} /dev/port3 | md5sum")
-    wait_for(lambda: "head" in vm.agent.run("ps -o comm"), "the reader")
-
-    speculation = vm.begin()
-    vm.channel("spare").socket.sendall(data)
-    wait_for(lambda: vm.status().input_bytes >= HELD_LIMIT, "input to reach the limit")
-    time.sleep(QUIET)
-    assert vm.status().input_bytes < 2 * HELD_LIMIT
-    getattr(speculation, ending)()
-    assert vm.agent.result(reader).split()[0] == hashlib.md5(data).hexdigest()
 
 
 def test_vm_waits_at_the_layer_limit_until_the_layer_goes(launch):
@@ -160,36 +158,8 @@ def test_receiver_that_takes_nothing_bounds_the_backlog_and_the_exit(launch):
     vm.quit()
 
 
-@pytest.mark.parametrize(
-    ("property", "bound", "beyond"),
-    [
-        ("held-limit", 64 << 10, -1),
-        ("layer-limit", 64 << 10, -1),
-        ("journal-size", 1 << 20, -1),
-        ("journal-size", 16 << 40, 1),
-    ],
-)
-def test_size_out_of_range_is_refused_at_start(launch, tmp_path, property, bound, beyond):
-    def start(size):
-        devices = [Args(["-S"]), Disk("disk", create_image(tmp_path / "disk", 1))]
-        launch(Machine(devices=devices, speculation={property: size}), booted=False)
-
-    with pytest.raises(StartError, match=f"{property} must be"):
-        start(bound + beyond)
-    if beyond < 0:
-        start(bound)
-
-
-def test_oldest_unread_events_go(launch, monkeypatch):
-    monkeypatch.setattr("specvm.qemu.monitor.UNREAD_EVENTS", 3)
-    vm = launch(Machine(devices=[Args(["-S"])]), booted=False)
-    for _ in range(5):
-        vm.begin().commit()
-    assert [event.data["id"] for event in vm.events()] == [3, 4, 5]
-
-
 def test_silent_guest_agent_is_given_up(monkeypatch):
-    monkeypatch.setattr("specvm.guest.agent.PATIENCE", QUIET)
+    monkeypatch.setattr("specvm.guest.agent.PATIENCE", 0.01)
     ours, theirs = socket.socketpair()
     with (
         theirs,

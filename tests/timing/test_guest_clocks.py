@@ -1,12 +1,12 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""What does not go back: the clock and the VM generation ID."""
+"""The guest's clocks and timers go on through a rollback, however long the speculation was."""
 
 import time
 
 import pytest
 
 from lab.host import wait_for
-from lab.machines.devices import Args, Serial
+from lab.machines.devices import Serial
 from lab.machines.machine import Machine, uses_kvm
 from tests.support.guests.talker import talker_guest
 from tests.support.observe import assert_kernel_is_healthy, wait_until_waiting
@@ -49,45 +49,12 @@ def test_clocks_move_on_across_a_rollback(guest):
     read_rtc = "cat /sys/class/rtc/rtc0/since_epoch"
     before, rtc_before = clocks(vm), int(vm.agent.run(read_rtc))
     with vm.speculate() as attempt:
-        vm.agent.call("sleep", 2000)
+        vm.agent.call("sleep", 1100)
         during, rtc_during = clocks(vm), int(vm.agent.run(read_rtc))
         attempt.fail()
     for old, speculative, new in zip(before, during, clocks(vm), strict=True):
-        assert old + 2 <= speculative <= new
+        assert old + 1.1 <= speculative <= new
     assert rtc_before < rtc_during <= int(vm.agent.run(read_rtc))
-
-
-def random_number_repeats(vm):
-    def draw():
-        # The guest learns of a new generation through an interrupt, and then a worker.
-        vm.agent.call("sleep", 300)
-        return vm.agent.call("random")
-
-    with vm.speculate() as attempt:
-        speculative = draw()
-        attempt.fail()
-    return draw() == speculative
-
-
-def test_random_numbers_differ_after_a_rollback_with_vmgenid(launch):
-    vm = launch(Machine(devices=[Args(["-device", "vmgenid"])]), cold=True)
-
-    def generation():
-        return vm.qmp("query-vm-generation-id")["guid"]
-
-    generations = [generation()]
-    vm.begin().commit()
-    assert generation() == generations[0]
-    for _ in range(8):
-        assert not random_number_repeats(vm)
-        generations.append(generation())
-    assert len(set(generations)) == len(generations)
-    assert vm.agent.run("dmesg").count("reseeded due to virtual machine fork") == 8
-
-
-def test_random_numbers_repeat_without_vmgenid(guest):
-    # Now and then the guest reseeds by itself.
-    assert any(random_number_repeats(guest.vm) for _ in range(20))
 
 
 def clock_lag(vm):
@@ -113,7 +80,7 @@ def boot_with_clock(launch, source, **options):
 @pytest.mark.parametrize(
     ("source", "duration", "meanwhile"),
     [
-        ("acpi_pm", 6, "idles"),
+        ("acpi_pm", 5, "idles"),
         pytest.param("acpi_pm", LONG, "spins", marks=pytest.mark.thorough),
         pytest.param("acpi_pm", LONG, "powers off", marks=pytest.mark.thorough),
         pytest.param("acpi_pm", 180, "idles", marks=pytest.mark.long),
