@@ -202,13 +202,41 @@ def test_an_endless_reply_ends(start, piece, timeout, complaint):
         resolve(specvm.HttpCache([url], timeout=timeout), "/")
 
 
-def test_https_needs_a_trusted_certificate(tmp_path):
-    key, certificate = tmp_path / "key", tmp_path / "certificate"
-    subject = ("-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1")
+@pytest.mark.parametrize("target", ["/s?q=100%&r=a%26b", "/a%20b%", "/s?path=a%2fb", "/s?a[0]=x|y"])
+def test_the_origin_gets_the_url_as_it_was_asked(target):
+    with web_server({target: b"A"}) as web, closing(specvm.HttpCache([web.url])) as cache:
+        assert resolve(cache, target) == b"A"
+
+
+@pytest.mark.parametrize("date", ["Fri Jan  1 09:00:00 2021", "Fri, 01 Jan 2021 09:00:00 -0000"])
+def test_a_date_without_a_zone_spoils_no_reply(web, cache, date):
+    head = f"Date: Sat, 02 Jan 2021 09:00:00 GMT\r\nLast-Modified: {date}\r\nContent-Length: 1"
+    web.raw_replies["/api/a"] = f"HTTP/1.1 200 OK\r\n{head}\r\n\r\nA".encode()
+    assert resolve(cache, "/a") == b"A"
+
+
+def self_signed(folder, *subject):
+    key, certificate = folder / "key", folder / "certificate"
     files = ("-keyout", key, "-out", certificate)
-    run("openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", *subject, *files)
+    run("openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", *subject, *files)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(certificate, key)
+    return context, certificate
+
+
+def test_a_common_name_is_enough_for_a_trusted_certificate(tmp_path, monkeypatch):
+    context, certificate = self_signed(tmp_path, "/CN=localhost")
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    with web_server({"/a": b"A"}, tls=context) as web:
+        with closing(specvm.HttpCache([web.url.replace("127.0.0.1", "localhost")])) as cache:
+            assert resolve(cache, "/a") == b"A"
+        with pytest.raises(specvm.ResolveError, match=r"mismatch|doesn't match"):
+            resolve(specvm.HttpCache([web.url]), "/a")
+
+
+def test_https_needs_a_trusted_certificate(tmp_path):
+    subject = ("/CN=test", "-addext", "subjectAltName=IP:127.0.0.1")
+    context, certificate = self_signed(tmp_path, *subject)
     with web_server({"/a": b"A"}, tls=context) as web:
         with pytest.raises(specvm.ResolveError, match="certificate verify failed"):
             resolve(specvm.HttpCache([web.url]), "/a")

@@ -33,7 +33,7 @@ def _conditions(reply: Reply) -> dict[str, str]:
 
     if tag := reply.headers.get("ETag"):
         return {"If-None-Match": tag}
-    with suppress(KeyError, ValueError):
+    with suppress(KeyError, TypeError, ValueError):
         modified = reply.headers["Last-Modified"]
         # A date cannot tell of a second change within its own second.
         if parsedate_to_datetime(modified) < parsedate_to_datetime(reply.headers["Date"]):

@@ -14,6 +14,7 @@ import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
+from urllib.parse import quote, unquote
 
 import urllib3
 from urllib3.util.ssl_match_hostname import CertificateError
@@ -73,6 +74,13 @@ class _Response(http.client.HTTPResponse):
             super().begin()
 
 
+class _Unquoting:
+    """urllib3 rewrites a target's escapes, and so may ask another question. It gets ours quoted."""
+
+    def putrequest(self, method: str, url: str, *args: Any, **options: Any) -> None:
+        super().putrequest(method, unquote(url), *args, **options)  # type: ignore[misc]
+
+
 def _reason(error: BaseException) -> OSError:
     """urllib3's own messages name its objects. What it has caught reads better."""
     while isinstance(error, urllib3.exceptions.HTTPError) and error.__context__:
@@ -89,12 +97,11 @@ class Client:
         options: dict[str, Any] = {"maxsize": _MAX_IDLE_CONNECTIONS, "retries": False}
         if scheme == "https":
             # One for all connections: the certificates are slow to load.
-            options["ssl_context"] = urllib3.util.ssl_.create_urllib3_context()
-            options["ssl_context"].load_default_certs()
+            options["ssl_context"] = ssl.create_default_context()
         kind = urllib3.HTTPSConnectionPool if scheme == "https" else urllib3.HTTPConnectionPool
         self._pool = kind(host, port, **options)
         hook = {"response_class": self._start_response}
-        self._pool.ConnectionCls = type("Connection", (self._pool.ConnectionCls,), hook)
+        self._pool.ConnectionCls = type("Connection", (_Unquoting, self._pool.ConnectionCls), hook)
         self._timeout = timeout
         self._sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
         self._lock = threading.Lock()  # for _sockets
@@ -134,7 +141,7 @@ class Client:
         try:
             response = self._pool.urlopen(
                 "GET",
-                target,
+                quote(target),
                 headers={"User-Agent": urllib3.util.SKIP_HEADER, **headers},
                 timeout=urllib3.Timeout(total=max(end - time.monotonic(), 1e-3)),
                 redirect=False,
