@@ -114,7 +114,7 @@ def test_unsynced_writes_that_a_snapshot_brings_back_are_synced_again(tmp_path):
 
         def read_file():
             reader = vm.connect(TRACKED_PORT)
-            run_flagged(vm, "read line </mnt/tmp/ext4/file; echo $line", reader)
+            reader.send("read line </mnt/tmp/ext4/file; echo $line")
             return reader
 
         # Only the stopped agent keeps this write from being synced before the snapshot.
@@ -127,6 +127,7 @@ def test_unsynced_writes_that_a_snapshot_brings_back_are_synced_again(tmp_path):
         monitor("loadvm unsynced")
         reader = read_file()
         assert_held(vm, "net", reader)
+        assert "mount" in next(c for c in vm.status().channels if c.name == "net").waits_for
         vm.agent.start("sh", "killall -CONT specvm-agent")
         assert reader.receive() == "data"
 
