@@ -11,10 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from lab.guests.qemu_ga import QemuGa, qemu_ga_files
-from lab.guests.service import Service
 from lab.host import PATIENCE, wait_for
 from lab.hosts.cluster import restored_cluster
-from lab.machines.devices import GUEST_ADDRESS, Disk, Nic, Serial, create_image
+from lab.machines.devices import GUEST_ADDRESS, Disk, create_image
 from lab.machines.machine import Machine
 from lab.network.lan import LanNic
 from lab.network.lines import Lines
@@ -38,9 +37,6 @@ def ruled_machine(storage):
     return Machine(
         devices=[
             LanNic("lan"),
-            Nic("net"),
-            Serial("uart"),
-            Serial("virtio", "virtio"),
             QemuGa(),
             Disk("disk", create_image(storage.path / "disk.raw", 4)),
             storage,
@@ -78,11 +74,6 @@ class Ruled:
         """)
         for port in (BYSTANDER, OPEN):
             self.vm.agent.call("serve", port)
-        self.services = {
-            "net": Service(self.vm, "net"),
-            "uart": Service(self.vm, "/dev/ttyS1", "uart"),
-            "virtio": Service(self.vm, "/dev/port2", "virtio"),
-        }
         wait_for(lambda: has_agent(self.vm), "qemu-guest-agent")
 
     @property

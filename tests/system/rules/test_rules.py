@@ -99,7 +99,7 @@ def test_other_names_addresses_ports_and_protocols_never_show(guest):
                 guest.start_download(host)
             guest.in_background(f"nslookup -type=txt mirror.test & tftp -g -r secret {cdn} 80")
             guest.vm.agent.run(f"ip address add {new}/24 dev lan")
-            guest.vm.agent.run(f"arping -U -c 1 -I lan {new} & ping -c 1 -w 1 -s 3000 {cdn}; wait")
+            guest.vm.agent.run(f"arping -U -c 1 -I lan {new} & ping -c 1 -W 1 -s 3000 {cdn}; wait")
             with guest.client.socket(type=socket.SOCK_DGRAM) as neighbour:
                 neighbour.sendto(b"who has it?", (new, 9))
             guest.start_download(f"[{ADDRESS_6}]")
