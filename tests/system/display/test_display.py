@@ -133,6 +133,7 @@ def test_random_drawing_and_rollbacks_end_in_the_committed_picture(desk, rounds)
 
 
 @pytest.mark.parametrize("protocol", ["spice", "vnc"])
+@pytest.mark.thorough_cases("VGA-spice", "VGA-vnc")
 def test_keys_typed_into_a_failed_speculation_are_replayed(desk, protocol):
     with desk.vm.speculate() as attempt:
         getattr(desk, protocol).press(KEY_A)
@@ -141,6 +142,7 @@ def test_keys_typed_into_a_failed_speculation_are_replayed(desk, protocol):
     desk.wait_picture(desk.shown.painted(KEY_A, 0, 0, 16, 16))
 
 
+@pytest.mark.thorough_cases("VGA")
 def test_key_does_not_stick_when_its_release_is_dropped(desk):
     def wait_key(state):
         wait_for(lambda: desk.call("is-down", KEY_S) == state, "the key to move")

@@ -153,6 +153,7 @@ def test_devices_work_after_rollbacks_in_the_middle_of_their_work(guest):
     guest.assert_devices_work()
 
 
+@pytest.mark.thorough_cases("uefi")
 def test_every_nic_is_gated(guest):
     with guest.vm.speculate():
         for name in guest.nics:
