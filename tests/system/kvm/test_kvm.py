@@ -14,7 +14,6 @@ from lab.host import REPOSITORY
 from lab.hosts.kvm_suite import fill_cache
 from lab.hosts.nested import DIRTY_RING, Setting, nested_host, runs_here
 from lab.machines.devices import Disk, create_image
-from lab.machines.machine import uses_kvm
 
 pytestmark = [pytest.mark.own_host, pytest.mark.timeout(4 * 3600)]
 
@@ -74,11 +73,21 @@ def assert_pass_in(host, *arguments, setting=PORTABLE):
 
 
 @pytest.mark.timeout(2700)
-def test_every_feature_works_under_kvm(kvm):
-    # With KVM at hand, the samples run under it like all other tests.
-    samples = [] if uses_kvm() else [f"tests/system/{sample}" for sample in SAMPLES]
-    kvm("-m", "not long", "tests/system/kvm/under_kvm.py", *samples)
-    kvm("tests/system/kvm/under_kvm.py", "-k", "asked_for or ram_goes_back and 100", setting=MODULE)
+def test_rollback_gate_disks_and_takeover_work_under_kvm(kvm):
+    kvm("tests/system/kvm/under_kvm.py")
+    kvm(
+        "tests/system/kvm/under_kvm.py",
+        "tests/qtest/test_timeline.py",
+        "-k",
+        "asked_for or ram_goes_back and 100 or loaded_as_often",
+        setting=MODULE,
+    )
+
+
+@pytest.mark.thorough
+@pytest.mark.timeout(2700)
+def test_every_other_feature_works_under_kvm(kvm):
+    kvm("-m", "not long", *(f"tests/system/{sample}" for sample in SAMPLES))
 
 
 @pytest.mark.long

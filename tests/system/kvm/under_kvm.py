@@ -52,7 +52,10 @@ def kvm_machine(folder, cpus=2):
 def kvm_guest(cpus=2):
     with TemporaryDirectory() as folder, restore(kvm_machine(Path(folder), cpus)) as vm:
         vm.agent.call("hold", 32)
-        yield Guest(vm, Service(vm, 7000), Path(folder, "disk.img"))
+        service = Service(vm, 7000)
+        # Or a speculation could hold the connection's handshake.
+        assert service.outside.ask("connected") == "connected"
+        yield Guest(vm, service, Path(folder, "disk.img"))
 
 
 pytestmark = pytest.mark.fresh(guest=kvm_guest)
