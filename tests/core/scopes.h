@@ -15,7 +15,7 @@ static bool scopes_next(Scope *scope)
 {
     for (uint64_t id = scope->id + 1; id <= MAX_ID; id++) {
         if (is_open[id]) {
-            *scope = (Scope){ id, rules_of[id] };
+            *scope = (Scope){ .id = id, .rules = rules_of[id] };
             return true;
         }
     }

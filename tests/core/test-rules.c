@@ -42,7 +42,7 @@ static const char solicitation[] =
     IPV6("3a", "ff",
          FD00("0015")) "8700 0000 00000000 " FD00("0110") " 0101 525400000001";
 
-static const Origin nic = { "net", "net-nic", false };
+static const Origin nic = { .name = "net", .alias = "net-nic" };
 
 /* A copy of the exact size, so that the sanitizer sees a read past it. */
 static Packet *parse_bytes(const uint8_t *bytes, size_t size)
@@ -211,7 +211,7 @@ static void test_replies_are_for_addresses_in_use(void)
 
 static void test_the_strictest_speculation_counts(void)
 {
-    static const Origin exempt = { "agent", NULL, true };
+    static const Origin exempt = { .name = "agent", .exempt = true };
 
     scopes_start_anew();
     g_assert_cmpint(policy_decide(&policy, &exempt, NULL, ALL), ==,
