@@ -2,6 +2,7 @@
 """Fixtures that start guests, end them, and show their logs when a test fails."""
 
 import os
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -20,6 +21,11 @@ pytest_plugins = ["tests.support.alone"]
 
 # No test may reach this machine's own libvirt, or start a session's daemon.
 os.environ["LIBVIRT_DEFAULT_URI"] = "qemu+unix:///system?socket=/nonexistent/libvirt-sock"
+
+# Under & or nohup these are ignored, and the commands that tests interrupt would inherit that.
+for _number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+    if signal.getsignal(_number) == signal.SIG_IGN:
+        signal.signal(_number, lambda *_: None)
 
 _GUEST_FIXTURES = {"launch", "launch_cluster", "start_guest", "make_rig"}
 
