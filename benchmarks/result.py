@@ -28,7 +28,7 @@ class Figures:
         self.ratios: dict[str, float] = {}
         self.details: dict[str, object] = {}
 
-    def _record(self, name: str, figures: object) -> None:
+    def record(self, name: str, figures: object) -> None:
         progress(f"{name}: {figures}")
         self.details[name] = figures
 

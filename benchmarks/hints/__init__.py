@@ -102,7 +102,7 @@ class Comparison(PeerFigures):
             }
             for peer, each in runs.items()
         }
-        self._record(name, figures)
+        self.record(name, figures)
         medians = {peer: statistics.median(each) for peer, each in latencies.items()}
         self.ratios[f"{name}_speedup"] = medians["untracked"] / medians["hints"]
         self.ratios[f"{name}_vs_unsafe"] = medians["unsafe"] / medians["hints"]
@@ -123,7 +123,7 @@ class Comparison(PeerFigures):
         for name, (peer, type) in MOUNTS.items():
             with jobs.mounted(self._peers[peer], type, "defaults", MOUNT_FLUSH_SECONDS):
                 figures[name] = summarize_ms(page_latencies(self._peers[peer].vm, 1))
-        self._record("page_beside_idle_mount", figures)
+        self.record("page_beside_idle_mount", figures)
 
     def _on_mounts(
         self,
@@ -152,7 +152,7 @@ class Comparison(PeerFigures):
         self.ratios[f"{name}_untracked_vs_stock"] = by_turn(runs["xsync_untracked"], runs["stock"])
 
     def _record_rates(self, name: str, runs: Mapping[str, Sequence[float]]) -> None:
-        self._record(f"{name}_per_second", {p: [round(r, 2) for r in rs] for p, rs in runs.items()})
+        self.record(f"{name}_per_second", {p: [round(r, 2) for r in rs] for p, rs in runs.items()})
 
 
 def run(quick: bool) -> Result:

@@ -69,7 +69,7 @@ class Comparison(Figures):
         for (mode, request), each in replies.items():
             added = round((medians[mode, request] - medians[UNPROTECTED, request]) * 1000, 3)
             name = f"reply_{mode}" + ("_differing" if request == DIFFERING else "")
-            self._record(name, {**summarize_ms(each), "added_ms": added})
+            self.record(name, {**summarize_ms(each), "added_ms": added})
         self.ratios["reply_vs_unprotected"] = (
             medians[UNPROTECTED, IDENTICAL] / medians[OURS, IDENTICAL]
         )
@@ -88,7 +88,7 @@ class Comparison(Figures):
             "silent_primary_to_reply": requests.silent_primary,
         }
         for name, measure in ways.items():
-            self._record(
+            self.record(
                 name, summarize_ms([measure(pair, client) for _ in range(self.plan.takeovers)])
             )
 
@@ -96,7 +96,7 @@ class Comparison(Figures):
         trial = colo.Trial()
         for _ in range(self.plan.rounds):
             trial.run(SMALL, self.plan.requests)
-        self._record("colo", trial.figures())
+        self.record("colo", trial.figures())
         for name, request in colo.REQUESTS.items():
             if replies := trial.replies[name]:
                 ratio = statistics.median(replies) / self._medians[OURS, request]
@@ -123,14 +123,14 @@ class Comparison(Figures):
 
         seconds = {mode: statistics.median(each) for mode, each in compiles.items()}
         rate = {mode: statistics.median(each) for mode, each in rates.items()}
-        self._record("compile_seconds", {str(mode): round(n, 2) for mode, n in seconds.items()})
-        self._record("pgbench_per_second", {str(mode): round(n, 1) for mode, n in rate.items()})
+        self.record("compile_seconds", {str(mode): round(n, 2) for mode, n in seconds.items()})
+        self.record("pgbench_per_second", {str(mode): round(n, 1) for mode, n in rate.items()})
         for other, name in ((UNPROTECTED, "unprotected"), (FIXED, "fixed_epochs")):
             self.ratios[f"compile_vs_{name}"] = seconds[other] / seconds[OURS]
             self.ratios[f"pgbench_vs_{name}"] = rate[OURS] / rate[other]
         for mode, runs in traffic.items():
             sums = {key: round(sum(run[key] for run in runs), 3) for key in runs[0]}
-            self._record(f"pgbench_traffic_{mode}", sums)
+            self.record(f"pgbench_traffic_{mode}", sums)
             if mode == OURS:
                 self.ratios["dirty_pages_over_wire_bytes"] = sums["ram_bytes"] / sums["wire_bytes"]
         self._memory(pair, *(max(each) for each in zip(*memory, strict=True)))
@@ -140,7 +140,7 @@ class Comparison(Figures):
         sizes = {"guest": guest, "primary_process": primary, "standby_process": standby}
         sizes["unprotected_process"] = host_memory(pair.primary)
         mib = {name: size >> 20 for name, size in sizes.items()}
-        self._record("memory_mib", {"guest_ram_size": pair.machine.memory_mib, **mib})
+        self.record("memory_mib", {"guest_ram_size": pair.machine.memory_mib, **mib})
         self.ratios["guest_memory_over_standby"] = guest / standby
 
 

@@ -43,7 +43,7 @@ class Growth(Figures):
         progress(f"{name}: {usual} and {FACTOR * usual}")
         small, large = dimension.measure(sizes, 2 if quick else dimension.rounds)
         costs = {cost: [round(small[cost], 3), round(large[cost], 3)] for cost in small}
-        self._record(name, {"sizes": sizes, "costs": costs})
+        self.record(name, {"sizes": sizes, "costs": costs})
         for cost in small:
             self.ratios[f"{name}_{cost}_usual_over_tenfold"] = small[cost] / large[cost]
 

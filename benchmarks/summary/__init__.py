@@ -53,14 +53,14 @@ class Summary(Figures):
                     vm.qmp("query-status")
         peer = checkpoint.measure_snapshots(plan, [point])[point]
         peer.seconds["memcpy"] = _plain_copies(point, rounds)
-        self._record("checkpoint", checkpoint.describe(point, ours, peer))
+        self.record("checkpoint", checkpoint.describe(point, ours, peer))
         self.ratios["pause_vs_copy"] = peer.median("memcpy") / ours.median("pause")
         self.ratios |= checkpoint.against_snapshots(ours, peer)
 
     def idle(self) -> None:
         turns = idle.measure(self.plan.idle)
         for job, seconds in turns.items():
-            self._record(f"idle_{job}", {peer: summarize_ms(s) for peer, s in seconds.items()})
+            self.record(f"idle_{job}", {peer: summarize_ms(s) for peer, s in seconds.items()})
             self.ratios[f"idle_{job}_vs_stock"] = by_turn(seconds["stock"], seconds["ours"])
         self.ratios["idle_throughput"] = min(
             self.ratios[f"idle_{job}_vs_stock"] for job in idle.THROUGHPUTS
@@ -86,7 +86,7 @@ class Summary(Figures):
             for mode in alternating([UNPROTECTED, OURS], self.plan.compile_rounds):
                 with running_in(mode, pair):
                     seconds[str(mode)].append(job())
-        self._record("compile", {mode: summarize_ms(each) for mode, each in seconds.items()})
+        self.record("compile", {mode: summarize_ms(each) for mode, each in seconds.items()})
         self.ratios["protected_throughput"] = by_turn(*seconds.values())
 
 

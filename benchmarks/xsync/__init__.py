@@ -49,7 +49,7 @@ class Comparison(PeerFigures):
         in_turns(fast, 1, latency, measure)
         runs = in_turns(fast, self.plan.short_rounds, latency, measure)
         runs |= in_turns(self._choose("honest"), 1, latency, measure)
-        self._record(f"burst_of_{writes}_at_{HEADLINE_MS:g}ms", _summaries(runs))
+        self.record(f"burst_of_{writes}_at_{HEADLINE_MS:g}ms", _summaries(runs))
         seconds = _medians({name: [run.seconds for run in each] for name, each in runs.items()})
         syncs = _medians({name: [run.syncs for run in each] for name, each in runs.items()})
         for other in ("unsafe", "honest", "eager"):
@@ -60,7 +60,7 @@ class Comparison(PeerFigures):
         ratios = []
         for ms in self.plan.latencies_ms:
             replies = self._converse(["honest", "xsync"], ms, requests.commits)
-            self._record(f"waiting_client_at_{ms:g}ms", _summaries(replies))
+            self.record(f"waiting_client_at_{ms:g}ms", _summaries(replies))
             means = {
                 name: statistics.mean(reply.seconds for reply in each)
                 for name, each in replies.items()
@@ -86,7 +86,7 @@ class Comparison(PeerFigures):
         peers = self._choose("honest", "xsync")
         runs = in_turns(peers, self.plan.short_rounds, HEADLINE_MS / 1000, requests.sequential)
         rates = _medians(runs)
-        self._record("sequential_mib_per_second", _rounded(rates))
+        self.record("sequential_mib_per_second", _rounded(rates))
         self.ratios["sequential_vs_stock"] = rates["xsync"] / rates["honest"]
 
     def applications(self) -> None:
@@ -110,7 +110,7 @@ class Comparison(PeerFigures):
         in_turns(peers, 1, 0, lambda peer: program(peer, 1))
         for ms in self.plan.latencies_ms:
             rates = _medians(in_turns(peers, self.plan.application_rounds, ms / 1000, measure))
-            self._record(f"{name}_at_{ms:g}ms_per_second", _rounded(rates))
+            self.record(f"{name}_at_{ms:g}ms_per_second", _rounded(rates))
             for other in ("honest", "unsafe"):
                 self.ratios[f"{name}_at_{ms:g}ms_vs_{other}"] = rates["xsync"] / rates[other]
 
@@ -125,7 +125,7 @@ class Comparison(PeerFigures):
     def _record_delay(self, name: str, replies: Mapping[str, list[Reply]], base: str) -> None:
         medians = _medians({peer: [r.seconds for r in each] for peer, each in replies.items()})
         added = round((medians["xsync"] - medians[base]) * 1000, 3)
-        self._record(name, {**_summaries(replies), "added_ms": added})
+        self.record(name, {**_summaries(replies), "added_ms": added})
 
 
 def _medians(samples: Mapping[str, Iterable[float]]) -> dict[str, float]:

@@ -3,7 +3,8 @@
 
 import hashlib
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from xml.sax.saxutils import escape, quoteattr
 
@@ -11,6 +12,7 @@ import specvm
 from lab.guests.agent import Agent
 from lab.guests.initramfs import initramfs
 from lab.guests.kernel import kernel
+from lab.guests.qemu_ga import files_that_start_qemu_ga
 from lab.host import PATIENCE, wait_for
 from lab.hosts.libvirt_host import DOMAIN_TYPE, IMAGES, SOCKETS, LibvirtHost
 from lab.machines.devices import GUEST_ADDRESS
@@ -173,3 +175,17 @@ def define_guest(
     xml = guest_xml(guest, install_boot_files(host, modules, files), devices, machine)
     host.virsh("define", "/dev/stdin", input=xml)
     return guest
+
+
+@contextmanager
+def commanded_domain(host: LibvirtHost, name: str) -> Iterator[Guest]:
+    """A running speculative domain with qemu-guest-agent."""
+    guest = define_guest(host, name, files=files_that_start_qemu_ga())
+    try:
+        host.specvm("enable", name, "--allow", AGENT_CHANNEL, "--journal-size", "32M")
+        guest.start()
+        ping = ("virsh", "qemu-agent-command", name, '{"execute": "guest-ping"}')
+        wait_for(lambda: not host.attempt(*ping).returncode, "qemu-guest-agent")
+        yield guest
+    finally:
+        guest.remove()

@@ -6,6 +6,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <time.h>
 
 /* Prime, so that steps of it reach every page, in a scattered order. */
 #define STRIDE 1000003
@@ -62,8 +63,31 @@ static int memory_dirty(char **args, FILE *out)
 }
 VERB("dirty", 1, memory_dirty)
 
-/* digest: prints a number that depends on every word that "dirty" can change.
- */
+static double now(void)
+{
+    struct timespec time;
+
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+/* scribble SECONDS: changes a word in each held page, again and again. */
+static int memory_scribble(char **args, FILE *out)
+{
+    double end = now() + atof(args[0]);
+    long passes;
+
+    for (passes = 0; now() < end; passes++) {
+        for (size_t i = 0; i < held_pages; i++) {
+            held[i][0] = ++stamp;
+        }
+    }
+    fprintf(out, "%ld\n", passes);
+    return 0;
+}
+VERB("scribble", 1, memory_scribble)
+
+/* digest: prints a number that depends on each word that "dirty" changes. */
 static int memory_digest(char **args, FILE *out)
 {
     uint64_t digest = 0;

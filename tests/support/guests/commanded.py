@@ -4,10 +4,9 @@
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from lab.guests.qemu_ga import START_QEMU_GA, QemuGa, files_that_start_qemu_ga, qemu_ga_files
+from lab.guests.qemu_ga import START_QEMU_GA, QemuGa, qemu_ga_files
 from lab.guests.service import Service
 from lab.host import wait_for
-from lab.hosts.libvirt_guest import AGENT_CHANNEL, define_guest
 from lab.machines.booted import restore
 from lab.machines.devices import Nic, Serial
 from lab.machines.machine import Machine
@@ -64,16 +63,3 @@ def commanded_guest(allowed=True, qemu=None):
     machine = commanded_machine(allowed)
     with boot(machine, qemu=qemu) if qemu else restore(machine) as vm:
         yield take_command(vm)
-
-
-@contextmanager
-def commanded_domain(host, name):
-    guest = define_guest(host, name, files=files_that_start_qemu_ga())
-    try:
-        host.specvm("enable", name, "--allow", AGENT_CHANNEL, "--journal-size", "32M")
-        guest.start()
-        ping = ("virsh", "qemu-agent-command", name, '{"execute": "guest-ping"}')
-        wait_for(lambda: not host.attempt(*ping).returncode, "qemu-guest-agent")
-        yield guest
-    finally:
-        guest.remove()

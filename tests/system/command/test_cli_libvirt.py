@@ -8,8 +8,7 @@ import subprocess
 import pytest
 
 from lab.host import PATIENCE
-from lab.hosts.libvirt_guest import define_guest
-from tests.support.guests.commanded import commanded_domain
+from lab.hosts.libvirt_guest import commanded_domain, define_guest
 from tests.support.observe import open_ids
 from tests.support.specvm_command import (
     SPECVM,

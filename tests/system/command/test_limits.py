@@ -16,8 +16,9 @@ import pytest
 import specvm
 from lab.guests.qemu_ga import START_QEMU_GA
 from lab.host import wait_for
+from lab.hosts.libvirt_guest import commanded_domain
 from specvm.guest.agent import SocketAgent
-from tests.support.guests.commanded import commanded_domain, commanded_guest
+from tests.support.guests.commanded import commanded_guest
 from tests.support.observe import open_ids
 from tests.support.specvm_command import assert_fails, command
 

@@ -8,8 +8,9 @@ import pytest
 
 import specvm
 from lab.host import PATIENCE, wait_for
+from lab.hosts.libvirt_guest import commanded_domain
 from specvm.verify import Secrets, Yara
-from tests.support.guests.commanded import commanded_domain, commanded_guest
+from tests.support.guests.commanded import commanded_guest
 from tests.support.guests.verified import Command, new_word, write_rule, write_secrets
 from tests.support.observe import open_ids, run_state
 from tests.support.specvm_command import SPECVM, command

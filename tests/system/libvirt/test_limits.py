@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
+from lab.hosts.libvirt_guest import commanded_domain
 from specvm import Rule
-from tests.support.guests.commanded import commanded_domain
 from tests.support.observe import open_ids, refusal
 from tests.support.specvm_command import output
 

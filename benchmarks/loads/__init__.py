@@ -1,0 +1,13 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""The hard cases: heavy loads while protected and within speculations, and the commands."""
+
+from benchmarks.loads import commands, protected, speculating
+from benchmarks.loads.plan import FULL, QUICK
+from benchmarks.result import Figures, Result
+
+
+def run(quick: bool) -> Result:
+    figures = Figures()
+    for part in (protected, speculating, commands):
+        part.measure(figures, QUICK if quick else FULL)
+    return Result(figures.ratios, figures.details)
