@@ -18,8 +18,8 @@ def _roff(text: str) -> str:
 def _sections(context: click.Context, common: set[str]) -> Iterator[str]:
     command = context.command
     if isinstance(command, click.Group):
-        for name, each in sorted(command.commands.items()):
-            if not each.hidden:
+        for name in command.list_commands(context):
+            if not (each := command.commands[name]).hidden:
                 yield from _sections(click.Context(each, context, name), common)
         return
     usage = " ".join([context.command_path, *command.collect_usage_pieces(context)])

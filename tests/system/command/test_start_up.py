@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import pytest
 
+import specvm
 from lab.host import run
 
 pytestmark = pytest.mark.quick
@@ -23,13 +24,26 @@ with sync_progress() as show:
 """
 
 
-def loaded_by(module):
-    return set(run(sys.executable, "-c", f"import sys, {module}; print(*sys.modules)").split())
+def loaded_by(code):
+    script = f"from specvm.cli import cli; {code}; import sys; print(*sys.modules)"
+    return set(run(sys.executable, "-c", script).split())
 
 
 def test_command_starts_without_its_large_libraries():
-    assert not loaded_by("specvm.cli") & SLOW_TO_LOAD
-    assert "rich" in loaded_by("specvm.cli.top")
+    assert not loaded_by("cli.list_commands(None)") & SLOW_TO_LOAD
+    assert "rich" in loaded_by("import specvm.cli.top")
+
+
+def test_a_verb_loads_no_other_job():
+    jobs = {f"specvm.{job}" for job in ("domains", "guest", "predict", "protection", "replication")}
+    assert not loaded_by("cli.get_command(None, 'status')") & jobs
+    assert loaded_by("cli.list_commands(None)") >= jobs
+
+
+def test_every_public_name_is_there():
+    assert all(getattr(specvm, name).__name__ == name for name in specvm.__all__)
+    assert set(dir(specvm)) >= set(specvm.__all__)
+    assert not hasattr(specvm, "Nothing")
 
 
 def test_first_sync_is_shown_on_a_terminal_and_then_erased():

@@ -40,7 +40,7 @@ def unknown_words(text):
         line = re.split(r" -- | \|\| | \| [a-z]", line)[0]  # noqa: PLW2901
         words, command = line.split(), cli
         while isinstance(command, click.Group) and words:
-            command = command.commands.get(words.pop(0))
+            command = command.get_command(None, words.pop(0))
         if command is None:
             yield line
             continue

@@ -97,8 +97,8 @@ def test_man_pages_have_every_command(prefix):
         return done.stdout
 
     text = page("specvm.1")
-    for name, command in cli.commands.items():
-        assert (f"specvm {name} " in text) != command.hidden
+    for name in cli.list_commands(None):
+        assert (f"specvm {name} " in text) != cli.commands[name].hidden
     assert "--deadline DURATION" in text
     assert "xsync=on" in page("specvm-qemu.1")
 

@@ -4,8 +4,9 @@
 The names listed here are the whole public interface; see docs/python.md.
 """
 
-from specvm.domains.types import Change, Finding
-from specvm.domains.verbs import check, disable, enable
+import importlib
+from typing import TYPE_CHECKING
+
 from specvm.errors import (
     ArbiterError,
     CommandError,
@@ -17,13 +18,6 @@ from specvm.errors import (
     SupersededError,
     VerifierError,
 )
-from specvm.guest.command import Completed
-from specvm.predict.controller import Controller
-from specvm.predict.http_cache import HttpCache
-from specvm.predict.quorum import Quorum
-from specvm.predict.record import Score
-from specvm.predict.resolver import RefusedError, ResolveError, Resolver
-from specvm.protection.types import Protection, Switchover
 from specvm.qemu.monitor import Event
 from specvm.rules import Rule, allow, block, defer
 from specvm.status import (
@@ -45,6 +39,30 @@ from specvm.status import (
     Verification,
 )
 from specvm.vm import VM, Speculation, connect
+
+if TYPE_CHECKING:
+    from specvm.domains.types import Change, Finding
+    from specvm.domains.verbs import check, disable, enable
+    from specvm.guest.command import Completed
+    from specvm.predict.controller import Controller
+    from specvm.predict.http_cache import HttpCache
+    from specvm.predict.quorum import Quorum
+    from specvm.predict.record import Score
+    from specvm.predict.resolver import RefusedError, ResolveError, Resolver
+    from specvm.protection.types import Protection, Switchover
+
+# Imported at their first use, since most programs need few of them.
+_LATER = {
+    "domains.types": ("Change", "Finding"),
+    "domains.verbs": ("check", "disable", "enable"),
+    "guest.command": ("Completed",),
+    "predict.controller": ("Controller",),
+    "predict.http_cache": ("HttpCache",),
+    "predict.quorum": ("Quorum",),
+    "predict.record": ("Score",),
+    "predict.resolver": ("RefusedError", "ResolveError", "Resolver"),
+    "protection.types": ("Protection", "Switchover"),
+}
 
 __all__ = [
     "VM",
@@ -96,3 +114,15 @@ __all__ = [
     "disable",
     "enable",
 ]
+
+
+if not TYPE_CHECKING:  # or a type checker would accept every name
+
+    def __getattr__(name: str) -> object:
+        for module, names in _LATER.items():
+            if name in names:
+                return getattr(importlib.import_module(f"specvm.{module}"), name)
+        raise AttributeError(f"module 'specvm' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,29 +1,27 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """A running VM and its speculations."""
 
+from __future__ import annotations
+
 import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from specvm.arbiter import open_arbiter
 from specvm.errors import Error, GuestError
-from specvm.guest.command import Command, Completed, Listener, check_command, ping
-from specvm.predict.controller import Controller
-from specvm.predict.resolver import Resolver
-from specvm.protection import verbs as protection
-from specvm.protection.types import Protection, ProtectOptions, Switchover
 from specvm.qemu.monitor import Event, Monitor, SocketMonitor
-from specvm.replication import session
-from specvm.replication.key_file import read_key, standby_key
-from specvm.replication.session import OnLoss, Progress
-from specvm.replication.supervisor import Supervisor
 from specvm.rules import Rule, to_qmp
 from specvm.status import Status, parse_status
 
+# Each job's package is imported by the methods that need it, so that a command starts quickly.
 if TYPE_CHECKING:
     from specvm import verify as verification
+    from specvm.guest.command import Completed, Listener
+    from specvm.predict.controller import Controller
+    from specvm.predict.resolver import Resolver
+    from specvm.protection.types import Protection, Switchover
+    from specvm.replication.session import OnLoss, Progress
 
 Input = Literal["replay", "drop"]
 
@@ -37,7 +35,7 @@ def check_deadline(seconds: float) -> float:
     return seconds
 
 
-def connect(domain: str | os.PathLike[str], *, uri: str | None = None, timeout: float = 60) -> "VM":
+def connect(domain: str | os.PathLike[str], *, uri: str | None = None, timeout: float = 60) -> VM:
     """Connect to a running libvirt domain, or to the QMP socket at a path.
 
     A string with a slash is a path, since a domain's name cannot have one. `uri` is the
@@ -75,7 +73,7 @@ class VM:
         """Disconnect. Open speculations stay open until their deadlines."""
         self._monitor.close()
 
-    def begin(self, *, deadline: float | None = None, rules: Iterable[Rule] = ()) -> "Speculation":
+    def begin(self, *, deadline: float | None = None, rules: Iterable[Rule] = ()) -> Speculation:
         """Take a checkpoint and hold output from now on.
 
         The speculation fails by itself after `deadline` seconds, 10 minutes by default. The
@@ -109,7 +107,7 @@ class VM:
     @contextmanager
     def speculate(
         self, *, deadline: float | None = None, rules: Iterable[Rule] = ()
-    ) -> Iterator["Speculation"]:
+    ) -> Iterator[Speculation]:
         """Begin, then commit at the end of the block, or fail if the block raises.
 
         The block may also commit or fail by itself.
@@ -147,6 +145,8 @@ class VM:
         listeners get its output as it comes. A rollback, `timeout` and `cancel` raise
         `GuestError`; only the first of these ends the command.
         """
+        from specvm.guest.command import Command, check_command
+
         check_command(command, input)
         inside = self._undecided | self._believed_open
         try:
@@ -162,6 +162,8 @@ class VM:
 
         With none open, the reply waits at the gate for the disks and the standby.
         """
+        from specvm.guest.command import ping
+
         ping(self._monitor)
 
     def resolve(
@@ -180,15 +182,17 @@ class VM:
         prediction, which their servers then see. An answer may take `deadline` seconds.
         Of the VM's allowed channels, only those in `exempt` bypass a prediction.
         """
+        from specvm.predict.controller import Controller
+
         return Controller(self._monitor, resolvers, ask_ahead, predict, deadline, max_rate, exempt)
 
     def verify(
         self,
-        verifiers: Sequence["verification.Verifier"],
+        verifiers: Sequence[verification.Verifier],
         *,
-        on_incident: Callable[["verification.Incident"], object] | None = None,
+        on_incident: Callable[[verification.Incident], object] | None = None,
         **settings: Any,
-    ) -> "verification.Controller":
+    ) -> verification.Controller:
         """Start workers, and hold all that the VM does from now on until they have checked it.
 
         Enter the result in a `with` block, or call its `run`; neither uses this connection.
@@ -216,6 +220,9 @@ class VM:
         An address on a network needs TLS, or `plain_text`. A `tls_key_file` that does not exist
         gets a new key, which the primary needs too. Returns `uri`, with a port of 0 filled in.
         """
+        from specvm.replication import session
+        from specvm.replication.key_file import standby_key
+
         with standby_key(tls_key_file) as key:
             return session.listen(
                 self._monitor,
@@ -245,6 +252,10 @@ class VM:
         Neither side will claim anywhere but at `arbiter`, by default that of this VM's
         supervisor. If this is interrupted, the sync goes on; `unprotect` ends it.
         """
+        from specvm.arbiter import open_arbiter
+        from specvm.replication import session
+        from specvm.replication.key_file import read_key
+
         tls = {
             "tls_key": None if tls_key_file is None else read_key(tls_key_file),
             "tls_creds": tls_creds,
@@ -275,6 +286,9 @@ class VM:
         it again whenever it runs alone. What is not given stays as it was the last time.
         After an error, nothing is left of the attempt.
         """
+        from specvm.protection import verbs as protection
+        from specvm.protection.types import ProtectOptions
+
         options = ProtectOptions(
             to, arbiter, on_loss, link_timeout, address, pool, own_uri, renew=renew
         )
@@ -284,7 +298,7 @@ class VM:
         self,
         *,
         arbiter: str | None = None,
-        peer: "VM | str | None" = None,
+        peer: VM | str | None = None,
         force: bool = False,
         keep_standby: bool = False,
     ) -> tuple[str, ...]:
@@ -297,6 +311,8 @@ class VM:
         A domain that `protect` has set up knows whom to ask, and only `force` vouches; `peer`
         is then a libvirt URI. Its standby is deleted, and remarks tell of what is left.
         """
+        from specvm.protection import verbs as protection
+
         if arbiter is not None and peer is not None:
             raise ValueError("ask an arbiter or the peer, not both")
         other = peer._monitor if isinstance(peer, VM) else peer
@@ -309,11 +325,13 @@ class VM:
         With no arbiter, a primary that has not ended must consent, or `force` vouch for it.
         A remark tells if the old primary could not be ended.
         """
+        from specvm.protection import verbs as protection
+
         return protection.takeover(self._monitor, arbiter, force=force)
 
     def switchover(
         self,
-        peer: "VM | str | None" = None,
+        peer: VM | str | None = None,
         *,
         arbiter: str | None = None,
         protect: bool = True,
@@ -324,6 +342,8 @@ class VM:
         A domain that `protect` has set up knows its peer and arbiter, and is protected
         again in the other direction unless `protect` is false.
         """
+        from specvm.protection import verbs as protection
+
         other = peer._monitor if isinstance(peer, VM) else peer
         return protection.switchover(self._monitor, arbiter, other, back=protect, progress=progress)
 
@@ -332,6 +352,9 @@ class VM:
 
         If the other side wins, this ends QEMU and raises `SupersededError`.
         """
+        from specvm.arbiter import open_arbiter
+        from specvm.replication.supervisor import Supervisor
+
         Supervisor(self._monitor, open_arbiter(arbiter)).run()
 
     def status(self) -> Status:

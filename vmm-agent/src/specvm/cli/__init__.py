@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """The specvm command: each verb is a call into the library."""
 
+import importlib
 import os
 import sys
 from pathlib import Path
@@ -8,36 +9,46 @@ from typing import NoReturn
 
 import click
 
-from specvm.cli import (
-    domains,
-    host,
-    journal,
-    predict,
-    replication,
-    rules,
-    speculation,
-    try_command,
-    verify,
-    watch,
-)
 from specvm.cli.common import add_common_options, report_done, say
 from specvm.errors import Error, SupersededError
 
+# Those that scripts call most often come first.
 _MODULES = (
-    speculation,
-    try_command,
-    predict,
-    verify,
-    rules,
-    watch,
-    host,
-    journal,
-    domains,
-    replication,
+    "speculation",
+    "watch",
+    "try_command",
+    "rules",
+    "domains",
+    "host",
+    "journal",
+    "replication",
+    "predict",
+    "verify",
 )
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+class _Verbs(click.Group):
+    """Imports modules only until it has the verb: that takes longer than most verbs do."""
+
+    def get_command(self, context: click.Context, name: str) -> click.Command | None:
+        for module in _MODULES:
+            if name not in self.commands:
+                self._load(module)
+        return self.commands.get(name)
+
+    def list_commands(self, context: click.Context) -> list[str]:
+        for module in _MODULES:
+            self._load(module)
+        return super().list_commands(context)
+
+    def _load(self, module: str) -> None:
+        for command in importlib.import_module(f"specvm.cli.{module}").COMMANDS:
+            if command.name not in self.commands:
+                add_common_options(command)
+                self.add_command(command)
+
+
+@click.group(cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="specvm", prog_name="specvm")
 def cli() -> None:
     """Let a VM run ahead while its output is held, then commit or roll back.
@@ -52,9 +63,6 @@ def _finish(_: object) -> None:
     report_done()
 
 
-for module in _MODULES:
-    for command in module.COMMANDS:
-        cli.add_command(command)
 add_common_options(cli)
 
 
