@@ -2,10 +2,11 @@
 """Nothing leaves early: packets and characters, as their receivers see them."""
 
 import signal
+import struct
 
 import pytest
 
-from lab.host import PATIENCE
+from lab.host import PATIENCE, wait_for
 from lab.machines.devices import Args, Disk, Nic, Serial, create_image, escape
 from lab.qtest.guest import bare_guest
 from lab.qtest.ports import Uart
@@ -22,6 +23,8 @@ from tests.support.guests.bare import (
 from tests.support.observe import held_items
 
 pytestmark = [pytest.mark.quick, pytest.mark.fresh(guest=bare_talker)]
+
+SOL_PACKET, PACKET_STATISTICS = 263, 6
 
 
 @pytest.mark.parametrize("channel", GATED)
@@ -72,6 +75,19 @@ def test_backlog_larger_than_the_receivers_socket_arrives_whole(guest):
         port.say(*lines)
     assert guest.vm.status().held_bytes > 0
     assert [port.outside.receive() for _ in lines] == lines
+
+
+def test_backlog_of_several_slices_leaves_unasked(start_guest):
+    # A tap never pushes back, so nothing but the gate's own timer goes on after a slice.
+    guest = start_guest(bare_guest, Nic("net", tap_queues=1))
+    port, lines = guest.ports["net"], numbered("small", 2500)
+    with guest.vm.speculate():
+        port.say(*lines)
+        assert held_items(guest.vm, "net") == len(lines)
+    wait_for(lambda: not held_items(guest.vm, "net"), "an empty gate")
+    # The receiver has room for few of them, but counts those that it drops too.
+    statistics = port.outside.socket.getsockopt(SOL_PACKET, PACKET_STATISTICS, 8)
+    assert struct.unpack("II", statistics)[0] == len(lines)
 
 
 def test_committed_output_that_awaits_a_slow_receiver_survives_a_later_failure(guest):

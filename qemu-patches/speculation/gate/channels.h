@@ -71,6 +71,7 @@ struct SpecChannel {
 
     GateChannel output;
     size_t flow_items; /* held beside @output, in the queues of flows */
+    size_t sent_in_slice;
     GateChannel input;
     QTAILQ_ENTRY(SpecChannel) next;
 };

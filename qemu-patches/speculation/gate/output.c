@@ -2,6 +2,7 @@
 /* The queues of the VM's one gate. */
 #include "qemu/osdep.h"
 #include "qemu/main-loop.h"
+#include "qemu/timer.h"
 #include "qemu/units.h"
 #include "speculation/base/clock.h"
 #include "speculation/base/config.h"
@@ -10,10 +11,15 @@
 
 /* How far past the limit a guest gets that must run to empty the gate. */
 #define PUSH_BACK_SLACK (64 * MiB)
+/* A channel sends so many items at once, and then the VM has a turn. */
+#define SLICE_ITEMS 1024
+#define SLICE_GAP_US 200
 
 static Gate output_gate;
 static FlowGate flows; /* further channels of output_gate */
 static QEMUBH *release_bh;
+static QEMUTimer slice_timer;
+static bool advancing;
 static bool full;
 
 Marks spec_output_committed(void)
@@ -67,6 +73,12 @@ static void output_check_limit(void)
 
 static bool channel_release(SpecChannel *channel, GateItem *item)
 {
+    if (advancing && channel->sent_in_slice++ >= SLICE_ITEMS) {
+        timer_mod_anticipate(&slice_timer,
+                             qemu_clock_get_us(QEMU_CLOCK_REALTIME) +
+                                 SLICE_GAP_US);
+        return false;
+    }
     if (!sources_have_lost(item->depends_on) &&
         !channel->ops->send(channel, spec_item_of(item))) {
         return false;
@@ -245,7 +257,14 @@ void spec_output_review(SpecChannel *channel, SpecMayBypass *may_bypass)
 
 void output_advance(Marks committed)
 {
+    SpecChannel *channel;
+
+    QTAILQ_FOREACH(channel, &spec_channels, next) {
+        channel->sent_in_slice = 0;
+    }
+    advancing = true;
     gate_advance(&output_gate, committed);
+    advancing = false;
     flow_gate_sweep(&flows);
     output_check_limit();
 }
@@ -256,8 +275,14 @@ void output_discard_since(uint64_t id)
     output_check_limit();
 }
 
+static void output_next_slice(void *opaque)
+{
+    spec_output_retry();
+}
+
 void output_init(QEMUBH *release)
 {
     release_bh = release;
+    timer_init_us(&slice_timer, QEMU_CLOCK_REALTIME, output_next_slice, NULL);
     flow_gate_init(&flows, &output_gate, &flow_ops);
 }
