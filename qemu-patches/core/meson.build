@@ -40,6 +40,7 @@ speculation_core_files = files(
   'ram/page-pool.c',
   'stream/epoch-encode.c',
   'stream/epoch-receive.c',
+  'stream/page-changes.c',
   'stream/page-delta.c',
   'stream/stream.c',
 )

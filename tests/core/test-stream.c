@@ -23,6 +23,8 @@ typedef struct Side {
 typedef struct World {
     GRand *rand;
     Side primary, standby;
+    PageCache *cache;
+    PageChanges *changes; /* of the next epoch */
     EpochEncoder *encoder;
     GPtrArray *payloads; /* of GBytes: the epoch that was encoded last */
     uint64_t number;
@@ -73,7 +75,9 @@ static World *world_new(int seed, size_t cache_pages)
     world->rand = g_rand_new_with_seed(seed);
     side_init(&world->primary);
     side_init(&world->standby);
-    world->encoder = epoch_encoder_new(cache_pages, collect, world);
+    world->cache = page_cache_new(cache_pages);
+    world->changes = page_changes_new(world->cache);
+    world->encoder = epoch_encoder_new(collect, world);
     world->payloads =
         g_ptr_array_new_with_free_func((GDestroyNotify)g_bytes_unref);
     for (int block = 0; block < BLOCKS; block++) {
@@ -88,6 +92,8 @@ static void world_free(World *world)
     epoch_receiver_free(world->receiver);
     g_ptr_array_unref(world->payloads);
     epoch_encoder_free(world->encoder);
+    page_changes_free(world->changes);
+    page_cache_free(world->cache);
     side_free(&world->primary);
     side_free(&world->standby);
     g_rand_free(world->rand);
@@ -119,7 +125,7 @@ static void change_page(World *world)
     } else if (kind == 2) {
         scribble(world, bytes + start, MIN(20, POOL_PAGE_SIZE - start));
     }
-    epoch_put_page(world->encoder, block, page, bytes, pick(world, 4));
+    page_changes_add(world->changes, block, page, bytes, pick(world, 4));
 }
 
 static void apply_write(uint8_t *disk, const DiskWrite *write)
@@ -146,6 +152,23 @@ static void change_disk(World *world, int max_length)
     epoch_put_write(world->encoder, write);
 }
 
+static PageChanges *take_changes(World *world)
+{
+    PageChanges *taken = world->changes;
+
+    page_cache_begin_epoch(world->cache);
+    world->changes = page_changes_new(world->cache);
+    return taken;
+}
+
+static void finish_epoch(World *world, PageChanges *changes)
+{
+    epoch_put_pages(world->encoder, changes);
+    page_changes_free(changes);
+    epoch_put_end(world->encoder,
+                  &(EpochEnd){ ++world->number, EPOCH_WHOLE, 7, 9 });
+}
+
 static void encode_epoch(World *world, int changes, int max_write)
 {
     g_ptr_array_set_size(world->payloads, 0);
@@ -156,8 +179,7 @@ static void encode_epoch(World *world, int changes, int max_write)
             change_disk(world, max_write);
         }
     }
-    epoch_put_end(world->encoder,
-                  &(EpochEnd){ ++world->number, EPOCH_WHOLE, 7, 9 });
+    finish_epoch(world, take_changes(world));
 }
 
 static bool offer(World *world, const void *payload, size_t length, bool last)
@@ -224,11 +246,56 @@ static void test_a_small_change_is_small(void)
     scribble(world, page, POOL_PAGE_SIZE);
     for (int round = 0; round < 2; round++) {
         page[100]++;
-        epoch_put_page(world->encoder, 0, 0, page, true);
-        epoch_put_end(world->encoder, &(EpochEnd){ .number = round + 1 });
+        page_changes_add(world->changes, 0, 0, page, true);
+        finish_epoch(world, take_changes(world));
     }
     g_assert_cmpuint(g_bytes_get_size(world->payloads->pdata[0]), >, 4096);
     g_assert_cmpuint(g_bytes_get_size(world->payloads->pdata[1]), <, 80);
+    world_free(world);
+}
+
+static void test_an_epoch_that_waits_keeps_its_own_pages(void)
+{
+    World *world = world_new(4, 50);
+    PageChanges *waiting = take_changes(world);
+    Side expected;
+
+    side_init(&expected);
+    for (int epoch = 0; epoch < 40; epoch++) {
+        for (int i = 0; i < 100; i++) {
+            change_page(world);
+        }
+        g_ptr_array_set_size(world->payloads, 0);
+        finish_epoch(world, waiting);
+        g_assert_true(offer_epoch(world));
+        apply(world);
+        g_assert_true(sides_equal(&expected, &world->standby));
+
+        waiting = take_changes(world);
+        for (int block = 0; block < BLOCKS; block++) {
+            memcpy(expected.ram[block], world->primary.ram[block], BLOCK_BYTES);
+        }
+    }
+    page_changes_free(waiting);
+    side_free(&expected);
+    world_free(world);
+}
+
+static void test_a_cycle_larger_than_the_cache_copies_only_the_excess(void)
+{
+    World *world = world_new(5, PAGES - 6);
+
+    for (int round = 0; round < 5; round++) {
+        for (int page = 0; page < PAGES; page++) {
+            uint8_t *bytes = world->primary.ram[0] + page * POOL_PAGE_SIZE;
+
+            bytes[8]++;
+            page_changes_add(world->changes, 0, page, bytes, true);
+        }
+        g_assert_cmpuint(page_changes_bytes(world->changes) / POOL_PAGE_SIZE,
+                         ==, round ? 6 : PAGES);
+        finish_epoch(world, take_changes(world));
+    }
     world_free(world);
 }
 
@@ -330,6 +397,10 @@ int main(int argc, char **argv)
     g_test_init(&argc, &argv, NULL);
     g_test_add_func("/epoch/follows", test_standby_follows_with_any_cache);
     g_test_add_func("/epoch/small", test_a_small_change_is_small);
+    g_test_add_func("/epoch/waits",
+                    test_an_epoch_that_waits_keeps_its_own_pages);
+    g_test_add_func("/epoch/cycle",
+                    test_a_cycle_larger_than_the_cache_copies_only_the_excess);
     g_test_add_func("/epoch/refused",
                     test_epochs_out_of_order_or_too_large_are_refused);
     g_test_add_func("/epoch/fuzz", test_forged_records_stay_in_bounds);

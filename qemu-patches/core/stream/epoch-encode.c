@@ -4,64 +4,35 @@
 
 #include <zstd.h>
 
-#include "speculation/core/stream/page-delta.h"
-
 /* Small enough that the standby unpacks one while we pack the next. */
 #define CHUNK_TARGET (256 * 1024)
 #define COMPRESSION_LEVEL 1
-#define PAGE_BITS 48
 
 G_STATIC_ASSERT(CHUNK_TARGET + DISK_WRITE_MAX_DATA + 64 <= EPOCH_MAX_CHUNK);
 G_STATIC_ASSERT(CHUNK_TARGET + PAGE_DELTA_MAX_BYTES + 64 <= EPOCH_MAX_CHUNK);
-
-/* A page as the standby has it. */
-typedef struct CachedPage {
-    uint64_t key;
-    void *contents;
-    GList link;
-} CachedPage;
 
 struct EpochEncoder {
     EpochEmit *emit;
     void *opaque;
     ZSTD_CCtx *zstd;
 
-    PagePool pool;
-    GHashTable *cache;
-    GQueue by_age; /* the least recently sent first */
-    size_t cache_pages;
-
     size_t used;
     uint8_t chunk[EPOCH_MAX_CHUNK];
     uint8_t payload[ZSTD_COMPRESSBOUND(EPOCH_MAX_CHUNK)];
 };
 
-EpochEncoder *epoch_encoder_new(size_t cache_pages, EpochEmit *emit,
-                                void *opaque)
+EpochEncoder *epoch_encoder_new(EpochEmit *emit, void *opaque)
 {
     EpochEncoder *encoder = g_new0(EpochEncoder, 1);
 
-    g_assert(cache_pages > 0);
     encoder->emit = emit;
     encoder->opaque = opaque;
     encoder->zstd = ZSTD_createCCtx();
-    encoder->cache = g_hash_table_new(g_int64_hash, g_int64_equal);
-    encoder->cache_pages = cache_pages;
     return encoder;
 }
 
 void epoch_encoder_free(EpochEncoder *encoder)
 {
-    GList *link;
-
-    while ((link = g_queue_pop_head_link(&encoder->by_age))) {
-        CachedPage *cached = link->data;
-
-        page_pool_put(&encoder->pool, cached->contents);
-        g_free(cached);
-    }
-    page_pool_trim(&encoder->pool, 0);
-    g_hash_table_destroy(encoder->cache);
     ZSTD_freeCCtx(encoder->zstd);
     g_free(encoder);
 }
@@ -91,51 +62,30 @@ static void record_end(EpochEncoder *encoder, const uint8_t *at)
     encoder->used = at - encoder->chunk;
 }
 
-/* The entry is not in by_age, and its contents mean nothing yet. */
-static CachedPage *cache_add(EpochEncoder *encoder, uint64_t key)
+static void encoder_put_page(EpochEncoder *encoder, PageChange change)
 {
-    CachedPage *cached;
+    uint8_t *at = record_begin(encoder, change.after && !change.before
+                                            ? EPOCH_RECORD_PAGE
+                                            : EPOCH_RECORD_PAGE_CHANGE);
 
-    if (encoder->by_age.length < encoder->cache_pages) {
-        cached = g_new0(CachedPage, 1);
-        cached->contents = page_pool_get(&encoder->pool);
-        cached->link.data = cached;
+    at = bytes_put(at, change.block, 2);
+    at = bytes_put(at, change.page, 6);
+    if (change.after) {
+        at += page_delta_encode(
+            at, change.before, change.after,
+            page_delta_lines(change.before, change.after, INT_MAX));
     } else {
-        cached = g_queue_pop_head_link(&encoder->by_age)->data;
-        g_hash_table_remove(encoder->cache, &cached->key);
+        memcpy(at, change.delta, change.delta_bytes);
+        at += change.delta_bytes;
     }
-    cached->key = key;
-    g_hash_table_add(encoder->cache, &cached->key);
-    return cached;
+    record_end(encoder, at);
 }
 
-void epoch_put_page(EpochEncoder *encoder, uint16_t block, uint64_t page,
-                    const void *contents, bool remember)
+void epoch_put_pages(EpochEncoder *encoder, const PageChanges *changes)
 {
-    uint64_t key = (uint64_t)block << PAGE_BITS | page;
-    CachedPage *cached = g_hash_table_lookup(encoder->cache, &key);
-    uint8_t *at = record_begin(encoder, cached ? EPOCH_RECORD_PAGE_CHANGE
-                                               : EPOCH_RECORD_PAGE);
-    size_t length;
-
-    at = bytes_put(at, block, 2);
-    at = bytes_put(at, page, PAGE_BITS / 8);
-    length = page_delta_encode(at, cached ? cached->contents : NULL, contents);
-
-    if (cached) {
-        g_queue_unlink(&encoder->by_age, &cached->link);
-        g_queue_push_tail_link(&encoder->by_age, &cached->link);
-        if (length == PAGE_DELTA_EMPTY_BYTES) {
-            return;
-        }
-    } else if (remember) {
-        cached = cache_add(encoder, key);
-        g_queue_push_tail_link(&encoder->by_age, &cached->link);
+    for (size_t i = 0; i < page_changes_count(changes); i++) {
+        encoder_put_page(encoder, page_changes_get(changes, i));
     }
-    if (cached) {
-        memcpy(cached->contents, contents, POOL_PAGE_SIZE);
-    }
-    record_end(encoder, at + length);
 }
 
 void epoch_put_write(EpochEncoder *encoder, const DiskWrite *write)

@@ -8,6 +8,7 @@
 #define SPECULATION_CORE_STREAM_EPOCH_H
 
 #include "speculation/core/journal/disk-write.h"
+#include "speculation/core/stream/page-changes.h"
 #include "speculation/core/stream/stream.h"
 
 /* The records of one payload, uncompressed. */
@@ -41,14 +42,10 @@ typedef struct EpochEncoder EpochEncoder;
 typedef void EpochEmit(const void *payload, size_t length, bool last,
                        void *opaque);
 
-/* Remembers the last @cache_pages pages that it has sent, for deltas. */
-EpochEncoder *epoch_encoder_new(size_t cache_pages, EpochEmit *emit,
-                                void *opaque);
+EpochEncoder *epoch_encoder_new(EpochEmit *emit, void *opaque);
 void epoch_encoder_free(EpochEncoder *encoder);
 
-/* @remember is false for a page that is unlikely to come again soon. */
-void epoch_put_page(EpochEncoder *encoder, uint16_t block, uint64_t page,
-                    const void *contents, bool remember);
+void epoch_put_pages(EpochEncoder *encoder, const PageChanges *changes);
 void epoch_put_write(EpochEncoder *encoder, const DiskWrite *write);
 void epoch_put_end(EpochEncoder *encoder, const EpochEnd *end);
 

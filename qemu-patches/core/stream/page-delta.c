@@ -7,39 +7,49 @@
 
 G_STATIC_ASSERT(sizeof(uint64_t[LINES][LINE_WORDS]) == POOL_PAGE_SIZE);
 
-size_t page_delta_encode(uint8_t *delta, const void *before, const void *after)
-{
-    static const uint64_t zeroes[LINES * LINE_WORDS];
-    const uint64_t *old = before ? before : zeroes, *new = after;
-    uint64_t words[LINES * LINE_WORDS + 1], line_mask = 0;
-    uint8_t *word_masks = delta + sizeof(line_mask);
-    size_t word_count = 0;
+typedef uint64_t Pair __attribute__((vector_size(16), aligned(8), may_alias));
 
-    for (int line = 0; line < LINES; line++) {
-        uint64_t any = 0;
+static const uint64_t zeroes[LINES * LINE_WORDS];
+
+uint64_t page_delta_lines(const void *before, const void *after, int limit)
+{
+    const Pair *old = before ?: zeroes, *new = after;
+    uint64_t lines = 0;
+
+    for (int line = 0; line < LINES && limit >= 0; line++, old += 4, new += 4) {
+        Pair any = (old[0] ^ new[0]) | (old[1] ^ new[1]) | (old[2] ^ new[2]) |
+                   (old[3] ^ new[3]);
+        bool differs = any[0] | any[1];
+
+        lines |= (uint64_t)differs << line;
+        limit -= differs;
+    }
+    return lines;
+}
+
+size_t page_delta_encode(uint8_t *delta, const void *before, const void *after,
+                         uint64_t lines)
+{
+    const uint64_t *old = before ?: zeroes, *new = after;
+    uint8_t *word_masks = bytes_put(delta, lines, sizeof(lines));
+    uint8_t *words = word_masks + __builtin_popcountll(lines);
+
+    for (; lines; lines &= lines - 1) {
+        int first = __builtin_ctzll(lines) * LINE_WORDS;
         unsigned mask = 0;
 
+        /* No branch for each word: which of them differ is random. */
+#pragma GCC unroll 8
         for (int i = 0; i < LINE_WORDS; i++) {
-            any |= old[i] ^ new[i];
-        }
-        if (any) {
-            /* No branch for each word: which of them differ is random. */
-            for (int i = 0; i < LINE_WORDS; i++) {
-                uint64_t word = old[i] ^ new[i];
+            uint64_t word = old[first + i] ^ new[first + i];
 
-                words[word_count] = word;
-                word_count += word != 0;
-                mask |= (unsigned)(word != 0) << i;
-            }
-            *word_masks++ = mask;
-            line_mask |= UINT64_C(1) << line;
+            memcpy(words, &word, sizeof(word));
+            words += (word != 0) * sizeof(word);
+            mask |= (unsigned)(word != 0) << i;
         }
-        old += LINE_WORDS;
-        new += LINE_WORDS;
+        *word_masks++ = mask;
     }
-    bytes_put(delta, line_mask, sizeof(line_mask));
-    memcpy(word_masks, words, word_count * sizeof(*words));
-    return word_masks - delta + word_count * sizeof(*words);
+    return words - delta;
 }
 
 void page_delta_read(ByteReader *reader, void *page)

@@ -10,11 +10,16 @@
 #include "speculation/core/bytes.h"
 #include "speculation/core/ram/page-pool.h"
 
-#define PAGE_DELTA_EMPTY_BYTES 8
 #define PAGE_DELTA_MAX_BYTES (8 + 64 + POOL_PAGE_SIZE)
 
-/* A NULL @before stands for zeroes.  Returns the bytes used at @delta. */
-size_t page_delta_encode(uint8_t *delta, const void *before, const void *after);
+/* A NULL @before stands for zeroes in these two. */
+
+/* A bit for each line that differs.  Stops once it has more than @limit. */
+uint64_t page_delta_lines(const void *before, const void *after, int limit);
+
+/* Of those @lines.  Returns the bytes used at @delta. */
+size_t page_delta_encode(uint8_t *delta, const void *before, const void *after,
+                         uint64_t lines);
 
 /* Reads a delta, and XORs it into @page unless that is NULL. */
 void page_delta_read(ByteReader *reader, void *page);

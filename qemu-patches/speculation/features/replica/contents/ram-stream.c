@@ -3,27 +3,39 @@
 #include "qemu/osdep.h"
 #include <xxhash.h>
 #include "exec/ramblock.h"
+#include "hw/boards.h"
 #include "qemu/bitmap.h"
 #include "qemu/cutils.h"
+#include "qemu/units.h"
 #include "speculation/features/replica/contents/ram-stream.h"
 #include "speculation/timeline/explicit.h"
 
 /* Spare buffers worth keeping for the next epoch: 32 MiB. */
 #define POOL_SPARE_PAGES 8192
+/* The encoder's thread holds the copies of so many pages at a time. */
+#define BATCH_PAGES 64
 
-typedef struct StreamPage {
+typedef struct PutOffPage {
     uint16_t block;
     uint64_t page;
-    void *copy; /* NULL with a view */
-} StreamPage;
+    void *copy; /* NULL if the view has it */
+} PutOffPage;
 
+/*
+ * A backend with views needs no work for each page in the pause.  The cache
+ * then belongs to the encoder's thread, and all pages are put off until there.
+ */
 struct StreamPages {
-    GArray *list;  /* of StreamPage */
-    uint64_t view; /* 0 if there is none, or no longer */
+    PageChanges *changes; /* or */
+    GArray *put_off;      /* of PutOffPage */
+    uint64_t view;        /* 0 if there is none, or no longer */
+    size_t count;         /* of the guest's RAM */
+    bool whole;
 };
 
 static GPtrArray *streamed; /* of SpecRam */
-static PagePool pool;
+static PageCache *cache;
+static PagePool pool; /* for pages that are put off */
 
 /* How far the first sync has come.  A page behind it waits for the next pass.
  */
@@ -85,6 +97,8 @@ bool ram_stream_start(Error **errp)
     }
     ram_stream_collect();
     streamed = ram_stream_list();
+    cache = page_cache_new(CLAMP(current_machine->ram_size / 8, 16 * MiB, GiB) /
+                           POOL_PAGE_SIZE);
     ram_stream_begin_pass();
     pass.is_first = true;
     for (guint i = 0; i < streamed->len; i++) {
@@ -125,6 +139,7 @@ void ram_stream_stop(void)
         ram->unsent = (PageSet){};
     }
     g_clear_pointer(&streamed, g_ptr_array_unref);
+    g_clear_pointer(&cache, page_cache_free);
     page_pool_trim(&pool, 0);
     if (spec_ram()->unwatch) {
         spec_ram()->unwatch();
@@ -146,24 +161,35 @@ size_t ram_stream_backlog(void)
     return ram_stream_unsent() + spec_ram()->count_uncollected();
 }
 
-static StreamPages *pages_new(size_t expected, uint64_t view)
+static StreamPages *pages_new(bool whole)
 {
-    StreamPages *pages = g_new(StreamPages, 1);
+    StreamPages *pages = g_new0(StreamPages, 1);
 
-    pages->list = g_array_sized_new(false, false, sizeof(StreamPage), expected);
-    pages->view = view;
+    pages->whole = whole;
+    if (spec_ram()->hold_view) {
+        pages->put_off = g_array_new(false, false, sizeof(PutOffPage));
+    } else {
+        page_cache_begin_epoch(cache);
+        pages->changes = page_changes_new(cache);
+    }
     return pages;
 }
 
+/* @contents is NULL for a page of the view. */
 static void pages_add(StreamPages *pages, guint block, size_t page,
                       const void *contents)
 {
-    StreamPage entry = { block, page };
+    PutOffPage entry = { block, page };
 
-    if (!pages->view) {
+    pages->count += block < streamed->len;
+    if (pages->changes) {
+        page_changes_add(pages->changes, block, page, contents, pages->whole);
+        return;
+    }
+    if (contents) {
         entry.copy = memcpy(page_pool_get(&pool), contents, POOL_PAGE_SIZE);
     }
-    g_array_append_val(pages->list, entry);
+    g_array_append_val(pages->put_off, entry);
 }
 
 static void ram_mark_sent(SpecRam *ram, size_t page)
@@ -200,7 +226,7 @@ static void pass_take_page(StreamPages *pages, SpecRam *ram, uint64_t id,
 
 StreamPages *ram_stream_take_part(uint64_t id, size_t limit)
 {
-    StreamPages *pages = pages_new(limit, 0);
+    StreamPages *pages = pages_new(false);
     uint8_t buffer[POOL_PAGE_SIZE];
 
     while (limit && !ram_stream_pass_is_over()) {
@@ -222,18 +248,18 @@ StreamPages *ram_stream_take_part(uint64_t id, size_t limit)
 StreamPages *ram_stream_take_present(void)
 {
     const SpecRamBackend *backend = spec_ram();
-    StreamPages *pages;
+    StreamPages *pages = pages_new(true);
 
     backend->collect();
-    pages = pages_new(ram_stream_unsent(),
-                      backend->hold_view ? backend->hold_view() : 0);
+    pages->view = backend->hold_view ? backend->hold_view() : 0;
     for (guint i = 0; i < streamed->len; i++) {
         SpecRam *ram = streamed->pdata[i];
 
         for (size_t page = 0; ram->unsent.count; page++) {
             page = find_next_bit(ram->unsent.bits, ram->pages, page);
             ram_mark_sent(ram, page);
-            pages_add(pages, i, page, spec_ram_live_page(ram, page));
+            pages_add(pages, i, page,
+                      pages->view ? NULL : spec_ram_live_page(ram, page));
         }
     }
     return pages;
@@ -241,7 +267,7 @@ StreamPages *ram_stream_take_present(void)
 
 StreamPages *ram_stream_take_oldest(uint64_t id)
 {
-    StreamPages *pages = pages_new(ram_stream_unsent(), 0);
+    StreamPages *pages = pages_new(true);
     uint8_t buffer[POOL_PAGE_SIZE];
     bool changed;
 
@@ -262,9 +288,23 @@ StreamPages *ram_stream_take_oldest(uint64_t id)
     return pages;
 }
 
+void ram_stream_add_state(StreamPages *pages, const GByteArray *state)
+{
+    for (size_t page = 0; page < state->len / POOL_PAGE_SIZE; page++) {
+        pages_add(pages, streamed->len, page,
+                  state->data + page * POOL_PAGE_SIZE);
+    }
+}
+
 size_t ram_stream_count(const StreamPages *pages)
 {
-    return pages->list->len;
+    return pages->count;
+}
+
+size_t ram_stream_bytes(const StreamPages *pages)
+{
+    return pages->changes ? page_changes_bytes(pages->changes)
+                          : (size_t)pages->put_off->len * POOL_PAGE_SIZE;
 }
 
 static void pages_release_view(StreamPages *pages)
@@ -275,37 +315,64 @@ static void pages_release_view(StreamPages *pages)
     pages->view = 0;
 }
 
-void ram_stream_encode(StreamPages *pages, EpochEncoder *encoder, bool whole)
+static void pages_encode_batch(StreamPages *pages, guint first,
+                               EpochEncoder *encoder)
 {
+    PageChanges *changes = page_changes_new(cache);
     uint8_t buffer[POOL_PAGE_SIZE] QEMU_ALIGNED(64);
     bool changed;
 
-    for (guint i = 0; i < pages->list->len; i++) {
-        StreamPage *entry = &g_array_index(pages->list, StreamPage, i);
+    for (guint i = first; i < MIN(first + BATCH_PAGES, pages->put_off->len);
+         i++) {
+        PutOffPage *entry = &g_array_index(pages->put_off, PutOffPage, i);
         const void *contents =
             entry->copy
                 ?: spec_ram()->read(streamed->pdata[entry->block], pages->view,
                                     entry->page, buffer, &changed);
 
-        epoch_put_page(encoder, entry->block, entry->page, contents, whole);
+        page_changes_add(changes, entry->block, entry->page, contents,
+                         pages->whole);
     }
-    /* Not at the acknowledgement: until now, each first write costs a copy. */
+    epoch_put_pages(encoder, changes);
+    page_changes_free(changes);
+}
+
+void ram_stream_encode(StreamPages *pages, EpochEncoder *encoder)
+{
+    if (pages->changes) {
+        epoch_put_pages(encoder, pages->changes);
+        return;
+    }
+    page_cache_begin_epoch(cache);
+    for (guint i = 0; i < pages->put_off->len; i += BATCH_PAGES) {
+        pages_encode_batch(pages, i, encoder);
+    }
+    /* At once: until now, each first write costs a copy. */
     pages_release_view(pages);
 }
 
-void ram_stream_give_back(StreamPages *pages)
+static void pages_free_put_off(StreamPages *pages)
 {
-    for (guint i = pages->list->len; i > 0; i--) {
-        void *copy = g_array_index(pages->list, StreamPage, i - 1).copy;
+    for (guint i = pages->put_off->len; i > 0; i--) {
+        void *copy = g_array_index(pages->put_off, PutOffPage, i - 1).copy;
 
         if (copy) {
             page_pool_put(&pool, copy);
         }
     }
     pages_release_view(pages);
-    g_array_free(pages->list, true);
-    g_free(pages);
+    g_array_free(pages->put_off, true);
     page_pool_trim(&pool, POOL_SPARE_PAGES);
+}
+
+void ram_stream_give_back(StreamPages *pages)
+{
+    if (pages->changes) {
+        page_changes_free(pages->changes);
+    } else {
+        pages_free_put_off(pages);
+    }
+    g_free(pages);
 }
 
 uint64_t ram_stream_hash(const GPtrArray *rams, uint64_t id)

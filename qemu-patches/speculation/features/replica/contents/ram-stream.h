@@ -10,7 +10,7 @@
  */
 GPtrArray *ram_stream_list(void);
 
-/* Pages on their way to the standby: copies, or places in a view. */
+/* Pages on their way to the standby, in the order in which they were taken. */
 typedef struct StreamPages StreamPages;
 
 /* In a drained pause.  Makes all RAM unsent, and begins a pass over it. */
@@ -49,10 +49,15 @@ StreamPages *ram_stream_take_present(void);
 /* All that it lacks, as it was at the oldest checkpoint, @id. */
 StreamPages *ram_stream_take_oldest(uint64_t id);
 
+/* The machine's state goes to the block after those of the list. */
+void ram_stream_add_state(StreamPages *pages, const GByteArray *state);
+
+/* How many of the guest's pages it has dealt with, and what it keeps. */
 size_t ram_stream_count(const StreamPages *pages);
+size_t ram_stream_bytes(const StreamPages *pages);
 
 /* Once, in any thread. */
-void ram_stream_encode(StreamPages *pages, EpochEncoder *encoder, bool whole);
+void ram_stream_encode(StreamPages *pages, EpochEncoder *encoder);
 
 void ram_stream_give_back(StreamPages *pages);
 

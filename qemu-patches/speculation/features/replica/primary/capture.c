@@ -12,7 +12,8 @@ static Epoch *capture_new(StreamPages *pages)
     epoch->pages = pages;
     epoch->writes = spec_disk_stream_take();
     epoch->ram_bytes = ram_stream_count(pages) * POOL_PAGE_SIZE;
-    epoch->bytes = epoch->ram_bytes + disk_writes_data_bytes(epoch->writes);
+    epoch->disk_bytes = disk_writes_data_bytes(epoch->writes);
+    epoch->bytes = ram_stream_bytes(pages) + epoch->disk_bytes;
     return epoch;
 }
 
@@ -40,12 +41,15 @@ Epoch *capture_whole(const Checkpoint *checkpoint, bool with_hashes,
                      Error **errp)
 {
     uint64_t ram_id = checkpoint->has_ram ? checkpoint->place : 0;
-    Epoch *epoch = capture_new(ram_id ? ram_stream_take_oldest(ram_id)
-                                      : ram_stream_take_present());
+    StreamPages *pages =
+        ram_id ? ram_stream_take_oldest(ram_id) : ram_stream_take_present();
+    g_autoptr(GByteArray) state = machine_state_encode(checkpoint);
+    Epoch *epoch;
 
+    ram_stream_add_state(pages, state);
+    epoch = capture_new(pages);
     epoch->end.flags = EPOCH_WHOLE;
     epoch->mark = checkpoint->place;
-    epoch->state = machine_state_encode(checkpoint);
     if (with_hashes && !capture_hashes(epoch, ram_id, errp)) {
         g_clear_pointer(&epoch, capture_free);
     }
@@ -54,25 +58,15 @@ Epoch *capture_whole(const Checkpoint *checkpoint, bool with_hashes,
 
 void capture_free(Epoch *epoch)
 {
-    ram_stream_give_back(epoch->pages);
+    g_clear_pointer(&epoch->pages, ram_stream_give_back);
     g_ptr_array_unref(epoch->writes);
-    if (epoch->state) {
-        g_byte_array_unref(epoch->state);
-    }
     g_free(epoch);
 }
 
-void capture_encode(Epoch *epoch, EpochEncoder *encoder, uint16_t state_block)
+void capture_encode(Epoch *epoch, EpochEncoder *encoder)
 {
-    bool whole = epoch->end.flags & EPOCH_WHOLE;
-
-    ram_stream_encode(epoch->pages, encoder, whole);
+    ram_stream_encode(epoch->pages, encoder);
     for (guint i = 0; i < epoch->writes->len; i++) {
         epoch_put_write(encoder, epoch->writes->pdata[i]);
-    }
-    for (size_t page = 0; whole && page < epoch->state->len / POOL_PAGE_SIZE;
-         page++) {
-        epoch_put_page(encoder, state_block, page,
-                       epoch->state->data + page * POOL_PAGE_SIZE, true);
     }
 }

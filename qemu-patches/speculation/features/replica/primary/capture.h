@@ -7,13 +7,13 @@
 #include "speculation/timeline/checkpoint.h"
 
 typedef struct Epoch {
-    EpochEnd end;  /* the caller sets the number */
-    uint64_t mark; /* of a whole epoch: the output that it covers */
-    StreamPages *pages;
-    GPtrArray *writes; /* of DiskWrite */
-    GByteArray *state; /* NULL unless whole */
-    uint64_t ram_bytes;
-    uint64_t bytes; /* of RAM and disks */
+    EpochEnd end;       /* the caller sets the number */
+    uint64_t mark;      /* of a whole epoch: the output that it covers */
+    StreamPages *pages; /* NULL once they are given back */
+    GPtrArray *writes;  /* of DiskWrite */
+    uint64_t ram_bytes; /* of the pages that were dirty */
+    uint64_t disk_bytes;
+    uint64_t bytes; /* that it keeps, of RAM and disks */
 } Epoch;
 
 /* All but capture_encode() are for the main loop. */
@@ -33,7 +33,7 @@ Epoch *capture_whole(const Checkpoint *checkpoint, bool with_hashes,
 
 void capture_free(Epoch *epoch);
 
-/* All but the end record.  The state goes to the block after the RAM blocks. */
-void capture_encode(Epoch *epoch, EpochEncoder *encoder, uint16_t state_block);
+/* All but the end record. */
+void capture_encode(Epoch *epoch, EpochEncoder *encoder);
 
 #endif

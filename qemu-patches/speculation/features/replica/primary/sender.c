@@ -4,7 +4,6 @@
  * only encode, and note what they hear.
  */
 #include "qemu/osdep.h"
-#include "hw/boards.h"
 #include "qapi/error.h"
 #include "qemu/main-loop.h"
 #include "qemu/timer.h"
@@ -33,7 +32,6 @@ static struct {
     /* Set before the job that needs them, and then the writer's */
     GByteArray *hello_bytes;
     EpochEncoder *encoder;
-    uint16_t state_block;
     uint8_t goodbye;
 
     /* To the link's threads; atomic */
@@ -84,7 +82,7 @@ static void sender_work(Link *link, void *job)
                          qatomic_read(&sender.consent));
         return;
     }
-    capture_encode(epoch, sender.encoder, sender.state_block);
+    capture_encode(epoch, sender.encoder);
 
     /* From here on it may be acknowledged, and freed. */
     end = epoch->end;
@@ -187,27 +185,31 @@ bool sender_has_room(void)
            sender.submitted - qatomic_read(&sender.encoded) < 2;
 }
 
-static void sender_start_encoder(void)
-{
-    g_autoptr(GPtrArray) rams = ram_stream_list();
-    uint64_t cache_bytes = CLAMP(current_machine->ram_size / 8, 16 * MiB, GiB);
-
-    sender.state_block = rams->len;
-    sender.encoder =
-        epoch_encoder_new(cache_bytes / POOL_PAGE_SIZE, sender_emit, NULL);
-}
-
 void sender_submit(Epoch *epoch)
 {
     if (!sender.encoder) {
-        sender_start_encoder();
+        sender.encoder = epoch_encoder_new(sender_emit, NULL);
     }
     epoch->end.number = ++sender.submitted;
     sender.bytes_in_flight += epoch->bytes;
-    replica_status.counters.raw_bytes += epoch->bytes;
+    replica_status.counters.raw_bytes += epoch->ram_bytes + epoch->disk_bytes;
     replica_status.counters.ram_bytes += epoch->ram_bytes;
     g_queue_push_tail(&sender.in_flight, epoch);
     link_submit(sender.link, epoch);
+}
+
+/* Until then, the next epoch would have to copy these pages again. */
+static void sender_give_back_encoded(void)
+{
+    uint64_t encoded = qatomic_load_acquire(&sender.encoded);
+
+    for (GList *link = sender.in_flight.head; link; link = link->next) {
+        Epoch *epoch = link->data;
+
+        if (epoch->end.number <= encoded) {
+            g_clear_pointer(&epoch->pages, ram_stream_give_back);
+        }
+    }
 }
 
 void sender_reap(void)
@@ -228,6 +230,7 @@ void sender_reap(void)
         sender.bytes_in_flight -= epoch->bytes;
         capture_free(g_queue_pop_head(&sender.in_flight));
     }
+    sender_give_back_encoded();
     if (whole) {
         replica_status.last_epoch_ms = spec_now_ms();
         replica_status.state = SPECULATION_REPLICATION_STATE_PROTECTED;
