@@ -2,10 +2,15 @@
 /* Spaces out checkpoints that are taken on demand. */
 #include "qemu/osdep.h"
 #include "speculation/base/clock.h"
+#include "speculation/state/x86/x86.h"
 #include "speculation/timeline/pacer.h"
 
-/* The guest runs at least this many times as long as a checkpoint takes. */
-#define RUN_PER_COST 3
+/* A busy guest runs so many times as long as a checkpoint takes, */
+#define RUN_PER_COST 8
+/* unless output would wait longer than this for that. */
+#define PATIENCE_NS (6 * SCALE_MS)
+/* No event tells that KVM has put a vCPU to sleep. */
+#define IDLE_POLL_NS (200 * SCALE_US)
 
 void pacer_restart(Pacer *pacer)
 {
@@ -18,8 +23,13 @@ void pacer_add_cost(Pacer *pacer, int64_t ns)
     pacer->cost_ns = MIN(ns, (3 * pacer->cost_ns + ns) / 4);
 }
 
-int64_t pacer_due_ns(const Pacer *pacer, int64_t period_ns, bool is_awaited)
+int64_t pacer_awaited_ns(const Pacer *pacer, int least_run_per_cost)
 {
-    return pacer->since_ns +
-           (is_awaited ? RUN_PER_COST * pacer->cost_ns : period_ns);
+    int64_t share_ns = MAX(least_run_per_cost * pacer->cost_ns,
+                           MIN(RUN_PER_COST * pacer->cost_ns, PATIENCE_NS));
+
+    if (spec_x86_is_idle()) {
+        return pacer->since_ns;
+    }
+    return MIN(pacer->since_ns + share_ns, spec_now_ns() + IDLE_POLL_NS);
 }

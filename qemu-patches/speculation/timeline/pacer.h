@@ -15,9 +15,10 @@ void pacer_restart(Pacer *pacer);
 void pacer_add_cost(Pacer *pacer, int64_t ns);
 
 /*
- * When the next checkpoint is due: as soon as the guest has had its share if
- * @is_awaited, else after @period_ns.
+ * A checkpoint that something waits for is due once the guest is idle or has
+ * had its share, so one serves all the replies of a busy stretch.  Returns a
+ * time that has come if it is due, and else when to ask again.
  */
-int64_t pacer_due_ns(const Pacer *pacer, int64_t period_ns, bool is_awaited);
+int64_t pacer_awaited_ns(const Pacer *pacer, int least_run_per_cost);
 
 #endif

@@ -49,6 +49,8 @@
 /* With more than this, output closes no interval: it would only wait in that.
  */
 #define EASY_HELD_INTERVALS 8
+/* A busy guest runs at least so many times as long as a cut takes. */
+#define LEAST_RUN_PER_CUT 3
 /* How often the size of the open interval is looked at. */
 #define TICK_MS 20
 
@@ -295,8 +297,9 @@ static int64_t verify_cut_time(void)
     is_awaited = verify.wanted >= intervals_open_id() &&
                  verify_unchecked() < verify.options.workers &&
                  verify_count(0, verify.checked) <= EASY_HELD_INTERVALS;
-    return MIN(pacer_due_ns(&verify.pacer, period_ns, is_awaited),
-               pacer_due_ns(&verify.pacer, period_ns, false));
+    return MIN(verify.pacer.since_ns + period_ns,
+               is_awaited ? pacer_awaited_ns(&verify.pacer, LEAST_RUN_PER_CUT)
+                          : INT64_MAX);
 }
 
 /* If that fails, the open interval goes on, and holds all that it held. */

@@ -195,6 +195,26 @@ static off_t stats_find(int fd, const char *name)
     return 0;
 }
 
+/* @offset remembers where the value is, and starts as -1. */
+static bool stats_read(CPUState *cpu, const char *name, off_t *offset,
+                       uint64_t *value)
+{
+    if (*offset < 0) {
+        *offset = stats_find(cpu->kvm_vcpu_stats_fd, name);
+    }
+    return *offset && pread(cpu->kvm_vcpu_stats_fd, value, sizeof(*value),
+                            *offset) == sizeof(*value);
+}
+
+static bool x86_sleeps_in_kvm(CPUState *cpu)
+{
+    static off_t offset = -1;
+    uint64_t blocking;
+
+    return kvm_enabled() && stats_read(cpu, "blocking", &offset, &blocking) &&
+           blocking;
+}
+
 /* Linux turns VMX or SVM on at boot, so those bits are only the last resort. */
 static bool x86_cpu_has_run_vms(CPUState *cpu)
 {
@@ -205,11 +225,7 @@ static bool x86_cpu_has_run_vms(CPUState *cpu)
     if (env->hflags & HF_GUEST_MASK) {
         return true;
     }
-    if (offset < 0) {
-        offset = stats_find(cpu->kvm_vcpu_stats_fd, "nested_run");
-    }
-    if (offset && pread(cpu->kvm_vcpu_stats_fd, &runs, sizeof(runs), offset) ==
-                      sizeof(runs)) {
+    if (stats_read(cpu, "nested_run", &offset, &runs)) {
         return runs;
     }
     return env->cr[4] & CR4_VMXE_MASK || env->efer & MSR_EFER_SVME;
@@ -296,6 +312,11 @@ void spec_x86_tell_stopped(void)
 
 #else
 
+static bool x86_sleeps_in_kvm(CPUState *cpu)
+{
+    return false;
+}
+
 void spec_x86_forget_last_reading(void)
 {
 }
@@ -318,3 +339,15 @@ void spec_x86_tell_stopped(void)
 }
 
 #endif
+
+bool spec_x86_is_idle(void)
+{
+    CPUState *cpu;
+
+    CPU_FOREACH(cpu) {
+        if (!cpu_thread_is_idle(cpu) && !x86_sleeps_in_kvm(cpu)) {
+            return false;
+        }
+    }
+    return true;
+}

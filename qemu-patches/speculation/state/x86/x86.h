@@ -16,6 +16,9 @@ void spec_x86_forget_last_reading(void);
  */
 bool spec_x86_check_remap(Error **errp);
 
+/* Whether no vCPU has anything to do just now.  They need not be paused. */
+bool spec_x86_is_idle(void);
+
 /* Reads the vCPUs, which a rollback is about to reset and load. */
 void spec_x86_before_reset(void);
 

@@ -15,12 +15,16 @@
 #include "speculation/timeline/pacer.h"
 #include "speculation/trace.h"
 
+/* Even beside the longest pauses, a busy guest gets half of the time. */
+#define LEAST_RUN_PER_CUT 1
+
 static struct {
     int64_t fixed_ns;
     bool with_hashes;
     uint64_t cut_mark; /* what the last whole epoch covers */
     Pacer pacer;
     uint64_t backlog;
+    uint64_t hot_bytes; /* of pages that the last epoch found little changed */
 } epochs;
 
 /* These outlive a session. */
@@ -98,6 +102,8 @@ bool epochs_cut(Error **errp)
     epochs.cut_mark = epoch->mark;
     pacer_restart(&epochs.pacer);
     epochs.backlog = 0;
+    epochs.hot_bytes = epoch->ram_bytes -
+                       MIN(epoch->ram_bytes, epoch->bytes - epoch->disk_bytes);
     trace_speculation_epoch(epoch->mark, epoch->bytes);
     sender_submit(epoch);
     return true;
@@ -115,27 +121,36 @@ static int64_t epochs_next_cut_ns(void)
         return INT64_MAX;
     }
     if (epochs.fixed_ns) {
-        return pacer_due_ns(&epochs.pacer, epochs.fixed_ns, false);
+        return epochs.pacer.since_ns + epochs.fixed_ns;
     }
-    return pacer_due_ns(&epochs.pacer, EPOCH_CEILING_MS * SCALE_MS,
-                        wanted > epochs.cut_mark ||
-                            epochs.backlog >= BACKLOG_TO_CUT);
+    if (wanted > epochs.cut_mark || epochs.backlog >= BACKLOG_TO_CUT) {
+        return pacer_awaited_ns(&epochs.pacer, LEAST_RUN_PER_CUT);
+    }
+    return epochs.pacer.since_ns + EPOCH_CEILING_MS * SCALE_MS;
 }
 
 int64_t epochs_step(bool measure, Error **errp)
 {
+    int64_t due_ns;
+
     if (measure) {
         epochs.backlog = spec_disk_stream_queued();
         if (!spec_open_count()) {
-            epochs.backlog += ram_stream_backlog() * POOL_PAGE_SIZE;
+            uint64_t dirty = ram_stream_backlog() * POOL_PAGE_SIZE;
+
+            /* Hot pages are dirty again at once, so no epoch gets rid of them.
+             */
+            epochs.backlog += dirty - MIN(dirty, epochs.hot_bytes);
         }
     }
-    if (spec_now_ns() >= epochs_next_cut_ns()) {
+    due_ns = epochs_next_cut_ns();
+    if (spec_now_ns() >= due_ns) {
         epochs_cut(errp);
+        due_ns = epochs_next_cut_ns();
     }
     spec_wait_set(SPECULATION_WAIT_REASON_REPLICA_BEHIND,
                   epochs.backlog >= BACKLOG_TO_WAIT);
-    return epochs_next_cut_ns();
+    return due_ns;
 }
 
 void epochs_init(void)
