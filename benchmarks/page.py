@@ -51,6 +51,18 @@ _TARGETS: Mapping[str, Sequence[tuple[str, float | None, str]]] = {
         ("dirty_pages_over_wire_bytes", 5, "dirty pages over bytes sent, under pgbench"),
         ("guest_memory_over_standby", 0.87, "the guest's memory over the standby's process"),
     ],
+    "loads": [
+        ("protected_pgbench", 0.8, "pgbench from outside"),
+        ("protected_connections", 0.75, "32 connections that each wait for their reply"),
+        ("protected_tcp_out", 0.6, "bulk TCP from the guest"),
+        ("protected_tcp_in", 0.6, "bulk TCP to the guest"),
+        ("protected_sequential", 0.4, "sequential writes that do not compress"),
+        ("protected_scribble_64", 0.5, "one word stored in each page of 64 MiB, over and over"),
+        ("protected_scribble_128", 0.5, "the same with 128 MiB"),
+        ("speculative_sequential", 0.6, "sequential writes in one speculation"),
+        ("speculative_tcp_in", 0.6, "bulk TCP to the guest, with a commit every 10 ms"),
+        ("status_vs_virsh", None, "`virsh domstate` over `specvm status`, as whole processes"),
+    ],
     "hints": [
         ("bystander_speedup", 10, "a page over keep-alive, without hints over with them"),
         ("bystander_vs_unsafe", 0.83, "the same on `cache=unsafe` over with hints"),
@@ -102,12 +114,15 @@ def _times(figures: Mapping[str, float]) -> str:
     return _number(figures["median_ms"]) + tail
 
 
+def _verdict(target: float | None, is_missed: bool) -> str:
+    return "" if target is None else f"{target:g}" + ", **missed**" * is_missed
+
+
 def _targets(report: _Report) -> _Rows:
     yield "Ratio", "Meaning", "Measured", "Target"
     for name, target, meaning in _TARGETS[report["benchmark"]]:
         value = report["ratios"][name]
-        verdict = "" if target is None else f"{target:g}" + (", **missed**" * (value < target))
-        yield f"`{name}`", meaning, _number(value), verdict
+        yield f"`{name}`", meaning, _number(value), _verdict(target, value < (target or 0))
 
 
 def _pauses(report: _Report) -> _Rows:
@@ -172,6 +187,32 @@ def _takeovers(report: _Report) -> _Rows:
         yield start, f"{_times(report['details'][f'{name}_to_reply'])} ms"
 
 
+def _cores(report: _Report) -> _Rows:
+    yield "Load", "Unprotected VM", "Primary", "Standby", "Client"
+    for name, modes in report["details"].items():
+        if name.startswith("protected_"):
+            alone, ours = modes["unprotected"], modes["ours"]
+            shares = [alone["primary"] / alone["wall"]]
+            shares += (ours[each] / ours["wall"] for each in ("primary", "standby", "client"))
+            yield name.removeprefix("protected_").replace("_", " "), *(f"{s:.2f}" for s in shares)
+
+
+def _waits(report: _Report) -> _Rows:
+    details, commands = report["details"], report["details"]["commands"]
+    yield "Wait", "Median, ms", "Target"
+    for label, figures, target in (
+        ("a reply beside the stores to 64 MiB", details["reply_beside_scribble_64"]["ours"], 20),
+        ("the same with 128 MiB", details["reply_beside_scribble_128"]["ours"], 20),
+        ("the monitor's longest, as 300,000 packets leave", details["silence_after_commit"], 50),
+        ('begin, `vm.run(["true"])` and fail, through libvirt', commands["cycle"], 30),
+        ("`specvm status`", commands["specvm_status"], None),
+        ("`specvm begin`", commands["specvm_begin"], None),
+        ("`specvm try -- true`", commands["specvm_try"], None),
+    ):
+        value = figures["median_ms"]
+        yield label, _number(value), _verdict(target, target is not None and value > target)
+
+
 def _bystanders(report: _Report) -> _Rows:
     yield "Connection", "Without hints", "With hints", "`cache=unsafe`"
     for connection, name in (("kept alive", "bystander"), ("new", "bystander_new_connection")):
@@ -208,6 +249,8 @@ _TABLES: Mapping[str, Callable[[_Report], _Rows]] = {
         _applications,
         _replies,
         _takeovers,
+        _cores,
+        _waits,
         _bystanders,
         _lookups,
         _backends,

@@ -3,6 +3,7 @@
 
 import statistics
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -65,8 +66,10 @@ def _longest_silence(vm: LabVM, packets: int) -> float:
     if (left := held()) < packets * 0.99:
         raise LabError(f"only {left} of {packets} packets are held")
     silences = [seconds_for(attempt.commit)]
-    while held():
-        silences.append(seconds_for(lambda: vm.qmp("query-status")))
+    while left:
+        asked = time.perf_counter()
+        left = held()
+        silences.append(time.perf_counter() - asked)
     return max(silences)
 
 
