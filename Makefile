@@ -5,7 +5,8 @@ export PATH := $(CURDIR)/build/venv/bin:$(PATH):/usr/sbin:/sbin
 
 MESON = build/venv/bin/meson
 PYTHON = build/venv/bin/python3
-WORKERS = -n 2 --dist worksteal
+# Tests wait for about a third of their time, so it takes four workers to keep two cores busy.
+WORKERS = -n 4 --dist worksteal
 
 .PHONY: all demo test test-all test-quick test-long test-kvm test-core lint soak bench install uninstall deb guest-deb module-deb wheel clean setup lab
 .NOTPARALLEL:

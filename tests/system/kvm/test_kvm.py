@@ -75,6 +75,11 @@ def assert_pass_in(host, *arguments, setting=PORTABLE):
 @pytest.mark.timeout(2700)
 def test_rollback_gate_disks_and_takeover_work_under_kvm(kvm):
     kvm("tests/system/kvm/under_kvm.py")
+
+
+@pytest.mark.thorough
+@pytest.mark.timeout(2700)
+def test_checkpoints_work_with_the_host_module(kvm):
     kvm(
         "tests/system/kvm/under_kvm.py",
         "tests/qtest/test_timeline.py",
