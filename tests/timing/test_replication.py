@@ -78,12 +78,17 @@ def test_clocks_do_not_lag_after_a_takeover_from_an_old_checkpoint(guest):
     guest.frames.deliver("older")
     guest.vm.begin()
     time.sleep(1.5)
-    inside = guest.vm.agent.call("clocks").split()
+    inside, seen = guest.vm.agent.call("clocks").split(), time.monotonic()
     older.commit()
     assert guest.frames.outside.receive() == "older"
     guest.fail_over()
-    for speculative, now in zip(inside, guest.vm.agent.call("clocks").split(), strict=True):
-        assert float(speculative) - 0.5 < float(now)
+
+    def lag():
+        passed, clocks = time.monotonic() - seen, guest.vm.agent.call("clocks").split()
+        return max(float(a) + passed - float(b) for a, b in zip(inside, clocks, strict=True))
+
+    # Just after its boot Linux reads the HPET, and such a guest makes up the time in steps.
+    wait_for(lambda: lag() < 0.5, "the clocks to catch up")
 
 
 def test_connection_that_closes_after_a_silence_is_no_sign_of_death(launch_cluster):
