@@ -29,6 +29,7 @@ typedef struct SpecCharChannel {
     GQueue replay;      /* of SpecItem, oldest first */
     bool told_open;     /* what the backend knows of the guest's end */
     bool refused_input; /* for lack of room to record it */
+    bool room_is_stale; /* the backend last asked before a rollback */
     Freeze freeze;
     QLIST_ENTRY(SpecCharChannel) next;
 } SpecCharChannel;
@@ -135,18 +136,35 @@ static int char_can_read(void *opaque)
 {
     SpecCharChannel *chr = opaque;
 
+    chr->room_is_stale = false;
     return chr->replay.length ? 0 : char_device_room(chr);
 }
 
-static void char_read(void *opaque, const uint8_t *buf, int len)
+static void char_deliver(SpecCharChannel *chr, const uint8_t *buf, int len)
 {
-    SpecCharChannel *chr = opaque;
-
     if (spec_input_is_recorded(&chr->channel)) {
         spec_input_record_bytes(&chr->channel, buf, len);
     }
     freeze_note_input(&chr->freeze, buf, len);
     chr->device.chr_read(chr->device.opaque, buf, len);
+}
+
+/*
+ * A backend asks for room before the main loop polls, and reads after that.
+ * A rollback in between may have taken the room, and has older bytes to replay.
+ */
+static void char_read(void *opaque, const uint8_t *buf, int len)
+{
+    SpecCharChannel *chr = opaque;
+
+    if (chr->room_is_stale && len > 0) {
+        SpecItem *item = spec_item_new(len);
+
+        memcpy(item->data, buf, len);
+        g_queue_push_tail(&chr->replay, item);
+    } else {
+        char_deliver(chr, buf, len);
+    }
 }
 
 static void char_event(void *opaque, QEMUChrEvent event)
@@ -209,7 +227,7 @@ static void char_feed_replay(SpecCharChannel *chr)
            (room = char_device_room(chr)) > 0) {
         size_t len = MIN(room, item->gate.bytes - item->private);
 
-        char_read(chr, item->data + item->private, len);
+        char_deliver(chr, item->data + item->private, len);
         item->private += len;
         if (item->private == item->gate.bytes) {
             g_free(g_queue_pop_head(&chr->replay));
@@ -245,6 +263,7 @@ static void char_rolled_back(SpecChannel *channel, bool drop_input)
     if (drop_input) {
         g_queue_clear_full(&chr->replay, g_free);
     }
+    chr->room_is_stale = true;
     qemu_chr_fe_accept_input(chr->be);
 }
 

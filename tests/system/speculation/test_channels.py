@@ -39,6 +39,18 @@ def test_input_is_replayed_once_in_order_and_before_newer_input(guest, channel):
         assert service.outside.receive() == expected
 
 
+def test_input_that_arrives_during_a_rollback_overtakes_nothing(guest):
+    vm, outside = guest.vm, guest.services["uart"].outside
+    lines = [f"line {n}" for n in range(20)]
+    for _ in range(200):
+        attempt = vm.begin()
+        # A UART takes a few bytes at a time, so some rollbacks find QEMU about to read more.
+        outside.send("\n".join(lines))
+        attempt.fail()
+        for line in lines:
+            assert outside.receive() == line
+
+
 def test_tcp_peer_sends_dropped_input_again(guest):
     vm, service = guest.vm, guest.services["tcp"]
     before = service.counter()
