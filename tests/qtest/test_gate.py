@@ -77,14 +77,17 @@ def test_backlog_larger_than_the_receivers_socket_arrives_whole(guest):
     assert [port.outside.receive() for _ in lines] == lines
 
 
-def test_backlog_of_several_slices_leaves_unasked(start_guest):
+@pytest.mark.parametrize("is_unplugged", [False, True])
+def test_backlog_of_many_slices_leaves_unasked_while_it_has_a_link(start_guest, is_unplugged):
     # A tap never pushes back, so nothing but the gate's own timer goes on after a slice.
     guest = start_guest(bare_guest, Nic("net", tap_queues=1))
-    port, lines = guest.ports["net"], numbered("small", 2500)
-    with guest.vm.speculate():
+    vm, port, lines = guest.vm, guest.ports["net"], numbered("small", 20_000)
+    with vm.speculate():
         port.say(*lines)
-        assert held_items(guest.vm, "net") == len(lines)
-    wait_for(lambda: not held_items(guest.vm, "net"), "an empty gate")
+        assert held_items(vm, "net") == len(lines)
+    if is_unplugged:
+        vm.qmp("set_link", {"name": "net", "up": False})
+    wait_for(lambda: not held_items(vm, "net"), "an empty gate")
     # The receiver has room for few of them, but counts those that it drops too.
     statistics = port.outside.socket.getsockopt(SOL_PACKET, PACKET_STATISTICS, 8)
     assert struct.unpack("II", statistics)[0] == len(lines)

@@ -274,6 +274,7 @@ static void event_forget_eject(DeviceState *dev)
 /* Not from event_send(): the device may take its channels out of the gate. */
 static void event_eject_bh(void *opaque)
 {
+    spec_output_finish_release();
     while (due_ejects) {
         DeviceState *dev = due_ejects->data;
 

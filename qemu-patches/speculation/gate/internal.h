@@ -61,6 +61,9 @@ void output_add_channel(SpecChannel *channel);
 void output_remove_channel(SpecChannel *channel);
 void output_advance(Marks committed);
 
+/* Whether the last advance may have left some for a further slice. */
+bool output_was_cut_short(void);
+
 /* Discards the output of explicit speculation @id and later. */
 void output_discard_since(uint64_t id);
 

@@ -20,6 +20,7 @@ static FlowGate flows; /* further channels of output_gate */
 static QEMUBH *release_bh;
 static QEMUTimer slice_timer;
 static bool advancing;
+static bool cut_short; /* a channel has used up its slice */
 static bool full;
 
 Marks spec_output_committed(void)
@@ -73,15 +74,15 @@ static void output_check_limit(void)
 
 static bool channel_release(SpecChannel *channel, GateItem *item)
 {
-    if (advancing && channel->sent_in_slice++ >= SLICE_ITEMS) {
-        timer_mod_anticipate(&slice_timer,
-                             qemu_clock_get_us(QEMU_CLOCK_REALTIME) +
-                                 SLICE_GAP_US);
+    if (channel->sent_in_slice == SLICE_ITEMS) {
         return false;
     }
     if (!sources_have_lost(item->depends_on) &&
         !channel->ops->send(channel, spec_item_of(item))) {
         return false;
+    }
+    if (advancing && ++channel->sent_in_slice == SLICE_ITEMS) {
+        cut_short = true;
     }
     spec_item_free(channel, item);
     return true;
@@ -262,11 +263,21 @@ void output_advance(Marks committed)
     QTAILQ_FOREACH(channel, &spec_channels, next) {
         channel->sent_in_slice = 0;
     }
+    cut_short = false;
     advancing = true;
     gate_advance(&output_gate, committed);
     advancing = false;
+    if (cut_short) {
+        timer_mod(&slice_timer,
+                  qemu_clock_get_us(QEMU_CLOCK_REALTIME) + SLICE_GAP_US);
+    }
     flow_gate_sweep(&flows);
     output_check_limit();
+}
+
+bool output_was_cut_short(void)
+{
+    return cut_short;
 }
 
 void output_discard_since(uint64_t id)

@@ -56,8 +56,14 @@ bool spec_output_pushes_back(void);
 /* Has the main loop offer busy receivers their output again. */
 void spec_output_retry(void);
 
-/* Releases what has committed, at once.  Main loop only. */
+/*
+ * Releases what has committed: a slice of each channel's at once, and the rest
+ * from the main loop.  Main loop only.
+ */
 void spec_output_release(void);
+
+/* Releases that rest now, since its way out may be about to go. */
+void spec_output_finish_release(void);
 
 /*
  * QEMU exits: gives slow receivers a moment to take what has committed, and

@@ -31,6 +31,13 @@ void spec_output_release(void)
     }
 }
 
+void spec_output_finish_release(void)
+{
+    while (output_was_cut_short() && !shut_down) {
+        spec_output_release();
+    }
+}
+
 static void release_bh(void *opaque)
 {
     spec_output_release();

@@ -264,6 +264,7 @@ static void primary_watch_hand_over(void)
     if (primary.catch_up_mark &&
         sender_report().mark >= primary.catch_up_mark) {
         primary.catch_up_mark = 0;
+        spec_output_finish_release();
         timer_mod(&hand_over_timer, spec_now_ns() / SCALE_MS + HAND_OVER_MS);
         primary_answer(NULL);
     }
