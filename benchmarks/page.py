@@ -22,9 +22,9 @@ _PLACE = re.compile(r"(<!-- (\w+): (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _TARGETS: Mapping[str, Sequence[tuple[str, float | None, str]]] = {
     "summary": [
         ("pause_vs_copy", 0.6, "`memcpy` of 1,000 pages over the whole pause that copies them"),
-        ("begin_vs_savevm", 600, "`savevm` over begin"),
+        ("begin_vs_savevm", 1000, "`savevm` over begin"),
         ("fail_vs_loadvm", 400, "`loadvm` over fail"),
-        ("idle_throughput", 0.97, "the worst throughput with nothing open, over unpatched QEMU"),
+        ("idle_throughput", 0.99, "the worst throughput with nothing open, over unpatched QEMU"),
         ("latency_vs_fixed_epochs", 8, "latency added by 25 ms epochs over that added by ours"),
         ("protected_throughput", 0.9, "a compile job, protected over unprotected"),
     ],
