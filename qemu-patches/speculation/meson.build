@@ -12,6 +12,7 @@ system_ss.add(speculation_core_files, speculation_core_deps)
 
 system_ss.add(files(
   'admit.c',
+  'monitor.c',
   'object.c',
   'qmp.c',
   'sanitizers.c',

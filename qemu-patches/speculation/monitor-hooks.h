@@ -1,8 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
-/*
- * Every monitor command passes through one of these.  Unless it is known to be
- * harmless, it suspends the journal first, or is refused.
- */
+/* Every monitor command passes through one of these. */
 #ifndef SPECULATION_MONITOR_HOOKS_H
 #define SPECULATION_MONITOR_HOOKS_H
 

@@ -5,8 +5,6 @@
 #define PAGE_BITS 48
 /* With more lines than this, a copy is quicker than a delta. */
 #define FEW_LINES 16
-/* Spare buffers worth keeping for the next epoch: 32 MiB. */
-#define POOL_SPARE_PAGES 8192
 
 /* Nothing writes to it while a change refers to it. */
 typedef struct Copy {
@@ -141,7 +139,7 @@ void page_changes_free(PageChanges *changes)
         copy_unref(changes->cache, entry->before);
         copy_unref(changes->cache, entry->after);
     }
-    page_pool_trim(&changes->cache->pool, POOL_SPARE_PAGES);
+    page_pool_trim(&changes->cache->pool, EPOCH_SPARE_PAGES);
     g_array_free(changes->entries, true);
     g_string_free(changes->deltas, true);
     g_free(changes);

@@ -14,6 +14,9 @@
 
 #include "speculation/core/stream/page-delta.h"
 
+/* Spare buffers worth keeping for the next epoch: 32 MiB. */
+#define EPOCH_SPARE_PAGES 8192
+
 typedef struct PageCache PageCache;
 typedef struct PageChanges PageChanges;
 

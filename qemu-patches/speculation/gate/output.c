@@ -20,7 +20,6 @@ static FlowGate flows; /* further channels of output_gate */
 static QEMUBH *release_bh;
 static QEMUTimer slice_timer;
 static bool advancing;
-static bool cut_short; /* a channel has used up its slice */
 static bool full;
 
 Marks spec_output_committed(void)
@@ -81,9 +80,7 @@ static bool channel_release(SpecChannel *channel, GateItem *item)
         !channel->ops->send(channel, spec_item_of(item))) {
         return false;
     }
-    if (advancing && ++channel->sent_in_slice == SLICE_ITEMS) {
-        cut_short = true;
-    }
+    channel->sent_in_slice += advancing;
     spec_item_free(channel, item);
     return true;
 }
@@ -263,11 +260,10 @@ void output_advance(Marks committed)
     QTAILQ_FOREACH(channel, &spec_channels, next) {
         channel->sent_in_slice = 0;
     }
-    cut_short = false;
     advancing = true;
     gate_advance(&output_gate, committed);
     advancing = false;
-    if (cut_short) {
+    if (output_was_cut_short()) {
         timer_mod(&slice_timer,
                   qemu_clock_get_us(QEMU_CLOCK_REALTIME) + SLICE_GAP_US);
     }
@@ -277,7 +273,14 @@ void output_advance(Marks committed)
 
 bool output_was_cut_short(void)
 {
-    return cut_short;
+    SpecChannel *channel;
+
+    QTAILQ_FOREACH(channel, &spec_channels, next) {
+        if (channel->sent_in_slice == SLICE_ITEMS) {
+            return true;
+        }
+    }
+    return false;
 }
 
 void output_discard_since(uint64_t id)

@@ -5,22 +5,12 @@
  */
 #include "qemu/osdep.h"
 
-#include "monitor/monitor-internal.h"
 #include "qapi/error.h"
 #include "qemu/coroutine.h"
 #include "qemu/main-loop.h"
-#include "speculation/base/config.h"
 #include "speculation/disk-hooks.h"
-#include "speculation/gate/output.h"
-#include "speculation/monitor-hooks.h"
+#include "speculation/state/disk/commands.h"
 #include "speculation/state/disk/disk.h"
-
-/* Queries only report, and our own commands check for themselves. */
-static const char *const harmless_qmp_prefixes[] = {
-    "speculation-",
-    "query-",
-    "x-query-",
-};
 
 /* clang-format off */
 static const char *const harmless_qmp[] = {
@@ -127,33 +117,10 @@ static bool coroutine_mixed_fn commands_suspend(const char *command,
     return suspension.ok;
 }
 
-static bool commands_has_harmless_prefix(const char *name)
+void coroutine_mixed_fn spec_disk_run_qmp(const QmpCommand *command,
+                                          QDict *args, QObject **ret,
+                                          Error **errp)
 {
-    for (size_t i = 0; i < ARRAY_SIZE(harmless_qmp_prefixes); i++) {
-        if (g_str_has_prefix(name, harmless_qmp_prefixes[i])) {
-            return true;
-        }
-    }
-    return false;
-}
-
-/* A command may take away a link or chardev that is still owed output. */
-static void commands_await_output(void)
-{
-    if (bql_locked() && !qemu_in_coroutine()) {
-        spec_output_finish_release();
-    }
-}
-
-void coroutine_mixed_fn speculation_run_qmp(const QmpCommand *command,
-                                            QDict *args, QObject **ret,
-                                            Error **errp)
-{
-    if (commands_has_harmless_prefix(command->name) || !spec_config) {
-        command->fn(args, ret, errp);
-        return;
-    }
-    commands_await_output();
     if (g_strv_contains(harmless_qmp, command->name)) {
         command->fn(args, ret, errp);
         return;
@@ -185,12 +152,11 @@ static const char *commands_hmp_name(const HMPCommand *command)
     return command->name;
 }
 
-bool speculation_allow_hmp(Monitor *mon, const HMPCommand *command)
+bool spec_disk_allow_hmp(Monitor *mon, const HMPCommand *command)
 {
     const char *name = commands_hmp_name(command);
     Error *error = NULL;
 
-    commands_await_output();
     if (g_strv_contains(harmless_hmp, name) ||
         commands_suspend_now(name, &error)) {
         return true;

@@ -10,8 +10,6 @@
 #include "speculation/features/replica/contents/ram-stream.h"
 #include "speculation/timeline/explicit.h"
 
-/* Spare buffers worth keeping for the next epoch: 32 MiB. */
-#define POOL_SPARE_PAGES 8192
 /* The encoder's thread holds the copies of so many pages at a time. */
 #define BATCH_PAGES 64
 
@@ -362,7 +360,7 @@ static void pages_free_put_off(StreamPages *pages)
     }
     pages_release_view(pages);
     g_array_free(pages->put_off, true);
-    page_pool_trim(&pool, POOL_SPARE_PAGES);
+    page_pool_trim(&pool, EPOCH_SPARE_PAGES);
 }
 
 void ram_stream_give_back(StreamPages *pages)

@@ -13,7 +13,7 @@ static Epoch *capture_new(StreamPages *pages)
     epoch->writes = spec_disk_stream_take();
     epoch->ram_bytes = ram_stream_count(pages) * POOL_PAGE_SIZE;
     epoch->disk_bytes = disk_writes_data_bytes(epoch->writes);
-    epoch->bytes = ram_stream_bytes(pages) + epoch->disk_bytes;
+    epoch->kept_ram_bytes = ram_stream_bytes(pages);
     return epoch;
 }
 

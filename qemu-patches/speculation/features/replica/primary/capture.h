@@ -7,14 +7,19 @@
 #include "speculation/timeline/checkpoint.h"
 
 typedef struct Epoch {
-    EpochEnd end;       /* the caller sets the number */
-    uint64_t mark;      /* of a whole epoch: the output that it covers */
-    StreamPages *pages; /* NULL once they are given back */
-    GPtrArray *writes;  /* of DiskWrite */
-    uint64_t ram_bytes; /* of the pages that were dirty */
+    EpochEnd end;            /* the caller sets the number */
+    uint64_t mark;           /* of a whole epoch: the output that it covers */
+    StreamPages *pages;      /* NULL once they are given back */
+    GPtrArray *writes;       /* of DiskWrite */
+    uint64_t ram_bytes;      /* of the pages that were dirty */
+    uint64_t kept_ram_bytes; /* of their copies or changes */
     uint64_t disk_bytes;
-    uint64_t bytes; /* that it keeps, of RAM and disks */
 } Epoch;
+
+static inline uint64_t epoch_kept_bytes(const Epoch *epoch)
+{
+    return epoch->kept_ram_bytes + epoch->disk_bytes;
+}
 
 /* All but capture_encode() are for the main loop. */
 

@@ -102,9 +102,9 @@ bool epochs_cut(Error **errp)
     epochs.cut_mark = epoch->mark;
     pacer_restart(&epochs.pacer);
     epochs.backlog = 0;
-    epochs.hot_bytes = epoch->ram_bytes -
-                       MIN(epoch->ram_bytes, epoch->bytes - epoch->disk_bytes);
-    trace_speculation_epoch(epoch->mark, epoch->bytes);
+    epochs.hot_bytes =
+        epoch->ram_bytes - MIN(epoch->ram_bytes, epoch->kept_ram_bytes);
+    trace_speculation_epoch(epoch->mark, epoch_kept_bytes(epoch));
     sender_submit(epoch);
     return true;
 }
@@ -138,8 +138,7 @@ int64_t epochs_step(bool measure, Error **errp)
         if (!spec_open_count()) {
             uint64_t dirty = ram_stream_backlog() * POOL_PAGE_SIZE;
 
-            /* Hot pages are dirty again at once, so no epoch gets rid of them.
-             */
+            /* No epoch gets rid of hot pages: they are soon dirty again. */
             epochs.backlog += dirty - MIN(dirty, epochs.hot_bytes);
         }
     }

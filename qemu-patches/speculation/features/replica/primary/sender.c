@@ -191,7 +191,7 @@ void sender_submit(Epoch *epoch)
         sender.encoder = epoch_encoder_new(sender_emit, NULL);
     }
     epoch->end.number = ++sender.submitted;
-    sender.bytes_in_flight += epoch->bytes;
+    sender.bytes_in_flight += epoch_kept_bytes(epoch);
     replica_status.counters.raw_bytes += epoch->ram_bytes + epoch->disk_bytes;
     replica_status.counters.ram_bytes += epoch->ram_bytes;
     g_queue_push_tail(&sender.in_flight, epoch);
@@ -227,7 +227,7 @@ void sender_reap(void)
             spec_output_release();
             replica_status.counters.epochs++;
         }
-        sender.bytes_in_flight -= epoch->bytes;
+        sender.bytes_in_flight -= epoch_kept_bytes(epoch);
         capture_free(g_queue_pop_head(&sender.in_flight));
     }
     sender_give_back_encoded();
