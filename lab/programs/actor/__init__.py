@@ -12,16 +12,14 @@ import os
 import re
 from pathlib import Path
 
+from lab.guests.agent import listener
 from lab.guests.initramfs import static_program
 from lab.host import PATIENCE, LabError, wait_for
 from lab.machines.vm import LabVM
 
 PORT = 7000
 SCRATCH = 0x10000000  # a MiB of private memory in each actor
-START_ROOT = f"""
-/bin/actor listen {PORT} </dev/null >/dev/null 2>&1 &
-until netstat -ltn | grep -q :{PORT}; do sleep 0.05; done
-"""
+START_ROOT = listener(PORT, f"/bin/actor listen {PORT} </dev/null")
 
 _LISTENER = 3
 _FLAG_PORT = 0x3FF

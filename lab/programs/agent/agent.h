@@ -12,6 +12,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <time.h>
 
 #define PAGE 4096
 
@@ -45,6 +46,11 @@ int complain(FILE *out, const char *what);
 void spawn(void *(*func)(void *), void *opaque);
 
 bool write_all(int fd, const void *data, size_t size);
+
+/* A socket that listens on the TCP port @port, or -1 with errno. */
+int listen_on(const char *port);
+
+double seconds(clockid_t clock);
 
 /* The next number of the repeatable sequence that @state stands in. */
 uint64_t next_random(uint64_t *state);

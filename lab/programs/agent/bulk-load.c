@@ -3,9 +3,9 @@
 
 #include "agent.h"
 
-#include <arpa/inet.h>
 #include <fcntl.h>
 #include <stdlib.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #define PIECE (1 << 20)
@@ -55,13 +55,9 @@ static void *bulk_accept(void *listener)
  */
 static int bulk_serve(char **args, FILE *out)
 {
-    struct sockaddr_in address = {
-        .sin_family = AF_INET,
-        .sin_port = htons(atoi(args[0])),
-    };
-    int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    int fd = listen_on(args[0]);
 
-    if (bind(fd, (void *)&address, sizeof(address)) < 0 || listen(fd, 1) < 0) {
+    if (fd < 0) {
         return complain(out, args[0]);
     }
     random_piece(0);

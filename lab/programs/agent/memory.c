@@ -6,7 +6,6 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <time.h>
 
 /* Prime, so that steps of it reach every page, in a scattered order. */
 #define STRIDE 1000003
@@ -63,21 +62,13 @@ static int memory_dirty(char **args, FILE *out)
 }
 VERB("dirty", 1, memory_dirty)
 
-static double now(void)
-{
-    struct timespec time;
-
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec + time.tv_nsec / 1e9;
-}
-
 /* scribble SECONDS: changes a word in each held page, again and again. */
 static int memory_scribble(char **args, FILE *out)
 {
-    double end = now() + atof(args[0]);
+    double end = seconds(CLOCK_MONOTONIC) + atof(args[0]);
     long passes;
 
-    for (passes = 0; now() < end; passes++) {
+    for (passes = 0; seconds(CLOCK_MONOTONIC) < end; passes++) {
         for (size_t i = 0; i < held_pages; i++) {
             held[i][0] = ++stamp;
         }

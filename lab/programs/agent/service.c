@@ -131,14 +131,8 @@ static void *serve_frames(void *opaque)
 
 static bool start_tcp(Service *service)
 {
-    struct sockaddr_in address = {
-        .sin_family = AF_INET,
-        .sin_port = htons(atoi(service->address)),
-    };
-
-    service->fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    if (bind(service->fd, (void *)&address, sizeof(address)) < 0 ||
-        listen(service->fd, SOMAXCONN) < 0) {
+    service->fd = listen_on(service->address);
+    if (service->fd < 0) {
         return false;
     }
     spawn(serve_tcp, service);

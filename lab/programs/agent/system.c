@@ -12,7 +12,6 @@
 #include <sys/random.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
-#include <time.h>
 #include <unistd.h>
 
 /* echo WORD...: prints each word on a line. */
@@ -104,14 +103,6 @@ static int system_random(char **args, FILE *out)
     return 0;
 }
 VERB("random", 0, system_random)
-
-static double seconds(clockid_t clock)
-{
-    struct timespec now;
-
-    clock_gettime(clock, &now);
-    return now.tv_sec + now.tv_nsec / 1e9;
-}
 
 /* clocks: prints the monotonic and the real-time clock, in seconds. */
 static int system_clocks(char **args, FILE *out)
