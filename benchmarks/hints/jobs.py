@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from benchmarks.result import seconds_for
 from benchmarks.xsync.applications import run_postmark
 from benchmarks.xsync.peers import Peer
+from lab.guests.agent import tcp_service
 from lab.guests.guest_tools import SHELL_PORT
 from lab.host import REPOSITORY, LabError
 from lab.network.bystander import page_latencies
@@ -39,10 +40,7 @@ def prepare(peer: Peer, *, tracked: bool) -> None:
     peer.guest.postgres("start")
     for source in _SOURCES.glob("*.[ch]"):
         peer.guest.run(f"cat >/tmp/sources/{source.name} <<'END'\n{source.read_text()}END")
-    peer.vm.agent.run(
-        f"nc -ll -p {SHELL_PORT} -e chroot /mnt /bin/sh </dev/null >/dev/null 2>&1 &\n"
-        f"until netstat -ltn | grep -q :{SHELL_PORT}; do sleep 0.05; done"
-    )
+    peer.vm.agent.run(tcp_service(SHELL_PORT, "chroot /mnt /bin/sh"))
 
 
 def browse(peer: Peer, orders: Mapping[str, Callable[[], int]], keep_alive: bool) -> Browsing:

@@ -14,7 +14,7 @@ from benchmarks.loads.plan import Plan
 from benchmarks.result import Figures, alternating, by_turn, seconds_for, summarize_ms
 from lab.host import PATIENCE, LabError
 from lab.hosts.cluster import Cluster
-from lab.machines.vm import LabVM
+from lab.machines.vm import LabVM, held_items
 
 COMMIT_SECONDS = 0.01
 
@@ -58,17 +58,14 @@ def _tcp_in(pair: Cluster, seconds: float) -> float:
 def _longest_silence(vm: LabVM, packets: int) -> float:
     """Of the monitor, from the commit of so many small packets until all have left."""
 
-    def held() -> int:
-        return sum(each.held_items for each in vm.status().channels if each.name == "lan")
-
     attempt = vm.begin()
     vm.agent.call("say", "lan", "small", packets, timeout=10 * PATIENCE)
-    if (left := held()) < packets * 0.99:
+    if (left := held_items(vm, "lan")) < packets * 0.99:
         raise LabError(f"only {left} of {packets} packets are held")
     silences = [seconds_for(attempt.commit)]
     while left:
         asked = time.perf_counter()
-        left = held()
+        left = held_items(vm, "lan")
         silences.append(time.perf_counter() - asked)
     return max(silences)
 

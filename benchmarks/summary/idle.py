@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.result import alternating, progress, seconds_for
+from lab.guests.agent import tcp_service
 from lab.host import PATIENCE, REPOSITORY, LabError, run
 from lab.machines.devices import Disk, Nic
 from lab.machines.machine import Machine
@@ -31,9 +32,8 @@ dd if=/dev/zero of=/tmp/memory bs=1M count={_MEMORY_MIB}
 printf '#!/bin/sh\\nexec dd if=/dev/zero bs=64k count={_STREAM_MIB * 16} 2>/dev/null\\n' >/tmp/send
 printf '#!/bin/sh\\ndd of=/dev/null bs=64k 2>/dev/null && echo done\\n' >/tmp/receive
 chmod +x /tmp/send /tmp/receive
-nc -ll -p {_SEND_PORT} -e /tmp/send </dev/null >/dev/null 2>&1 &
-nc -ll -p {_RECEIVE_PORT} -e /tmp/receive </dev/null >/dev/null 2>&1 &
-until [ $(netstat -ltn | grep -c :700) = 2 ]; do sleep 0.05; done
+{tcp_service(_SEND_PORT, "/tmp/send")}
+{tcp_service(_RECEIVE_PORT, "/tmp/receive")}
 """
 
 

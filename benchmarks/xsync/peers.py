@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from benchmarks.result import Figures, alternating
+from lab.guests.agent import tcp_service
 from lab.guests.database_guest import (
     SPARE_PORT,
     DatabaseGuest,
@@ -59,11 +60,7 @@ class Peer:
         self.guest = stack.enter_context(boot(disks[0], [disks[1], self.storage]))
         self.vm = self.guest.vm
         self.guest.mount()
-        self.vm.agent.run(
-            "ln -s vdc /dev/disk0\n"
-            f"nc -ll -p {SPARE_PORT} -e agent disk-script </dev/null >/dev/null 2>&1 &\n"
-            f"until netstat -ltn | grep -q :{SPARE_PORT}; do sleep 0.05; done"
-        )
+        self.vm.agent.run("ln -s vdc /dev/disk0\n" + tcp_service(SPARE_PORT, "agent disk-script"))
         self.client = Script(self.vm.connect(SPARE_PORT))
         self.client.run([])
         self.vm.qmp("stop")

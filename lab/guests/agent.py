@@ -11,6 +11,19 @@ from lab.network.lines import Lines
 _REPLY = re.compile(r"@(\d+) (\d+) ([0-9a-f]+)")
 
 
+def listener(port: int, command: str) -> str:
+    """Lines of shell that start `command` in the background, and wait until it has that port."""
+    return f"""
+{command} >/dev/null 2>&1 &
+until netstat -ltn | grep -q ':{port} '; do usleep 10000; done
+"""
+
+
+def tcp_service(port: int, program: str, *, once: bool = False) -> str:
+    """The same for a `program` that is run for each connection, or only for the first."""
+    return listener(port, f"nc {'-l' if once else '-ll'} -p {port} -e {program} </dev/null")
+
+
 class Agent:
     """Runs the verbs of programs/agent/*.c.
 

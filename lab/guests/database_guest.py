@@ -12,6 +12,7 @@ from pathlib import Path
 
 from lab.cache import cached
 from lab.guests import debian
+from lab.guests.agent import tcp_service
 from lab.host import PATIENCE, run
 from lab.machines.devices import Device, Disk, Nic, create_image
 from lab.machines.machine import Machine
@@ -81,10 +82,7 @@ class DatabaseGuest:
         """An outsider's connection to sqlite3, on one database for each mode. Once a boot."""
         port = _SQLITE_PORTS[journal_mode]
         shell = f"chroot /mnt /usr/bin/sqlite3 -bail /srv/{journal_mode}.sqlite"
-        self.vm.agent.run(
-            f"nc -l -p {port} -e {shell} </dev/null >/dev/null 2>&1 &\n"
-            f"until netstat -ltn | grep -q :{port}; do sleep 0.05; done"
-        )
+        self.vm.agent.run(tcp_service(port, shell, once=True))
         client = self.vm.connect(port)
         # Below EXTRA, SQLite itself may lose its last commit in a power cut.
         client.ask(f"PRAGMA synchronous = EXTRA; PRAGMA journal_mode = {journal_mode};")

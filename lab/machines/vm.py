@@ -161,6 +161,11 @@ def boot(
         yield vm
 
 
+def held_items(vm: specvm.VM, name: str) -> int:
+    """What the gate holds for the channel of that name."""
+    return sum(channel.held_items for channel in vm.status().channels if channel.name == name)
+
+
 def logs(folder: Path) -> str:
     """What helps to understand a failure of the VM in `folder`."""
     names = ("command", "qemu", "console")

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from lab.guests.agent import tcp_service
 from lab.host import PATIENCE, LabError, run, wait_for
 from lab.machines import saved
 from lab.machines.devices import Device, Disk, Nic, Serial, create_image
@@ -40,7 +41,7 @@ ln -s "/dev/$found" /dev/{id}
 """
 _START_SCRIPTS = f"""
 for port in /dev/port2 /dev/port3; do agent disk-script forever <>$port >&0 2>&0 & done
-nc -ll -p {_PORT} -e agent disk-script </dev/null >/dev/null 2>&1 &
+{tcp_service(_PORT, "agent disk-script")}
 """
 
 

@@ -8,12 +8,12 @@ import pytest
 
 from lab.host import wait_for
 from lab.machines.devices import GUEST_ADDRESS, Args, Serial, escape
+from lab.machines.vm import held_items
 from lab.network.lines import Lines
 from lab.qtest.guest import BareGuest, BareMachine, bare_guest
 from lab.qtest.packets import arp_request
 from lab.qtest.ports import NetPort, Uart
 from tests.support.guests.bare import assert_held, assert_nothing_more
-from tests.support.observe import held_items
 
 pytestmark = pytest.mark.quick
 

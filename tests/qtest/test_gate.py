@@ -8,6 +8,7 @@ import pytest
 
 from lab.host import PATIENCE, wait_for
 from lab.machines.devices import Args, Disk, Nic, Serial, create_image, escape
+from lab.machines.vm import held_items
 from lab.qtest.guest import bare_guest
 from lab.qtest.ports import Uart
 from tests.support.guests.bare import (
@@ -20,7 +21,6 @@ from tests.support.guests.bare import (
     numbered,
     receive_all,
 )
-from tests.support.observe import held_items
 
 pytestmark = [pytest.mark.quick, pytest.mark.fresh(guest=bare_talker)]
 

@@ -5,9 +5,10 @@ import pytest
 
 from lab.host import PATIENCE, wait_for
 from lab.machines.devices import Args, Serial
+from lab.machines.vm import held_items
 from lab.qtest.guest import bare_guest
 from tests.support.guests.bare import assert_held, guest_events
-from tests.support.observe import held_items, run_state, wait_until_waiting
+from tests.support.observe import run_state, wait_until_waiting
 
 pytestmark = pytest.mark.quick
 

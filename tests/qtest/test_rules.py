@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from lab.machines.vm import held_items
 from specvm import Rule, allow, block, defer
 from tests.support.guests.bare import (
     GATED,
@@ -15,7 +16,7 @@ from tests.support.guests.bare import (
     numbered,
     receive_all,
 )
-from tests.support.observe import held_items, open_ids, refusal
+from tests.support.observe import open_ids, refusal
 from tests.support.specvm_command import assert_fails, command, output
 
 pytestmark = [pytest.mark.quick, pytest.mark.fresh(guest=bare_talker)]

@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 from lab.guests import debian, guest_tools
+from lab.guests.agent import tcp_service
 from lab.guests.database_guest import (
     DATA_DEVICE,
     ENTER_DEBIAN,
@@ -64,8 +65,8 @@ _PROGRAMS = {
         mkfifo /tmp/sql
         {in_debian("exec psql -qAt")} <>/tmp/sql >/tmp/rows &
         touch /mnt/run/notes/log
-        nc -ll -p {NOTES_PORT} -e /notes &
-        nc -ll -p {BYSTANDER_PORT} -e /bystander &
+        {tcp_service(NOTES_PORT, "/notes")}
+        {tcp_service(BYSTANDER_PORT, "/bystander")}
         {SET_UP_NIC}
         read boot <{_BOOT_ID}
         exec 3<>/dev/ttyS1

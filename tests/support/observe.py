@@ -7,14 +7,11 @@ import pytest
 
 import specvm
 from lab.host import wait_for
+from lab.machines.vm import held_items
 from tests.support.sentinels import assert_silent
 
 # How long to listen for output that must not come, once it is known to have been made.
 QUIET = 0.2
-
-
-def held_items(vm, name):
-    return sum(channel.held_items for channel in vm.status().channels if channel.name == name)
 
 
 def assert_held(vm, name, outside):

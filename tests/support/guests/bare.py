@@ -3,8 +3,9 @@
 
 from lab.host import wait_for
 from lab.machines.devices import Nic, Serial
+from lab.machines.vm import held_items
 from lab.qtest.guest import bare_guest
-from tests.support.observe import event_names, held_items
+from tests.support.observe import event_names
 
 GATED = ["net", "uart", "virtio"]
 ALLOWED = ["freenet", "freeuart"]

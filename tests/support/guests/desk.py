@@ -9,7 +9,7 @@ from lab.guests.desktop.viewers import picture, screendump, view
 from lab.host import wait_for
 from lab.hosts.cluster import restored_cluster
 from lab.machines.devices import Args
-from tests.support.observe import held_items
+from lab.machines.vm import held_items
 
 WIDTH, HEIGHT = 640, 480
 # Shown only by speculations that fail. No test may ever see it.

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from lab.guests.agent import tcp_service
 from lab.guests.database_guest import DatabaseGuest, database_machine
 from lab.guests.guest_tools import ENTER_TOOLS, START_AGENT, with_tools
 from lab.host import run, wait_for
@@ -50,16 +51,9 @@ FSTAB = "".join(
 )
 
 
-def _listen(port):
-    return f"""
-    nc -ll -p {port} -e sh </dev/null >/dev/null 2>&1 &
-    until netstat -ltn | grep -q :{port}; do sleep 0.05; done
-    """
-
-
 _SET_UP = f"""{ENTER_TOOLS}
 (cd /mnt/tmp; printf '{FSTAB}' >fstab; mkdir {" ".join(VOLUMES)})
-{_listen(SHELL_PORT)}
+{tcp_service(SHELL_PORT, "sh")}
 """
 
 
@@ -101,7 +95,7 @@ class Mounted:
     def start_tracker(self):
         """The shells at TRACKED_PORT are younger than the tracker."""
         self.run("specvm-guest start")
-        self.vm.agent.run(_listen(TRACKED_PORT))
+        self.vm.agent.run(tcp_service(TRACKED_PORT, "sh"))
 
     def run(self, script):
         return self.debian.run(f"export FSTAB_FILE=/tmp/fstab LIBMOUNT_FSTAB=/tmp/fstab; {script}")

@@ -10,6 +10,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from lab.guests.agent import tcp_service
 from lab.guests.qemu_ga import QemuGa, qemu_ga_files
 from lab.host import PATIENCE, wait_for
 from lab.hosts.cluster import restored_cluster
@@ -70,7 +71,7 @@ class Ruled:
             echo 0 >accept_dad; echo 0 >router_solicitations; echo 0 >disable_ipv6
             ip address add fd00::15/64 dev lan
             mkdir -p /etc; echo nameserver {self.client.address} >/etc/resolv.conf
-            nc -ll -p {SHELL} -e sh </dev/null >/dev/null 2>&1 &
+            {tcp_service(SHELL, "sh")}
         """)
         for port in (BYSTANDER, OPEN):
             self.vm.agent.call("serve", port)

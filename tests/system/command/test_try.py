@@ -14,6 +14,7 @@ import pytest
 import specvm
 from lab.guests.qemu_ga import START_QEMU_GA
 from lab.host import PATIENCE, wait_for
+from lab.machines.vm import held_items
 from lab.network.lines import Lines
 from specvm.guest.agent import SocketAgent
 from specvm.guest.command import Command
@@ -25,7 +26,7 @@ from tests.support.guests.commanded import (
     restart_agent,
     take_command,
 )
-from tests.support.observe import assert_held, held_items, open_ids
+from tests.support.observe import assert_held, open_ids
 from tests.support.sampling import sampled
 from tests.support.specvm_command import SPECVM, assert_fails, command
 

@@ -11,8 +11,9 @@ import pytest
 from lab.guests.desktop.viewers import screendump
 from lab.host import wait_for
 from lab.hosts.cluster import frozen
+from lab.machines.vm import held_items
 from tests.support.guests.desk import FORBIDDEN, HEIGHT, KEY_A, KEY_S, WIDTH, desk_guest
-from tests.support.observe import assert_kernel_is_healthy, held_items, reboot_guest
+from tests.support.observe import assert_kernel_is_healthy, reboot_guest
 
 CARDS = [
     "VGA",

@@ -15,9 +15,10 @@ from lab.hosts.libvirt_host import IMAGES, SOCKETS
 from lab.machines import saved
 from lab.machines.devices import Args, Disk, create_image
 from lab.machines.machine import Machine
+from lab.machines.vm import held_items
 from tests.support.guests.desk import FORBIDDEN, HEIGHT, KEY_A, WIDTH
 from tests.support.guests.talker import talker_guest
-from tests.support.observe import held_items, reboot_guest
+from tests.support.observe import reboot_guest
 
 FIRST = picture(WIDTH, HEIGHT, 1)
 

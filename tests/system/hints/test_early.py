@@ -8,8 +8,9 @@ import pytest
 
 from lab.host import PATIENCE, wait_for
 from lab.hosts.cluster import frozen, wait_state
+from lab.machines.vm import held_items
 from tests.support.guests.hinted import ADDRESSES, BYSTANDER, EARLY, EARLY_WRITER, hinted_guest
-from tests.support.observe import assert_kernel_is_healthy, held_items
+from tests.support.observe import assert_kernel_is_healthy
 from tests.support.sentinels import settle
 
 pytestmark = pytest.mark.fresh(guest=hinted_guest)

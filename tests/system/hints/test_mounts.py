@@ -6,7 +6,7 @@ import pytest
 from lab.guests.driver import MODULE_IN_GUEST
 from lab.host import PATIENCE, LabError, run, wait_for
 from lab.machines.devices import Disk, Nic, Serial
-from lab.machines.vm import boot
+from lab.machines.vm import boot, held_items
 from tests.support.disk_checks import MIB
 from tests.support.guests.mounted import (
     HELD_LIMIT,
@@ -18,7 +18,7 @@ from tests.support.guests.mounted import (
     mounted_guest,
     mounted_machine,
 )
-from tests.support.observe import assert_held, assert_kernel_is_healthy, held_items
+from tests.support.observe import assert_held, assert_kernel_is_healthy
 from tests.support.sampling import sampled
 from tests.support.sentinels import assert_silent, flag, run_flagged
 

@@ -5,18 +5,19 @@ from dataclasses import replace
 
 import pytest
 
+from lab.guests.agent import tcp_service
 from lab.guests.qemu_ga import QemuGa, qemu_ga_files
 from lab.guests.tracker import BPF_LSM
 from lab.host import wait_for
 from lab.hosts.cluster import frozen
 from lab.machines import saved
 from lab.machines.devices import Disk, Nic, create_image
+from lab.machines.vm import held_items
 from tests.support.guests.asking import Scripted, asked_in, asking_machine
 from tests.support.guests.commanded import has_agent
 from tests.support.observe import (
     assert_held,
     assert_kernel_is_healthy,
-    held_items,
     reboot_guest,
 )
 from tests.support.sentinels import assert_silent
@@ -132,8 +133,7 @@ def test_a_service_that_runs_ahead_does_not_show_a_prediction(launch):
     vm = launch(
         asking_machine(Nic("net", forward=[port]), speculation=speculation, kernel_args=BPF_LSM)
     )
-    vm.agent.run(f"specvm-guest start; nc -ll -p {port} -e sh </dev/null >/dev/null 2>&1 &")
-    wait_for(lambda: vm.agent.run("netstat -ltn | grep LISTEN; true"), "the service")
+    vm.agent.run("specvm-guest start" + tcp_service(port, "sh"))
     caller, bystander = vm.connect(port), vm.connect(port)
     assert (caller.ask("echo hello"), bystander.ask("echo hello")) == ("hello", "hello")
     with asked_in(vm) as asking:

@@ -8,8 +8,9 @@ import pytest
 
 import specvm
 from lab.host import LabError, wait_for
+from lab.machines.vm import held_items
 from tests.support.guests.asking import Scripted, asking_guest
-from tests.support.observe import assert_held, held_items, open_ids, refusal
+from tests.support.observe import assert_held, open_ids, refusal
 from tests.support.sampling import sampled
 from tests.support.sentinels import assert_silent, assert_unanswered
 

@@ -10,9 +10,10 @@ from lab.host import PATIENCE, wait_for
 from lab.hosts.cluster import wait_state
 from lab.machines.devices import GUEST_ADDRESS, Args
 from lab.machines.machine import Machine
+from lab.machines.vm import held_items
 from lab.network.lan import LanNic
 from tests.support.guests.hinted import EARLY, hinted_guest
-from tests.support.observe import assert_waits_for, held_items
+from tests.support.observe import assert_waits_for
 from tests.support.supervision import restart
 
 OWN_MAC = "52:54:00:00:00:01"

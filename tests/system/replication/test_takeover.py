@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from lab.guests.agent import tcp_service
 from lab.guests.database_guest import create_data_image, data_disk, database_machine, enter_debian
 from lab.host import PATIENCE, wait_for
 from lab.hosts.cluster import replication, wait_state
@@ -46,9 +47,7 @@ def test_numbered_stream_has_no_gap_or_repeat(guest):
         "while read new </proc/sys/kernel/random/uuid; do\n"
         "    echo $((n += 1)) $last $new || exit; last=$new; usleep 1000\n"
         "done\n"
-        "END\n"
-        f"nc -l -p {STREAM_PORT} -e sh /tmp/stream >/dev/null 2>&1 &\n"
-        f"until netstat -ltn | grep -q :{STREAM_PORT}; do usleep 10000; done"
+        "END\n" + tcp_service(STREAM_PORT, "sh /tmp/stream", once=True)
     )
     stream = guest.pair.connect(STREAM_PORT)
     number, last = 0, "0"

@@ -13,11 +13,11 @@ from lab.host import PATIENCE, wait_for
 from lab.machines.booted import restore
 from lab.machines.devices import GUEST_ADDRESS, Nic
 from lab.machines.machine import Machine
+from lab.machines.vm import held_items
 from lab.network.lan import LanNic, network
 from lab.programs.actor import PORT, START_ROOT, Actor, Result, actor_binary, call, step
 from specvm import allow
 from tests.support.channels.stage import inet
-from tests.support.observe import held_items
 from tests.support.sentinels import settle
 
 SERVICE = 9001

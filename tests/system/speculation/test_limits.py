@@ -12,11 +12,11 @@ from lab.guests.service import Service
 from lab.host import PATIENCE, wait_for
 from lab.machines.devices import Nic
 from lab.machines.machine import Machine
+from lab.machines.vm import held_items
 from specvm.guest.agent import SocketAgent
 from tests.support.guests.talker import RAW_CHANNELS, talker_guest
 from tests.support.observe import (
     assert_nothing_more,
-    held_items,
     run_state,
     wait_until_waiting,
 )

@@ -6,11 +6,11 @@ import pytest
 from lab.host import PATIENCE, wait_for
 from lab.machines.devices import Args, Serial
 from lab.machines.machine import Machine
+from lab.machines.vm import held_items
 from tests.support.guests.talker import talker_guest
 from tests.support.observe import (
     assert_nothing_more,
     event_names,
-    held_items,
     reboot_guest,
     refusal,
     run_state,

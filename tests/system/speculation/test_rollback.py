@@ -5,11 +5,11 @@ import pytest
 
 from lab.host import wait_for
 from lab.machines.state import capture, differences
+from lab.machines.vm import held_items
 from tests.support.guests.crowded import BALLOON, UEFI_VARIABLE, crowded_guest
 from tests.support.observe import (
     assert_held,
     assert_kernel_is_healthy,
-    held_items,
     reboot_guest,
     wait_until_waiting,
 )

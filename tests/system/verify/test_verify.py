@@ -12,7 +12,9 @@ from pathlib import Path
 import pytest
 
 import specvm
+from lab.guests.agent import listener
 from lab.host import PATIENCE, REPOSITORY, run, wait_for
+from lab.machines.vm import held_items
 from specvm.verify import Epoch, Finding, Secrets, Yara
 from tests.support.guests.verified import (
     ONLY_OUTPUT_CUTS,
@@ -28,7 +30,6 @@ from tests.support.guests.verified import (
 from tests.support.observe import (
     assert_held,
     assert_nothing_more,
-    held_items,
     run_state,
     wait_until_waiting,
 )
@@ -148,10 +149,7 @@ def test_word_reaches_no_image_whole_or_in_halves(guest, verifying, tmp_path, ki
 @contextmanager
 def guest_sender(vm):
     """Yields a TCP client, and the file that the guest sends to it through."""
-    vm.agent.run(
-        "rm -f /tmp/fifo; mkfifo /tmp/fifo; nc -l -p 7001 <>/tmp/fifo >/dev/null 2>&1 &\n"
-        "until netstat -ltn | grep -q :7001; do sleep 0.05; done"
-    )
+    vm.agent.run("rm -f /tmp/fifo; mkfifo /tmp/fifo" + listener(7001, "nc -l -p 7001 <>/tmp/fifo"))
     client = vm.connect(7001)
     vm.agent.run("echo ready >/tmp/fifo")
     assert client.receive() == "ready"
