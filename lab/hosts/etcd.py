@@ -73,28 +73,28 @@ def etcd(
 ) -> Iterator[list[Member]]:
     """A cluster on that host, or on loopback. `tls_options` are etcd's own, for clients."""
     address = host.address if host else "127.0.0.1"
-    ports = _free_ports(2 * size, address, host)
-    peers = {f"m{index}": f"http://{address}:{ports.pop()}" for index in range(size)}
     folder.mkdir(parents=True, exist_ok=True)
-    members = []
-    for name, peer_url in peers.items():
-        endpoint = f"{address}:{ports.pop()}"
-        client_url = f"{'https' if tls_options else 'http'}://{endpoint}"
-        command = [
-            *("setpriv", "--pdeathsig", "KILL", *(host.launcher if host else ())),
-            str(unpacked("etcd-server") / "usr/bin/etcd"),
-            f"--name={name}",
-            f"--data-dir={folder / name}",
-            f"--listen-client-urls={client_url}",
-            f"--advertise-client-urls={client_url}",
-            f"--listen-peer-urls={peer_url}",
-            f"--initial-advertise-peer-urls={peer_url}",
-            f"--initial-cluster={','.join(f'{each}={url}' for each, url in peers.items())}",
-            *tls_options,
-            *options,
-        ]
-        members.append(Member(endpoint, command, folder / f"{name}.log"))
     with ExitStack() as stack:
+        ports = [stack.enter_context(_reserved_port(address, host)) for _ in range(2 * size)]
+        peers = {f"m{index}": f"http://{address}:{ports.pop()}" for index in range(size)}
+        members = []
+        for name, peer_url in peers.items():
+            endpoint = f"{address}:{ports.pop()}"
+            client_url = f"{'https' if tls_options else 'http'}://{endpoint}"
+            command = [
+                *("setpriv", "--pdeathsig", "KILL", *(host.launcher if host else ())),
+                str(unpacked("etcd-server") / "usr/bin/etcd"),
+                f"--name={name}",
+                f"--data-dir={folder / name}",
+                f"--listen-client-urls={client_url}",
+                f"--advertise-client-urls={client_url}",
+                f"--listen-peer-urls={peer_url}",
+                f"--initial-advertise-peer-urls={peer_url}",
+                f"--initial-cluster={','.join(f'{each}={url}' for each, url in peers.items())}",
+                *tls_options,
+                *options,
+            ]
+            members.append(Member(endpoint, command, folder / f"{name}.log"))
         for member in members:
             stack.callback(member.kill)
             member.start()
@@ -103,12 +103,10 @@ def etcd(
         yield members
 
 
-def _free_ports(count: int, address: str, host: Host | None) -> list[int]:
-    with ExitStack() as stack:
-        probes = [
-            stack.enter_context(closing(host.socket() if host else socket.socket()))
-            for _ in range(count)
-        ]
-        for probe in probes:
-            probe.bind((address, 0))
-        return [probe.getsockname()[1] for probe in probes]
+@contextmanager
+def _reserved_port(address: str, host: Host | None) -> Iterator[int]:
+    """etcd can listen there, since it too sets SO_REUSEADDR. Nobody else is given the port."""
+    with closing(host.socket() if host else socket.socket()) as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((address, 0))
+        yield holder.getsockname()[1]

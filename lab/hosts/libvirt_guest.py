@@ -31,6 +31,8 @@ _SET_UP = f"""
 mkdir -p /etc/acpi/PWRF /var/log /var/run
 printf '#!/bin/sh\\npoweroff -f\\n' >/etc/acpi/PWRF/00000080; chmod +x /etc/acpi/PWRF/*
 pidof acpid || acpid </dev/null >/dev/null 2>&1
+button=$(grep -l 'Power Button' /sys/class/input/event*/device/name | cut -d/ -f5)
+until ls -l /proc/$(pidof acpid)/fd | grep -q "/dev/input/$button"; do usleep 10000; done
 """
 
 
@@ -84,6 +86,10 @@ class Guest:
         """Wait for the agent, then set up the NIC and the power button. Once for each boot."""
         self.agent.wait_ready()
         self.agent.run(_SET_UP)
+
+    def wait_qemu_ga(self) -> None:
+        ping = ("virsh", "qemu-agent-command", self.name, '{"execute": "guest-ping"}')
+        wait_for(lambda: not self.host.attempt(*ping).returncode, "qemu-guest-agent")
 
     def remove(self) -> None:
         """End and undefine the domain in whatever state, and delete its files."""
@@ -184,8 +190,7 @@ def commanded_domain(host: LibvirtHost, name: str) -> Iterator[Guest]:
     try:
         host.specvm("enable", name, "--allow", AGENT_CHANNEL, "--journal-size", "32M")
         guest.start()
-        ping = ("virsh", "qemu-agent-command", name, '{"execute": "guest-ping"}')
-        wait_for(lambda: not host.attempt(*ping).returncode, "qemu-guest-agent")
+        guest.wait_qemu_ga()
         yield guest
     finally:
         guest.remove()
