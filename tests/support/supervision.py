@@ -65,8 +65,10 @@ class Drill(ExitStack):
         self.pair.promote()
         self.guest.follow()
 
-    def ticks(self, vm):
-        return [int(tick) for tick in re.findall(rf"tick {self._ticker} (\d+)\.", vm.console())]
+    def ticks(self, *vms):
+        """On these consoles, joined: a line can begin on one and end on the next."""
+        text = "".join(vm.console() for vm in vms)
+        return [int(tick) for tick in re.findall(rf"tick {self._ticker} (\d+)\.", text)]
 
     def wait_ticks(self, vm, count=3):
         target = len(self.ticks(vm)) + count

@@ -148,6 +148,7 @@ def test_primary_whose_host_is_cut_off_stays_silent(drill, etcd_member):
     host = drill.pair.host_of(primary)
     host.ip("link set dev uplink down")
     drill.pair.link.close()
+    wait_state(primary, "lost")
     wait_state(standby, "off")
     drill.guest.count()
     drill.wait_ticks(standby)

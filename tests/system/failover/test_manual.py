@@ -15,9 +15,11 @@ from specvm.arbiter import open_arbiter
 from tests.support.guests.replicated import replicated_guest, wait_link
 from tests.support.observe import run_state
 from tests.support.specvm_command import assert_fails, command, output
-from tests.support.supervision import SHORT_TIMEOUT_MS, SUPERSEDED, assert_superseded
+from tests.support.supervision import SUPERSEDED, assert_superseded
 
 pytestmark = pytest.mark.fresh(guest=replicated_guest)
+
+GOODBYE = Place(8)  # STREAM_BYE
 
 
 def test_commands_protect_and_switch_over(drill, tmp_path):
@@ -58,8 +60,10 @@ def test_replicate_reports_progress_and_a_failed_sync(guest):
 
     def progress(sync):
         seen.append(sync)
-        pair.link.to_standby.wait_struck()
-        pair.link.close()
+        # It is called until the primary has noticed.
+        if len(seen) == 1:
+            pair.link.to_standby.wait_struck()
+            pair.link.close()
 
     with pytest.raises(specvm.ReplicationError, match="first sync ended"):
         guest.vm.replicate(uri, link_timeout=120, plain_text=True, progress=progress)
@@ -86,19 +90,21 @@ def test_standby_that_was_told_goodbye_does_not_take_over(drill):
 
 
 def test_unprotect_claims_first_so_a_lost_goodbye_does_no_harm(drill):
-    primary, standby = drill.protect(relay=True, timeout_ms=SHORT_TIMEOUT_MS)
-    drill.pair.link.to_standby.cut()
+    primary, standby = drill.protect(relay=True)
+    drill.pair.link.to_standby.cut(GOODBYE)
     primary.unprotect(arbiter=drill.arbiter)
+    drill.pair.link.close()
     drill.guest.count()
     drill.supervise(standby)
     assert drill.expect_one_survivor(primary, standby) is primary
 
 
 def test_unprotect_without_a_claim_holds_output_if_its_goodbye_is_lost(drill):
-    primary, standby = drill.protect(relay=True, timeout_ms=SHORT_TIMEOUT_MS)
-    drill.pair.link.to_standby.cut()
+    primary, standby = drill.protect(relay=True)
+    drill.pair.link.to_standby.cut(GOODBYE)
     with pytest.raises(specvm.ReplicationError, match="did not confirm"):
         primary.unprotect()
+    drill.pair.link.close()
     drill.assert_both_wait(primary, standby)
     drill.supervise(standby)
     drill.guest.expect_reply()

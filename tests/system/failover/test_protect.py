@@ -102,6 +102,7 @@ def test_with_renew_the_supervisors_protect_again_until_unprotect(sites):
 def test_try_protect_crash_fail_over_and_protect_again(sites):
     first, second = sites.here, sites.there
     first.agent.run(START_QEMU_GA)
+    first.wait_qemu_ga()
     sites.write_note("before")
     failing = ("--", "sh", "-c", "echo spoilt | dd of=/dev/vda conv=fsync; false")
     assert specvm(first, "try", *failing).returncode

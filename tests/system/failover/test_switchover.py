@@ -5,6 +5,7 @@ import pytest
 
 import specvm
 from lab.host import PATIENCE, wait_for
+from lab.hosts.arbiter import folder_arbiter
 from lab.hosts.cluster import wait_state
 from specvm.arbiter import open_arbiter
 from tests.support.guests.replicated import replicated_guest, wait_link
@@ -30,7 +31,7 @@ def test_switchover_moves_the_guest_and_ends_the_primary(drill):
     assert drill.winner(standby) == "standby"
     # Not one line of the console is missing, although nothing sends those again.
     assert drill.speakers() == [primary, standby]
-    ticks = drill.ticks(primary) + drill.ticks(standby)
+    ticks = drill.ticks(primary, standby)
     assert ticks == list(range(1, len(ticks) + 1))
 
 
@@ -67,7 +68,8 @@ def test_hand_over_that_nobody_follows_up_ends_by_itself(drill):
 
 
 @pytest.mark.parametrize("checked", [True, False], ids=["bound", "control"])
-def test_standby_cannot_win_at_another_arbiter(drill, tmp_path, checked):
+def test_standby_cannot_win_at_another_arbiter(drill, checked):
+    other = drill.enter_context(folder_arbiter())
     identity = {"arbiter": open_arbiter(drill.arbiter).identity()} if checked else {}
     primary, standby = drill.protect(relay=True, **identity)
     drill.pair.link.close()
@@ -75,13 +77,13 @@ def test_standby_cannot_win_at_another_arbiter(drill, tmp_path, checked):
     primary.unprotect(arbiter=drill.arbiter)
     if checked:
         with pytest.raises(specvm.ArbiterError, match="not the arbiter of session"):
-            standby.takeover(arbiter=str(tmp_path))
+            standby.takeover(arbiter=other)
         assert run_state(standby) == "inmigrate"
         drill.guest.count()
     else:
         # Off the network first: two primaries would spoil the client's connection.
         standby.qmp("set_link", {"name": "lan", "up": False})
-        standby.takeover(arbiter=str(tmp_path))
+        standby.takeover(arbiter=other)
         assert (run_state(primary), run_state(standby)) == ("running", "running")
         standby.kill()
 

@@ -12,6 +12,7 @@ import pytest
 
 from lab.guests.qemu_ga import files_that_start_qemu_ga
 from lab.host import PATIENCE, REPOSITORY
+from lab.hosts.arbiter import folder_arbiter
 from lab.machines.devices import create_image
 from lab.machines.machine import default_accelerator
 from lab.machines.vm import qemu_binary
@@ -118,7 +119,6 @@ def test_xsync_and_recovery_after_a_crash(tmp_path):
 @pytest.mark.guest
 def test_failover_on_bare_sockets(tmp_path):
     (block,) = blocks("failover.md", "On the backup host")
-    (tmp_path / "claims").mkdir()
     for theirs, ours in {
         "etcd://etcd1,etcd2,etcd3": "$PWD/claims",
         "tcp:backup:": "tcp:127.0.0.1:",
@@ -143,8 +143,10 @@ def test_failover_on_bare_sockets(tmp_path):
         kill -9 "$(<pid)"
         until specvm status ../db/qmp.sock | grep '^replica: *off'; do sleep 0.1; done
     """
-    run_beside_qemu(tmp_path, start + block + crash)
-    records = [file.read_text() for file in (tmp_path / "claims").iterdir()]
+    with folder_arbiter() as claims:
+        (tmp_path / "claims").symlink_to(claims)
+        run_beside_qemu(tmp_path, start + block + crash)
+        records = [file.read_text() for file in Path(claims).iterdir()]
     assert "standby\n" in records
     assert "primary\n" not in records
 
