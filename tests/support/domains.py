@@ -46,6 +46,13 @@ def one_line_error(host, *words):
     return line
 
 
+def next_outcome(vm, timeout):
+    """The next event of a speculation. libvirt may still be passing on those of the boot."""
+    while not (event := vm.next_event(timeout)).name.startswith("SPECULATION_"):
+        pass
+    return event
+
+
 def write_disk(guest, device="vda"):
     """Have the guest write and flush something new, and return that."""
     text = secrets.token_hex(8)

@@ -18,6 +18,7 @@ from lab.guests.qemu_ga import START_QEMU_GA
 from lab.host import wait_for
 from lab.hosts.libvirt_guest import commanded_domain
 from specvm.guest.agent import SocketAgent
+from tests.support.domains import next_outcome
 from tests.support.guests.commanded import commanded_guest
 from tests.support.observe import open_ids
 from tests.support.specvm_command import assert_fails, command
@@ -146,7 +147,7 @@ def test_output_that_libvirt_cannot_pass_on_is_named(domain, size):
 def test_endless_timeouts_work_through_libvirt(domain):
     with specvm.connect(domain.name, uri=domain.host.uri, timeout=math.inf) as vm:
         vm.begin(deadline=0.05)
-        assert vm.next_event(math.inf).name == "SPECULATION_FAILED"
+        assert next_outcome(vm, math.inf).name == "SPECULATION_FAILED"
 
 
 @pytest.mark.long

@@ -199,7 +199,7 @@ def test_yes_after_the_end_of_the_speculation_is_an_error(guest):
 def test_later_speculation_that_could_rewind_the_command_prevents_the_commit(guest):
     with under_way(guest) as process:
         guest.vm.qmp("speculation-begin")
-        guest.vm.agent.run("touch /tmp/go")
+        guest.vm.agent.start("sh", "touch /tmp/go")  # the rollback may take the reply
         assert process.wait(PATIENCE) == 1
         assert "Both were rolled back" in process.stderr.read()
     assert (open_ids(guest.vm), guest.has("/tmp/made"), guest.runs()) == ([], False, 1)
@@ -448,7 +448,7 @@ def test_reader_that_goes_away_is_told_of_the_rollback(guest):
     with subprocess.Popen(words, text=True, **pipes) as process:
         assert process.stdout.readline() == "begun\n"
         process.stdout.close()
-        guest.vm.agent.run("touch /tmp/go")
+        guest.vm.agent.start("sh", "touch /tmp/go")  # the rollback may take the reply
         assert process.wait(PATIENCE) == 128 + signal.SIGPIPE
         assert process.stderr.read().endswith("its output was closed; rolled back\n")
     assert not guest.has("/tmp/made")

@@ -108,7 +108,8 @@ def test_without_any_rule_it_says_where_the_guest_tried_to_go(guest, known):
     address = "10.0.2.77" if known else "10.0.2.78"
     guest.vm.agent.run(f"ip address replace {GUEST_ADDRESS}/24 dev net")
     guest.vm.agent.run("arp -s 10.0.2.77 52:55:00:00:00:77")
-    done = attempt(guest.vm, f"nc -w 1 {address} 443")
+    waits = "kill -0 $! 2>&- && ! netstat -tn | grep -q SYN_SENT"
+    done = attempt(guest.vm, f"nc {address} 443 & while {waits}; do usleep 10000; done; exit 1")
     assert done.returncode == 1
     assert f"no rule let the guest reach {address}{':443' * known}. " in done.stderr
     assert "--allow" in done.stderr

@@ -31,14 +31,16 @@ def test_secret_in_the_output_is_a_finding_and_named_as_the_cause(guest, tmp_pat
         done = command(*attempt, f"touch /tmp/made; printf %s%s {word[:9]} {word[9:]}")
         assert (done.returncode, done.stdout) == (1, "")
         assert "a verifier's finding" in done.stderr
-        assert ("paused" in done.stderr) == (run_state(guest.vm) == "paused")
+        # If the agent had the request in a clean interval, it replies again: a second finding.
+        recurred = run_state(guest.vm) == "paused"
+        assert ("paused" in done.stderr) == recurred
         guest.vm.qmp("cont")
         done = command(*attempt, f"touch /tmp/made; echo {word} >&2")
         assert (done.returncode, run_state(guest.vm)) == (1, "paused")
         assert all(each in done.stderr for each in ("paused", "virsh resume", "Nothing was kept"))
         assert not any(each in done.stderr for each in (word, "deadline"))
     guest.vm.qmp("cont")
-    assert (open_ids(guest.vm), guest.has("/tmp/made"), len(incidents)) == ([], False, 2)
+    assert (open_ids(guest.vm), guest.has("/tmp/made"), len(incidents)) == ([], False, 2 + recurred)
 
 
 @pytest.mark.parametrize("kind", ["secrets", "yara"])

@@ -103,9 +103,12 @@ def test_metrics_are_served_anew_at_each_scrape(guest, tmp_path):
                 with direct.open(url) as reply:
                     return parse_metrics(reply.read().decode(), domain)
 
+            def held_for():
+                return next(c.held_for for c in guest.vm.status().channels if c.name == "uart")
+
             before = scrape()
             with holding(guest):
-                age = wait_for(lambda: max(c.held_for for c in guest.vm.status().channels), "a ms")
+                age = wait_for(held_for, "a ms")
                 during = scrape()
             assert scrape(odd) == {"up": 0}
             assert_fails(command("metrics", socket, "--listen", url.split("/")[2]), 1, "in use")
@@ -161,7 +164,11 @@ def test_disk_and_standby_are_not_blamed_for_the_length_of_a_speculation(guest):
     def waits_for():
         return next(each.waits_for for each in guest.vm.status().channels if each.name == "port")
 
+    def holds_older_output():
+        return any("replica" in each.waits_for for each in guest.vm.status().channels)
+
     with guest.vm.speculate() as attempt:
+        wait_for(lambda: not holds_older_output(), "stray packets from before to leave")
         guest.vm.agent.run("dd if=/dev/zero of=/dev/vda bs=4k seek=2000 count=1 conv=fsync")
         guest.port.deliver("held")
         assert_held(guest.vm, "port", guest.port.outside)

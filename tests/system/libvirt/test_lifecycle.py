@@ -14,6 +14,7 @@ from tests.support.domains import (
     assert_rollback_works,
     complaint,
     enable,
+    next_outcome,
     read_disk,
     read_image,
     write_disk,
@@ -81,14 +82,14 @@ def assert_mode_works(guest):
         assert (vm.status().journal.early_flushes > before) == ("xsync" in guest.mode)
 
 
-def boot_id(guest):
-    return guest.agent.run("cat /proc/sys/kernel/random/boot_id", timeout=2)
+def boot_id(guest, timeout=PATIENCE):
+    return guest.agent.run("cat /proc/sys/kernel/random/boot_id", timeout)
 
 
 def wait_for_another_boot(guest, old):
     def is_new():
         with suppress(TimeoutError):
-            return boot_id(guest) != old
+            return boot_id(guest, timeout=2) != old
 
     wait_for(is_new, "the next boot")
     guest.wait_booted()
@@ -145,7 +146,7 @@ def test_checkpoints_cause_no_lifecycle_events(libvirt, domain, vm, tmp_path):
 def test_qmp_events_reach_the_library(vm):
     speculation = vm.begin()
     speculation.fail()
-    event = vm.next_event(PATIENCE)
+    event = next_outcome(vm, PATIENCE)
     assert (event.name, event.data["id"]) == ("SPECULATION_FAILED", speculation.id)
 
 
@@ -317,6 +318,10 @@ def test_a_speculation_stays_open_and_held_through_a_libvirtd_restart(
 
         libvirt.stop_libvirtd()
         libvirt.start_libvirtd()
+        # Another thread hears of the loss, and ends this wait.
+        with suppress(specvm.MonitorError):
+            while vm.next_event(PATIENCE):
+                pass
         with pytest.raises(specvm.MonitorError, match="lost the connection to libvirt"):
             vm.status()
         assert client.is_silent(0)

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """libvirt's hooks recover a journal as its QEMU dies and as the host boots, where that is safe."""
 
+import select
 import subprocess
 from base64 import b64encode
 from contextlib import ExitStack, contextmanager
@@ -99,6 +100,10 @@ def with_lun(request, libvirt, define):
 
 
 def test_the_images_are_whole_by_the_time_that_libvirt_tells_of_a_crash(libvirt, define):
+    def is_heard():
+        guest.virsh("desc", "--config", "--title", "start")
+        return select.select([listener.stdout], [], [], 0)[0]
+
     guest = define()
     enable_on_the_host(guest)
     events = ["stdbuf", "-oL", "virsh", "-c", libvirt.uri, "event", "--all", "--loop"]
@@ -107,6 +112,7 @@ def test_the_images_are_whole_by_the_time_that_libvirt_tells_of_a_crash(libvirt,
         ExitStack() as end,
     ):
         end.callback(listener.kill)
+        wait_for(is_heard, "virsh to listen")
         guest.start()
         written = kill_with_a_write_in_the_journal(guest)
         assert "Stopped Failed" in next(line for line in listener.stdout if "Stopped" in line)
