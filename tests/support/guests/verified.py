@@ -30,6 +30,12 @@ SPARE_RAM = 0x400_0000
 # A request then shares an epoch with its first output, and a rollback forgets both. Else the
 # guest may have had the request in a clean epoch, and do the same again.
 ONLY_OUTPUT_CUTS = {"interval": 60, "epoch_size": 1 << 30}
+# Without the first line, the guest asks for the user network's router again 5 s after its first
+# packet, which closes an epoch.
+_SET_UP = """
+arp -s 10.0.2.2 52:55:0a:00:02:02 || exit
+mkfifo /tmp/pipe; cat <>/tmp/pipe >/dev/port4 2>&1 &
+"""
 
 
 def new_word():
@@ -111,8 +117,7 @@ def verified_machine(image):
 def verified_guest():
     with tempfile.TemporaryDirectory() as folder:
         image = create_image(Path(folder) / "disk.raw", 48)
-        pipe = "mkfifo /tmp/pipe; cat <>/tmp/pipe >/dev/port4 2>&1 &"
-        with restore(verified_machine(image), pipe) as vm:
+        with restore(verified_machine(image), _SET_UP) as vm:
             services = {
                 "net": Service(vm, "net"),
                 "tcp": Service(vm, 7000),
@@ -120,6 +125,8 @@ def verified_guest():
                 "virtio": Service(vm, "/dev/port2", "virtio"),
                 "free": Service(vm, "/dev/port3", "free"),
             }
+            # The user network accepts a client before the guest does, whose handshake is output.
+            wait_for(lambda: "ESTABLISHED" in vm.agent.run("netstat -tn"), "the connection")
             yield Verified(vm, image, services)
 
 

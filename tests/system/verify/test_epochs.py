@@ -171,6 +171,7 @@ def test_view_cannot_be_written_and_outlasts_a_rollback(guest):
         os.close(fd)
 
         hand.send(FOUND, id, False)
+        guest.vm.wait_event("SPECULATION_FAILED")  # which drops the input before it
         for _ in range(3):
             word, later = say(hand, guest.services["net"])
             hand.send(PASS, later.id)
@@ -308,7 +309,8 @@ def test_next_controller_gets_all_that_has_not_passed(guest, step):
 def test_unverify_rolls_back_what_is_unchecked(guest, input, arrives):
     vm, service = guest.vm, guest.services["net"]
     with ByHand(vm) as hand:
-        word, _ = say(hand, service)
+        # The input may be in an earlier epoch than its echo, so none passes.
+        word, _ = say(hand, service, CHECKED)
     vm.unverify(input=input)
     assert vm.status().verification is None
     if arrives:

@@ -15,6 +15,7 @@ from tests.support.guests.mounted import HELD_LIMIT, mounted_guest
 from tests.support.guests.replicated import replicated_guest, wait_epochs
 from tests.support.guests.ruled import OPEN, ruled_guest
 from tests.support.guests.verified import (
+    CHECKED,
     FOUND,
     ONLY_OUTPUT_CUTS,
     PASS,
@@ -41,7 +42,7 @@ def test_standby_gets_nothing_unchecked_and_then_waits_for_a_verifier(guest):
         assert guest.frames.outside.receive() == "first"
         guest.write_note("unchecked")
         guest.frames.deliver("second")
-        hand.until("second")
+        hand.until("second", verdict=CHECKED)  # the guest's ARP may have closed one with the note
         assert_held(guest.vm, "net", guest.frames.outside)
     wait_until_waiting(guest.vm, "verifier-absent")
     assert "waits for its verifiers" in refusal(guest.vm.qmp, "speculation-hand-over")

@@ -392,7 +392,12 @@ def test_interrupt_waits_for_the_last_verdict(guest, tmp_path):
 def test_example(guest, tmp_path):
     client = guest.services["virtio"].outside
     example = REPOSITORY / "examples/verify/card_numbers.py"
-    with Command([sys.executable, example, guest.vm.spare_qmp], tmp_path) as command:
+    program = (
+        "import functools, runpy, specvm\n"
+        f"specvm.VM.verify = functools.partialmethod(specvm.VM.verify, **{ONLY_OUTPUT_CUTS})\n"
+        f"runpy.run_path({str(example)!r}, run_name='__main__')"
+    )
+    with Command([sys.executable, "-c", program, guest.vm.spare_qmp], tmp_path) as command:
         assert client.ask("order 4111 1111 1111 1112") == "order 4111 1111 1111 1112"
         client.send("card 4111 1111 1111 1111")
         command.wait_said("a card number in output on virtio")
