@@ -60,7 +60,9 @@ _SET_UP = f"""{ENTER_TOOLS}
 def _format(names):
     # The smallest XFS that mkfs.xfs makes.
     xfs = "truncate -s 300M {0}.img; mkfs.xfs -q -K {0}.img"
-    ext4 = "truncate -s 32M {0}.img; mke2fs -q -t ext4 -b 4096 -E nodiscard -L {0} {0}.img"
+    # Or the kernel would zero the inode table and flush, at a random time after the mount.
+    options = "-b 4096 -E nodiscard,lazy_itable_init=0"
+    ext4 = "truncate -s 32M {0}.img; mke2fs -q -t ext4 " + options + " -L {0} {0}.img"
     return "\n".join((xfs if name == "xfs" else ext4).format(name) for name in names)
 
 

@@ -35,7 +35,7 @@ def web():
 
 def fill(web, stale=()):
     """A cache whose copies of the pages in `stale` lead to the decoys."""
-    cache = specvm.HttpCache([web.url])
+    cache = specvm.HttpCache([web.url], timeout=600)  # tests stall the server while the guest works
     web.pages |= {f"/page/{index}": b"/decoy/0\nWRONG\n" for index in stale}
     delay, web.delay = web.delay, 0
     for path in web.pages:
@@ -90,7 +90,10 @@ def test_dependent_lookups_overlap(guest, web):
 def test_predicting_stops_until_it_improves(guest, web):
     controller = guest.serve(fill(web, range(LENGTH)), "http")
     before = guest.counts()
-    assert guest.run(JOB) == OUTPUT
+    with web.stalled():  # or each answer may overtake its prediction
+        guest.start(JOB)
+        wait_for(lambda: guest.counts().open, "the first prediction")
+    assert guest.read() == OUTPUT
     assert controller.scores() == {"http": specvm.Score(0, LENGTH, is_predicting=False)}
     middle = guest.counts()
     assert 1 <= middle.wrong - before.wrong <= 4
@@ -121,7 +124,7 @@ def test_many_jobs_at_once_beside_an_operator(guest, web):
 
 @pytest.mark.parametrize("step", sampled(["idle", "asked", "predicted", "committing"], every=2))
 def test_a_killed_controllers_successor_finishes_the_job(guest, web, step):
-    options = ("--with", f"http:origin={web.url}", "--deadline", "10m")
+    options = ("--with", f"http:origin={web.url},timeout=10m", "--deadline", "10m")
     with specvm_predict(guest.vm, *options) as first:
         if step in ("predicted", "committing"):
             web.pages["/page/20"] = b"/decoy/0\nWRONG\n"
@@ -192,7 +195,7 @@ def test_the_first_reply_runs_ahead_of_the_quorum(guest, first):
             stack.enter_context(web_server({"/key": f"{value}\n".encode()}))
             for value in (first, "agreed", "agreed")
         ]
-        guest.serve(specvm.Quorum([each.url for each in replicas]))
+        guest.serve(specvm.Quorum([each.url for each in replicas], timeout=600))
         with replicas[1].stalled(), replicas[2].stalled():
             guest.start("specvm-guest ask test /key | tee /tmp/seen")
             assert_held(guest.vm, "out", guest.outside)

@@ -195,7 +195,7 @@ def test_an_allowed_channel_is_held_and_replayed_unless_it_is_exempt(guest):
     guest.start("ask q | tee /tmp/seen")
     guest.wait_counts(open=1)
     request = guest.vm.agent.start(
-        "sh", "until grep . /tmp/seen; do sleep 0.01; done; rm /tmp/seen"
+        "sh", "until grep -s . /tmp/seen; do sleep 0.01; done; rm /tmp/seen"
     )
     wait_for(lambda: held_items(guest.vm, "agent"), "the agent's reply at the gate")
     assert_unanswered(guest.vm, request)

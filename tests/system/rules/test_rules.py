@@ -120,7 +120,8 @@ def test_other_names_addresses_ports_and_protocols_never_show(guest):
 
 @pytest.mark.parametrize(("rules", "runs_again"), [([ALLOW_SHELL], False), ([ALLOW_OPEN], True)])
 def test_rollback_resets_what_was_allowed_and_replays_the_rest(guest, rules, runs_again):
-    shell, bystander, idle = (guest.talking(port) for port in (SHELL, BYSTANDER, OPEN))
+    # Once the others talk, the guest has had the idle one's last ACK, and repeats nothing on it.
+    idle, shell, bystander = (guest.talking(port) for port in (OPEN, SHELL, BYSTANDER))
     with guest.vm.speculate(rules=rules) as attempt:
         shell.send("touch /tmp/made; echo done")
         wait_for(lambda: guest.has("/tmp/made"), "the command")
@@ -131,7 +132,7 @@ def test_rollback_resets_what_was_allowed_and_replays_the_rest(guest, rules, run
         assert shell.receive() == "done"
     else:
         assert_is_reset(shell)
-        port = f":{shell.socket.getsockname()[1]} "
+        port = f":{SHELL} "  # clients of different ports may share theirs
         wait_for(lambda: port not in guest.vm.agent.run("netstat -tn"), "the guest's end to go")
     assert bystander.receive().strip() == "held"
     assert idle.ask("alive") == "alive"
@@ -222,7 +223,10 @@ def test_allowed_flow_does_not_wait_for_xsync_until_its_speculation_ends(guest):
     lines = guest.talking(OPEN)
     with guest.storage.stalled_syncs():
         guest.vm.agent.start("sh", "echo data | dd of=/dev/vda conv=fsync")
-        guest.storage.wait_stalled()
+        # The write alone can make the journal sync.
+        wait_for(
+            lambda: (disk := guest.vm.status().marks["disk"]).current > disk.committed, "the flush"
+        )
         with guest.vm.speculate(rules=[ALLOW_OPEN]):
             assert lines.ask("early") == "early"
         assert_answer_is_held(guest, lines)
@@ -230,7 +234,9 @@ def test_allowed_flow_does_not_wait_for_xsync_until_its_speculation_ends(guest):
 
 
 def test_try_downloads_and_names_what_it_has_held(guest):
-    script = "wget -q -O /tmp/file http://mirror.test/file && timeout 2 wget http://other.test/"
+    # The resolver's time begins only once it has sent its query.
+    other = "RES_OPTIONS='timeout:1 attempts:1' wget http://other.test/"
+    script = f"wget -q -O /tmp/file http://mirror.test/file && {other}"
     words = [SPECVM, "try", guest.vm.spare_qmp, "--allow", " Mirror.Test : 80 ", "sh", "-c", script]
     done = run_on(guest.client, *words)
     assert "no rule let the guest reach other.test" in done.stderr
