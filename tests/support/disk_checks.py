@@ -52,6 +52,11 @@ def wait_for_images(rig, expected):
     wait_for(lambda: rig.images() == expected, "the writes to reach the images")
 
 
+def wait_for_journal_file(vm):
+    """Until it has every record. The count of syncs rises before each has written anything."""
+    wait_for(lambda: not vm.qmp("query-speculation")["journal"]["pending-bytes"], "a sync")
+
+
 def completed_flushes(guest):
     """As the guest sees them."""
     return sum(disk["stats"]["flush_operations"] for disk in guest.vm.qmp("query-blockstats"))

@@ -10,12 +10,11 @@ from pathlib import Path
 import pytest
 
 import specvm.journal
-from lab.host import wait_for
 from lab.machines.devices import Args, Disk, create_image
 from lab.machines.machine import Machine
 from lab.machines.vm import StartError, start
 from lab.storage import nbd
-from tests.support.disk_checks import XSYNC, stock_io
+from tests.support.disk_checks import XSYNC, stock_io, wait_for_journal_file
 from tests.support.specvm_command import assert_fails, command, output
 
 HAS_THE_WRITE = "read -P 7 0 512"
@@ -28,7 +27,7 @@ def crash(image, format, **properties):
     with start(Machine(devices=[drive], speculation=properties)) as vm:
         vm.hmp('qemu-io disk "write -P 7 0 512"')
         vm.hmp("qemu-io disk flush")
-        wait_for(lambda: vm.status().journal.syncs, "the journal's sync")
+        wait_for_journal_file(vm)
         vm.kill()
     return Path(properties.get("journal", f"{image}.specvm-journal"))
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from lab.host import wait_for
 from lab.machines.devices import Args, create_image
 from lab.machines.machine import Machine
 from lab.machines.vm import qemu_binary, start
 from specvm.ownership import only_root_can_change
+from tests.support.disk_checks import wait_for_journal_file
 from tests.support.specvm_command import assert_fails, command, output
 
 pytestmark = pytest.mark.root
@@ -36,7 +36,7 @@ class Crashed:
         with start(Machine(devices=[drive], speculation=properties)) as vm:
             vm.hmp('qemu-io disk "write -P 7 0 512"')
             vm.hmp("qemu-io disk flush")
-            wait_for(lambda: vm.status().journal.syncs, "the journal's sync")
+            wait_for_journal_file(vm)
             vm.kill()
         assert self.sector() == BLANK
         for path in (self.home, self.journal, self.marker):

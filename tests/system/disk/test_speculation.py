@@ -258,7 +258,9 @@ def test_a_full_journal_makes_the_vm_wait_and_loses_nothing(rig, outcome):
     history = rig.history()
     with rig.run({"journal-size": 4 * MIB}) as guest:
         attempt = guest.vm.begin()
-        guest.control.send([*history.fill(0), *history.fill(1), *history.fill(0), Say("done")])
+        # More than it keeps in memory, too, so that the guest cannot end before a slow sync.
+        writes = [request for number in range(10) for request in history.fill(number % 2)]
+        guest.control.send([*writes, Say("done")])
         wait_until_waiting(guest.vm, "journal-full")
         assert_silent(guest.vm, guest.control.channel)
         assert_same(rig.images(), history.start)
