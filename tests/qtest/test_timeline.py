@@ -6,6 +6,7 @@ import re
 import pytest
 
 from lab.host import wait_for
+from lab.hosts.cluster import PATIENT_TIMEOUT_MS
 from lab.machines.devices import Args
 from lab.qtest.guest import BareMachine, bare_guest
 from tests.support.guests.verified import FOUND, PASS, ByHand
@@ -67,7 +68,7 @@ def test_epochs_are_traced(launch, tmp_path):
     traced = BareMachine(devices=[Args(["-trace", "speculation_epoch"])], speculation={})
     primary = launch(traced, booted=False)
     standby.qmp("speculation-standby", address)
-    primary.qmp("speculation-replicate", address)
+    primary.qmp("speculation-replicate", {**address, "timeout-ms": PATIENT_TIMEOUT_MS})
     wait_for(lambda: primary.status().replication.state == "protected", "the first epoch")
     marks = [int(mark) for mark in re.findall(r"epoch mark (\d+)", primary.qemu_output())]
     assert marks and marks[-1] <= primary.status().marks["replica"].committed

@@ -6,6 +6,7 @@ import pytest
 from lab.host import wait_for
 from lab.hosts.cluster import frozen, replication, wait_state
 from lab.machines.memory import host_memory
+from lab.machines.vm import held_items
 from tests.support.guests.replicated import (
     DISKS,
     MIB,
@@ -60,10 +61,9 @@ def test_unprotect_tells_the_standby_that_it_is_no_failure(guest):
 def test_guest_runs_on_while_its_output_waits(guest):
     standby = guest.pair.protect()
     with frozen(standby):
-        for _ in range(5):
-            before = guest.vm.status().held_bytes
+        for before in range(5):
             guest.frames.outside.send("more")
-            wait_for(lambda before=before: guest.vm.status().held_bytes > before, "more output")
+            wait_for(lambda before=before: held_items(guest.vm, "net") > before, "more output")
         assert guest.vm.status().waiting == ()
     assert [guest.frames.outside.receive() for _ in range(5)] == ["more"] * 5
 
@@ -143,6 +143,10 @@ def test_slow_link_slows_the_guest_within_capped_memory(guest, work):
 
 
 def test_unprotect_behind_a_backlog_on_a_slow_link_is_no_failure(guest):
+    # The fast first sync would grow the sockets' buffers to many seconds of the slow link, and
+    # the primary sees no progress while those drain.
+    buffers = "for way in r w; do echo 4096 131072 262144 >/proc/sys/net/ipv4/tcp_${way}mem; done"
+    guest.pair.host_of(guest.vm).run("sh", "-ec", buffers)
     standby = guest.pair.protect(relay=True, on_loss="wait")
     guest.start_large_epoch()
     guest.pair.link.to_standby.rate = 500_000

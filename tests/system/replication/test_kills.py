@@ -40,6 +40,9 @@ def stall_first_sync(pair, stage):
     uri = pair.listen(relay=True)
     direction, place = FIRST_SYNC[stage]
     getattr(pair.link, direction).cut(place)
+    if direction == "to_primary":
+        # A small guest fits whole in the batches that are sent ahead of an acknowledgement.
+        pair.link.to_standby.cut(Place(Frame.EPOCH_END, skip=1))
     pending = pair.start_replicate(uri)
     getattr(pair.link, direction).wait_struck()
     return pending

@@ -39,6 +39,11 @@ def test_first_sync_is_live_and_reports_its_progress(guest):
         pair.link.to_standby.wait_struck()
         guest.count(3)
         guest.write_note(f"step{step}")
+        if remaining:
+            wait_for(
+                lambda: replication(guest.vm)["sync"]["remaining"] < remaining[0],
+                "the standby to acknowledge what has passed",
+            )
         info = replication(guest.vm)
         assert (info["state"], info["link"], info["role"]) == ("syncing", "up", "primary")
         assert info["sync"]["total"] >= (pair.machine.memory_mib + 2 * DISK_MIB) * MIB
