@@ -15,6 +15,7 @@ pytestmark = pytest.mark.fresh(guest=talker_guest)
 
 # Longer than the ACPI timer takes to wrap, and than RAM stays copy-on-write.
 LONG = 12
+CLOCK_IN_USE = "cat /sys/devices/system/clocksource/clocksource0/current_clocksource"
 
 
 def clocks(vm):
@@ -46,6 +47,8 @@ def test_idle_guests_timers_fire_after_a_long_speculation_fails(launch, kernel_a
 
 def test_clocks_move_on_across_a_rollback(guest):
     vm = guest.vm
+    # Until then Linux may read the HPET, and such a guest makes up the time in steps.
+    wait_for(lambda: vm.agent.run(CLOCK_IN_USE) != "tsc-early", "the TSC's calibration")
     read_rtc = "cat /sys/class/rtc/rtc0/since_epoch"
     before, rtc_before = clocks(vm), int(vm.agent.run(read_rtc))
     with vm.speculate() as attempt:
@@ -71,8 +74,7 @@ def machine_with_clock(source, **options):
 
 def boot_with_clock(launch, source, **options):
     vm = launch(machine_with_clock(source, **options))
-    in_use = "cat /sys/devices/system/clocksource/clocksource0/current_clocksource"
-    assert vm.agent.run(in_use) == source
+    assert vm.agent.run(CLOCK_IN_USE) == source
     return vm
 
 
@@ -91,15 +93,15 @@ def test_clock_that_wraps_loses_no_time_in_a_rollback(launch, source, duration, 
     vm = boot_with_clock(launch, source)
     if meanwhile == "spins":
         vm.agent.start("spin")
-    _, lag_before = clock_lag(vm)
+    least_before, most_before = clock_lag(vm)
     with vm.speculate(deadline=2 * duration + 60) as attempt:
         if meanwhile == "powers off":
             vm.agent.start("sh", "poweroff -f")
         time.sleep(duration)
         attempt.fail()
     # The shortest wrap, and so the least loss, is 4.7 s.
-    wait_for(lambda: clock_lag(vm)[1] < lag_before + 1, "the clock to be right")
-    assert clock_lag(vm)[1] > lag_before - 2
+    wait_for(lambda: clock_lag(vm)[1] < most_before + 1, "the clock to be right")
+    assert clock_lag(vm)[1] > least_before - 2
     vm.agent.call("sleep", 100)
     assert_kernel_is_healthy(vm)
 

@@ -63,9 +63,13 @@ def test_clocks_and_timers_go_on_after_a_late_takeover(guest):
     for old, new in zip(before, after, strict=True):
         assert old < new < old + elapsed + 1
 
-    started = time.monotonic()
-    guest.vm.agent.call("sleep", 500)
-    assert time.monotonic() - started >= 0.5
+    def sleeps_in_real_time():
+        started = time.monotonic()
+        guest.vm.agent.call("sleep", 500)
+        return time.monotonic() - started >= 0.5
+
+    # While the guest makes up the time in steps, its timers fire early.
+    wait_for(sleeps_in_real_time, "the steps to end")
     assert clocks()[0] - after[0] >= 0.5
     rtc = int(guest.vm.agent.run("cat /sys/class/rtc/rtc0/since_epoch"))
     assert abs(rtc - time.time()) < 30
