@@ -18,6 +18,7 @@ class Frame(IntEnum):
     EPOCH_PART = 4
     EPOCH_END = 5
     ACK = 6
+    BYE = 8
     TAKEOVER = 9
 
 

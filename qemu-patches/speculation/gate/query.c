@@ -64,7 +64,7 @@ static void item_query_wait(SpecItem *item, SpeculationChannelInfo *info)
     SpeculationSourceList **tail = &info->waits_for;
     Marks marks = item->gate.depends_on, committed = spec_output_committed();
     bool needs_guest = sources_wait_for_guest(marks);
-    int64_t since_ms = item->since_ms;
+    int64_t since_ms = item->since_ms, now_ms = spec_now_ms();
 
     if (marks.of[MARK_EXPLICIT] > committed.of[MARK_EXPLICIT] ||
         (needs_guest && sources_are_undecided())) {
@@ -78,7 +78,8 @@ static void item_query_wait(SpecItem *item, SpeculationChannelInfo *info)
             }
         }
     }
-    info->waited_ms = spec_now_ms() - since_ms;
+    info->waited_ms = now_ms - since_ms;
+    info->held_ms = now_ms - item->since_ms;
 }
 
 typedef struct Held {
@@ -140,7 +141,6 @@ static SpeculationChannelInfo *channel_query(SpecChannel *channel)
     info->held_bytes = held.bytes;
     if (oldest) {
         item_query_wait(oldest, info);
-        info->held_ms = spec_now_ms() - oldest->since_ms;
     }
     return info;
 }

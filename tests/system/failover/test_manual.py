@@ -19,7 +19,7 @@ from tests.support.supervision import SUPERSEDED, assert_superseded
 
 pytestmark = pytest.mark.fresh(guest=replicated_guest)
 
-GOODBYE = Place(8)  # STREAM_BYE
+GOODBYE = Place(Frame.BYE)
 
 
 def test_commands_protect_and_switch_over(drill, tmp_path):

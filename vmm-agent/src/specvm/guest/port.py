@@ -79,8 +79,11 @@ class Port:
 
     def _await_client(self, connected: bool) -> bool:
         deadline = time.monotonic() + _NOTICE_TIME
-        while self._get(f"/chardevs/{self.chardev}", "connected") != connected:
-            if time.monotonic() > deadline:
+        while True:
+            # Before the look, so that a stall of this process is not held against QEMU.
+            is_late = time.monotonic() > deadline
+            if self._get(f"/chardevs/{self.chardev}", "connected") == connected:
+                return True
+            if is_late:
                 return False
             time.sleep(0.005)
-        return True

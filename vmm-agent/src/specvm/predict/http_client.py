@@ -85,6 +85,8 @@ def _reason(error: BaseException) -> OSError:
     """urllib3's own messages name its objects. What it has caught reads better."""
     while isinstance(error, urllib3.exceptions.HTTPError) and error.__context__:
         error = error.__context__
+    if isinstance(error, urllib3.exceptions.TimeoutError):  # between two of its calls
+        return TimeoutError("timed out")
     if isinstance(error, CertificateError):
         return OSError(str(error))
     return error if isinstance(error, OSError) else OSError("its reply is cut short or is not HTTP")
