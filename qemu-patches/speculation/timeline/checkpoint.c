@@ -6,6 +6,7 @@
 #include "speculation/state/disk/disk.h"
 #include "speculation/state/pause.h"
 #include "speculation/state/ram/ram.h"
+#include "speculation/state/x86/vcpus.h"
 #include "speculation/timeline/checkpoint.h"
 
 /* Those with RAM, the oldest first. */
@@ -41,6 +42,7 @@ Checkpoint *checkpoint_take(Error **errp)
     SpecDevices *devices = spec_devices_save(errp);
     SpecRunState run_state = {};
 
+    spec_vcpus_leave_unchanged();
     if (!devices) {
         return NULL;
     }

@@ -25,6 +25,7 @@
 #include "speculation/state/devices/resets.h"
 #include "speculation/state/x86/catch-up.h"
 #include "speculation/state/x86/clocks.h"
+#include "speculation/state/x86/vcpus.h"
 #include "speculation/state/x86/x86.h"
 #include "speculation/trace.h"
 
@@ -147,7 +148,7 @@ SpecDevices *spec_devices_save(Error **errp)
     saved->pending_reset = qemu_reset_requested_get();
 
     quirks_before_save();
-    cpu_synchronize_all_states();
+    spec_vcpus_read();
     time = spec_guest_time();
     saved->guest_clock_ns = time.ns;
     saved->guest_ticks = time.ticks;

@@ -5,4 +5,4 @@ system_ss.add(files(
   'clocks.c',
 ))
 
-specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: files('x86.c'))
+specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: files('vcpus.c', 'x86.c'))

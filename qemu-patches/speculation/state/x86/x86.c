@@ -8,13 +8,14 @@
 #include "qemu/timer.h"
 #include "system/cpus.h"
 #include "system/kvm.h"
+#include "speculation/state/x86/vcpus.h"
 #include "speculation/state/x86/x86.h"
 
 void spec_x86_before_reset(void)
 {
     CPUState *cpu;
 
-    cpu_synchronize_all_states();
+    spec_vcpus_read();
     CPU_FOREACH(cpu) {
         CPUX86State *env = cpu_env(cpu);
 
