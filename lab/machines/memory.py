@@ -28,3 +28,11 @@ def guest_memory(vm: LabVM) -> int:
         except FileNotFoundError:
             continue
     return sum(memfds.values())
+
+
+def page_faults(vm: LabVM) -> int:
+    """How often KVM has had to map a page for the guest, or to let it write one."""
+    vcpus = vm.qmp("query-stats", {"target": "vcpu"})
+    return sum(
+        each["value"] for vcpu in vcpus for each in vcpu["stats"] if each["name"] == "pf_taken"
+    )

@@ -4,7 +4,8 @@
 import pytest
 
 from lab.machines.state import capture, differences
-from lab.qtest.guest import bare_guest
+from lab.machines.vm import start
+from lab.qtest.guest import BareGuest, BareMachine, bare_guest
 
 pytestmark = [pytest.mark.quick, pytest.mark.fresh(guest=bare_guest)]
 
@@ -32,3 +33,29 @@ def test_ram_is_shared_again_when_idle_and_keeps_its_content(guest):
         assert guest.ram.digest() != digest
         attempt.fail()
     assert guest.ram.digest() == digest
+
+
+def test_speculation_that_begins_while_ram_is_half_shared_loses_nothing():
+    places = [mib << 20 for mib in range(64, 1024, 128)]
+
+    def write(value):
+        for place in places:
+            guest.bus.store(place, value)
+
+    with start(BareMachine(memory_mib=1024)) as vm:
+        guest = BareGuest(vm)
+        with vm.speculate():
+            write(1)
+        guest.step(9.9)
+        all_private = vm.status().memory.private_bytes
+        while vm.status().memory.private_bytes > all_private / 2:
+            guest.step(0.002)
+        assert vm.status().memory.private_bytes
+        write(2)
+        guest.step(0.002)
+        write(3)
+        assert vm.status().memory.copy_on_write
+        with vm.speculate() as attempt:
+            write(4)
+            attempt.fail()
+        assert [guest.bus.load(place) for place in places] == [3] * len(places)

@@ -49,10 +49,12 @@ def test_steps_of_the_timeline_are_traced(start_guest):
     events = ["pause", "begin", "commit", "rollback"]
     options = [word for event in events for word in ("-trace", f"speculation_{event}")]
     vm = start_guest(bare_guest, Args(options)).vm
+    vm.begin().commit()  # the first has further pauses, which make RAM copy-on-write
+    before = len(vm.qemu_output())
     kept, undone = vm.begin(), vm.begin()
     undone.fail()
     kept.commit()
-    assert re.findall(r"speculation_(pause|\w+ id \d+)", vm.qemu_output()) == [
+    assert re.findall(r"speculation_(pause|\w+ id \d+)", vm.qemu_output()[before:]) == [
         *("pause", f"begin id {kept.id}"),
         *("pause", f"begin id {undone.id}"),
         *("pause", f"rollback id {undone.id}"),

@@ -74,3 +74,9 @@ def assert_kernel_is_healthy(vm):
     log = vm.agent.run("dmesg")
     for sign in ("BUG:", "Oops", "Kernel panic", "I/O error", "is not a head", "nobody cared"):
         assert sign not in log, log[-4000:]
+
+
+def share_ram(vm):
+    """That happens after ten idle seconds, or at once for a migration, even a failed one."""
+    refusal(vm.qmp, "migrate", {"uri": f"file:{vm.folder}/missing/state"})
+    assert not vm.status().memory.copy_on_write

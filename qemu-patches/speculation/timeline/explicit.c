@@ -253,7 +253,12 @@ static bool explicit_can_cut(Error **errp)
 
 bool spec_explicit_cut(bool is_first, Error **errp)
 {
+    SpecPrecopy precopy = {};
+
     assert(pass_is_required);
+    while (is_first && spec_explicit_can_begin(NULL) &&
+           spec_ram()->prepare(&precopy)) {
+    }
     return explicit_begin(is_first ? spec_explicit_can_begin : explicit_can_cut,
                           errp);
 }

@@ -10,6 +10,7 @@ from lab.machines.vm import qemu_binary
 from specvm.doctor.host import examine_kernel
 from tests.support.specvm_command import command
 
+_SHMEM, _RELEASE = "sys/kernel/mm/transparent_hugepage/shmem_enabled", "proc/sys/kernel/osrelease"
 _KVM = {"proc/cpuinfo": "flags: fpu vmx", "dev/kvm": ""}
 _APPARMOR = {
     "sys/module/apparmor/parameters/enabled": "Y",
@@ -59,7 +60,9 @@ def test_emulator_without_its_firmware(tmp_path, monkeypatch):
         ({"proc/cpuinfo": "flags: svm"}, "kvm", "warning"),
         (_KVM, "kvm", "ok"),
         (_KVM | {"sys/module/kvm_intel/parameters/ept": "N"}, "kvm", "error"),
-        ({"sys/kernel/mm/transparent_hugepage/shmem_enabled": "[never]"}, "huge pages", "warning"),
+        ({_SHMEM: "[never]", _RELEASE: "5.15.0-91-generic"}, "huge pages", "warning"),
+        ({_SHMEM: "[never]", _RELEASE: "6.12.9+deb12-amd64"}, "huge pages", "ok"),
+        ({_SHMEM: "[deny]", _RELEASE: "6.12.9+deb12-amd64"}, "huge pages", "warning"),
         ({"sys/fs/selinux/enforce": "1"}, "confinement", "warning"),
         (_APPARMOR, "confinement", "error"),
         (_APPARMOR | _RULES, "confinement", "ok"),

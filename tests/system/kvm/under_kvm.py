@@ -17,6 +17,7 @@ from lab.hosts.cluster import frozen
 from lab.machines.booted import restore
 from lab.machines.devices import Disk, Nic, Serial, create_image
 from lab.machines.machine import Machine, default_accelerator
+from lab.machines.memory import page_faults
 from lab.machines.saved import incoming
 from lab.machines.vm import LabVM
 from tests.support.domains import read_disk, write_disk
@@ -84,13 +85,6 @@ def assert_every_cpu_wakes_by_itself(vm):
 
 def stolen_ticks(vm):
     return int(vm.agent.run("head -1 /proc/stat").split()[8])
-
-
-def page_faults(vm):
-    vcpus = vm.qmp("query-stats", {"target": "vcpu"})
-    return sum(
-        each["value"] for vcpu in vcpus for each in vcpu["stats"] if each["name"] == "pf_taken"
-    )
 
 
 @contextmanager
@@ -224,6 +218,19 @@ def test_hot_pages_fault_again_only_where_the_log_cannot_spare_them(guest):
         assert faults < pages * rounds / 2
     else:
         assert faults >= pages * rounds
+
+
+def test_first_speculation_leaves_the_guest_its_mappings(guest):
+    vm, pages = guest.vm, 32 * 256
+    vm.agent.call("digest")
+    with vm.speculate():
+        before = page_faults(vm)
+        vm.agent.call("digest")
+        reading = page_faults(vm) - before
+        vm.agent.call("dirty", pages // 4)
+        assert page_faults(vm) - before - reading >= pages // 4
+    # The module's write protection drops them.
+    assert (reading < pages // 4) == (vm.status().memory.backend == "portable")
 
 
 def test_many_rollbacks_under_disk_load_leave_a_healthy_guest(guest):

@@ -12,7 +12,7 @@ from lab.guests.service import Service
 from lab.host import wait_for
 from lab.machines.devices import Disk, Nic, create_image
 from lab.machines.machine import Machine
-from tests.support.observe import assert_kernel_is_healthy, open_ids, refusal
+from tests.support.observe import assert_kernel_is_healthy, open_ids, share_ram
 
 SEED = int(os.environ.get("SPECVM_SEED", "1"))
 DEEPEST = 6
@@ -85,9 +85,7 @@ def resources(vm):
 
     Guest RAM is a file's, and translated code is executable: neither counts as heap.
     """
-    # RAM is shared again after ten idle seconds, or at once for a migration, even a failed one.
-    refusal(vm.qmp, "migrate", {"uri": f"file:{vm.folder}/missing/state"})
-    assert not vm.status().memory.copy_on_write
+    share_ram(vm)
     process = Path(f"/proc/{vm.process.pid}")
     mappings = re.findall(
         r"^\w+-\w+ (\S+) .*?^Anonymous: +(\d+) kB",

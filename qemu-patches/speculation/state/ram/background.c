@@ -16,14 +16,15 @@
 #include "speculation/state/pause.h"
 #include "speculation/state/ram/background.h"
 #include "speculation/state/ram/portable.h"
+#include "speculation/state/ram/remap.h"
 #include "speculation/state/x86/x86.h"
 
 #define SLICE_PAGES 1024
 /* A page is cold after one to two periods; they shorten under pressure. */
 #define PERIOD_MS 250
 #define PRESSED_PERIOD_MS 25
-/* Between pauses that drop cold pages. */
-#define DROP_INTERVAL_MS 2
+/* Between steps that stop the vCPUs. */
+#define PAUSE_INTERVAL_MS 2
 /* Between a checkpoint or commit and the first slice. */
 #define GRACE_MS 4
 #define SHARE_AFTER_IDLE_MS 10000
@@ -77,20 +78,6 @@ static bool background_drop_slice(void)
     return dropped == SLICE_PAGES;
 }
 
-static bool background_share(Error **errp)
-{
-    bool may_share;
-
-    spec_pause_begin();
-    spec_pause_drain();
-    may_share = spec_x86_check_remap(errp);
-    if (may_share) {
-        spec_ram_share();
-    }
-    spec_pause_end();
-    return may_share;
-}
-
 static void background_new_period(void)
 {
     period_began_ms = spec_now_ms();
@@ -101,7 +88,7 @@ static void background_new_period(void)
     }
     if (background_collect() <= SPEC_PAUSE_PAGES &&
         spec_now_ms() - last_open_ms >= SHARE_AFTER_IDLE_MS) {
-        background_share(NULL);
+        spec_remap_step_shared(NULL);
     }
 }
 
@@ -109,16 +96,21 @@ static void background_step(void *opaque)
 {
     int64_t next_ms = 0;
 
-    if (!spec_ram_is_copy_on_write()) {
+    if (spec_remap_is_sharing()) {
+        next_ms =
+            spec_now_ms() +
+            (spec_remap_step_shared(NULL) ? PAUSE_INTERVAL_MS : PERIOD_MS);
+    } else if (spec_remap_step_prefault()) {
+        next_ms = spec_now_ms() + PAUSE_INTERVAL_MS;
+    } else if (!spec_remap_has_begun()) {
         return;
-    }
-    if (background_copy_slice() || spec_ram_prepare_buffers()) {
+    } else if (background_copy_slice() || spec_ram_prepare_buffers()) {
         /* Come back at once. */
     } else if (spec_now_ms() >= background_next_period_ms()) {
         background_new_period();
     } else {
         dropping = dropping && background_drop_slice();
-        next_ms = dropping ? spec_now_ms() + DROP_INTERVAL_MS
+        next_ms = dropping ? spec_now_ms() + PAUSE_INTERVAL_MS
                            : background_next_period_ms();
     }
     /* A timer that is already due would run again without a break. */
@@ -139,7 +131,7 @@ void spec_background_notify(void)
                                                 spec_now_ms() + GRACE_MS));
 }
 
-bool spec_background_precopy(SpecPrecopy *precopy)
+static bool background_precopy(SpecPrecopy *precopy)
 {
     /* It would not see what is copied ahead. */
     if (spec_page_observer) {
@@ -156,14 +148,27 @@ bool spec_background_precopy(SpecPrecopy *precopy)
     return true;
 }
 
+bool spec_background_prepare(SpecPrecopy *precopy)
+{
+    if (spec_remap_step_private()) {
+        spec_ram_prepare_buffers();
+        /* No checkpoint may follow, and RAM must then be shared again. */
+        spec_background_notify();
+        return true;
+    }
+    return background_precopy(precopy);
+}
+
 bool spec_background_share_now(Error **errp)
 {
     SpecPrecopy precopy = {};
 
-    if (!spec_ram_is_copy_on_write()) {
-        return true;
+    while (spec_remap_has_begun() && background_precopy(&precopy)) {
     }
-    while (spec_background_precopy(&precopy)) {
+    while (spec_remap_has_begun()) {
+        if (!spec_remap_step_shared(errp)) {
+            return false;
+        }
     }
-    return background_share(errp);
+    return true;
 }

@@ -10,7 +10,7 @@
 
 /* These are the backend's notify and prepare. */
 void spec_background_notify(void);
-bool spec_background_precopy(SpecPrecopy *precopy);
+bool spec_background_prepare(SpecPrecopy *precopy);
 
 /* Ends copy-on-write now.  No speculation may be open. */
 bool spec_background_share_now(Error **errp);

@@ -17,6 +17,8 @@ struct SpecRam {
     bool adopted;
     QLIST_ENTRY(SpecRam) next;
 
+    struct HugePages *huge_pages; /* of the portable backend, or NULL */
+
     /* The portable backend's, set only while the block is copy-on-write. */
     Layers *layers;
     PageSet dirty;       /* collected, not yet captured */

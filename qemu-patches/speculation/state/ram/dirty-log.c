@@ -20,15 +20,22 @@ bool spec_dirty_log_start(Error **errp)
     if (!memory_global_dirty_log_start(GLOBAL_DIRTY_SPECULATION, errp)) {
         return false;
     }
-    users++;
+    qatomic_inc(&users);
     return true;
 }
 
 void spec_dirty_log_stop(void)
 {
-    if (--users == 0) {
+    if (qatomic_dec_fetch(&users) == 0) {
         memory_global_dirty_log_stop(GLOBAL_DIRTY_SPECULATION);
     }
+}
+
+bool spec_dirty_log_is_wanted(void)
+{
+    /* QEMU puts off a stop for as long as the VM stands still. */
+    return qatomic_read(&users) ||
+           qatomic_read(&global_dirty_tracking) & ~GLOBAL_DIRTY_SPECULATION;
 }
 
 void spec_dirty_log_mark(RAMBlock *block, size_t offset, size_t length)
@@ -60,13 +67,14 @@ static size_t dirty_log_count_clean(const unsigned long *log, size_t count)
 
 /*
  * Moves @index on to the block's next word of the log that is not zero, and
- * returns that word or NULL.  Blocks begin on a word.  Needs the RCU lock.
+ * returns that word, or NULL at page @end.  Blocks begin on a word.  Needs the
+ * RCU lock.
  */
-static unsigned long *dirty_log_next(RAMBlock *block, size_t *index)
+static unsigned long *dirty_log_next(RAMBlock *block, size_t *index, size_t end)
 {
     DirtyMemoryBlocks *log =
         qatomic_rcu_read(&ram_list.dirty_memory[DIRTY_MEMORY_MIGRATION]);
-    size_t words = BITS_TO_LONGS(block->used_length >> TARGET_PAGE_BITS);
+    size_t words = BITS_TO_LONGS(end);
 
     while (*index < words) {
         size_t word = BIT_WORD(block->offset >> TARGET_PAGE_BITS) + *index;
@@ -84,22 +92,27 @@ static unsigned long *dirty_log_next(RAMBlock *block, size_t *index)
     return NULL;
 }
 
-void spec_dirty_log_collect(RAMBlock *block, PageSet *one, PageSet *other)
+void spec_dirty_log_collect(RAMBlock *block, size_t start, size_t end,
+                            PageSet *one, PageSet *other)
 {
-    size_t pages = block->used_length >> TARGET_PAGE_BITS;
     size_t first_word = BIT_WORD(block->offset >> TARGET_PAGE_BITS);
-    /* The ring protects a page as its entry is read, and TCG's fault is cheap.
-     */
+    /* The ring protects a page as it is read, and TCG's fault is cheap. */
     bool spare_hot = kvm_enabled() && !kvm_dirty_ring_enabled();
     unsigned long *word;
     bool any = false;
 
+    end = MIN(end, block->used_length >> TARGET_PAGE_BITS);
+    if (start >= end) {
+        return;
+    }
+    assert(start % BITS_PER_LONG == 0);
     RCU_READ_LOCK_GUARD();
-    for (size_t index = 0; (word = dirty_log_next(block, &index)); index++) {
+    for (size_t index = BIT_WORD(start);
+         (word = dirty_log_next(block, &index, end)); index++) {
         unsigned long bits = qatomic_xchg(word, 0);
 
-        if (index == BIT_WORD(pages)) {
-            bits &= BITMAP_LAST_WORD_MASK(pages);
+        if (index == BIT_WORD(end)) {
+            bits &= BITMAP_LAST_WORD_MASK(end);
         }
         page_set_add_word(one, index, bits);
         page_set_add_word(other, index, bits);
@@ -111,19 +124,22 @@ void spec_dirty_log_collect(RAMBlock *block, PageSet *one, PageSet *other)
 
     /* Without this, neither accelerator would log the next write. */
     if (any) {
-        cpu_physical_memory_dirty_bits_cleared(block->offset,
-                                               block->used_length);
-        memory_region_clear_dirty_bitmap(block->mr, 0, block->used_length);
+        ram_addr_t offset = start << TARGET_PAGE_BITS;
+        ram_addr_t length = (end - start) << TARGET_PAGE_BITS;
+
+        cpu_physical_memory_dirty_bits_cleared(block->offset + offset, length);
+        memory_region_clear_dirty_bitmap(block->mr, offset, length);
     }
 }
 
 size_t spec_dirty_log_count(RAMBlock *block)
 {
-    size_t pages = 0;
+    size_t pages = 0, end = block->used_length >> TARGET_PAGE_BITS;
     unsigned long *word;
 
     RCU_READ_LOCK_GUARD();
-    for (size_t index = 0; (word = dirty_log_next(block, &index)); index++) {
+    for (size_t index = 0; (word = dirty_log_next(block, &index, end));
+         index++) {
         pages += ctpopl(*word);
     }
     return pages;

@@ -24,6 +24,9 @@ static inline void page_set_add_word(PageSet *set, size_t word,
 bool spec_dirty_log_start(Error **errp);
 void spec_dirty_log_stop(void);
 
+/* By us or by a migration.  Any thread may ask. */
+bool spec_dirty_log_is_wanted(void);
+
 /* Logs a write to a block that QEMU itself does not log. */
 void spec_dirty_log_mark(RAMBlock *block, size_t offset, size_t length);
 
@@ -31,10 +34,12 @@ void spec_dirty_log_mark(RAMBlock *block, size_t offset, size_t length);
 void spec_dirty_log_sync(void);
 
 /*
- * Moves the block's part of the log into both sets.  The vCPUs must be paused:
- * TCG can lose a write that races with this.  Within a round of hot-pages.h.
+ * Moves the log of the pages from @start up to @end into both sets.  Each is a
+ * multiple of 64, or past the block.  The vCPUs must be paused: TCG can lose a
+ * write that races with this.  Within a round of hot-pages.h.
  */
-void spec_dirty_log_collect(RAMBlock *block, PageSet *one, PageSet *other);
+void spec_dirty_log_collect(RAMBlock *block, size_t start, size_t end,
+                            PageSet *one, PageSet *other);
 
 /* How many of the block's pages the log holds, as of the last sync. */
 size_t spec_dirty_log_count(RAMBlock *block);

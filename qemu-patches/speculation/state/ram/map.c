@@ -10,15 +10,19 @@
 #include <sys/syscall.h>
 #include "hw/boards.h"
 #include "qapi/error.h"
+#include "qapi/qapi-types-common.h"
 #include "qemu/error-report.h"
 #include "qemu/madvise.h"
 #include "qemu/thread.h"
+#include "qemu/units.h"
+#include "system/kvm.h"
 #include "speculation/state/ram/map.h"
 
 #define READ_WRITE (PROT_READ | PROT_WRITE)
+#define UNMAP_PIECE (16 * MiB)
 
 typedef struct Mapping {
-    void *start;
+    uint8_t *start;
     size_t size;
 } Mapping;
 
@@ -67,32 +71,67 @@ static void *map_elsewhere(const RamMap *map, int flags)
     return start;
 }
 
-/*
- * Moves the page tables of the guest's mapping to @to.  The range stays
- * mapped, so no other thread can take it.  Kernels before 5.13 refuse, which
- * only makes the next step slower.
- */
-static void map_move_aside(const RamMap *map, void *to)
+/* Linux before 5.13 refuses, and may have unmapped the target by then. */
+static bool map_can_move_aside(void)
 {
-    mremap(map->live, map->size, map->size,
-           MREMAP_MAYMOVE | MREMAP_FIXED | MREMAP_DONTUNMAP, to);
+    static OnOffAuto can;
+
+    if (can == ON_OFF_AUTO_AUTO) {
+        size_t size = qemu_real_host_page_size();
+        void *from =
+            mmap(NULL, size, READ_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+        void *to =
+            mremap(from, size, size, MREMAP_MAYMOVE | MREMAP_DONTUNMAP, NULL);
+
+        can = to == MAP_FAILED ? ON_OFF_AUTO_OFF : ON_OFF_AUTO_ON;
+        munmap(from, size);
+        munmap(to, size);
+    }
+    return can == ON_OFF_AUTO_ON;
 }
 
-static void map_make_live(const RamMap *map, void *from)
+/*
+ * Moves the page tables of the guest's mapping to @to, which only makes the
+ * next step faster.  The range stays mapped, so no other thread can take it.
+ */
+static void map_move_aside(const RamMap *map, uint8_t *to, RamRange range)
 {
-    if (mremap(from, map->size, map->size, MREMAP_MAYMOVE | MREMAP_FIXED,
-               map->live) == MAP_FAILED) {
+    if (map_can_move_aside()) {
+        mremap(map->live + range.offset, range.length, range.length,
+               MREMAP_MAYMOVE | MREMAP_FIXED | MREMAP_DONTUNMAP,
+               to + range.offset);
+    }
+}
+
+/* Leaves a gap in @from, which any thread may fill. */
+static void map_make_live(const RamMap *map, uint8_t *from, RamRange range)
+{
+    if (mremap(from + range.offset, range.length, range.length,
+               MREMAP_MAYMOVE | MREMAP_FIXED,
+               map->live + range.offset) == MAP_FAILED) {
         error_report("speculation: cannot remap guest RAM: %s",
                      strerror(errno));
         abort();
     }
 }
 
+/* Unmaps what is left of *@mapping. */
+static void map_unmap_from(const RamMap *map, uint8_t **mapping, size_t offset)
+{
+    if (*mapping && offset < map->size) {
+        munmap(*mapping + offset, map->size - offset);
+    }
+    *mapping = NULL;
+}
+
+/* In pieces, since a pause that remaps would wait for each. */
 static void *map_unmap_thread(void *opaque)
 {
     g_autofree Mapping *mapping = opaque;
 
-    munmap(mapping->start, mapping->size);
+    for (size_t at = 0; at < mapping->size; at += UNMAP_PIECE) {
+        munmap(mapping->start + at, MIN(UNMAP_PIECE, mapping->size - at));
+    }
     return NULL;
 }
 
@@ -119,43 +158,71 @@ bool ram_map_init(RamMap *map, int fd, void *live, size_t size, Error **errp)
 
 void ram_map_destroy(RamMap *map)
 {
-    if (map->base) {
-        munmap(map->base, map->size);
-    }
+    map_unmap_from(map, &map->base, map->private_start);
+    map_unmap_from(map, &map->spare, map->private_end);
+    map_unmap_from(map, &map->trash, 0);
     close(map->fd);
 }
 
-bool ram_map_make_private(RamMap *map, Error **errp)
+void *ram_map_view(const RamMap *map)
 {
-    void *private = map_elsewhere(map, MAP_PRIVATE | MAP_NORESERVE);
-    void *base = private ? map_elsewhere(map, MAP_SHARED) : NULL;
+    return map_elsewhere(map, MAP_SHARED);
+}
 
-    if (!base) {
+bool ram_map_prepare_private(RamMap *map, Error **errp)
+{
+    map->spare = map_elsewhere(map, MAP_PRIVATE | MAP_NORESERVE);
+    map->base = map->spare ? ram_map_view(map) : NULL;
+    if (!map->base) {
         error_setg_errno(errp, errno,
                          "Cannot make guest RAM copy-on-write. Raise QEMU's "
                          "address space limit, or let the host overcommit");
-        if (private) {
-            munmap(private, map->size);
-        }
+        map_unmap_from(map, &map->spare, 0);
         return false;
     }
-    map_move_aside(map, base);
-    map_make_live(map, private);
-    map->base = base;
+    /* Or one write would cost KVM its mappings of the 511 pages around it. */
+    if (kvm_enabled()) {
+        qemu_madvise(map->spare, map->size, QEMU_MADV_NOHUGEPAGE);
+    }
     return true;
 }
 
-void ram_map_make_shared(RamMap *map)
+void ram_map_grow_private(RamMap *map, size_t slice)
 {
-    void *private =
-        map->size > QEMU_VMALLOC_ALIGN ? map_reserve(map->size) : NULL;
+    RamRange range = { map->private_end,
+                       MIN(slice, map->size - map->private_end) };
 
-    if (private) {
-        map_move_aside(map, private);
+    map_move_aside(map, map->base, range);
+    map_make_live(map, map->spare, range);
+    map->private_end += range.length;
+    if (map->private_end == map->size) {
+        map->spare = NULL;
     }
-    map_make_live(map, g_steal_pointer(&map->base));
-    if (private) {
-        map_unmap_later(private, map->size);
+}
+
+void ram_map_shrink_private(RamMap *map, size_t slice)
+{
+    RamRange range = { map->private_start,
+                       MIN(slice, map->private_end - map->private_start) };
+
+    map_unmap_from(map, &map->spare, map->private_end);
+    if (!range.offset && range.length > QEMU_VMALLOC_ALIGN) {
+        map->trash = map_reserve(map->size);
+    }
+    if (map->trash) {
+        map_move_aside(map, map->trash, range);
+    }
+    if (range.length) {
+        map_make_live(map, map->base, range);
+    }
+    map->private_start += range.length;
+    if (map->private_start < map->private_end) {
+        return;
+    }
+    map_unmap_from(map, &map->base, map->private_end);
+    map->private_start = map->private_end = 0;
+    if (map->trash) {
+        map_unmap_later(g_steal_pointer(&map->trash), map->size);
     }
 }
 
@@ -197,12 +264,15 @@ void ram_map_drop_ranges(RamMap *map, const RamRange *ranges, size_t count)
 
 int ram_map_zero(RamMap *map, size_t offset, size_t length)
 {
+    size_t start = MAX(offset, map->private_start);
+    size_t end = MIN(offset + length, map->private_end);
+
     if (fallocate(map->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset,
                   length)) {
         return -errno;
     }
-    if (map->base) {
-        ram_map_drop_private(map, offset, length);
+    if (start < end) {
+        ram_map_drop_private(map, start, end - start);
     }
     return 0;
 }

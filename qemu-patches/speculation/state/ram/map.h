@@ -12,9 +12,17 @@
 
 typedef struct RamMap {
     uint8_t *live; /* the guest's mapping, which never moves */
-    uint8_t *base; /* a shared mapping while @live is private, else NULL */
     size_t size;
     int fd;
+
+    /*
+     * The private part of @live grows at its end, and later shrinks at its
+     * start.  All of this is zero while the block is shared.
+     */
+    size_t private_start, private_end;
+    uint8_t *base;  /* a shared mapping, from @private_start on */
+    uint8_t *spare; /* the private mapping from @private_end on, as it grows */
+    uint8_t *trash; /* takes the private mapping, as it shrinks */
 } RamMap;
 
 typedef struct RamRange {
@@ -27,12 +35,22 @@ bool ram_map_init(RamMap *map, int fd, void *live, size_t size, Error **errp);
 /* Leaves the guest's mapping to its owner. */
 void ram_map_destroy(RamMap *map);
 
+/* Another shared mapping of the block, or NULL. */
+void *ram_map_view(const RamMap *map);
+
 /*
- * Both take about the same time at any size.  Nothing may write to the block
- * meanwhile.  Before sharing, the base must have the private pages' contents.
+ * Makes @base and @spare, after which no step can fail.  Memory must not be
+ * locked: that would fill @spare with copies, which then go stale.
  */
-bool ram_map_make_private(RamMap *map, Error **errp);
-void ram_map_make_shared(RamMap *map);
+bool ram_map_prepare_private(RamMap *map, Error **errp);
+
+/*
+ * Each moves one end of the private part by up to @slice bytes, which is the
+ * same in every call.  Nothing may write to the block meanwhile.  The first
+ * needs @spare.  The second needs @base, with the private pages' contents.
+ */
+void ram_map_grow_private(RamMap *map, size_t slice);
+void ram_map_shrink_private(RamMap *map, size_t slice);
 
 /* Frees the private copies in a range, which then reads as the base does. */
 void ram_map_drop_private(RamMap *map, size_t offset, size_t length);

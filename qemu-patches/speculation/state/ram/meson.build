@@ -5,9 +5,14 @@ system_ss.add(files(
   'background.c',
   'blocks.c',
   'hot-pages.c',
+  'huge-pages.c',
   'map.c',
   'module.c',
   'portable.c',
+  'remap.c',
 ))
 
-specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: files('dirty-log.c'))
+specific_ss.add(when: 'CONFIG_SYSTEM_ONLY', if_true: files(
+  'dirty-log.c',
+  'prefault.c',
+))

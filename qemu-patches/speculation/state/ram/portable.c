@@ -13,8 +13,9 @@
 #include "speculation/state/ram/background.h"
 #include "speculation/state/ram/blocks.h"
 #include "speculation/state/ram/hot-pages.h"
+#include "speculation/state/ram/huge-pages.h"
 #include "speculation/state/ram/portable.h"
-#include "speculation/state/x86/x86.h"
+#include "speculation/state/ram/remap.h"
 
 /* Spare buffers worth keeping for the next checkpoint: 16 MiB. */
 #define POOL_SPARE_PAGES 4096
@@ -26,11 +27,6 @@
 #define LONG_RUN_PAGES 16
 
 static PagePool pool;
-static bool copy_on_write;
-
-#define FOREACH_LAYERED_RAM(ram)         \
-    QLIST_FOREACH(ram, &spec_rams, next) \
-        if (ram->layers)
 
 bool spec_ram_has_checkpoint(void)
 {
@@ -55,7 +51,7 @@ static void ram_mark_written(SpecRam *ram, size_t page)
     ram->private.count += !test_and_set_bit(page, ram->private.bits);
 }
 
-static void ram_mark_not_private(SpecRam *ram, size_t page, size_t count)
+void spec_ram_mark_not_private(SpecRam *ram, size_t page, size_t count)
 {
     ram->private.count -=
         bitmap_count_one_with_offset(ram->private.bits, page, count);
@@ -66,12 +62,12 @@ static void ram_drop_private(SpecRam *ram, size_t page, size_t count)
 {
     ram_map_drop_private(&ram->map, page * POOL_PAGE_SIZE,
                          count * POOL_PAGE_SIZE);
-    ram_mark_not_private(ram, page, count);
+    spec_ram_mark_not_private(ram, page, count);
 }
 
-static bool ram_start_layers(SpecRam *ram, Error **errp)
+bool spec_ram_start_layers(SpecRam *ram, Error **errp)
 {
-    if (!ram_map_make_private(&ram->map, errp)) {
+    if (!ram_map_prepare_private(&ram->map, errp)) {
         return false;
     }
     ram->layers = layers_new(&pool, ram->map.base, ram->pages);
@@ -82,7 +78,7 @@ static bool ram_start_layers(SpecRam *ram, Error **errp)
     return true;
 }
 
-static void ram_free_layers(SpecRam *ram)
+void spec_ram_free_layers(SpecRam *ram)
 {
     g_clear_pointer(&ram->layers, layers_free);
     g_clear_pointer(&ram->dirty.bits, g_free);
@@ -100,14 +96,19 @@ static bool ram_add(SpecRam *ram, Error **errp)
         return true;
     }
     fd = qemu_memfd_create("speculation-ram", size, false, 0, 0, errp);
-    return fd >= 0 && ram_map_init(&ram->map, fd, ram->host, size, errp);
+    if (fd < 0 || !ram_map_init(&ram->map, fd, ram->host, size, errp)) {
+        return false;
+    }
+    ram->huge_pages = huge_pages_start(&ram->map);
+    return true;
 }
 
 static void ram_remove(SpecRam *ram)
 {
     if (ram->layers) {
-        ram_free_layers(ram);
+        spec_ram_free_layers(ram);
     }
+    g_clear_pointer(&ram->huge_pages, huge_pages_stop);
     if (ram->map.live) {
         ram_map_destroy(&ram->map);
     }
@@ -123,19 +124,34 @@ static int ram_discard(SpecRam *ram, size_t page, size_t count)
     }
     ret =
         ram_map_zero(&ram->map, page * POOL_PAGE_SIZE, count * POOL_PAGE_SIZE);
+    if (ram->huge_pages) {
+        huge_pages_note_split(ram->huge_pages, page * POOL_PAGE_SIZE,
+                              count * POOL_PAGE_SIZE);
+    }
     if (!ret && ram->layers) {
         for (size_t i = page; i < page + count; i++) {
             layers_forget(ram->layers, i);
             ram->dirty.count -= test_and_clear_bit(i, ram->dirty.bits);
         }
-        ram_mark_not_private(ram, page, count);
+        spec_ram_mark_not_private(ram, page, count);
     }
     return ret;
 }
 
-bool spec_ram_is_copy_on_write(void)
+/* What is written to the shared parts is in the base already. */
+static void ram_collect_block(SpecRam *ram)
 {
-    return copy_on_write;
+    size_t start = ram->map.private_start / POOL_PAGE_SIZE;
+    size_t end = ram->map.private_end / POOL_PAGE_SIZE;
+
+    spec_dirty_log_collect(ram->block, start, end, &ram->dirty, &ram->unsent);
+    /* Otherwise remap.c clears their log, a slice at a time. */
+    if (ram->unsent.bits || !ram->layers) {
+        spec_dirty_log_collect(ram->block, 0, start, &(PageSet){},
+                               &ram->unsent);
+        spec_dirty_log_collect(ram->block, end, ram->pages, &(PageSet){},
+                               &ram->unsent);
+    }
 }
 
 /* QEMU has one dirty log, so it is emptied for layers and standby at once. */
@@ -146,7 +162,7 @@ static void ram_collect_all(void)
     spec_dirty_log_sync();
     spec_hot_pages_begin_round();
     QLIST_FOREACH(ram, &spec_rams, next) {
-        spec_dirty_log_collect(ram->block, &ram->dirty, &ram->unsent);
+        ram_collect_block(ram);
     }
     spec_hot_pages_end_round();
 }
@@ -184,7 +200,7 @@ size_t spec_ram_count_dirty(void)
     size_t pages = 0;
     SpecRam *ram;
 
-    if (copy_on_write) {
+    if (spec_remap_has_begun()) {
         spec_dirty_log_sync();
     }
     FOREACH_LAYERED_RAM(ram) {
@@ -233,23 +249,6 @@ size_t spec_ram_capture(size_t limit)
     return captured;
 }
 
-/* Blocks that no device uses are not logged, and nothing writes to them. */
-static bool ram_start_all_layers(Error **errp)
-{
-    SpecRam *ram;
-
-    if (spec_ram_has_checkpoint()) {
-        return true; /* no device can have come since */
-    }
-    QLIST_FOREACH(ram, &spec_rams, next) {
-        if (!ram->layers && spec_ram_is_in_use(ram) &&
-            !ram_start_layers(ram, errp)) {
-            return false;
-        }
-    }
-    return true;
-}
-
 static const unsigned long *ram_dirty_bits(SpecRam *ram)
 {
     return ram->dirty.bits;
@@ -282,17 +281,10 @@ static ssize_t ram_checkpoint(uint64_t id, Error **errp)
 {
     size_t captured;
 
-    if (!copy_on_write) {
-        if (!spec_x86_check_remap(errp) || !spec_dirty_log_start(errp)) {
-            return -1;
-        }
-        copy_on_write = true;
-    }
-    /* What the log says of a block without layers is in its base already. */
-    captured = spec_ram_collect();
-    if (!ram_start_all_layers(errp)) {
+    if (!spec_remap_finish_private(errp)) {
         return -1;
     }
+    captured = spec_ram_collect();
     if (spec_page_observer) {
         spec_page_observer(ram_dirty_bits, ram_borrow);
     }
@@ -449,7 +441,7 @@ static size_t ram_drop_cold_of(SpecRam *ram, size_t limit)
             ranges[count++] = (RamRange){ .offset = page * POOL_PAGE_SIZE };
         }
         ranges[count - 1].length += POOL_PAGE_SIZE;
-        ram_mark_not_private(ram, page, 1);
+        spec_ram_mark_not_private(ram, page, 1);
         end = ++page;
         dropped++;
     }
@@ -469,24 +461,19 @@ size_t spec_ram_drop_cold(size_t limit)
     return dropped;
 }
 
-void spec_ram_share(void)
+void spec_ram_update_base(void)
 {
-    SpecRam *ram;
-
-    assert(copy_on_write && !spec_ram_has_checkpoint());
+    assert(!spec_ram_has_checkpoint());
     spec_ram_collect();
     /* In steps, so that the pool does not grow to the size of the dirty set. */
     do {
         spec_ram_fold(SIZE_MAX);
     } while (spec_ram_capture(POOL_SPARE_PAGES));
+}
 
-    FOREACH_LAYERED_RAM(ram) {
-        ram_free_layers(ram);
-        ram_map_make_shared(&ram->map);
-    }
+void spec_ram_free_buffers(void)
+{
     page_pool_trim(&pool, 0);
-    copy_on_write = false;
-    spec_dirty_log_stop();
 }
 
 size_t spec_ram_private_pages(void)
@@ -521,7 +508,7 @@ static const void *ram_read_oldest(SpecRam *ram, uint64_t id, size_t page,
 
 static void ram_query(SpeculationMemoryInfo *info)
 {
-    info->copy_on_write = copy_on_write;
+    info->copy_on_write = spec_remap_has_begun();
     info->private_bytes = spec_ram_private_pages() * POOL_PAGE_SIZE;
     info->layer_bytes = pool.pages_in_use * POOL_PAGE_SIZE;
 }
@@ -530,7 +517,7 @@ const SpecRamBackend spec_ram_portable = {
     .add = ram_add,
     .remove = ram_remove,
     .discard = ram_discard,
-    .prepare = spec_background_precopy,
+    .prepare = spec_background_prepare,
     .checkpoint = ram_checkpoint,
     .restore = ram_restore,
     .keep = ram_seal,

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /*
- * What background.c can do to the RAM of the portable backend.  Main loop only.
+ * What background.c and remap.c can do to the RAM of the portable backend.
+ * Main loop only.
  *
  * While RAM is copy-on-write, each page of the guest's mapping either equals
  * its newest captured contents, or is dirty: in the dirty log, or collected
@@ -9,9 +10,20 @@
 #ifndef SPECULATION_STATE_RAM_PORTABLE_H
 #define SPECULATION_STATE_RAM_PORTABLE_H
 
+#include "speculation/state/ram/blocks.h"
+
+#define FOREACH_LAYERED_RAM(ram)         \
+    QLIST_FOREACH(ram, &spec_rams, next) \
+        if (ram->layers)
+
 /* Counts are in pages. */
 
-bool spec_ram_is_copy_on_write(void);
+/* A block has layers while any of it may be private. */
+bool spec_ram_start_layers(SpecRam *ram, Error **errp);
+void spec_ram_free_layers(SpecRam *ram);
+
+void spec_ram_mark_not_private(SpecRam *ram, size_t page, size_t count);
+
 bool spec_ram_has_checkpoint(void);
 
 /* These need a drained pause. */
@@ -19,8 +31,8 @@ bool spec_ram_has_checkpoint(void);
 /* Frees up to @limit private pages that have not been written for a while. */
 size_t spec_ram_drop_cold(size_t limit);
 
-/* Ends copy-on-write and the dirty log.  There must be no checkpoint. */
-void spec_ram_share(void);
+/* Copies all that has been written to the base.  There is no checkpoint. */
+void spec_ram_update_base(void);
 
 /* This needs paused vCPUs. */
 
@@ -38,6 +50,7 @@ size_t spec_ram_fold(size_t limit);
 
 /* Gets some buffers ready for later checkpoints; false once it has enough. */
 bool spec_ram_prepare_buffers(void);
+void spec_ram_free_buffers(void);
 
 /* Whether spec_ram_drop_cold() could find anything. */
 bool spec_ram_may_have_cold(void);

@@ -88,7 +88,9 @@ def _kvm(root: Path) -> Finding:
 
 def _huge_pages(root: Path) -> Finding:
     setting = "sys/kernel/mm/transparent_hugepage/shmem_enabled"
-    if re.search(r"\[(never|deny)\]", _read(root / setting)):
+    # From Linux 6.1 on, QEMU can ask for each huge page.
+    release = tuple(map(int, re.findall(r"\d+", _read(root / "proc/sys/kernel/osrelease"))[:2]))
+    if re.search(r"\[deny\]" if release >= (6, 1) else r"\[(never|deny)\]", _read(root / setting)):
         problem = "guest RAM gets none, unless rollback is off"
         return Finding("huge pages", "warning", problem, f"Write 'within_size' to /{setting}.")
     return Finding("huge pages", "ok", "not turned off for guest RAM")
