@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """What a QEMU costs its host in memory."""
 
+import re
 from pathlib import Path
 
 from lab.machines.vm import LabVM
@@ -28,6 +29,12 @@ def guest_memory(vm: LabVM) -> int:
         except FileNotFoundError:
             continue
     return sum(memfds.values())
+
+
+def in_huge_pages(vm: LabVM) -> int:
+    """The bytes of the memfds that QEMU has mapped as huge pages."""
+    mappings = Path(f"/proc/{vm.process.pid}/smaps_rollup").read_text()
+    return int(re.findall(r"ShmemPmdMapped: +(\d+) kB", mappings)[0]) << 10
 
 
 def page_faults(vm: LabVM) -> int:

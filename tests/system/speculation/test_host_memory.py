@@ -1,20 +1,12 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """How the host keeps the RAM of a guest that is at work."""
 
-import re
-from pathlib import Path
-
 from lab.host import wait_for
 from lab.machines.machine import Machine
-from lab.machines.memory import guest_memory
+from lab.machines.memory import guest_memory, in_huge_pages
 from tests.support.observe import assert_kernel_is_healthy, share_ram
 
 MIB = 1 << 20
-
-
-def in_huge_pages(vm):
-    mappings = Path(f"/proc/{vm.process.pid}/smaps_rollup").read_text()
-    return int(re.search(r"ShmemPmdMapped: +(\d+) kB", mappings)[1]) << 10
 
 
 def test_ram_in_use_gets_huge_pages_and_the_rest_gets_none(launch):

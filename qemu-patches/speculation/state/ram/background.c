@@ -96,12 +96,12 @@ static void background_step(void *opaque)
 {
     int64_t next_ms = 0;
 
-    if (spec_remap_is_sharing()) {
+    if (spec_remap_step_prefault()) {
+        next_ms = spec_now_ms() + PAUSE_INTERVAL_MS;
+    } else if (spec_remap_is_sharing()) {
         next_ms =
             spec_now_ms() +
             (spec_remap_step_shared(NULL) ? PAUSE_INTERVAL_MS : PERIOD_MS);
-    } else if (spec_remap_step_prefault()) {
-        next_ms = spec_now_ms() + PAUSE_INTERVAL_MS;
     } else if (!spec_remap_has_begun()) {
         return;
     } else if (background_copy_slice() || spec_ram_prepare_buffers()) {

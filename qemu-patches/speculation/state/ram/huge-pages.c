@@ -18,8 +18,8 @@
 #define MIN_RESIDENT (SMALL_PAGES * 3 / 4)
 #define MIN_BLOCK_SIZE (64 * MiB)
 #define SCAN_INTERVAL_MS 1000
-/* After the host had no huge page to give. */
-#define RETRY_INTERVAL_MS 60000
+/* It doubles up to this while the host refuses every huge page. */
+#define MAX_SCAN_INTERVAL_MS 64000
 
 struct HugePages {
     const RamMap *map;
@@ -29,6 +29,11 @@ struct HugePages {
     QemuSemaphore wake;
     QemuThread thread;
 };
+
+typedef struct Scan {
+    bool has_gathered;
+    bool has_missed;
+} Scan;
 
 /* While KVM logs writes it maps no huge page, and would only lose mappings. */
 static bool huge_may_work(HugePages *huge)
@@ -50,11 +55,10 @@ static bool huge_is_worth_it(uint8_t *start)
     return count >= MIN_RESIDENT;
 }
 
-/* 0, or why it is not done: -EAGAIN if another scan may get further. */
-static int huge_scan(HugePages *huge)
+static Scan huge_scan(HugePages *huge)
 {
     size_t count = huge->map->size / HUGE_SIZE;
-    int result = 0;
+    Scan scan = {};
 
     for (size_t i = 0;
          (i = find_next_zero_bit(huge->gathered, count, i)) < count; i++) {
@@ -65,39 +69,46 @@ static int huge_scan(HugePages *huge)
             break;
         }
         if (!huge_may_work(huge)) {
-            return -EAGAIN;
+            scan.has_missed = true;
+            break;
         }
         start = huge->view + i * HUGE_SIZE;
         if (test_bit(i, huge->gathered) || !huge_is_worth_it(start)) {
             continue;
         }
         if (!madvise(start, HUGE_SIZE, MADV_COLLAPSE)) {
+            scan.has_gathered = true;
             set_bit_atomic(i, huge->gathered);
             /* Or it would count twice in QEMU's RSS. */
             madvise(start, HUGE_SIZE, MADV_DONTNEED);
-        } else if (errno == EAGAIN) {
-            result = -EAGAIN; /* a page is pinned */
         } else {
-            return -errno;
+            /* Most causes pass, such as a page that the guest is faulting on.
+             */
+            scan.has_missed = true;
+            if (errno == ENOMEM) {
+                break;
+            }
         }
     }
-    return result;
+    return scan;
 }
 
 static void *huge_thread(void *opaque)
 {
     HugePages *huge = opaque;
+    int interval_ms = SCAN_INTERVAL_MS;
     blkcnt_t scanned_blocks = 0;
     struct stat file;
-    int result = 0;
+    Scan last = {};
 
-    while (qemu_sem_timedwait(&huge->wake, result && result != -EAGAIN
-                                               ? RETRY_INTERVAL_MS
-                                               : SCAN_INTERVAL_MS)) {
+    while (qemu_sem_timedwait(&huge->wake, interval_ms)) {
         if (huge_may_work(huge) && !fstat(huge->map->fd, &file) &&
-            (result || file.st_blocks != scanned_blocks)) {
+            (last.has_missed || file.st_blocks != scanned_blocks)) {
             scanned_blocks = file.st_blocks;
-            result = huge_scan(huge);
+            last = huge_scan(huge);
+            interval_ms = last.has_missed && !last.has_gathered
+                              ? MIN(2 * interval_ms, MAX_SCAN_INTERVAL_MS)
+                              : SCAN_INTERVAL_MS;
         }
     }
     return NULL;
@@ -130,6 +141,14 @@ void huge_pages_stop(HugePages *huge)
     munmap(huge->view, huge->map->size);
     g_free(huge->gathered);
     g_free(huge);
+}
+
+bool huge_pages_cover(const HugePages *huge, size_t offset, size_t length)
+{
+    size_t end = DIV_ROUND_UP(offset + length, HUGE_SIZE);
+
+    return huge &&
+           find_next_zero_bit(huge->gathered, end, offset / HUGE_SIZE) >= end;
 }
 
 void huge_pages_note_split(HugePages *huge, size_t offset, size_t length)

@@ -16,6 +16,9 @@ typedef struct HugePages HugePages;
 HugePages *huge_pages_start(const RamMap *map);
 void huge_pages_stop(HugePages *huge);
 
+/* Whether all of that range is in huge pages.  @huge may be NULL. */
+bool huge_pages_cover(const HugePages *huge, size_t offset, size_t length);
+
 /* That range has been freed, so its huge pages are gone. */
 void huge_pages_note_split(HugePages *huge, size_t offset, size_t length);
 

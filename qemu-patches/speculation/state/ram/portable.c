@@ -145,10 +145,9 @@ static void ram_collect_block(SpecRam *ram)
     size_t end = ram->map.private_end / POOL_PAGE_SIZE;
 
     spec_dirty_log_collect(ram->block, start, end, &ram->dirty, &ram->unsent);
-    /* Otherwise remap.c clears their log, a slice at a time. */
+    spec_dirty_log_collect(ram->block, 0, start, &(PageSet){}, &ram->unsent);
+    /* Otherwise remap.c clears the rest of the log, a slice at a time. */
     if (ram->unsent.bits || !ram->layers) {
-        spec_dirty_log_collect(ram->block, 0, start, &(PageSet){},
-                               &ram->unsent);
         spec_dirty_log_collect(ram->block, end, ram->pages, &(PageSet){},
                                &ram->unsent);
     }

@@ -8,6 +8,7 @@
 #include "system/kvm.h"
 #include "speculation/state/pause.h"
 #include "speculation/state/ram/hot-pages.h"
+#include "speculation/state/ram/huge-pages.h"
 #include "speculation/state/ram/portable.h"
 #include "speculation/state/ram/prefault.h"
 #include "speculation/state/ram/remap.h"
@@ -143,6 +144,21 @@ static bool remap_has_private(void)
     return false;
 }
 
+static void remap_shrink(SpecRam *ram)
+{
+    size_t start = ram->map.private_start;
+    size_t length = MIN(remap_slice(), ram->map.size - start);
+
+    spec_ram_mark_not_private(ram, start / POOL_PAGE_SIZE,
+                              length / POOL_PAGE_SIZE);
+    ram_map_shrink_private(&ram->map, remap_slice());
+    /* Huge pages wait for the log's end, and a standby would get all again. */
+    if (!huge_pages_cover(ram->huge_pages, start, length) &&
+        !ram->unsent.bits) {
+        spec_prefault_add(ram->host + start, length);
+    }
+}
+
 static bool remap_make_shared(int64_t began_ns, Error **errp)
 {
     int64_t until_ns;
@@ -156,12 +172,7 @@ static bool remap_make_shared(int64_t began_ns, Error **errp)
     until_ns = remap_deadline_ns(began_ns);
     FOREACH_LAYERED_RAM(ram) {
         while (ram->map.base) {
-            size_t start = ram->map.private_start;
-
-            spec_ram_mark_not_private(
-                ram, start / POOL_PAGE_SIZE,
-                MIN(remap_slice(), ram->map.size - start) / POOL_PAGE_SIZE);
-            ram_map_shrink_private(&ram->map, remap_slice());
+            remap_shrink(ram);
             if (ram->map.base && get_clock() >= until_ns) {
                 return true;
             }
@@ -180,7 +191,7 @@ static void remap_end(void)
     has_begun = false;
     spec_ram_free_buffers();
     spec_dirty_log_stop();
-    /* Not slice by slice: while it logs, KVM maps no huge page. */
+    /* Only now does KVM map huge pages. */
     spec_prefault_cancel();
     QLIST_FOREACH(ram, &spec_rams, next) {
         spec_prefault_add(ram->host, ram->map.size);
