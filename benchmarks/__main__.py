@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Runs one benchmark and writes build/bench/NAME.json."""
+"""Runs one benchmark and writes build/bench/NAME.json, or all of them into one report."""
 
 import argparse
 import importlib
@@ -8,12 +8,13 @@ import os
 import pkgutil
 import platform
 import re
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 import benchmarks
-from benchmarks import page
+from benchmarks import page, report
 from benchmarks.result import Result
 from lab.guests.kernel import kernel
 from lab.host import REPOSITORY, run
@@ -47,10 +48,19 @@ def describe_machine() -> dict[str, object]:
     }
 
 
+def report_all(names: list[str], quick: bool, output: Path | None) -> str | None:
+    """Returns a complaint, if there is one."""
+    output = output or REPOSITORY / "build/bench/report.md"
+    output.parent.mkdir(parents=True, exist_ok=True)
+    failed = report.write(names, quick, output)
+    print(f"\nThe report is {output}")
+    return f"These failed, as their output above says: {', '.join(failed)}" if failed else None
+
+
 def main() -> None:
     known = find_benchmarks()
     parser = argparse.ArgumentParser(usage="make bench B=NAME [ARGS=--quick]", prog="make bench")
-    parser.add_argument("name", nargs="?", choices=sorted(known))
+    parser.add_argument("name", nargs="?", choices=[*sorted(known), "all"])
     parser.add_argument("--quick", action="store_true", help="a small trial, to NAME-quick.json")
     parser.add_argument("--output", type=Path, help="write the result to this file instead")
     parser.add_argument("--publish", action="store_true", help="also update docs/benchmarks.md")
@@ -58,7 +68,11 @@ def main() -> None:
     if arguments.quick and arguments.publish:
         parser.error("only a full run can be published: leave out --quick")
     if not arguments.name:
-        parser.error(f"name a benchmark: {', '.join(sorted(known))}")
+        parser.error(f"name a benchmark, or all: {', '.join(sorted(known))}")
+    if arguments.name == "all":
+        if arguments.publish:
+            parser.error("publish one benchmark at a time: name it")
+        sys.exit(report_all(sorted(known), arguments.quick, arguments.output))
     stem = f"{arguments.name}-quick" if arguments.quick else arguments.name
     output = arguments.output or REPOSITORY / "build/bench" / f"{stem}.json"
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -67,7 +81,7 @@ def main() -> None:
     started = time.monotonic()
     result = known[arguments.name](arguments.quick)
     ratios = {name: float(f"{value:.4g}") for name, value in result.ratios.items()}
-    report = {
+    figures = {
         "benchmark": arguments.name,
         "quick": arguments.quick,
         "accelerator": result.accelerator or default_accelerator(),
@@ -76,11 +90,11 @@ def main() -> None:
         "ratios": ratios,
         "details": result.details,
     }
-    output.write_text(json.dumps(report, indent=2) + "\n")
+    output.write_text(json.dumps(figures, indent=2) + "\n")
     if arguments.publish:
         page.publish(arguments.name, output.read_text())
 
-    print(f"\n{stem} under {report['accelerator']} on {machine['cpu']}; higher is better")
+    print(f"\n{stem} under {figures['accelerator']} on {machine['cpu']}; higher is better")
     for name, value in ratios.items():
         print(f"  {value:>9g}  {name}")
     print(f"All figures are in {output}")

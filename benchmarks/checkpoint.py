@@ -7,6 +7,7 @@ begin (or savevm), dirty as many others, fail (or loadvm). Commands are timed by
 QMP client; `pause` and `rollback` are QEMU's own times of stopped vCPUs.
 """
 
+import os
 import statistics
 import tempfile
 import time
@@ -18,10 +19,11 @@ from pathlib import Path
 
 from benchmarks.result import Result, progress, summarize_ms
 from lab.host import LabError
+from lab.machines import saved
 from lab.machines.devices import Disk, Nic, create_image
 from lab.machines.machine import Machine
 from lab.machines.memory import host_memory
-from lab.machines.vm import LabVM, boot
+from lab.machines.vm import LabVM, boot, start
 
 
 @dataclass(frozen=True, order=True)
@@ -81,18 +83,26 @@ class Samples:
 
 
 @contextmanager
-def filled_guest(ram_mib: int, *, speculation: bool, disks: int = 1) -> Iterator[LabVM]:
+def _machine(ram_mib: int, speculation: bool, disks: int = 1) -> Iterator[Machine]:
     with tempfile.TemporaryDirectory(prefix="specvm-bench-", dir="/var/tmp") as folder:
         images = (create_image(Path(folder, f"disk{n}.qcow2"), 64, "qcow2") for n in range(disks))
         drives = [Disk(image.stem, image, "qcow2") for image in images]
-        machine = Machine(
+        yield Machine(
             memory_mib=ram_mib,
             devices=[*drives, Nic("net", forward=[7000])],
             speculation={} if speculation else None,
         )
-        with boot(machine) as vm:
-            vm.agent.call("hold", Point(ram_mib, 0).held_mib, timeout=600)
-            yield vm
+
+
+def _fill(vm: LabVM, ram_mib: int) -> None:
+    vm.agent.call("hold", Point(ram_mib, 0).held_mib, timeout=600)
+
+
+@contextmanager
+def filled_guest(ram_mib: int, *, speculation: bool, disks: int = 1) -> Iterator[LabVM]:
+    with _machine(ram_mib, speculation, disks) as machine, boot(machine) as vm:
+        _fill(vm, ram_mib)
+        yield vm
 
 
 @contextmanager
@@ -169,6 +179,42 @@ def measure_snapshots(plan: Plan, points: list[Point]) -> dict[Point, Samples]:
     return measured
 
 
+def _set_up_fastest_file(vm: LabVM) -> None:
+    saved.use_mapped_ram(vm, True)
+    vm.qmp("migrate-set-capabilities", {"capabilities": [{"capability": "multifd", "state": True}]})
+    vm.qmp("migrate-set-parameters", {"multifd-channels": min(8, len(os.sched_getaffinity(0)))})
+
+
+def measure_files(plan: Plan) -> Samples:
+    """QEMU's fastest own way. Disks and the start of the QEMU that loads are not counted."""
+    progress("migration to a file with mapped-ram")
+    samples = Samples()
+    with (
+        _machine(plan.headline.ram_mib, speculation=False) as machine,
+        tempfile.TemporaryDirectory(prefix="specvm-bench-", dir="/var/tmp") as folder,
+        boot(machine) as vm,
+    ):
+        _fill(vm, plan.headline.ram_mib)
+        _set_up_fastest_file(vm)
+        digest, state = vm.agent.call("digest"), Path(folder, "state")
+        vm.qmp("stop")
+        for _ in range(plan.peer_rounds):
+            with samples.timing("save"):
+                saved.save(vm, state)
+            with start(saved.incoming(machine)) as restored:
+                _set_up_fastest_file(restored)
+                with samples.timing("load"):
+                    restored.qmp("migrate-incoming", {"uri": f"file:{state}"})
+                    saved.await_migration(restored)
+                restored.qmp("cont")
+                if restored.agent.call("digest") != digest:
+                    raise LabError("the guest's memory differs after a load")
+            state.unlink()
+            vm.qmp("cont")
+            vm.qmp("stop")
+    return samples
+
+
 def describe(point: Point, ours: Samples, peer: Samples) -> dict[str, object]:
     return {
         "ram_mib": point.ram_mib,
@@ -205,9 +251,12 @@ def run(quick: bool) -> Result:
         peer |= measure_snapshots(plan, points)
 
     new, old = ours[plan.headline], peer[plan.headline]
+    file = measure_files(plan)
     by_ram = [ours[each] for each in sorted(ours) if each.dirty_pages == plan.headline.dirty_pages]
     ratios = {
         **against_snapshots(new, old),
+        "begin_vs_mapped_ram": file.median("save") / new.median("begin"),
+        "fail_vs_mapped_ram": file.median("load") / new.median("fail"),
         "fail_to_answer_vs_loadvm": old.median("loadvm_to_answer") / new.median("fail_to_answer"),
         "first_begin_vs_savevm": old.median("savevm")
         / first[plan.headline.ram_mib].median("begin"),
@@ -217,6 +266,7 @@ def run(quick: bool) -> Result:
     details = {
         "headline": vars(plan.headline),
         "points": [describe(point, ours[point], peer[point]) for point in sorted(ours)],
+        "mapped_ram": file.summary(),
         "first_round": [{"ram_mib": size, **first[size].summary()} for size in sorted(first)],
     }
     return Result(ratios, details)

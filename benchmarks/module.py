@@ -7,16 +7,14 @@ dirty some pages, begin, write them again, fail. `pause` is all the time for whi
 begin stops the vCPUs, its work ahead of the checkpoint included.
 """
 
-import json
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Mapping
 from statistics import median
 
-from benchmarks.result import Result, progress, seconds_for
+from benchmarks.result import Result, seconds_for
+from benchmarks.under_kvm import PATIENCE, measured
 from lab.host import LabError
-from lab.hosts.nested import Setting, nested_host, runs_here
 from lab.machines.machine import Machine
 from lab.machines.vm import LabVM, boot
 
@@ -25,7 +23,6 @@ HEADLINE_PAGES = 25_000
 FULL = {100: 9, 1000: 9, 10_000: 3, HEADLINE_PAGES: 3, 100_000: 1}
 QUICK = {100: 2, HEADLINE_PAGES: 1}
 
-_PATIENCE = 1800
 _Figures = dict[str, float]
 
 
@@ -39,13 +36,13 @@ def _held_mib(plan: Mapping[int, int]) -> int:
 
 def _round(vm: LabVM, pages: int) -> _Figures:
     def dirty() -> None:
-        vm.agent.call("dirty", pages, 0, timeout=_PATIENCE)
+        vm.agent.call("dirty", pages, 0, timeout=PATIENCE)
 
-    with vm.speculate(deadline=_PATIENCE):
+    with vm.speculate(deadline=PATIENCE):
         dirty()
         before = vm.status()
         started = time.perf_counter()
-        attempt = vm.begin(deadline=_PATIENCE)
+        attempt = vm.begin(deadline=PATIENCE)
         begin = time.perf_counter() - started
         begun = vm.status()
         rewrite = seconds_for(dirty)
@@ -63,7 +60,7 @@ def _measure(plan: Mapping[int, int], backend: str) -> dict[str, _Figures]:
     """Median milliseconds, by dirty pages."""
     figures = {}
     with boot(_machine(plan, backend)) as vm:
-        vm.agent.call("hold", _held_mib(plan), timeout=_PATIENCE)
+        vm.agent.call("hold", _held_mib(plan), timeout=PATIENCE)
         # The first speculation sets things up.
         _round(vm, min(plan))
         for pages, rounds in plan.items():
@@ -73,11 +70,11 @@ def _measure(plan: Mapping[int, int], backend: str) -> dict[str, _Figures]:
                     samples[name].append(seconds * 1000)
             figures[str(pages)] = {name: round(median(each), 2) for name, each in samples.items()}
 
-        digest = vm.agent.call("digest", timeout=_PATIENCE)
-        with vm.speculate(deadline=_PATIENCE) as attempt:
+        digest = vm.agent.call("digest", timeout=PATIENCE)
+        with vm.speculate(deadline=PATIENCE) as attempt:
             vm.agent.call("dirty", 1000)
             attempt.fail()
-        if vm.agent.call("digest", timeout=_PATIENCE) != digest:
+        if vm.agent.call("digest", timeout=PATIENCE) != digest:
             raise LabError(f"the guest's memory differs after a rollback by the {backend} backend")
     return figures
 
@@ -87,16 +84,7 @@ def _measure_both(quick: bool) -> dict[str, dict[str, _Figures]]:
 
 
 def run(quick: bool) -> Result:
-    accelerator = None
-    if runs_here(Setting(backend="module")):
-        figures = _measure_both(quick)
-    else:
-        accelerator = "kvm, nested in tcg"
-        progress("no KVM with specvm-cow here: measuring in the nested host")
-        with nested_host(4096, huge_pages=False) as host:
-            command = [sys.executable, "-m", __name__, *(["--quick"] if quick else [])]
-            figures = json.loads(host.run(*command, timeout=4 * _PATIENCE).splitlines()[-1])
-
+    figures, accelerator = measured(_measure_both, quick, "module")
     ratios = {}
     for pages, portable in figures["portable"].items():
         for name in ("pause", "rollback", "rewrite"):
@@ -104,7 +92,3 @@ def run(quick: bool) -> Result:
             ratios[f"{name}_at_{pages}_portable_vs_module"] = ratio
     headline = ratios[f"pause_at_{HEADLINE_PAGES}_portable_vs_module"]
     return Result({"pause_portable_vs_module": headline, **ratios}, figures, accelerator)
-
-
-if __name__ == "__main__":
-    print(json.dumps(_measure_both("--quick" in sys.argv)))

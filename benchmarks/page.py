@@ -32,6 +32,8 @@ _TARGETS: Mapping[str, Sequence[tuple[str, float | None, str]]] = {
         ("begin_vs_savevm", 300, "`savevm` over begin"),
         ("fail_vs_loadvm", 200, "`loadvm` over fail"),
         ("fail_to_answer_vs_loadvm", None, "the same, until the guest answers again"),
+        ("begin_vs_mapped_ram", None, "`migrate` to a file with `mapped-ram` over begin"),
+        ("fail_vs_mapped_ram", None, "loading that file over fail"),
         ("first_begin_vs_savevm", None, "`savevm` over the first begin of a VM"),
         ("stock_memory_over_peak", 0.91, "host memory without the object over our peak"),
         ("pause_at_least_over_most_ram", None, "the pause at 256 MiB over that at 4 GiB"),
@@ -61,6 +63,10 @@ _TARGETS: Mapping[str, Sequence[tuple[str, float | None, str]]] = {
         ("protected_scribble_128", 0.5, "the same with 128 MiB"),
         ("speculative_sequential", 0.6, "sequential writes in one speculation"),
         ("speculative_tcp_in", 0.6, "bulk TCP to the guest, with a commit every 10 ms"),
+        ("xsync_pgbench_worst", 0.95, "pgbench with xsync over honest flushes, at worst"),
+        ("kvm_usual_vs_first_pause", 0.33, "the usual pause over the longest of a first begin"),
+        ("kvm_read_inside_vs_before", 0.67, "the guest's first reading of its memory after that"),
+        ("kvm_pause_one_vs_many_vcpus", 0.67, "the pause with one idle vCPU over that with 16"),
         ("status_vs_virsh", None, "`virsh domstate` over `specvm status`, as whole processes"),
     ],
     "hints": [
@@ -213,6 +219,38 @@ def _waits(report: _Report) -> _Rows:
         yield label, _number(value), _verdict(target, target is not None and value > target)
 
 
+def _losses(report: _Report) -> _Rows:
+    yield "Clients", *(f"{ms} ms" for ms in _SYNC_MS)
+    for clients, ratios in report["details"]["xsync_pgbench"].items():
+        yield clients, *(_number(ratios[ms]) for ms in _SYNC_MS)
+
+
+def _first(report: _Report) -> _Rows:
+    kvm = report["details"]["kvm"]
+    yield f"Under {kvm['accelerator']}", *(f"{int(mib):,} MiB in use" for mib in kvm["memory"])
+    for name, label in (
+        ("huge_mib", "in huge pages, MiB"),
+        ("usual_pause_ms", "usual pause, ms"),
+        ("first_begin_ms", "first begin, ms"),
+        ("pauses_of_first_begin", "its pauses"),
+        ("longest_pause_of_first_begin_ms", "the longest, ms"),
+        ("longest_pause_of_sharing_ms", "the longest as RAM is shared again, ms"),
+        ("longest_pause_of_next_begin_ms", "the longest of the begin after that, ms"),
+        ("read_before_ms", "reading before, ms"),
+        ("read_inside_ms", "reading after the first begin, ms"),
+        ("read_inside_faults_per_page", "its faults for each page"),
+        ("read_after_ms", "reading once RAM is shared again, ms"),
+        ("read_after_faults_per_page", "its faults for each page"),
+    ):
+        yield label, *(_number(each[name]) for each in kvm["memory"].values())
+
+
+def _vcpus(report: _Report) -> _Rows:
+    yield "Idle vCPUs", "Pause, ms", "ioctls", "Thread wake-ups"
+    for cpus, each in report["details"]["kvm"]["vcpus"].items():
+        yield cpus, *(_number(each[name]) for name in ("pause_ms", "ioctls", "wake_ups"))
+
+
 def _bystanders(report: _Report) -> _Rows:
     yield "Connection", "Without hints", "With hints", "`cache=unsafe`"
     for connection, name in (("kept alive", "bystander"), ("new", "bystander_new_connection")):
@@ -251,6 +289,9 @@ _TABLES: Mapping[str, Callable[[_Report], _Rows]] = {
         _takeovers,
         _cores,
         _waits,
+        _losses,
+        _first,
+        _vcpus,
         _bystanders,
         _lookups,
         _backends,
@@ -323,6 +364,11 @@ def _table(table: str, report: _Report) -> list[str]:
         cores = "one core" if machine["cores"] == 1 else f"{machine['cores']} cores"
         lines[:0] = [f"Under {report['accelerator']}, on {cores} of {machine['cpu']}:", ""]
     return lines
+
+
+def overview(report: _Report) -> list[str]:
+    """The lines of a result's main table."""
+    return _table("targets" if report["benchmark"] in _TARGETS else "growth", report)
 
 
 def render(published: Path = PUBLISHED) -> dict[Path, str]:

@@ -42,7 +42,7 @@ def migrate(vm: LabVM, uri: str) -> None:
     """Send the guest away, and wait until it has left."""
     vm.qmp("migrate-set-parameters", {"max-bandwidth": 1 << 40})
     vm.qmp("migrate", {"uri": uri})
-    _await_migration(vm)
+    await_migration(vm)
 
 
 def save(vm: LabVM, state: Path) -> None:
@@ -62,7 +62,7 @@ def booted(
     def build(folder: Path) -> None:
         remove_unused("state", _UNUSED_SECONDS)
         with tempfile.TemporaryDirectory() as scratch, boot(Path(scratch)) as vm:
-            _use_mapped_ram(vm, True)
+            use_mapped_ram(vm, True)
             save(vm, folder / _MAPPED_STATE)
             for name in keep:
                 run("cp", "--sparse=always", Path(scratch, name), folder)
@@ -88,26 +88,26 @@ def load(vm: LabVM, state: Path) -> None:
     is_fresh = state.name == _MAPPED_STATE
     rounds = vm.qmp("query-migrate-parameters")["announce-rounds"]
     if is_fresh:
-        _use_mapped_ram(vm, True)
+        use_mapped_ram(vm, True)
         # A guest that has just booted does not announce itself.
         vm.qmp("migrate-set-parameters", {"announce-rounds": 0})
     vm.qmp("migrate-incoming", {"uri": f"file:{state}", "exit-on-error": False})
-    _await_migration(vm)
+    await_migration(vm)
     wait_for(lambda: vm.qmp("query-status")["running"], "the guest to resume")
     if is_fresh:
-        _use_mapped_ram(vm, False)
+        use_mapped_ram(vm, False)
         vm.qmp("migrate-set-parameters", {"announce-rounds": rounds})
         vm.agent.call("echo")
         vm.events()
 
 
-def _use_mapped_ram(vm: LabVM, on: bool) -> None:
+def use_mapped_ram(vm: LabVM, on: bool) -> None:
     """In this format, loading reads RAM in large pieces and never touches its zero pages."""
     capability = {"capability": "mapped-ram", "state": on}
     vm.qmp("migrate-set-capabilities", {"capabilities": [capability]})
 
 
-def _await_migration(vm: LabVM) -> None:
+def await_migration(vm: LabVM) -> None:
     def ended() -> bool:
         info = vm.qmp("query-migrate")
         if info.get("status") == "failed":

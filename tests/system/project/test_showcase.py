@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import page
+from benchmarks import page, report
 from demo import __main__ as demo
 from lab.host import REPOSITORY, run
 
@@ -58,6 +58,21 @@ def test_checkpoint_benchmark_writes_its_ratios(tmp_path):
         # What is measured must include the pages and the memory that the guest uses.
         assert point["pages_restored"] >= point["dirty_pages"]
         assert min(point["host_memory_mib"].values()) > point["held_mib"]
+
+
+@pytest.mark.thorough
+def test_report_goes_on_after_a_benchmark_fails_and_names_no_path(tmp_path):
+    output = tmp_path / "report.md"
+    assert report.write(["unknown", "checkpoint"], True, output) == ["unknown"]
+    text = output.read_text()
+    assert "## unknown\n\nIt failed." in text
+    assert '"begin_vs_mapped_ram"' in text
+    assert "/" not in text
+
+
+def test_report_has_a_table_for_every_benchmark():
+    for path in page.PUBLISHED.iterdir():
+        assert len(page.overview(json.loads(path.read_text()))) > 4
 
 
 @pytest.mark.long
