@@ -7,15 +7,17 @@
 #include "system/kvm.h"
 #include "speculation/state/ram/prefault.h"
 #include "speculation/state/x86/vcpus.h"
+#include "speculation/trace.h"
 
 #define PIECE_PAGES 128
 #define PIECE_BYTES (PIECE_PAGES * TARGET_PAGE_SIZE)
 /*
  * Before Linux 6.15, the call spins until a signal if a memory slot has been
- * deleted since the vCPU last ran.  So a timer of its CPU time sends some.
+ * deleted since the vCPU last ran.  So a timer sends some.  One of CPU time
+ * would not do: Linux looks at that only when the call returns.
  */
-#define WATCHDOG_NS (10 * SCALE_MS)
-#define MAX_FUTILE_CALLS 3
+#define WATCHDOG_NS (20 * SCALE_MS)
+#define MAX_FUTILE_CALLS 5
 
 #ifndef sigev_notify_thread_id
 #define sigev_notify_thread_id _sigev_un._tid
@@ -28,6 +30,7 @@ typedef struct HostRange {
 
 static GQueue ranges;
 static GMutex ranges_lock; /* among the vCPUs */
+static bool has_given_up;  /* until the next cancel */
 
 bool spec_prefault_is_pending(void)
 {
@@ -36,9 +39,8 @@ bool spec_prefault_is_pending(void)
 
 void spec_prefault_cancel(void)
 {
-    g_mutex_lock(&ranges_lock);
     g_queue_clear_full(&ranges, g_free);
-    g_mutex_unlock(&ranges_lock);
+    has_given_up = false;
 }
 
 #ifdef CONFIG_KVM
@@ -46,7 +48,7 @@ void spec_prefault_cancel(void)
 void spec_prefault_add(void *host, size_t size)
 {
     /* KVM logs each page that it maps as writable, and past a full ring. */
-    if (kvm_enabled() && !kvm_dirty_ring_enabled() &&
+    if (!has_given_up && kvm_enabled() && !kvm_dirty_ring_enabled() &&
         kvm_vm_check_extension(kvm_state, KVM_CAP_PRE_FAULT_MEMORY)) {
         HostRange range = { host, host + size };
 
@@ -85,6 +87,9 @@ static bool prefault_run(CPUState *cpu, uint8_t *host, size_t size)
     request.gpa = address;
     while (request.size && (!ret || ret == -EINTR)) {
         ret = kvm_vcpu_ioctl(cpu, KVM_PRE_FAULT_MEMORY, &request);
+        if (ret) {
+            trace_speculation_prefault_refused(request.gpa, request.size, ret);
+        }
         futile_calls = ret ? futile_calls + 1 : 0;
         if (futile_calls == MAX_FUTILE_CALLS) {
             return false;
@@ -121,7 +126,7 @@ static bool prefault_start_watchdog(timer_t *timer)
                                  .it_interval.tv_nsec = WATCHDOG_NS };
 
     event.sigev_notify_thread_id = qemu_get_thread_id();
-    return !timer_create(CLOCK_THREAD_CPUTIME_ID, &event, timer) &&
+    return !timer_create(CLOCK_MONOTONIC, &event, timer) &&
            !timer_settime(*timer, 0, &period, NULL);
 }
 
@@ -139,13 +144,16 @@ static void prefault_on_vcpu(CPUState *cpu, void *ns)
         timer_delete(watchdog);
     }
     if (!ok) {
-        spec_prefault_cancel();
+        qatomic_set(&has_given_up, true);
     }
 }
 
 void spec_prefault_some(int64_t ns)
 {
     spec_vcpus_run(spec_vcpus_side_by_side(), prefault_on_vcpu, &ns);
+    if (has_given_up) {
+        g_queue_clear_full(&ranges, g_free);
+    }
 }
 
 #else
