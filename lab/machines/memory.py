@@ -39,7 +39,8 @@ def in_huge_pages(vm: LabVM) -> int:
 
 def page_faults(vm: LabVM) -> int:
     """How often KVM has had to map a page for the guest, or to let it write one."""
+    # Not pf_taken: a vCPU faults over and over while another is preempted in a copy-on-write.
     vcpus = vm.qmp("query-stats", {"target": "vcpu"})
     return sum(
-        each["value"] for vcpu in vcpus for each in vcpu["stats"] if each["name"] == "pf_taken"
+        each["value"] for vcpu in vcpus for each in vcpu["stats"] if each["name"] == "pf_fixed"
     )
