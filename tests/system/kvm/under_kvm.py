@@ -229,8 +229,9 @@ def test_first_speculation_leaves_the_guest_its_mappings(guest):
         reading = page_faults(vm) - before
         vm.agent.call("dirty", pages // 4)
         assert page_faults(vm) - before - reading >= pages // 4
-    # The module's write protection drops them.
-    assert (reading < pages // 4) == (vm.status().memory.backend == "portable")
+    # With the ring they are not given back, and the module's write protection drops them.
+    keeps = default_accelerator() == "kvm" and vm.status().memory.backend == "portable"
+    assert (reading < pages // 4) == keeps
 
 
 def test_many_rollbacks_under_disk_load_leave_a_healthy_guest(guest):
