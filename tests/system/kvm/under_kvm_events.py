@@ -63,14 +63,16 @@ def test_rollback_enters_and_leaves_smm(vm, then, now):
 
 
 @pytest.mark.parametrize("checkpoint_between", [False, True])
-def test_vcpu_that_is_slow_to_resume_from_a_checkpoint_loses_no_init(vm, checkpoint_between):
+def test_vcpu_that_is_slow_to_be_written_back_loses_no_init(vm, checkpoint_between):
     vm.agent.run(f"echo 0 >{ONLINE}; dmesg -c")
     thread = vm.qmp("query-cpus-fast")[1]["thread-id"]
+    outer = vm.begin()
     with ThreadPoolExecutor() as pool:
         with ptrace.stopped(thread) as vcpu:
-            first = pool.submit(vm.begin)
+            # A checkpoint writes a vCPU back only if it has an event. Any other reading does.
+            reading = pool.submit(vm.hmp, "info registers -a")
             vcpu.run_until_ioctl(KVM_SET_VCPU_EVENTS)
-            outer = first.result()
+            reading.result()
             online = vm.agent.start("sh", f"echo 1 >{ONLINE}")
             # Linux says so, and sends the INIT and its SIPIs within some milliseconds.
             vm.agent.run("until dmesg | grep -q 'Booting Node'; do :; done; sleep 0.5")
