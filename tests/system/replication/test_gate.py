@@ -143,9 +143,8 @@ def test_slow_link_slows_the_guest_within_capped_memory(guest, work):
 
 
 def test_unprotect_behind_a_backlog_on_a_slow_link_is_no_failure(guest):
-    # The fast first sync would grow the sockets' buffers to many seconds of the slow link, and
-    # the primary sees no progress while those drain.
-    buffers = "for way in r w; do echo 4096 131072 262144 >/proc/sys/net/ipv4/tcp_${way}mem; done"
+    # The relay stands for a wire, which holds little. The primary's own buffer stays large.
+    buffers = "echo 4096 131072 262144 >/proc/sys/net/ipv4/tcp_rmem"
     guest.pair.host_of(guest.vm).run("sh", "-ec", buffers)
     standby = guest.pair.protect(relay=True, on_loss="wait")
     guest.start_large_epoch()

@@ -1,7 +1,9 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /* Frames over a connection. */
 #include "qemu/osdep.h"
+#include <linux/sockios.h>
 #include <poll.h>
+#include <sys/ioctl.h>
 #include "block/aio-wait.h"
 #include "qapi/error.h"
 #include "qemu/iov.h"
@@ -28,7 +30,9 @@ struct Link {
     QemuThread reader, writer;
     GAsyncQueue *jobs; /* the link itself is a job that only wakes the writer */
     Stat64 traffic;
-    Stat64 work_sent;
+    Stat64 sent;
+    Stat64 work_ends; /* what @sent was after the last bytes of no heartbeat */
+    uint64_t work_delivered; /* the main loop's */
     int64_t handshake_ends_ms;
 
     /* GnuTLS is not safe from two threads when it changes keys. */
@@ -90,7 +94,8 @@ static bool link_write(Link *link, struct iovec *iov, unsigned count,
             return false;
         } else {
             stat64_add(&link->traffic, written);
-            stat64_add(&link->work_sent, is_work ? written : 0);
+            stat64_add(&link->sent, written);
+            stat64_max(&link->work_ends, is_work ? stat64_get(&link->sent) : 0);
             iov_discard_front(&iov, &count, written);
         }
     }
@@ -340,9 +345,17 @@ uint64_t link_traffic(Link *link)
     return stat64_get(&link->traffic);
 }
 
-uint64_t link_work_sent(Link *link)
+uint64_t link_work_progress(Link *link)
 {
-    return stat64_get(&link->work_sent);
+    uint64_t work_ends = stat64_get(&link->work_ends);
+    uint64_t delivered = stat64_get(&link->sent);
+    int queued = 0;
+
+    /* The socket's buffer can hold many seconds of a slow link. */
+    ioctl(link->fd, SIOCOUTQ, &queued);
+    delivered -= MIN(queued, delivered);
+    link->work_delivered = MAX(link->work_delivered, MIN(delivered, work_ends));
+    return work_ends + link->work_delivered;
 }
 
 Error *link_close(Link *link, StreamFrameType last_word)

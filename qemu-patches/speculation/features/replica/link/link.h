@@ -54,8 +54,8 @@ bool link_is_ending(Link *link);
 /* Bytes sent and received. */
 uint64_t link_traffic(Link *link);
 
-/* Bytes sent, without heartbeats. */
-uint64_t link_work_sent(Link *link);
+/* Rises while anything but heartbeats is on the move.  Main loop. */
+uint64_t link_work_progress(Link *link);
 
 /*
  * Tries briefly to send @last_word unless that is 0, stops the threads and

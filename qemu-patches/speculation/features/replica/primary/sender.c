@@ -174,7 +174,7 @@ SenderReport sender_report(void)
 
 uint64_t sender_progress(void)
 {
-    return link_work_sent(sender.link) + qatomic_read(&sender.acknowledged);
+    return link_work_progress(sender.link) + qatomic_read(&sender.acknowledged);
 }
 
 bool sender_has_room(void)
