@@ -7,6 +7,7 @@ speculation_core_files = files(
   'gate/mount-marks.c',
   'journal/disk-queue.c',
   'journal/extent-map.c',
+  'journal/flush-choice.c',
   'journal/journal.c',
   'journal/lease.c',
   'journal/read.c',

@@ -18,6 +18,7 @@ foreach name : [
   'classify',
   'extent-map',
   'flows',
+  'flush-choice',
   'gate',
   'hints',
   'journal',

@@ -35,6 +35,9 @@ uint64_t spec_items_memory(const Gate *gate);
 
 /* sources.c */
 
+/* Once for each item, held or not. */
+void sources_note_output(void);
+
 /* How far a source has come.  The gate follows from the main loop. */
 uint64_t sources_committed(MarkSource id);
 
@@ -46,6 +49,7 @@ bool sources_have_lost(Marks marks);
 
 /* Whether an explicit speculation waits for its owner. */
 bool sources_are_undecided(void);
+
 
 /* These three are about the sources that have @needs_guest. */
 bool sources_need_guest(void);

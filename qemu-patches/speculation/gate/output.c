@@ -29,7 +29,7 @@ Marks spec_output_committed(void)
 
 static Marks channel_marks(const SpecChannel *channel)
 {
-    Marks marks = spec_output_take_marks();
+    Marks marks = spec_output_marks();
 
     /* A held power event stops the vCPUs, so it cannot wait for the guest. */
     if (channel->kind == SPECULATION_CHANNEL_KIND_EVENT) {
@@ -146,8 +146,12 @@ void output_foreach_queue(SpecChannel *channel,
 bool spec_output_is_open(SpecChannel *channel)
 {
     /* A direct write may be cut short, and a rollback cannot resume it. */
-    return !spec_source_current(MARK_EXPLICIT) &&
-           gate_is_open(&output_gate, &channel->output, channel_marks(channel));
+    if (spec_source_current(MARK_EXPLICIT) ||
+        !gate_is_open(&output_gate, &channel->output, channel_marks(channel))) {
+        return false;
+    }
+    sources_note_output();
+    return true;
 }
 
 static void item_await(SpecItem *item, Marks marks)
@@ -164,6 +168,7 @@ bool spec_output_hold_routed(SpecChannel *channel, const FlowKey *flow,
         channel->kind == SPECULATION_CHANNEL_KIND_NET ? item->private : 0;
     bool has_left = false;
 
+    sources_note_output();
     GATE_NOTIFY(output, channel, marks, item->data + skip,
                 item->gate.bytes - skip);
     item_await(item, marks);
@@ -190,6 +195,7 @@ void spec_output_hold_bytes(SpecChannel *channel, const void *buf, size_t len)
     SpecItem *item =
         spec_items_append(&output_gate, &channel->output, marks, buf, len);
 
+    sources_note_output();
     GATE_NOTIFY(output, channel, marks, buf, len);
     if (item) {
         item_await(item, marks);

@@ -12,13 +12,10 @@ void spec_output_init(void);
 Marks spec_output_marks(void);
 Marks spec_output_committed(void);
 
-/* As spec_output_marks(), and tells the sources that there is output. */
-Marks spec_output_take_marks(void);
-
 /* Asks the sources to commit @marks without batching any longer. */
 void spec_output_hurry(Marks marks);
 
-/* Whether output may go straight to the receiver now. */
+/* Whether output may go straight to the receiver now.  If so, it counts. */
 bool spec_output_is_open(SpecChannel *channel);
 
 /* Takes @item, which depends on all that the VM depends on now. */

@@ -47,16 +47,13 @@ Marks spec_output_marks(void)
     return marks;
 }
 
-Marks spec_output_take_marks(void)
+void sources_note_output(void)
 {
-    Marks marks = spec_output_marks();
-
     for (int id = 0; id < SOURCES; id++) {
         if (sources[id].note_output) {
             sources[id].note_output();
         }
     }
-    return marks;
 }
 
 void spec_output_hurry(Marks marks)

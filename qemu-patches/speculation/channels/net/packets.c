@@ -48,8 +48,7 @@ void spec_packets_hold(SpecChannel *channel, const Nic *nic, SpecItem *item)
     bool has_left;
 
     classify_output(&spec_classifier, nic, spec_packets_frame(item),
-                    spec_output_take_marks(), spec_open_has_undecided(),
-                    &route);
+                    spec_output_marks(), spec_open_has_undecided(), &route);
     if (route.queue == ROUTE_DROP) {
         g_free(item);
         return;

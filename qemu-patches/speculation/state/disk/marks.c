@@ -22,6 +22,7 @@ static void disk_note_output(void)
     static uint64_t last;
     uint64_t mark = flush_current_mark();
 
+    flush_count_output();
     if (mark != last && session_journal()) {
         journal_note_output(session_journal());
     }
@@ -30,6 +31,7 @@ static void disk_note_output(void)
 
 static void disk_hurry(uint64_t mark)
 {
+    flush_count_held();
     if (session_journal()) {
         journal_hurry(session_journal(), mark);
     }
@@ -59,7 +61,6 @@ void disk_marks_init(void)
         .resuming = disk_resuming,
     };
 
-    park_forbid(NO_WAIT_XSYNC, spec_config->xsync);
     spec_participant_add(&participant);
     spec_source_register(MARK_DISK, &source);
 }

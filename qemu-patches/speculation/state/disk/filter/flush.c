@@ -9,10 +9,16 @@
 #include "block/block-io.h"
 #include "block/block_int.h"
 #include "qemu/stats64.h"
+#include "qemu/timer.h"
+#include "speculation/base/config.h"
+#include "speculation/core/journal/flush-choice.h"
 #include "speculation/gate/source.h"
 #include "speculation/state/disk/filter/flush.h"
 #include "speculation/state/disk/filter/park.h"
 #include "system/runstate.h"
+
+/* With xsync */
+#define LONGEST_HONEST_MS 1000
 
 typedef enum FlushState {
     FLUSH_RUNNING,
@@ -30,10 +36,31 @@ typedef struct DetachedFlush {
 } DetachedFlush;
 
 static Stat64 current_mark;
+static uint64_t outputs, held; /* atomic; since the last flush */
 
 uint64_t flush_current_mark(void)
 {
     return stat64_get(&current_mark);
+}
+
+void flush_count_output(void)
+{
+    qatomic_inc(&outputs);
+}
+
+void flush_count_held(void)
+{
+    qatomic_inc(&held);
+}
+
+static bool flush_xsync_chooses_honest(void)
+{
+    static GMutex lock;
+    static FlushChoice choice;
+    G_GNUC_UNUSED g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&lock);
+
+    return flush_choice_next(&choice, qemu_clock_get_us(QEMU_CLOCK_VIRTUAL),
+                             qatomic_xchg(&outputs, 0), qatomic_xchg(&held, 0));
 }
 
 static bool flush_may_wait(BlockDriverState *filter)
@@ -98,7 +125,7 @@ static bool coroutine_fn GRAPH_RDLOCK flush_co_image(BlockDriverState *filter,
 
 /* Returns whether @mark became durable before the request had to end. */
 static bool coroutine_fn flush_co_await(BlockDriverState *filter, ImageIO *io,
-                                        uint64_t mark)
+                                        uint64_t mark, QEMUTimer *limit)
 {
     journal_hurry(io->journal, mark);
     for (;;) {
@@ -107,14 +134,37 @@ static bool coroutine_fn flush_co_await(BlockDriverState *filter, ImageIO *io,
         if (journal_status(io->journal).durable >= mark) {
             return true;
         }
-        if (!flush_may_wait(filter)) {
+        if (!flush_may_wait(filter) || (limit && !timer_pending(limit))) {
             return false;
         }
         park_co_wait(seen);
     }
 }
 
-static void flush_complete_early(ImageIO *io, uint64_t mark)
+static void flush_limit_passed(void *opaque)
+{
+    park_wake();
+}
+
+/*
+ * Never by the image alone, whose error the guest would then get.  And not for
+ * long, so that a guest with xsync goes on while its storage stalls.
+ */
+static bool coroutine_fn flush_co_await_briefly(BlockDriverState *filter,
+                                                ImageIO *io, uint64_t mark)
+{
+    g_autofree QEMUTimer *limit =
+        aio_timer_new(qemu_get_current_aio_context(), QEMU_CLOCK_VIRTUAL,
+                      SCALE_MS, flush_limit_passed, NULL);
+    bool is_durable;
+
+    timer_mod(limit, qemu_clock_get_ms(QEMU_CLOCK_VIRTUAL) + LONGEST_HONEST_MS);
+    is_durable = flush_co_await(filter, io, mark, limit);
+    timer_del(limit);
+    return is_durable;
+}
+
+static void coroutine_fn flush_complete_early(ImageIO *io, uint64_t mark)
 {
     journal_acknowledge(io->journal, mark);
     stat64_max(&current_mark, mark);
@@ -125,7 +175,7 @@ static void flush_complete_early(ImageIO *io, uint64_t mark)
     }
 }
 
-void flush_imply(ImageIO *io)
+void coroutine_fn flush_imply(ImageIO *io)
 {
     bool image_suffices;
     uint64_t mark = journal_flush(io->journal, &image_suffices);
@@ -142,9 +192,14 @@ int coroutine_fn flush_co_request(BlockDriverState *filter, ImageIO *io,
     int ret = 0;
 
     mark = journal_flush(io->journal, &image_suffices);
-    if (flush_may_wait(filter) &&
-        (image_suffices ? flush_co_image(filter, io, disk, &ret)
-                        : flush_co_await(filter, io, mark))) {
+    if (spec_config->xsync) {
+        if (runstate_is_running() && flush_xsync_chooses_honest() &&
+            flush_co_await_briefly(filter, io, mark)) {
+            return 0;
+        }
+    } else if (flush_may_wait(filter) &&
+               (image_suffices ? flush_co_image(filter, io, disk, &ret)
+                               : flush_co_await(filter, io, mark, NULL))) {
         return ret;
     }
     flush_complete_early(io, mark);

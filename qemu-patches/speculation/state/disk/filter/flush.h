@@ -9,7 +9,11 @@ int coroutine_fn GRAPH_RDLOCK flush_co_request(BlockDriverState *filter,
                                                ImageIO *io, uint32_t disk);
 
 /* Counts a write as flushed, early, for a device that has no flush. */
-void flush_imply(ImageIO *io);
+void coroutine_fn flush_imply(ImageIO *io);
+
+/* The VM has made output, and output has to wait for the disks.  BQL. */
+void flush_count_output(void);
+void flush_count_held(void);
 
 /* The mark of the latest flush that completed early.  Any thread. */
 uint64_t flush_current_mark(void);

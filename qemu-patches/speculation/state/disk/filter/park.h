@@ -13,10 +13,9 @@
 
 /* Reasons for a request not to wait.  A flush heeds all of them. */
 typedef enum NoWaitReason {
-    NO_WAIT_XSYNC = 1,
-    NO_WAIT_CHECKPOINT = 2,
-    NO_WAIT_SPECULATION = 4,
-    NO_WAIT_FAULT = 8,
+    NO_WAIT_CHECKPOINT = 1,
+    NO_WAIT_SPECULATION = 2,
+    NO_WAIT_FAULT = 4,
 } NoWaitReason;
 
 void park_forbid(NoWaitReason reason, bool holds);
