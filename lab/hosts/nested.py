@@ -77,6 +77,7 @@ class Setting:
 
     accelerator: str = DIRTY_BITMAP
     backend: str = "portable"
+    needs_vhost: bool = False
 
     @property
     def environment(self) -> dict[str, str]:
@@ -86,7 +87,8 @@ class Setting:
 def runs_here(setting: Setting) -> bool:
     """Whether this machine can do without the nested host."""
     has_backend = setting.backend == "portable" or os.access("/dev/specvm-cow", os.W_OK)
-    return uses_kvm() and has_backend
+    has_vhost = not setting.needs_vhost or os.access("/dev/vhost-net", os.W_OK)
+    return uses_kvm() and has_backend and has_vhost
 
 
 class NestedHost:
@@ -166,7 +168,7 @@ def nested_host(
             cpus=cpus or min(2, len(os.sched_getaffinity(0))),
             memory_mib=memory_mib,
             devices=[*shares, *devices],
-            modules=["kvm_amd", "tun", "veth", "bridge", "fuse", "sch_tbf"],
+            modules=["kvm_amd", "tun", "veth", "bridge", "fuse", "sch_tbf", "vhost_net"],
             files={IN_GUEST: module},
             speculation=None,
             kernel_args=f"ipv6.disable=0 {security}",

@@ -9,7 +9,7 @@ from lab.machines.vm import LabVM
 
 # QEMU blocks if more replies than this are unread.
 _PIPELINE = 128
-_WIDTHS = {1: "b", 2: "w", 4: "l"}
+_WIDTHS = {1: "b", 2: "w", 4: "l", 8: "q"}
 _PAGE = 4096
 _PCI_ADDRESS, _PCI_DATA = 0xCF8, 0xCFC
 _PCI_COMMAND, _PCI_FIRST_BAR = 0x04, 0x10

@@ -29,8 +29,10 @@ bool speculation_prepare_migration(Error **errp);
 /* The host is about to press a button of the guest, or to move its balloon. */
 void speculation_prepare_host_request(void);
 
-/* Whether tap must do without vhost.  If so, closes the descriptor. */
+/* Whether tap does without vhost for good.  If so, closes the descriptor. */
 bool speculation_replaces_vhost(const char *netdev, const char *vhostfd);
+/* Whether vhost may serve the virtio NIC of @nc now. */
+bool speculation_allows_vhost(NetClientState *nc);
 
 /* QEMU exits.  The VM has stopped; disks and backends are still open. */
 void speculation_shutdown(void);

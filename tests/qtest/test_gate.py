@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Nothing leaves early: packets and characters, as their receivers see them."""
 
+import os
 import signal
 import struct
 
@@ -220,10 +221,10 @@ def test_allowed_channel_is_gated_while_no_speculation_is_open(storage, start_gu
     assert free.outside.receive() == "flushed"
 
 
-def test_tap_with_vhost_falls_back_to_userspace_and_is_gated(start_guest):
+def test_tap_that_asks_for_vhost_is_gated_whether_or_not_the_host_has_it(start_guest):
     guest = start_guest(bare_guest, Nic("net", tap_queues=1, netdev="vhost=on"))
-    warning = next(line for line in guest.vm.qemu_output().splitlines() if "vhost" in line)
-    assert "warning" in warning
+    has_warned = "runs without vhost" in guest.vm.qemu_output()
+    assert has_warned != os.access("/dev/vhost-net", os.R_OK | os.W_OK)
     with guest.vm.speculate():
         guest.ports["net"].say("held")
         assert_held(guest, "net")

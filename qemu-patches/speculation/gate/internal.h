@@ -50,6 +50,8 @@ bool sources_have_lost(Marks marks);
 /* Whether an explicit speculation waits for its owner. */
 bool sources_are_undecided(void);
 
+/* Whether no source objects to the shortcut. */
+bool sources_are_quiet(void);
 
 /* These three are about the sources that have @needs_guest. */
 bool sources_need_guest(void);

@@ -8,5 +8,6 @@ system_ss.add(files(
   'output.c',
   'query.c',
   'release.c',
+  'shortcut.c',
   'sources.c',
 ))

@@ -38,6 +38,13 @@ typedef struct SpecSource {
     bool (*is_lost)(uint64_t mark);
 
     /*
+     * Optional.  Whether the mark will rise only in a pause, or along with a
+     * call that closes the shortcut (shortcut.h).  Without it, that never
+     * opens.
+     */
+    bool (*is_quiet)(void);
+
+    /*
      * Only for a source that commits by the guest's own work, and so neither
      * while the vCPUs wait nor while an explicit speculation is undecided.
      * Whether output that is produced now would wait for such work.

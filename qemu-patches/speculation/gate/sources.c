@@ -103,6 +103,17 @@ bool sources_are_undecided(void)
     return sources[MARK_EXPLICIT].is_undecided();
 }
 
+bool sources_are_quiet(void)
+{
+    for (int id = 0; id < SOURCES; id++) {
+        if (sources[id].current &&
+            !(sources[id].is_quiet && sources[id].is_quiet())) {
+            return false;
+        }
+    }
+    return true;
+}
+
 bool sources_need_guest(void)
 {
     for (int id = 0; id < SOURCES; id++) {

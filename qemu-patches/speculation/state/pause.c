@@ -10,6 +10,7 @@
 #include "system/iothread.h"
 #include "system/runstate.h"
 #include "speculation/base/participants.h"
+#include "speculation/gate/shortcut.h"
 #include "speculation/hooks.h"
 #include "speculation/state/pause.h"
 #include "speculation/state/x86/catch-up.h"
@@ -22,6 +23,8 @@ static GSList *drained_nodes; /* each with a reference */
 void spec_pause_begin(void)
 {
     assert(!speculation_is_paused() && !qemu_in_coroutine());
+    /* This is slow, so the guest runs on meanwhile. */
+    spec_shortcut_close();
     began_ns = get_clock();
     pause_all_vcpus();
     /* KVM queues some writes to devices, which the vCPUs think are done. */

@@ -321,11 +321,17 @@ static void explicit_hurry(uint64_t id)
     SPEC_RUN_STEP(awaited, id);
 }
 
+static bool explicit_is_quiet(void)
+{
+    return !spec_open_count();
+}
+
 void spec_explicit_init(void)
 {
     static const SpecSource source = {
         .current = spec_open_newest_id,
         .hurry = explicit_hurry,
+        .is_quiet = explicit_is_quiet,
         .is_undecided = spec_open_has_undecided,
     };
 

@@ -19,6 +19,8 @@ pytestmark = [pytest.mark.own_host, pytest.mark.timeout(4 * 3600)]
 
 PORTABLE = Setting()
 MODULE = Setting(backend="module")
+VHOST = Setting(needs_vhost=True)
+WITH_VHOST = "tests/system/kvm/with_vhost.py"
 
 # Rollback, the gate, disks and replication are in under_kvm.py. These are the other features.
 SAMPLES = [
@@ -74,7 +76,13 @@ def assert_pass_in(host, *arguments, setting=PORTABLE):
 
 @pytest.mark.timeout(2700)
 def test_rollback_gate_disks_and_takeover_work_under_kvm(kvm):
-    kvm("tests/system/kvm/under_kvm.py")
+    kvm("tests/system/kvm/under_kvm.py", WITH_VHOST, "-m", "not thorough", setting=VHOST)
+
+
+@pytest.mark.thorough
+@pytest.mark.timeout(2700)
+def test_linux_keeps_its_network_as_vhost_stops_and_starts(kvm):
+    kvm(WITH_VHOST, "-m", "thorough", setting=VHOST)
 
 
 @pytest.mark.thorough

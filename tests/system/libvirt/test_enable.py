@@ -150,14 +150,14 @@ def test_harmless_fixes_are_made_named_and_undone(libvirt, define):
     original = settled_xml(guest)
 
     change = enable(guest)
-    for word in ("vhost", "video 0: model 'qxl'", "video 1", "USB redirection", "generation ID"):
+    for word in ("video 0: model 'qxl'", "video 1", "USB redirection", "generation ID"):
         assert word in "".join(change.notes)
     (generation,) = (note for note in change.notes if "generation ID" in note)
     assert "Fixed" not in generation
     assert "vmgenid driver" in generation
     root = parse(guest.xml())
     assert root.xpath("devices/video/model/@type") == ["vga", "virtio"]
-    assert root.xpath("devices/interface/driver/@name") == ["qemu"]
+    assert not root.xpath("devices/interface/driver/@name")
     assert root.xpath("genid")
     assert not root.xpath("//redirdev")
 

@@ -3,4 +3,5 @@
 system_ss.add(files(
   'nic.c',
   'packets.c',
+  'vhost.c',
 ))

@@ -8,10 +8,8 @@
  */
 #include "qemu/osdep.h"
 #include <xxhash.h>
-#include "monitor/monitor.h"
 #include "net/net.h"
 #include "net/queue.h"
-#include "qemu/error-report.h"
 #include "qemu/iov.h"
 #include "standard-headers/linux/virtio_net.h"
 #include "speculation/base/config.h"
@@ -338,6 +336,22 @@ static const SpecChannelOps net_ops = {
     .resume = net_resume,
 };
 
+bool spec_net_is_idle(void)
+{
+    SpecChannel *channel;
+
+    QTAILQ_FOREACH(channel, &spec_channels, next) {
+        SpecNetChannel *net = net_channel(channel);
+
+        if (channel->ops == &net_ops &&
+            (channel->output.items.length || net->backend_busy ||
+             net->delayed || classify_needs_all(&spec_classifier, &net->nic))) {
+            return false;
+        }
+    }
+    return true;
+}
+
 void speculation_net_attach(NetClientState *nc)
 {
     if (spec_config) {
@@ -363,22 +377,4 @@ void speculation_net_detach(NetClientState *nc)
         first_queues = g_slist_remove(first_queues, nc->gate);
         g_clear_pointer(&nc->gate, g_free);
     }
-}
-
-bool speculation_replaces_vhost(const char *netdev, const char *vhostfd)
-{
-    if (!spec_config) {
-        return false;
-    }
-    warn_report_once("speculation: netdev '%s' runs without vhost, which "
-                     "would send past the output gate",
-                     netdev);
-    if (vhostfd) {
-        int fd = monitor_fd_param(monitor_cur(), vhostfd, NULL);
-
-        if (fd >= 0) {
-            close(fd);
-        }
-    }
-    return true;
 }

@@ -16,6 +16,9 @@ typedef struct SpecFrameLeaving {
 /* @notifier gets a SpecFrameLeaving for each, and must not send. */
 void spec_net_add_exit_notifier(Notifier *notifier);
 
+/* Whether no NIC has a packet on its way, or needs to see the next ones. */
+bool spec_net_is_idle(void);
+
 /* Frames of our own for the guest of a NIC, or its peer.  They may get lost. */
 void spec_net_give_guest(uint64_t nic, const void *frame, size_t size);
 void spec_net_give_peer(uint64_t nic, const void *frame, size_t size);

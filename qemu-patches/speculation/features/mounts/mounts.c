@@ -16,6 +16,7 @@
 #include "speculation/features/hints/hints.h"
 #include "speculation/features/mounts/mounts.h"
 #include "speculation/gate/output.h"
+#include "speculation/gate/shortcut.h"
 #include "speculation/gate/source.h"
 #include "speculation/hooks.h"
 #include "speculation/specvm-mounts.h"
@@ -132,6 +133,9 @@ static void mounts_set_count(uint32_t count)
 {
     bool had_mounts = guest.count;
 
+    if (count) {
+        spec_shortcut_close();
+    }
     guest.count = count;
     mount_marks_set_open(&marks, count, spec_output_marks());
     spec_hints_publish();
@@ -230,6 +234,11 @@ static bool mounts_need_guest(void)
     return marks.open;
 }
 
+static bool mounts_are_quiet(void)
+{
+    return !guest.count;
+}
+
 SpeculationMountsInfo *spec_mounts_query(void)
 {
     SpeculationMountsInfo *info;
@@ -277,6 +286,7 @@ static const SpecSource mounts_source = {
     .hurry = mounts_hurry,
     .advance = mounts_advance,
     .is_lost = mounts_is_lost,
+    .is_quiet = mounts_are_quiet,
     .needs_guest = mounts_need_guest,
 };
 

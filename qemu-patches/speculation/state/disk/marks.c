@@ -37,6 +37,11 @@ static void disk_hurry(uint64_t mark)
     }
 }
 
+static bool disk_is_quiet(void)
+{
+    return !spec_config->xsync;
+}
+
 /* Flushes complete early, also those in flight, so no pause waits for one. */
 static void disk_paused(void)
 {
@@ -54,6 +59,7 @@ void disk_marks_init(void)
         .current = flush_current_mark,
         .note_output = disk_note_output,
         .hurry = disk_hurry,
+        .is_quiet = disk_is_quiet,
     };
     static SpecParticipant participant = {
         .order = SPEC_ORDER_STATE,

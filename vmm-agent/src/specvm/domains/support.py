@@ -83,7 +83,6 @@ _CONTROLLER_MODELS = {
     "piix4-uhci none",
     "pci": "pcie-root-port pcie-root pci-root pci-bridge pcie-to-pci-bridge dmi-to-pci-bridge",
 }
-_TAP_INTERFACES = ("bridge", "network", "direct", "ethernet")
 
 
 def problems(root: Element, rollback: bool = True) -> list[Problem]:
@@ -172,23 +171,6 @@ def _special_problems(root: Element, device: Element, name: str) -> Iterator[Pro
             yield Problem(name, reason, "Remove <transient/>, and fail a speculation instead")
         case "interface" if device.find("teaming") is not None:
             yield Problem(name, "lets the guest plug in another NIC", "Remove <teaming>")
-        case "interface" if _uses_vhost(device):
-            yield Problem(
-                f"{name}: vhost",
-                f"would send {_PAST_GATE}, so QEMU does without it",
-                "Use <driver name='qemu'/>",
-                lambda: child(device, "driver").set("name", "qemu"),
-                minor=not attribute(device, "driver", "name"),
-            )
-
-
-def _uses_vhost(interface: Element) -> bool:
-    """libvirt chooses it wherever it can."""
-    return (
-        interface.get("type") in _TAP_INTERFACES
-        and attribute(interface, "model", "type").startswith("virtio")
-        and attribute(interface, "driver", "name", "vhost") == "vhost"
-    )
 
 
 def _replace_qxl(video: Element, kind: str) -> None:

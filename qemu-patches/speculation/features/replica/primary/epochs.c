@@ -152,11 +152,17 @@ int64_t epochs_step(bool measure, Error **errp)
     return due_ns;
 }
 
+static bool epochs_are_quiet(void)
+{
+    return replica_status.state == SPECULATION_REPLICATION_STATE_OFF;
+}
+
 void epochs_init(void)
 {
     static const SpecSource source = {
         .current = epochs_current,
         .hurry = epochs_hurry,
+        .is_quiet = epochs_are_quiet,
     };
 
     spec_source_register(MARK_REPLICA, &source);

@@ -29,6 +29,7 @@
 #include "speculation/features/replica/session/status.h"
 #include "speculation/features/verify/verify.h"
 #include "speculation/gate/output.h"
+#include "speculation/gate/shortcut.h"
 #include "speculation/hooks.h"
 #include "speculation/timeline/explicit.h"
 
@@ -398,6 +399,8 @@ bool primary_start(const SpeculationReplicateOptions *options,
     epochs_reset(options->has_x_epoch_ms ? options->x_epoch_ms : 0,
                  options->has_x_verify && options->x_verify);
 
+    /* The standby has to learn the addresses that the guest sends from. */
+    spec_shortcut_close();
     replica_status_reset(SPECULATION_REPLICATION_STATE_SYNCING,
                          SPECULATION_ROLE_PRIMARY);
     replica_status.refresh = primary_refresh_status;

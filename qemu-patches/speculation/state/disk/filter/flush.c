@@ -12,6 +12,7 @@
 #include "qemu/timer.h"
 #include "speculation/base/config.h"
 #include "speculation/core/journal/flush-choice.h"
+#include "speculation/gate/shortcut.h"
 #include "speculation/gate/source.h"
 #include "speculation/state/disk/filter/flush.h"
 #include "speculation/state/disk/filter/park.h"
@@ -173,6 +174,7 @@ static void coroutine_fn flush_complete_early(ImageIO *io, uint64_t mark)
         /* The host's flush of a VM that stops: no output will ask for it. */
         journal_hurry(io->journal, mark);
     }
+    spec_shortcut_co_close();
 }
 
 void coroutine_fn flush_imply(ImageIO *io)
