@@ -19,16 +19,26 @@
 #define MOST_DOUBLINGS 3
 /* What a trial has shown no longer holds if the rate moves by this factor. */
 #define OTHER_LOAD 1.5
+/* A trial that wins or loses by this factor need not be repeated soon. */
+#define CLEAR_RESULT 1.25
+
+static bool rates_differ(double a, double b, double factor)
+{
+    return MAX(a, b) > MIN(a, b) * factor;
+}
 
 static void choice_end_trial(FlushChoice *choice, int64_t now_us, double rate)
 {
+    bool is_clear = rates_differ(rate, choice->kept_rate, CLEAR_RESULT);
+
     if (rate > choice->kept_rate) {
         choice->kept_rate = rate;
-        choice->lost_trials = 0;
+        choice->doublings = 0;
     } else {
         choice->is_honest = !choice->is_honest;
-        choice->lost_trials = MIN(choice->lost_trials + 1, MOST_DOUBLINGS);
+        choice->doublings++;
     }
+    choice->doublings = MIN(choice->doublings + 2 * is_clear, MOST_DOUBLINGS);
     choice->is_trial = false;
     choice->last_trial_us = now_us;
     choice->trial_length_us = now_us - choice->began_us;
@@ -39,17 +49,15 @@ static void choice_end_period(FlushChoice *choice, int64_t now_us, double rate)
     uint64_t waiting = choice->is_honest ? choice->outputs : choice->held;
     int64_t rest_us = MAX(choice->trial_length_us, PERIOD_US) * SHORTEST_REST;
 
-    if (rate > choice->kept_rate * OTHER_LOAD ||
-        rate < choice->kept_rate / OTHER_LOAD) {
-        choice->lost_trials = 0;
+    if (rates_differ(rate, choice->kept_rate, OTHER_LOAD)) {
+        choice->doublings = 0;
     }
     if (waiting <= HARMLESS_OUTPUTS * choice->flushes) {
         *choice = (FlushChoice){};
     } else if (!choice->last_trial_us) {
         /* A short burst of output is worth no trial. */
         choice->last_trial_us = now_us;
-    } else if (now_us - choice->last_trial_us >= rest_us
-                                                     << choice->lost_trials) {
+    } else if (now_us - choice->last_trial_us >= rest_us << choice->doublings) {
         choice->kept_rate = rate;
         choice->is_trial = true;
         choice->is_honest = !choice->is_honest;

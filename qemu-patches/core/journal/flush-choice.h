@@ -18,7 +18,7 @@
 typedef struct FlushChoice {
     bool is_honest;
     bool is_trial;
-    unsigned lost_trials; /* in a row */
+    unsigned doublings; /* of the rest before the next trial */
     int64_t last_trial_us, trial_length_us;
     double kept_rate; /* of the way that was kept, around that trial */
 
