@@ -15,6 +15,7 @@
 #define TRANSIENT_DELAY (100 * G_TIME_SPAN_MILLISECOND)
 #define START_BYTES (64 * JOURNAL_MIB)
 
+#define UNCACHE_BYTES (4 * JOURNAL_MIB)
 #define TURN_BYTES (256 * JOURNAL_MIB)
 #define TURN_ENTRIES 65536
 #define TURN_PARTS 64
@@ -122,6 +123,22 @@ static bool write_back_ask(JournalPermit *permit, JournalFault *fault)
     return journal_lease_allows(j) && !j->lost.error;
 }
 
+/* Bulk writes would otherwise fill the host's page cache a second time. */
+static void write_back_uncache(JournalFile *file, uint64_t capacity,
+                               const GArray *records)
+{
+    uint64_t start = g_array_index(records, JournalRecord, 0).position;
+    uint64_t end =
+        g_array_index(records, JournalRecord, records->len - 1).position;
+
+    while (file->uncache && end - start >= UNCACHE_BYTES) {
+        uint64_t length = MIN(end - start, capacity - start % capacity);
+
+        file->uncache(file, JOURNAL_RING_OFFSET + start % capacity, length);
+        start += length;
+    }
+}
+
 /* Drops the lock while it waits. */
 static bool write_back_copy(Journal *j, GArray *records, JournalFault *fault)
 {
@@ -137,6 +154,7 @@ static bool write_back_copy(Journal *j, GArray *records, JournalFault *fault)
     g_mutex_unlock(&j->lock);
     ok = journal_apply_writes(j->options.file, &header, j->options.images,
                               records, &permit.permit, &written, fault);
+    write_back_uncache(j->options.file, header.capacity, records);
     g_mutex_lock(&j->lock);
     j->counters.written_back_bytes += written;
     journal_lease_flushing(j);

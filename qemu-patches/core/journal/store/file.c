@@ -91,6 +91,11 @@ static uint64_t host_next_data(JournalFile *file, uint64_t offset)
     return data;
 }
 
+static void host_uncache(JournalFile *file, uint64_t offset, uint64_t length)
+{
+    posix_fadvise(host_fd(file), offset, length, POSIX_FADV_DONTNEED);
+}
+
 static uint64_t host_room(JournalFile *file)
 {
     struct statvfs status;
@@ -271,6 +276,7 @@ JournalFile *journal_file_open(const char *path, JournalAccess access,
         .resize = host_resize,
         .size = host_size,
         .next_data = host_next_data,
+        .uncache = host_uncache,
         .room = host_room,
         .put_back = host_put_back,
     };

@@ -23,6 +23,8 @@ struct JournalFile {
     int64_t (*size)(JournalFile *file);
     /* Optional: skips a hole at @offset.  UINT64_MAX if only holes follow. */
     uint64_t (*next_data)(JournalFile *file, uint64_t offset);
+    /* Optional: what is synced in this range is unlikely to be read again. */
+    void (*uncache)(JournalFile *file, uint64_t offset, uint64_t length);
     /* Optional: by how many bytes it could grow. */
     uint64_t (*room)(JournalFile *file);
     /*
