@@ -254,6 +254,47 @@ static void test_a_small_change_is_small(void)
     world_free(world);
 }
 
+/* Fills 32 pages, which is one chunk.  Returns its size on the wire. */
+static size_t send_pages(World *world, bool is_noise)
+{
+    g_ptr_array_set_size(world->payloads, 0);
+    for (int page = 0; page < 32; page++) {
+        uint8_t *bytes = world->primary.ram[0] + page * POOL_PAGE_SIZE;
+
+        scribble(world, bytes, POOL_PAGE_SIZE);
+        for (int i = 0; !is_noise && i < POOL_PAGE_SIZE; i++) {
+            bytes[i] = 'a' + bytes[i] % 4;
+        }
+        page_changes_add(world->changes, 0, page, bytes, true);
+    }
+    finish_epoch(world, take_changes(world));
+    g_assert_true(offer_epoch(world));
+    apply(world);
+    g_assert_true(sides_equal(&world->primary, &world->standby));
+    return g_bytes_get_size(world->payloads->pdata[0]);
+}
+
+static void test_noise_turns_compression_off_only_briefly(void)
+{
+    World *world = world_new(1, 100);
+    size_t half = 16 * POOL_PAGE_SIZE;
+    int uncompressed = 0;
+
+    for (int i = 0; i < 100; i++) {
+        send_pages(world, true);
+    }
+    while (send_pages(world, false) > half) {
+        g_assert_cmpint(++uncompressed, <=, 16);
+    }
+    g_assert_cmpint(uncompressed, >, 0);
+
+    /* Text that replaces noise is not sent as its XOR with that. */
+    send_pages(world, true);
+    send_pages(world, true);
+    g_assert_cmpuint(send_pages(world, false), <, half);
+    world_free(world);
+}
+
 static void test_an_epoch_that_waits_keeps_its_own_pages(void)
 {
     World *world = world_new(4, 50);
@@ -397,6 +438,8 @@ int main(int argc, char **argv)
     g_test_init(&argc, &argv, NULL);
     g_test_add_func("/epoch/follows", test_standby_follows_with_any_cache);
     g_test_add_func("/epoch/small", test_a_small_change_is_small);
+    g_test_add_func("/epoch/noise",
+                    test_noise_turns_compression_off_only_briefly);
     g_test_add_func("/epoch/waits",
                     test_an_epoch_that_waits_keeps_its_own_pages);
     g_test_add_func("/epoch/cycle",

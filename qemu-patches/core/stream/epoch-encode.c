@@ -7,6 +7,9 @@
 /* Small enough that the standby unpacks one while we pack the next. */
 #define CHUNK_TARGET (256 * 1024)
 #define COMPRESSION_LEVEL 1
+/* After a chunk that shrinks by less than this share, some are only framed. */
+#define LEAST_GAIN 8
+#define MOST_SKIPPED 16
 
 G_STATIC_ASSERT(CHUNK_TARGET + DISK_WRITE_MAX_DATA + 64 <= EPOCH_MAX_CHUNK);
 G_STATIC_ASSERT(CHUNK_TARGET + PAGE_DELTA_MAX_BYTES + 64 <= EPOCH_MAX_CHUNK);
@@ -15,6 +18,9 @@ struct EpochEncoder {
     EpochEmit *emit;
     void *opaque;
     ZSTD_CCtx *zstd;
+    unsigned
+        skipped; /* how many chunks, after the last that would not shrink */
+    unsigned to_skip; /* what is left of those */
 
     size_t used;
     uint8_t chunk[EPOCH_MAX_CHUNK];
@@ -37,13 +43,31 @@ void epoch_encoder_free(EpochEncoder *encoder)
     g_free(encoder);
 }
 
+static void encoder_note_gain(EpochEncoder *encoder, size_t length)
+{
+    bool is_futile = length > encoder->used - encoder->used / LEAST_GAIN;
+
+    encoder->skipped =
+        is_futile ? MIN(2 * encoder->skipped + 1, MOST_SKIPPED) : 0;
+    encoder->to_skip = encoder->skipped;
+}
+
 static void encoder_flush(EpochEncoder *encoder, bool last)
 {
-    size_t length = ZSTD_compressCCtx(encoder->zstd, encoder->payload,
-                                      sizeof(encoder->payload), encoder->chunk,
-                                      encoder->used, COMPRESSION_LEVEL);
+    /* A small chunk costs little, and says little of the others. */
+    bool is_large = encoder->used >= CHUNK_TARGET / 4;
+    bool skips = is_large && encoder->to_skip;
+    size_t length = ZSTD_compressCCtx(
+        encoder->zstd, encoder->payload, sizeof(encoder->payload),
+        encoder->chunk, encoder->used,
+        skips ? ZSTD_minCLevel() : COMPRESSION_LEVEL);
 
     g_assert(!ZSTD_isError(length));
+    if (skips) {
+        encoder->to_skip--;
+    } else if (is_large) {
+        encoder_note_gain(encoder, length);
+    }
     encoder->used = 0;
     encoder->emit(encoder->payload, length, last, encoder->opaque);
 }
@@ -64,10 +88,14 @@ static void record_end(EpochEncoder *encoder, const uint8_t *at)
 
 static void encoder_put_page(EpochEncoder *encoder, PageChange change)
 {
-    uint8_t *at = record_begin(encoder, change.after && !change.before
-                                            ? EPOCH_RECORD_PAGE
-                                            : EPOCH_RECORD_PAGE_CHANGE);
+    uint8_t *at;
 
+    if (change.before && page_delta_is_futile(change.before, change.after)) {
+        change.before = NULL;
+    }
+    at = record_begin(encoder, change.after && !change.before
+                                   ? EPOCH_RECORD_PAGE
+                                   : EPOCH_RECORD_PAGE_CHANGE);
     at = bytes_put(at, change.block, 2);
     at = bytes_put(at, change.page, 6);
     if (change.after) {

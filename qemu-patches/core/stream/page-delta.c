@@ -4,6 +4,7 @@
 
 #define LINES 64
 #define LINE_WORDS 8
+#define WHOLE_LINE 0xff
 
 G_STATIC_ASSERT(sizeof(uint64_t[LINES][LINE_WORDS]) == POOL_PAGE_SIZE);
 
@@ -25,6 +26,20 @@ uint64_t page_delta_lines(const void *before, const void *after, int limit)
         limit -= differs;
     }
     return lines;
+}
+
+bool page_delta_is_futile(const void *before, const void *after)
+{
+    const uint64_t *old = before, *new = after;
+
+    for (int line = LINES / 8; line < LINES; line += LINES / 4) {
+        for (int i = line * LINE_WORDS; i < (line + 1) * LINE_WORDS; i++) {
+            if (old[i] == new[i]) {
+                return false;
+            }
+        }
+    }
+    return true;
 }
 
 size_t page_delta_encode(uint8_t *delta, const void *before, const void *after,
@@ -61,7 +76,9 @@ void page_delta_read(ByteReader *reader, void *page)
     size_t word_count = 0;
 
     for (int i = 0; word_masks && i < lines; i++) {
-        word_count += __builtin_popcount(word_masks[i]);
+        word_count += word_masks[i] == WHOLE_LINE
+                          ? LINE_WORDS
+                          : __builtin_popcount(word_masks[i]);
     }
     words = bytes_take(reader, word_count * sizeof(uint64_t));
     if (!page || reader->overrun) {
@@ -70,8 +87,19 @@ void page_delta_read(ByteReader *reader, void *page)
     for (; line_mask; line_mask &= line_mask - 1) {
         uint64_t *line =
             (uint64_t *)page + __builtin_ctzll(line_mask) * LINE_WORDS;
+        unsigned mask = *word_masks++;
 
-        for (unsigned mask = *word_masks++; mask; mask &= mask - 1) {
+        if (mask == WHOLE_LINE) {
+            Pair whole[LINE_WORDS / 2];
+
+            memcpy(whole, words, sizeof(whole));
+            words += sizeof(whole);
+            for (int i = 0; i < LINE_WORDS / 2; i++) {
+                ((Pair *)line)[i] ^= whole[i];
+            }
+            continue;
+        }
+        for (; mask; mask &= mask - 1) {
             uint64_t word;
 
             memcpy(&word, words, sizeof(word));

@@ -24,4 +24,10 @@ size_t page_delta_encode(uint8_t *delta, const void *before, const void *after,
 /* Reads a delta, and XORs it into @page unless that is NULL. */
 void page_delta_read(ByteReader *reader, void *page);
 
+/*
+ * Whether a sample of the two has no word in common.  Their XOR would then be
+ * no shorter than @after, and compress worse.
+ */
+bool page_delta_is_futile(const void *before, const void *after);
+
 #endif
