@@ -35,6 +35,25 @@ def test_ram_is_shared_again_when_idle_and_keeps_its_content(guest):
     assert guest.ram.digest() == digest
 
 
+def test_ram_of_a_busy_guest_is_shared_again_too():
+    # More than one pause would copy for a checkpoint, across the border of two slices.
+    start_at, pages = (128 - 12) << 20, 6000
+
+    with start(BareMachine(memory_mib=256)) as vm:
+        guest = BareGuest(vm)
+        vm.begin().commit()
+        guest.step(9.9)
+        for value in range(1, 256):
+            guest.bus.run([f"memset {start_at} {pages * 4096} {value}"])
+            guest.step(0.002)
+            if not vm.status().memory.copy_on_write:
+                break
+        else:
+            pytest.fail("RAM has stayed copy-on-write")
+        found = guest.bus.run([f"readb {start_at + page * 4096}" for page in range(pages)])
+        assert {int(each, 16) for each in found} == {value}
+
+
 def test_speculation_that_begins_while_ram_is_half_shared_loses_nothing():
     places = [mib << 20 for mib in range(64, 1024, 128)]
 

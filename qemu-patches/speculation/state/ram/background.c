@@ -47,14 +47,11 @@ static int64_t background_next_period_ms(void)
            (background_is_pressed() ? PRESSED_PERIOD_MS : PERIOD_MS);
 }
 
-static size_t background_collect(void)
+static void background_collect(void)
 {
-    size_t dirty;
-
     spec_pause_begin();
-    dirty = spec_ram_collect();
+    spec_ram_collect();
     spec_pause_end();
-    return dirty;
 }
 
 /* While a speculation is open, a copy is of use only to a nested one. */
@@ -86,9 +83,9 @@ static void background_new_period(void)
     if (spec_ram_has_checkpoint()) {
         return;
     }
-    if (background_collect() <= SPEC_PAUSE_PAGES &&
-        spec_now_ms() - last_open_ms >= SHARE_AFTER_IDLE_MS) {
-        spec_remap_step_shared(NULL);
+    if (spec_now_ms() - last_open_ms < SHARE_AFTER_IDLE_MS ||
+        !spec_remap_step_shared(NULL)) {
+        background_collect();
     }
 }
 

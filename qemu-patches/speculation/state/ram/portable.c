@@ -51,7 +51,7 @@ static void ram_mark_written(SpecRam *ram, size_t page)
     ram->private.count += !test_and_set_bit(page, ram->private.bits);
 }
 
-void spec_ram_mark_not_private(SpecRam *ram, size_t page, size_t count)
+static void ram_mark_not_private(SpecRam *ram, size_t page, size_t count)
 {
     ram->private.count -=
         bitmap_count_one_with_offset(ram->private.bits, page, count);
@@ -62,7 +62,7 @@ static void ram_drop_private(SpecRam *ram, size_t page, size_t count)
 {
     ram_map_drop_private(&ram->map, page * POOL_PAGE_SIZE,
                          count * POOL_PAGE_SIZE);
-    spec_ram_mark_not_private(ram, page, count);
+    ram_mark_not_private(ram, page, count);
 }
 
 bool spec_ram_start_layers(SpecRam *ram, Error **errp)
@@ -133,7 +133,7 @@ static int ram_discard(SpecRam *ram, size_t page, size_t count)
             layers_forget(ram->layers, i);
             ram->dirty.count -= test_and_clear_bit(i, ram->dirty.bits);
         }
-        spec_ram_mark_not_private(ram, page, count);
+        ram_mark_not_private(ram, page, count);
     }
     return ret;
 }
@@ -163,6 +163,14 @@ static void ram_collect_all(void)
     QLIST_FOREACH(ram, &spec_rams, next) {
         ram_collect_block(ram);
     }
+    spec_hot_pages_end_round();
+}
+
+void spec_ram_collect_range(SpecRam *ram, size_t start, size_t end,
+                            PageSet *pages)
+{
+    spec_hot_pages_begin_round();
+    spec_dirty_log_collect(ram->block, start, end, pages, &ram->unsent);
     spec_hot_pages_end_round();
 }
 
@@ -440,7 +448,7 @@ static size_t ram_drop_cold_of(SpecRam *ram, size_t limit)
             ranges[count++] = (RamRange){ .offset = page * POOL_PAGE_SIZE };
         }
         ranges[count - 1].length += POOL_PAGE_SIZE;
-        spec_ram_mark_not_private(ram, page, 1);
+        ram_mark_not_private(ram, page, 1);
         end = ++page;
         dropped++;
     }
@@ -460,14 +468,30 @@ size_t spec_ram_drop_cold(size_t limit)
     return dropped;
 }
 
-void spec_ram_update_base(void)
+void spec_ram_update_base(SpecRam *ram, size_t start, size_t end)
 {
-    assert(!spec_ram_has_checkpoint());
-    spec_ram_collect();
-    /* In steps, so that the pool does not grow to the size of the dirty set. */
-    do {
-        spec_ram_fold(SIZE_MAX);
-    } while (spec_ram_capture(POOL_SPARE_PAGES));
+    PageCopier copier = {};
+
+    spec_ram_collect_range(ram, start, end, &ram->dirty);
+    for (size_t word = BIT_WORD(start); word < BITS_TO_LONGS(end); word++) {
+        unsigned long dirty = ram->dirty.bits[word];
+
+        for (unsigned long left = dirty | ram->private.bits[word]; left;
+             left &= left - 1) {
+            size_t page = word * BITS_PER_LONG + ctzl(left);
+
+            if (dirty & BIT_MASK(page) ||
+                !layers_page_is_base(ram->layers, page)) {
+                layers_forget(ram->layers, page);
+                page_copier_add(&copier, ram->map.base + page * POOL_PAGE_SIZE,
+                                spec_ram_live_page(ram, page));
+            }
+        }
+        ram->dirty.count -= ctpopl(dirty);
+        ram->dirty.bits[word] = 0;
+    }
+    page_copier_flush(&copier);
+    ram_mark_not_private(ram, start, end - start);
 }
 
 void spec_ram_free_buffers(void)

@@ -22,8 +22,6 @@
 bool spec_ram_start_layers(SpecRam *ram, Error **errp);
 void spec_ram_free_layers(SpecRam *ram);
 
-void spec_ram_mark_not_private(SpecRam *ram, size_t page, size_t count);
-
 bool spec_ram_has_checkpoint(void);
 
 /* These need a drained pause. */
@@ -31,10 +29,17 @@ bool spec_ram_has_checkpoint(void);
 /* Frees up to @limit private pages that have not been written for a while. */
 size_t spec_ram_drop_cold(size_t limit);
 
-/* Copies all that has been written to the base.  There is no checkpoint. */
-void spec_ram_update_base(void);
+/*
+ * Copies what has been written in a slice to the base, which is about to take
+ * its place.  There is no checkpoint, and the log has been synced.
+ */
+void spec_ram_update_base(SpecRam *ram, size_t start, size_t end);
 
-/* This needs paused vCPUs. */
+/* These need paused vCPUs. */
+
+/* Empties a slice of the dirty log into @pages, without a sync. */
+void spec_ram_collect_range(SpecRam *ram, size_t start, size_t end,
+                            PageSet *pages);
 
 /* Empties the dirty log.  Returns how many pages await capture. */
 size_t spec_ram_collect(void);

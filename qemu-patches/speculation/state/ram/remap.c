@@ -7,7 +7,6 @@
 #include "qemu/units.h"
 #include "system/kvm.h"
 #include "speculation/state/pause.h"
-#include "speculation/state/ram/hot-pages.h"
 #include "speculation/state/ram/huge-pages.h"
 #include "speculation/state/ram/portable.h"
 #include "speculation/state/ram/prefault.h"
@@ -104,11 +103,8 @@ static void remap_grow(SpecRam *ram)
     ram_map_grow_private(&ram->map, remap_slice());
     spec_prefault_add(ram->host + start, ram->map.private_end - start);
     /* What the log says of the slice so far is in the base. */
-    spec_hot_pages_begin_round();
-    spec_dirty_log_collect(ram->block, start / POOL_PAGE_SIZE,
-                           ram->map.private_end / POOL_PAGE_SIZE, &(PageSet){},
-                           &ram->unsent);
-    spec_hot_pages_end_round();
+    spec_ram_collect_range(ram, start / POOL_PAGE_SIZE,
+                           ram->map.private_end / POOL_PAGE_SIZE, &(PageSet){});
 }
 
 static bool remap_make_private(int64_t began_ns, Error **errp)
@@ -147,10 +143,10 @@ static bool remap_has_private(void)
 static void remap_shrink(SpecRam *ram)
 {
     size_t start = ram->map.private_start;
-    size_t length = MIN(remap_slice(), ram->map.size - start);
+    size_t length = MIN(remap_slice(), ram->map.private_end - start);
 
-    spec_ram_mark_not_private(ram, start / POOL_PAGE_SIZE,
-                              length / POOL_PAGE_SIZE);
+    spec_ram_update_base(ram, start / POOL_PAGE_SIZE,
+                         (start + length) / POOL_PAGE_SIZE);
     ram_map_shrink_private(&ram->map, remap_slice());
     /* Huge pages wait for the log's end, and a standby would get all again. */
     if (!huge_pages_cover(ram->huge_pages, start, length) &&
@@ -168,7 +164,7 @@ static bool remap_make_shared(int64_t began_ns, Error **errp)
         return false;
     }
     is_sharing = true;
-    spec_ram_update_base();
+    spec_dirty_log_sync();
     until_ns = remap_deadline_ns(began_ns);
     FOREACH_LAYERED_RAM(ram) {
         while (ram->map.base) {
