@@ -67,6 +67,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.quick and arguments.publish:
         parser.error("only a full run can be published: leave out --quick")
+    if arguments.publish and arguments.name == "loads" and os.geteuid():
+        parser.error("only root can measure all of loads: use sudo, or leave out --publish")
     if not arguments.name:
         parser.error(f"name a benchmark, or all: {', '.join(sorted(known))}")
     if arguments.name == "all":

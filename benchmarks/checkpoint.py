@@ -25,6 +25,8 @@ from lab.machines.machine import Machine
 from lab.machines.memory import host_memory
 from lab.machines.vm import LabVM, boot, start
 
+PAGES_PER_MIB = 256
+
 
 @dataclass(frozen=True, order=True)
 class Point:
@@ -128,6 +130,12 @@ def speculation_round(vm: LabVM, pages: int, samples: Samples) -> None:
     samples.seconds["rollback"].append(status.rollback.last)
     samples.pages_copied.append(status.pause.last_pages)
     samples.pages_restored.append(status.rollback.last_pages)
+
+
+def idle_pause(vm: LabVM, after_seconds: float) -> float:
+    time.sleep(after_seconds)
+    vm.begin().commit()
+    return vm.status().pause.last
 
 
 def snapshot_round(vm: LabVM, pages: int, samples: Samples) -> None:

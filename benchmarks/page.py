@@ -66,7 +66,10 @@ _TARGETS: Mapping[str, Sequence[tuple[str, float | None, str]]] = {
         ("xsync_pgbench_worst", 0.95, "pgbench with xsync over honest flushes, at worst"),
         ("kvm_usual_vs_first_pause", 0.33, "the usual pause over the longest of a first begin"),
         ("kvm_read_inside_vs_before", 0.67, "the guest's first reading of its memory after that"),
+        ("kvm_usual_vs_sharing_pause", 0.33, "the usual pause over the longest as RAM is shared"),
+        ("kvm_read_after_vs_before", 0.67, "the guest's first reading of its memory after that"),
         ("kvm_pause_one_vs_many_vcpus", 0.67, "the pause with one idle vCPU over that with 16"),
+        ("kvm_idle_throughput", None, "the worst with nothing open, over a plain VM with vhost"),
         ("status_vs_virsh", None, "`virsh domstate` over `specvm status`, as whole processes"),
     ],
     "hints": [
@@ -127,8 +130,10 @@ def _verdict(target: float | None, is_missed: bool) -> str:
 def _targets(report: _Report) -> _Rows:
     yield "Ratio", "Meaning", "Measured", "Target"
     for name, target, meaning in _TARGETS[report["benchmark"]]:
-        value = report["ratios"][name]
-        yield f"`{name}`", meaning, _number(value), _verdict(target, value < (target or 0))
+        if (value := report["ratios"].get(name)) is None:
+            yield f"`{name}`", meaning, "not measured", _verdict(target, False)
+        else:
+            yield f"`{name}`", meaning, _number(value), _verdict(target, value < (target or 0))
 
 
 def _pauses(report: _Report) -> _Rows:
@@ -211,6 +216,7 @@ def _waits(report: _Report) -> _Rows:
         ("the same with 128 MiB", details["reply_beside_scribble_128"]["ours"], 20),
         ("the monitor's longest, as 300,000 packets leave", details["silence_after_commit"], 50),
         ('begin, `vm.run(["true"])` and fail, through libvirt', commands["cycle"], 30),
+        ("a bare `guest-exec` of `true` after a rollback", commands["bare_exec"], None),
         ("`specvm status`", commands["specvm_status"], None),
         ("`specvm begin`", commands["specvm_begin"], None),
         ("`specvm try -- true`", commands["specvm_try"], None),
@@ -249,6 +255,13 @@ def _vcpus(report: _Report) -> _Rows:
     yield "Idle vCPUs", "Pause, ms", "ioctls", "Thread wake-ups"
     for cpus, each in report["details"]["kvm"]["vcpus"].items():
         yield cpus, *(_number(each[name]) for name in ("pause_ms", "ioctls", "wake_ups"))
+
+
+def _vhost(report: _Report) -> _Rows:
+    yield "Job", "Plain VM, a second", "Nothing open, over that", "Without vhost, over that"
+    for job, each in report["details"]["kvm"]["idle"].items():
+        ratios = (each["ours_vs_plain"], each["userspace_vs_plain"])
+        yield job.replace("_", " "), *map(_number, (each["plain"], *ratios))
 
 
 def _bystanders(report: _Report) -> _Rows:
@@ -292,6 +305,7 @@ _TABLES: Mapping[str, Callable[[_Report], _Rows]] = {
         _losses,
         _first,
         _vcpus,
+        _vhost,
         _bystanders,
         _lookups,
         _backends,

@@ -27,10 +27,11 @@ _NOISE = random.Random(0).randbytes(4 * _MIB)
 
 
 @contextmanager
-def loaded_cluster(speculation: Mapping[str, object] | None) -> Iterator[Cluster]:
+def loaded_cluster(speculation: Mapping[str, object] | None, netdev: str = "") -> Iterator[Cluster]:
     with tempfile.TemporaryDirectory(prefix="specvm-bench-") as folder:
         disk = Disk("disk", create_image(Path(folder, "disk.raw"), DISK_MIB))
-        machine = Machine(memory_mib=1024, devices=[LanNic("lan"), disk], speculation=speculation)
+        nic = LanNic("lan", netdev=netdev)
+        machine = Machine(memory_mib=1024, devices=[nic, disk], speculation=speculation)
         with cluster(machine) as pair:
             pair.primary.agent.call("serve", PORT)
             pair.primary.agent.call("bulk-serve", _BULK_PORT)

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""What TCG hides: the first speculation of a large guest, and the pause of many vCPUs."""
+"""What TCG hides: the first speculation of a large guest, the pause of many vCPUs, and vhost."""
 
 import re
 import statistics
@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from benchmarks.checkpoint import PAGES_PER_MIB, idle_pause
+from benchmarks.loads import vhost
 from benchmarks.loads.plan import FULL, QUICK, Plan
 from benchmarks.result import Figures, seconds_for
 from benchmarks.under_kvm import PATIENCE, measured
@@ -16,7 +18,6 @@ from lab.machines.machine import Machine
 from lab.machines.memory import in_huge_pages, page_faults
 from lab.machines.vm import LabVM, boot
 
-_PAGES_PER_MIB = 256
 _IDLE_SECONDS = 0.02
 _Figures = dict[str, float]
 
@@ -37,12 +38,7 @@ def _pauses_ms(trace: list[str]) -> list[float]:
 
 
 def _usual_pause_ms(vm: LabVM, rounds: int) -> float:
-    pauses = []
-    for _ in range(rounds):
-        time.sleep(_IDLE_SECONDS)
-        vm.begin().commit()
-        pauses.append(vm.status().pause.last * 1000)
-    return statistics.median(pauses)
+    return 1000 * statistics.median(idle_pause(vm, _IDLE_SECONDS) for _ in range(rounds))
 
 
 def _read_memory(vm: LabVM, mib: int) -> _Figures:
@@ -51,7 +47,7 @@ def _read_memory(vm: LabVM, mib: int) -> _Figures:
     seconds = seconds_for(lambda: vm.agent.call("digest", timeout=PATIENCE))
     return {
         "ms": seconds * 1000,
-        "faults_per_page": (page_faults(vm) - faults) / mib / _PAGES_PER_MIB,
+        "faults_per_page": (page_faults(vm) - faults) / mib / PAGES_PER_MIB,
     }
 
 
@@ -77,7 +73,6 @@ def _first_speculation(mib: int, rounds: int) -> _Figures:
         inside = _read_memory(vm, mib)
         first.commit()
         usual_ms = _usual_pause_ms(vm, rounds)
-        time.sleep(9)
         with _tracing(vm, "speculation_pause") as sharing:
             wait_for(lambda: not vm.status().memory.copy_on_write, "RAM to be shared", PATIENCE)
         after = _read_memory(vm, mib)
@@ -90,7 +85,7 @@ def _first_speculation(mib: int, rounds: int) -> _Figures:
         "longest_pause_of_first_begin_ms": max(_pauses_ms(beginning)),
         "first_begin_ms": begin_seconds * 1000,
         "longest_pause_of_next_begin_ms": max(_pauses_ms(again)),
-        "longest_pause_of_sharing_ms": max(_pauses_ms(sharing), default=0),
+        "longest_pause_of_sharing_ms": max(_pauses_ms(sharing)),
         "read_before_ms": before_ms,
         **{f"read_inside_{name}": value for name, value in inside.items()},
         **{f"read_after_{name}": value for name, value in after.items()},
@@ -136,6 +131,7 @@ def _measure_here(quick: bool) -> dict[str, dict[str, _Figures]]:
     return {
         "memory": {str(mib): _first_speculation(mib, plan.pauses) for mib in plan.held_mib},
         "vcpus": {str(cpus): _idle_vcpus(cpus, plan.pauses) for cpus in (1, plan.vcpus)},
+        "idle": vhost.measure(plan),
     }
 
 
@@ -151,5 +147,13 @@ def measure(figures: Figures, plan: Plan) -> None:
         "kvm_read_inside_vs_before": min(
             each["read_before_ms"] / each["read_inside_ms"] for each in sizes
         ),
+        "kvm_usual_vs_sharing_pause": min(
+            each["usual_pause_ms"] / each["longest_pause_of_sharing_ms"] for each in sizes
+        ),
+        "kvm_read_after_vs_before": min(
+            each["read_before_ms"] / each["read_after_ms"] for each in sizes
+        ),
         "kvm_pause_one_vs_many_vcpus": one["pause_ms"] / many["pause_ms"],
     }
+    if idle := parts["idle"].values():
+        figures.ratios["kvm_idle_throughput"] = min(each["ours_vs_plain"] for each in idle)

@@ -3,7 +3,6 @@
 
 import functools
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +14,6 @@ from benchmarks.summary import idle
 from lab import host
 from lab.guests.initramfs import static_program
 
-_PAGES_PER_MIB = 256
 _IDLE_SECONDS = 0.005
 
 
@@ -46,9 +44,7 @@ class Summary(Figures):
             vm.begin().commit()
             ours = checkpoint.measure_rounds(vm, point, rounds)
             for _ in range(rounds):
-                time.sleep(_IDLE_SECONDS)
-                vm.begin().commit()
-                ours.seconds["idle_pause"].append(vm.status().pause.last)
+                ours.seconds["idle_pause"].append(checkpoint.idle_pause(vm, _IDLE_SECONDS))
                 with ours.timing("empty_command"):
                     vm.qmp("query-status")
         peer = checkpoint.measure_snapshots(plan, [point])[point]
@@ -92,7 +88,7 @@ class Summary(Figures):
 
 def _plain_copies(point: checkpoint.Point, rounds: int) -> list[float]:
     program = static_program("memcpy", Path(__file__).parent / "memcpy")
-    sizes = (point.held_mib * _PAGES_PER_MIB, point.dirty_pages, rounds)
+    sizes = (point.held_mib * checkpoint.PAGES_PER_MIB, point.dirty_pages, rounds)
     return [int(ns) / 1e9 for ns in host.run(program, *map(str, sizes)).split()]
 
 
