@@ -16,6 +16,7 @@ typedef struct Load {
 static const Load clients = { 24 * MS, 15 * MS, 7 };
 static const Load clients_on_a_slow_disk = { 800 * MS, 300 * MS, 7 };
 static const Load clients_on_a_fast_disk = { 5 * MS, 8 * MS, 7 };
+static const Load clients_that_hardly_mind = { 19 * MS, 20 * MS, 7 };
 static const Load printing_job = { 1 * MS, 30 * MS, 5 };
 static const Load printing_job_on_a_slow_disk = { 1 * MS, 900 * MS, 5 };
 static const Load rare_commits = { 3 * SECOND, 3 * SECOND, 100 };
@@ -76,6 +77,13 @@ static void a_slower_disk_is_noticed_at_once(Guest *guest)
     g_assert_cmpfloat(guest_run(guest, clients, 5 * SECOND), >, 0.9);
 }
 
+static void a_close_result_is_soon_tried_again(Guest *guest)
+{
+    guest_run(guest, clients_that_hardly_mind, 60 * SECOND);
+    guest_run(guest, clients, 8 * SECOND);
+    g_assert_cmpfloat(guest_run(guest, clients, 5 * SECOND), >, 0.9);
+}
+
 static void little_output_is_worth_no_trial(Guest *guest)
 {
     for (int i = 0; i < 5; i++) {
@@ -108,6 +116,8 @@ int main(int argc, char **argv)
                          each_load_gets_the_better_way, for_each_seed);
     g_test_add_data_func("/flush-choice/slower-disk",
                          a_slower_disk_is_noticed_at_once, for_each_seed);
+    g_test_add_data_func("/flush-choice/close-result",
+                         a_close_result_is_soon_tried_again, for_each_seed);
     g_test_add_data_func("/flush-choice/little-output",
                          little_output_is_worth_no_trial, for_each_seed);
     g_test_add_data_func("/flush-choice/clients-gone",

@@ -14,50 +14,51 @@
 
 /* Up to this much output for each flush, an early one cannot lose much. */
 #define HARMLESS_OUTPUTS 2
-/* Between two trials lie 8 to 64 times their length. */
-#define SHORTEST_REST 8
-#define MOST_DOUBLINGS 3
+/* Trials take at most 1 part in 8 of the time, and cost 1 in 100 of the work.
+ */
+#define TIME_PER_TRIAL 8
+#define WORK_PER_LOSS 100
 /* What a trial has shown no longer holds if the rate moves by this factor. */
 #define OTHER_LOAD 1.5
-/* A trial that wins or loses by this factor need not be repeated soon. */
-#define CLEAR_RESULT 1.25
 
-static bool rates_differ(double a, double b, double factor)
+/* How much the lower rate lacks of the higher, from 0 to 1. */
+static double rates_loss(double a, double b)
 {
-    return MAX(a, b) > MIN(a, b) * factor;
+    return 1 - MIN(a, b) / MAX(a, b);
 }
 
 static void choice_end_trial(FlushChoice *choice, int64_t now_us, double rate)
 {
-    bool is_clear = rates_differ(rate, choice->kept_rate, CLEAR_RESULT);
-
+    choice->trial_loss = rates_loss(rate, choice->kept_rate);
     if (rate > choice->kept_rate) {
         choice->kept_rate = rate;
-        choice->doublings = 0;
     } else {
         choice->is_honest = !choice->is_honest;
-        choice->doublings++;
     }
-    choice->doublings = MIN(choice->doublings + 2 * is_clear, MOST_DOUBLINGS);
     choice->is_trial = false;
     choice->last_trial_us = now_us;
     choice->trial_length_us = now_us - choice->began_us;
 }
 
+static int64_t choice_rest_us(const FlushChoice *choice)
+{
+    return MAX(choice->trial_length_us, PERIOD_US) *
+           MAX(TIME_PER_TRIAL, WORK_PER_LOSS * choice->trial_loss);
+}
+
 static void choice_end_period(FlushChoice *choice, int64_t now_us, double rate)
 {
     uint64_t waiting = choice->is_honest ? choice->outputs : choice->held;
-    int64_t rest_us = MAX(choice->trial_length_us, PERIOD_US) * SHORTEST_REST;
 
-    if (rates_differ(rate, choice->kept_rate, OTHER_LOAD)) {
-        choice->doublings = 0;
+    if (rates_loss(rate, choice->kept_rate) > 1 - 1 / OTHER_LOAD) {
+        choice->trial_loss = 0;
     }
     if (waiting <= HARMLESS_OUTPUTS * choice->flushes) {
         *choice = (FlushChoice){};
     } else if (!choice->last_trial_us) {
         /* A short burst of output is worth no trial. */
         choice->last_trial_us = now_us;
-    } else if (now_us - choice->last_trial_us >= rest_us << choice->doublings) {
+    } else if (now_us - choice->last_trial_us >= choice_rest_us(choice)) {
         choice->kept_rate = rate;
         choice->is_trial = true;
         choice->is_honest = !choice->is_honest;

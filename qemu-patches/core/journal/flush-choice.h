@@ -18,9 +18,9 @@
 typedef struct FlushChoice {
     bool is_honest;
     bool is_trial;
-    unsigned doublings; /* of the rest before the next trial */
     int64_t last_trial_us, trial_length_us;
-    double kept_rate; /* of the way that was kept, around that trial */
+    double kept_rate;  /* of the way that was kept, around that trial */
+    double trial_loss; /* the share of that which the other way lacked */
 
     /* The present period */
     int64_t began_us, last_flush_us;
