@@ -397,6 +397,18 @@ void journal_write_receipt(Journal *j)
     }
 }
 
+/*
+ * A guest that has just committed is likely to again.  The header can share
+ * that sync, whereas the commit would wait behind one for the header alone.
+ */
+static int64_t sync_header_may_start(Journal *j)
+{
+    /* While it writes through, marks may wait for the header. */
+    bool may_wait = j->options.xsync && !journal_is_through(j);
+
+    return may_wait && j->receipt_at != JOURNAL_NEVER ? j->receipt_at : 0;
+}
+
 static int64_t sync_round_due(Journal *j)
 {
     Worker *syncer = &j->syncer;
@@ -405,10 +417,13 @@ static int64_t sync_round_due(Journal *j)
         syncer->since = JOURNAL_NEVER;
         return JOURNAL_NEVER;
     }
-    if (j->draining || j->no_room || sync_header_is_stale(j) ||
+    if (j->draining || j->no_room ||
         j->durable < MIN(j->wanted, journal_committed(j)) ||
         j->memory >= j->sync_bytes || journal_has_entries(j, 1)) {
         return 0;
+    }
+    if (sync_header_is_stale(j)) {
+        return sync_header_may_start(j);
     }
     /* Writes that went straight and that nobody flushed can stay as they are */
     if (!j->first_pending && j->acknowledged <= j->durable &&
@@ -425,7 +440,8 @@ static int64_t sync_round_due(Journal *j)
 static int64_t sync_step_due(Journal *j)
 {
     int64_t round = sync_round_due(j), resize = journal_resize_due(j);
-    int64_t flags = journal_flags_due(j), lease = journal_lease_due(j);
+    int64_t flags = journal_flags_due(j);
+    int64_t lease = MAX(journal_lease_due(j), sync_header_may_start(j));
 
     return MIN(MIN(round, resize), MIN(flags, lease));
 }
