@@ -17,7 +17,7 @@ from lab.guests.database_guest import (
 )
 from lab.machines.devices import Device, Disk, create_image
 from lab.storage import powercut
-from lab.storage.disk_script import Script
+from lab.storage.disk_script import Change, Flush, Script
 
 T = TypeVar("T")
 
@@ -69,8 +69,10 @@ class Peer:
     def running(self, latency: float = 0) -> Iterator[None]:
         """Let the guest run, on storage whose syncs take `latency` seconds."""
         self.vm.qmp("cont")
-        # Timers that came due meanwhile fire now.
-        self.client.run([])
+        # Timers that came due meanwhile fire now. And the images of a stopped VM are whole:
+        # the first commits after that cost two more syncs, once and not for each turn.
+        for _ in range(3):
+            self.client.run([Change("write", 0, 0, 8, 1), Flush(0)])
         self.storage.set_sync_latency(latency)
         yield
         self.storage.set_sync_latency(0)
