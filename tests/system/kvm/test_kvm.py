@@ -81,8 +81,8 @@ def test_rollback_gate_disks_and_takeover_work_under_kvm(kvm):
 
 @pytest.mark.thorough
 @pytest.mark.timeout(2700)
-def test_linux_keeps_its_network_as_vhost_stops_and_starts(kvm):
-    kvm(WITH_VHOST, "-m", "thorough", setting=VHOST)
+def test_busy_guest_gets_shared_ram_and_vhost_back(kvm):
+    kvm("tests/system/kvm/under_kvm.py", WITH_VHOST, "-m", "thorough", setting=VHOST)
 
 
 @pytest.mark.thorough

@@ -279,3 +279,13 @@ def test_standby_takes_over_from_a_killed_primary(launch, guest, tmp_path):
     assert 0 < float(standby.agent.call("clocks").split()[0]) - before < 300
     assert dirty_on_both_cpus(standby, MANY_PAGES) != memory
     assert_kernel_is_healthy(standby)
+
+
+@pytest.mark.thorough
+def test_busy_guest_loses_no_store_as_its_ram_is_shared_again(guest):
+    vm = guest.vm
+    with spinning(vm, 6000):
+        vm.begin().commit()
+        wait_for(lambda: not vm.status().memory.copy_on_write, "RAM to be shared")
+        vm.agent.call("spin-on")
+    assert_kernel_is_healthy(vm)
