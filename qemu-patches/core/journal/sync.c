@@ -403,8 +403,9 @@ void journal_write_receipt(Journal *j)
  */
 static int64_t sync_header_may_start(Journal *j)
 {
-    /* While it writes through, marks may wait for the header. */
-    bool may_wait = j->options.xsync && !journal_is_through(j);
+    /* Marks may wait for the header, or straight writes for its lease. */
+    bool may_wait = j->options.xsync && !journal_is_through(j) &&
+                    j->lease.straight_until <= g_get_monotonic_time();
 
     return may_wait && j->receipt_at != JOURNAL_NEVER ? j->receipt_at : 0;
 }
