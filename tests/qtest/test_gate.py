@@ -223,7 +223,10 @@ def test_allowed_channel_is_gated_while_no_speculation_is_open(storage, start_gu
 
 def test_tap_that_asks_for_vhost_is_gated_whether_or_not_the_host_has_it(start_guest):
     guest = start_guest(bare_guest, Nic("net", tap_queues=1, netdev="vhost=on"))
-    has_warned = "runs without vhost" in guest.vm.qemu_output()
+    has_warned = any(
+        "warning" in line and "runs without vhost" in line
+        for line in guest.vm.qemu_output().splitlines()
+    )
     assert has_warned != os.access("/dev/vhost-net", os.R_OK | os.W_OK)
     with guest.vm.speculate():
         guest.ports["net"].say("held")

@@ -163,6 +163,7 @@ static bool remap_make_shared(int64_t began_ns, Error **errp)
     if (remap_has_private() && !spec_x86_check_remap(errp)) {
         return false;
     }
+    assert(!spec_ram_has_checkpoint());
     is_sharing = true;
     spec_dirty_log_sync();
     until_ns = remap_deadline_ns(began_ns);
