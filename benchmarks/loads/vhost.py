@@ -6,6 +6,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 
 from benchmarks.loads import jobs
 from benchmarks.loads.plan import Plan
@@ -13,7 +14,7 @@ from benchmarks.result import alternating, by_turn, progress
 from benchmarks.summary.idle import THROUGHPUTS
 from lab.host import wait_for
 from lab.hosts.cluster import Cluster
-from lab.machines.vm import LabVM
+from lab.machines.vm import uses_vhost
 
 _JOBS: Mapping[str, Callable[[Cluster, float], float]] = {
     "cpu": lambda pair, _: 1 / THROUGHPUTS["cpu"](pair.primary),
@@ -21,11 +22,6 @@ _JOBS: Mapping[str, Callable[[Cluster, float], float]] = {
     "tcp_out": jobs.tcp_out,
     "tcp_in": jobs.tcp_in,
 }
-
-
-def _wait_for_vhost(vm: LabVM) -> None:
-    nic = {"path": "/machine/peripheral/lan-nic/virtio-backend"}
-    wait_for(lambda: vm.qmp("x-query-virtio-status", nic)["vhost-started"], "vhost to start")
 
 
 def measure(plan: Plan) -> dict[str, dict[str, float]]:
@@ -42,7 +38,7 @@ def measure(plan: Plan) -> dict[str, dict[str, float]]:
         # What a speculation leaves behind would count too.
         peers["ours"].primary.begin().commit()
         for peer in ("plain", "ours"):
-            _wait_for_vhost(peers[peer].primary)
+            wait_for(partial(uses_vhost, peers[peer].primary, "lan"), "vhost to start")
         for name, job in _JOBS.items():
             rates = defaultdict(list)
             # The first turn faults the job's memory in.

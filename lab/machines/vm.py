@@ -161,6 +161,11 @@ def boot(
         yield vm
 
 
+def uses_vhost(vm: LabVM, nic: str = "net") -> bool:
+    path = f"/machine/peripheral/{nic}-nic/virtio-backend"
+    return bool(vm.qmp("x-query-virtio-status", {"path": path})["vhost-started"])
+
+
 def held_items(vm: specvm.VM, name: str) -> int:
     """What the gate holds for the channel of that name."""
     return sum(channel.held_items for channel in vm.status().channels if channel.name == name)

@@ -12,6 +12,7 @@ from lab.host import wait_for
 from lab.hosts.cluster import cluster
 from lab.machines.devices import Args, Disk, Nic, create_image, escape
 from lab.machines.machine import Machine
+from lab.machines.vm import uses_vhost
 from lab.network.lan import LanNic
 from lab.qtest.guest import bare_guest
 from tests.support.guests.bare import assert_heard_only, assert_held, assert_nothing_more
@@ -22,11 +23,6 @@ HINT_REGISTERS = 0xF000_0000
 MOUNT_COUNT = HINT_REGISTERS + 0x50
 VARIABLES = (4 << 30) - (2 << 20)
 FLASH_PROGRAM = 0x40
-
-
-def uses_vhost(vm):
-    path = "/machine/peripheral/net-nic/virtio-backend"
-    return vm.qmp("x-query-virtio-status", {"path": path})["vhost-started"]
 
 
 def stays_without_vhost(guest):
