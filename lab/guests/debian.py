@@ -35,14 +35,18 @@ _PACKAGES = (
 )
 
 
+def host_suite() -> str:
+    host = platform.freedesktop_os_release()
+    return host.get("VERSION_CODENAME", "stable") if host["ID"] == "debian" else "stable"
+
+
 def image() -> Path:
     """The raw, sparse ext4 image. It is shared: copy it, or use `root_disk`."""
     script = _GUEST / "build-image.sh"
-    host = platform.freedesktop_os_release()
-    suite = host.get("VERSION_CODENAME", "stable") if host["ID"] == "debian" else "stable"
+    suite = host_suite()
 
     def build(folder: Path) -> None:
-        _fill_image(
+        fill_image(
             folder / "root.img",
             _IMAGE_BYTES,
             lambda file: [script, file, suite, mirror(), _PACKAGES],
@@ -71,7 +75,7 @@ def image_with(package: Path, besides: Sequence[str]) -> Path:
     inputs = [image(), package]
 
     def build(folder: Path) -> None:
-        _fill_image(
+        fill_image(
             folder / "root.img",
             _LARGER_IMAGE_BYTES,
             lambda file: ["unshare", "--mount", script, file, *inputs, *besides],
@@ -80,7 +84,7 @@ def image_with(package: Path, besides: Sequence[str]) -> Path:
     return cached("debian-tools", [script, *map(str, inputs), *besides], build) / "root.img"
 
 
-def _fill_image(file: Path, size: int, command: Callable[[Path], Sequence[str | Path]]) -> None:
+def fill_image(file: Path, size: int, command: Callable[[Path], Sequence[str | Path]]) -> None:
     """Make a read-only image with a command that needs root."""
     # Made by us, so that it stays ours when root fills it.
     file.touch()
