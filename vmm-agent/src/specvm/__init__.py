@@ -41,6 +41,9 @@ from specvm.status import (
 from specvm.vm import VM, Speculation, connect
 
 if TYPE_CHECKING:
+    from specvm.cloud.boot import BootError
+    from specvm.cloud.start import CloudVM, run
+    from specvm.cloud.stop import stop
     from specvm.domains.types import Change, Finding
     from specvm.domains.verbs import check, disable, enable
     from specvm.guest.command import Completed
@@ -53,6 +56,9 @@ if TYPE_CHECKING:
 
 # Imported at their first use, since most programs need few of them.
 _LATER = {
+    "cloud.boot": ("BootError",),
+    "cloud.start": ("CloudVM", "run"),
+    "cloud.stop": ("stop",),
     "domains.types": ("Change", "Finding"),
     "domains.verbs": ("check", "disable", "enable"),
     "guest.command": ("Completed",),
@@ -67,8 +73,10 @@ _LATER = {
 __all__ = [
     "VM",
     "ArbiterError",
+    "BootError",
     "Change",
     "Channel",
+    "CloudVM",
     "CommandError",
     "Completed",
     "Controller",
@@ -113,6 +121,8 @@ __all__ = [
     "defer",
     "disable",
     "enable",
+    "run",
+    "stop",
 ]
 
 

@@ -18,6 +18,8 @@ _MODULES = (
     "watch",
     "try_command",
     "rules",
+    "run",
+    "stop",
     "domains",
     "host",
     "journal",

@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""VMs from stock cloud images, without libvirt and without root."""
