@@ -12,8 +12,9 @@ from pathlib import Path
 import pytest
 
 import specvm
-from lab.host import run, wait_for
+from lab.host import PATIENCE, run, wait_for
 from specvm.cloud import process, start
+from specvm.cloud.boot import await_agent
 from specvm.cloud.folder import Folder
 from tests.support.specvm_command import SPECVM, assert_fails, command, output
 from tests.system.cloud.disks import GIVE_UP, boot_sector_disk
@@ -130,6 +131,22 @@ def test_failed_boot_shows_the_console_and_leaves_no_vm(vms, tmp_path):
     assert any(line.startswith("  | No bootable device") for line in before)
     assert "\x1b" not in done.stderr
     assert {each.name for each in (vms / "bad").iterdir()} == {"vm.json", "console.log", "qemu.log"}
+
+
+@pytest.mark.thorough
+def test_uefi_without_anything_to_boot_suggests_the_bios(vms, image):
+    with pytest.raises(specvm.BootError, match=r"UEFI found nothing to boot.*--bios"):
+        specvm.run(image, offline=True, tcg=True, uefi=True)
+
+
+def test_login_prompt_without_cloud_init_is_named(boot, monkeypatch):
+    folder = Folder(boot().folder)
+    folder.console.unlink()
+    folder.console.write_text("Debian GNU/Linux\r\n\x1b[0m\alocalhost login: ")
+    monkeypatch.setattr("specvm.cloud.boot._GRACE", 0)
+    with pytest.raises(specvm.BootError, match="without cloud-init") as failure:
+        await_agent(folder, PATIENCE, print)
+    assert failure.value.console == ("Debian GNU/Linux", "localhost login:")
 
 
 def test_silent_guest_is_given_up_at_the_timeout(vms, image):

@@ -70,6 +70,7 @@ def seed(id: str, name: str, keys: Keys) -> bytes:
     user_data = {
         "bootcmd": [["sh", "-ec", _INSTALL, "specvm", agent, _UNIT]],
         "manage_etc_hosts": "localhost",
+        "locale": False,  # generating one is slow under TCG
         "disable_root": False,
         "ssh_pwauth": False,
         "ssh_authorized_keys": [keys.client_public],
