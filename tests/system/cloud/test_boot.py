@@ -51,6 +51,8 @@ def test_cloud_image_is_ready_for_try_and_keeps_what_was_committed(vms, tmp_path
         "root",
         "nocloud",
     ]
+    assert run(*ssh, "systemctl is-system-running --wait") == "running\n"
+    assert run(*ssh, "systemctl show --value -p NeedDaemonReload specvm-qga") == "no\n"
     assert "passwordauthentication no" in run(*ssh, "sshd -T")
     assert "169.254.169.254" not in run(*ssh, "cat /var/log/cloud-init.log")
 

@@ -39,7 +39,7 @@ _INSTALL = f"""\
 put() {{ printf %s "$2" | cmp -s - "$1" || printf %s "$2" >"$1"; }}
 put {_AGENT} "$1"
 put /etc/systemd/system/specvm-qga.service "$2"
-systemctl --quiet --no-reload enable specvm-qga.service
+systemctl --quiet is-enabled specvm-qga.service || systemctl --quiet enable specvm-qga.service
 systemctl --no-block start specvm-qga.service
 """
 # QEMU's user network. Not by DHCP, which a speculation holds: a reboot in one would wait for it.
