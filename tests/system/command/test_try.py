@@ -215,7 +215,8 @@ def test_commit_by_someone_else_is_not_called_a_rollback(guest):
 
 @pytest.mark.parametrize("script", ["poweroff -f", "reboot -f", "killall qemu-ga; sleep 600"])
 def test_command_that_ends_the_agent_is_undone(guest, script):
-    assert_fails(attempt(guest, script), 1, "while the command ran", "Nothing was kept")
+    done = attempt(guest, script, "--patience", "1s")
+    assert_fails(done, 1, "while the command ran", "Nothing was kept")
     assert guest.vm.run(["true"]).returncode == 0
 
 
@@ -335,7 +336,7 @@ def test_agent_that_is_absent_or_restricted_is_named(guest):
         assert_fails(attempt(guest, WITNESS), 1, "qemu-guest-agent does not run")
         guest.vm.agent.run(START_QEMU_GA.replace("--path", "-b guest-exec --path"))
         wait_for(lambda: has_agent(guest.vm), "the agent")
-        assert_fails(attempt(guest, WITNESS), 1, "refused guest-exec", "disabled")
+        assert_fails(attempt(guest, WITNESS), 1, "refused guest-exec", "disabled", "--ssh")
         assert open_ids(guest.vm) == [outer.id]
         outer.fail()
 

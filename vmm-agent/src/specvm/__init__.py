@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING
 from specvm.errors import (
     ArbiterError,
     CommandError,
+    CopyError,
     DomainError,
     Error,
     GuestError,
+    GuestTimeoutError,
     MonitorError,
     ReplicationError,
     SupersededError,
@@ -47,6 +49,9 @@ if TYPE_CHECKING:
     from specvm.domains.types import Change, Finding
     from specvm.domains.verbs import check, disable, enable
     from specvm.guest.command import Completed
+    from specvm.guest.files import Files
+    from specvm.guest.ssh import Ssh
+    from specvm.guest.tally import Copied
     from specvm.predict.controller import Controller
     from specvm.predict.http_cache import HttpCache
     from specvm.predict.quorum import Quorum
@@ -62,6 +67,9 @@ _LATER = {
     "domains.types": ("Change", "Finding"),
     "domains.verbs": ("check", "disable", "enable"),
     "guest.command": ("Completed",),
+    "guest.files": ("Files",),
+    "guest.ssh": ("Ssh",),
+    "guest.tally": ("Copied",),
     "predict.controller": ("Controller",),
     "predict.http_cache": ("HttpCache",),
     "predict.quorum": ("Quorum",),
@@ -80,11 +88,15 @@ __all__ = [
     "CommandError",
     "Completed",
     "Controller",
+    "Copied",
+    "CopyError",
     "DomainError",
     "Error",
     "Event",
+    "Files",
     "Finding",
     "GuestError",
+    "GuestTimeoutError",
     "Hints",
     "HttpCache",
     "Journal",
@@ -106,6 +118,7 @@ __all__ = [
     "Rule",
     "Score",
     "Speculation",
+    "Ssh",
     "Status",
     "SupersededError",
     "Supervision",

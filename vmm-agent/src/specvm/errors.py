@@ -35,7 +35,21 @@ class DomainError(Error):
 
 
 class GuestError(Error):
-    """The guest's agent cannot be used, or a command's fate is unknown. Nothing was repeated."""
+    """The guest cannot be reached, or a command's fate is unknown. Nothing was repeated.
+
+    From `run`, it has the command's output so far.
+    """
+
+    stdout = b""
+    stderr = b""
+
+
+class GuestTimeoutError(GuestError):
+    """The call's `timeout` has passed. Only a rollback ends the command."""
+
+
+class CopyError(GuestError):
+    """A file could not be read or written, on either side. None is left half written."""
 
 
 class VerifierError(Error):

@@ -18,12 +18,17 @@ from specvm.status import Status, parse_status
 if TYPE_CHECKING:
     from specvm import verify as verification
     from specvm.guest.command import Completed, Listener
+    from specvm.guest.files import Files
+    from specvm.guest.lookout import Guard
+    from specvm.guest.ssh import Ssh
     from specvm.predict.controller import Controller
     from specvm.predict.resolver import Resolver
     from specvm.protection.types import Protection, Switchover
     from specvm.replication.session import OnLoss, Progress
 
 Input = Literal["replay", "drop"]
+
+DEFAULT_PATIENCE = 180
 
 _SHORTEST_DEADLINE = 0.001
 _LONGEST_DEADLINE = 7 * 24 * 3600
@@ -53,6 +58,8 @@ class VM:
 
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
+        # Seconds that the guest may take to come back from a reboot or a restart of its agent.
+        self.patience: float = DEFAULT_PATIENCE
         # Ids of the `speculate` blocks under way whose speculations are still to decide.
         self._undecided: set[int] = set()
         # Ids of all that it has begun, until the caller ends them or hears of their end.
@@ -134,6 +141,9 @@ class VM:
         command: Sequence[str],
         *,
         input: bytes | None = None,
+        cwd: str | os.PathLike[str] | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
         timeout: float | None = None,
         cancel: threading.Event | None = None,
         on_stdout: Listener | None = None,
@@ -141,17 +151,71 @@ class VM:
     ) -> Completed:
         """Run a command in the guest through qemu-guest-agent, at most once.
 
-        It runs inside the speculations that this connection has begun, or not at all. The
-        listeners get its output as it comes. A rollback, `timeout` and `cancel` raise
-        `GuestError`; only the first of these ends the command.
+        It runs inside the speculations that this connection has begun, or not at all. `env`
+        adds to its environment. The listeners get its output as it comes. A rollback,
+        `timeout` and `cancel` raise `GuestError`, which has the output so far; only the
+        first of these ends the command. It outlasts a restart of the agent.
         """
-        from specvm.guest.command import Command, check_command
+        from specvm.guest.command import Command, Outputs, check_command
+        from specvm.guest.setting import Setting
 
-        check_command(command, input)
+        setting = Setting(cwd, env, user)
+        check_command(command, input, setting)
+        with Outputs(on_stdout, on_stderr) as outputs, self._guarded(timeout, cancel) as guard:
+            return Command(guard, outputs).run(command, input, setting)
+
+    def terminal(
+        self,
+        command: Sequence[str] = (),
+        *,
+        cwd: str | os.PathLike[str] | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        cancel: threading.Event | None = None,
+    ) -> int:
+        """As `run`, on a terminal in the guest that is joined to this process's own.
+
+        The default command is the user's login shell. Returns its status, as a shell gives it.
+        """
+        from specvm.guest.setting import Setting
+        from specvm.guest.terminal import Terminal, terminal_words
+
+        setting = Setting(cwd, env, user)
+        words = terminal_words(command, setting)
+        with self._guarded(None, cancel) as guard:
+            return Terminal(guard).run(words, setting)
+
+    def reboot(self, *, cancel: threading.Event | None = None) -> None:
+        """Reboot a Linux guest inside this connection's speculations, and wait until it is up."""
+        from specvm.guest.reboot import Reboot
+
+        with self._guarded(None, cancel) as guard:
+            Reboot(guard).run()
+
+    @property
+    def files(self) -> Files:
+        """Copies files and folders in and out, through qemu-guest-agent."""
+        from specvm.guest.files import Files
+
+        return Files(self._guarded)
+
+    def ssh(self, address: str, *, options: Sequence[str] = ()) -> Ssh:
+        """Log in at [USER@]HOST[:PORT], for a guest whose agent cannot run commands.
+
+        Call it before the speculation begins, and give that the result's `rule`. Each of the
+        `options` is one for ssh's -o.
+        """
+        from specvm.guest.ssh import Ssh
+
+        return Ssh(self._monitor, self._guarded, address, options)
+
+    @contextmanager
+    def _guarded(self, timeout: float | None, cancel: threading.Event | None) -> Iterator[Guard]:
+        from specvm.guest.lookout import Guard
+
         inside = self._undecided | self._believed_open
         try:
-            call = Command(self._monitor, inside, timeout, cancel, on_stdout, on_stderr)
-            return call.run(command, input)
+            yield Guard(self._monitor, inside, timeout, cancel, self.patience)
         except GuestError:
             if self._believed_open:
                 self._believed_open &= {each.id for each in self.status().open}
@@ -162,7 +226,7 @@ class VM:
 
         With none open, the reply waits at the gate for the disks and the standby.
         """
-        from specvm.guest.command import ping
+        from specvm.guest.conversation import ping
 
         ping(self._monitor)
 

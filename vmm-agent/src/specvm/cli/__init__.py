@@ -17,6 +17,7 @@ _MODULES = (
     "speculation",
     "watch",
     "try_command",
+    "cp",
     "rules",
     "run",
     "stop",

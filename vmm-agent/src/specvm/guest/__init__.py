@@ -1,2 +1,2 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""Running commands in the guest, through qemu-guest-agent."""
+"""Commands, terminals and files in the guest, through qemu-guest-agent or ssh."""

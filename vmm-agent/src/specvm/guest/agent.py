@@ -5,7 +5,9 @@ No request is ever sent twice. Replies come from the guest, and are not trusted.
 """
 
 import json
+import math
 import queue
+import re
 import secrets
 import socket
 import threading
@@ -29,6 +31,9 @@ LONGEST_LIBVIRT_REQUEST = 192 << 10
 # Of a reply past libvirt's 4 MiB for a string, and past its 10 MiB for the agent.
 _OVERSIZE_SIGNS = ("Unable to encode message payload", "No complete agent response found")
 _LONGEST_COMPLAINT = 300
+_UNKNOWN_PROCESS_OR_FILE = re.compile(
+    r"PID \S+ does not exist|parameter 'pid'|handle '\d+' has not"
+)
 # Not valid in JSON: it resets the agent's parser, and starts its reply to a sync.
 _RESET = b"\xff"
 
@@ -41,22 +46,38 @@ class SilentError(GuestError):
     """No answer has come, which need not be the agent's fault."""
 
 
+class LostError(GuestError):
+    """The agent may have restarted, so the request may or may not have taken effect."""
+
+
+class ForgottenError(RefusedError, LostError):
+    """The agent does not know a process or a file of ours."""
+
+
 class OversizeError(GuestError):
     """The request was not sent."""
 
 
 class Agent(ABC):
-    """`watch` is called while a reply is awaited, and ends the wait by raising."""
+    """`watch` is called while a reply is awaited, and ends the wait by raising.
+
+    An agent that restarts takes a request with it, and can be back before anyone has seen it
+    go. A caller who can recover sets `doubt`: after so many seconds a request counts as lost.
+    """
+
+    # Bytes of input that one request can carry.
+    most_sent: int
 
     def __init__(self, name: str, watch: Callable[[], object]) -> None:
         self.name = name
+        self.doubt: float | None = None
         self._watch = watch
 
     def call(self, command: str, arguments: Mapping[str, object], kind: type[T]) -> T:
         reply = self._exchange(json.dumps({"execute": command, "arguments": arguments}))
         if isinstance(reply, dict) and "error" in reply:
             why = self.member(self.member(reply, "error", dict), "desc", str)
-            raise RefusedError(
+            raise (ForgottenError if _UNKNOWN_PROCESS_OR_FILE.search(why) else RefusedError)(
                 f"{self.name}: the guest's agent refused {command}: "
                 f"{why[:_LONGEST_COMPLAINT].rstrip('.')}. See its log and its --block-rpcs."
             )
@@ -73,6 +94,13 @@ class Agent(ABC):
             f"{self.name}: the guest's agent sent an invalid reply. Restart qemu-guest-agent."
         )
 
+    def require_patience(self, since: float) -> None:
+        if time.monotonic() - since > PATIENCE:
+            raise SilentError(
+                f"{self.name}: the guest's agent did not answer in {PATIENCE} s. "
+                "See on the console whether the guest hangs, or restart qemu-guest-agent there."
+            )
+
     @abstractmethod
     def close(self) -> None: ...
 
@@ -81,11 +109,10 @@ class Agent(ABC):
 
     def _keep_waiting(self, since: float) -> None:
         self._watch()
-        if time.monotonic() - since > PATIENCE:
-            raise SilentError(
-                f"{self.name}: the guest's agent did not answer in {PATIENCE} s. "
-                "See on the console whether the guest hangs, or restart qemu-guest-agent there."
-            )
+        self.require_patience(since)
+        if self.doubt and time.monotonic() - since > self.doubt:
+            self.doubt *= 2  # the guest may only be slow
+            raise LostError(f"{self.name}: the guest's agent is late. See whether it runs.")
 
 
 def _parse(text: bytes | str) -> Any:
@@ -96,6 +123,8 @@ def _parse(text: bytes | str) -> Any:
 
 
 class SocketAgent(Agent):
+    most_sent = 1 << 20
+
     def __init__(self, name: str, watch: Callable[[], object], client: socket.socket) -> None:
         super().__init__(name, watch)
         self._client = client
@@ -164,6 +193,8 @@ class SocketAgent(Agent):
 class LibvirtAgent(Agent):
     """libvirt owns the socket, and keeps the stream in step."""
 
+    most_sent = 128 << 10
+
     def __init__(self, name: str, watch: Callable[[], object], domain: Any) -> None:
         super().__init__(name, watch)
         self._domain = domain
@@ -193,8 +224,10 @@ class LibvirtAgent(Agent):
         import libvirt
         import libvirt_qemu
 
+        # Until then, a lost request keeps all others out.
+        timeout = math.ceil(min(self.doubt or PATIENCE, PATIENCE))
         try:
-            return _parse(libvirt_qemu.qemuAgentCommand(self._domain, request, PATIENCE, 0))
+            return _parse(libvirt_qemu.qemuAgentCommand(self._domain, request, timeout, 0))
         except libvirt.libvirtError as error:
             _, refused, why = str(error).partition("unable to execute QEMU agent command ")
             if refused:
@@ -204,6 +237,6 @@ class LibvirtAgent(Agent):
                     f"{self.name}: the command's output is too large for libvirt to pass on at "
                     "once. Send it to a file, and restart qemu-guest-agent if it is not heard."
                 )
-            return SilentError(
+            return (LostError if self.doubt else SilentError)(
                 f"{self.name}: {str(error).rstrip('.')}. See whether qemu-guest-agent runs."
             )

@@ -2,18 +2,26 @@
 """Requests to the guest's agent, with an eye on the VM that has to answer them."""
 
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 from specvm.errors import GuestError
-from specvm.guest.agent import Agent, LibvirtAgent, RefusedError, SilentError, SocketAgent
-from specvm.guest.obstacles import Obstacle, Progress, find_obstacle, way_to_run, why_not_running
-from specvm.guest.port import Port
+from specvm.guest.agent import (
+    Agent,
+    LibvirtAgent,
+    LostError,
+    RefusedError,
+    SilentError,
+    SocketAgent,
+)
+from specvm.guest.lookout import LONGEST_PAUSE, Lookout, query_status, run_state
+from specvm.guest.obstacles import Obstacle, why_not_running
+from specvm.guest.port import WAY_BY_SSH, Port
 from specvm.qemu.monitor import Monitor
-from specvm.status import Status, parse_status
+from specvm.status import Status
 
-# Seconds between two looks at the VM.
-LONGEST_PAUSE = 0.25
+# Seconds after which a request that can be done without counts as lost.
+DOUBT = 4
 
 
 def find_port(monitor: Monitor, status: Status, *, speculating: bool) -> Port:
@@ -28,53 +36,61 @@ def find_port(monitor: Monitor, status: Status, *, speculating: bool) -> Port:
             f"the VM with allow={port.chardev} in its speculation object, or after 'specvm enable'."
         )
     elif not port.is_open_in_guest():
-        problem = "qemu-guest-agent does not run in the guest. Install it there, and start it."
+        problem = (
+            "qemu-guest-agent does not run in the guest. Install it there, and start it. "
+            f"{WAY_BY_SSH}."
+        )
     else:
         return port
     raise GuestError(f"{monitor.name}: {problem}")
 
 
-def run_state(monitor: Monitor) -> str:
-    return str(monitor.execute("query-status", None)["status"])
-
-
-def query_status(monitor: Monitor) -> Status:
-    return parse_status(monitor.execute("query-speculation", None))
+def ping(monitor: Monitor) -> None:
+    """Outside a speculation, the reply passes the gate as any other output does."""
+    port = find_port(monitor, query_status(monitor), speculating=True)
+    Conversation(Lookout(monitor), port).ping()
 
 
 class Conversation:
     """Requests to the agent, which end early if the VM cannot answer them."""
 
-    def __init__(self, monitor: Monitor, port: Port) -> None:
-        self._monitor = monitor
+    def __init__(self, lookout: Lookout, port: Port) -> None:
+        self._lookout = lookout
         self._port = port
-        self._progress = Progress()
+        lookout.channel = port.chardev
 
     def ping(self) -> None:
         with closing(self._open()) as self._agent:
-            self._call("guest-ping", {})
+            self._agent.doubt = DOUBT
+            self._await_answer()
 
     def _open(self) -> Agent:
-        if (domain := getattr(self._monitor, "domain", None)) is not None:
-            return LibvirtAgent(self._monitor.name, self._watch, domain)
-        return SocketAgent(self._monitor.name, self._watch, self._port.connect())
-
-    def _error(self, cause: str, fix: str) -> GuestError:
-        return GuestError(f"{self._monitor.name}: {cause}. {fix}.")
-
-    def _look(self) -> Status:
-        return query_status(self._monitor)
+        monitor = self._lookout.monitor
+        if (domain := getattr(monitor, "domain", None)) is not None:
+            return LibvirtAgent(monitor.name, self._watch, domain)
+        return SocketAgent(monitor.name, self._watch, self._port.connect())
 
     def _watch(self) -> Obstacle | None:
-        now = self._look()
-        obstacle = find_obstacle(self._monitor, now, self._port.chardev)
-        if self._progress.has_stopped(now, obstacle) and obstacle:
-            raise self._error(obstacle.cause, obstacle.fix)
-        return obstacle
+        return self._lookout.watch()
 
     def _await_way(self) -> None:
         """A request that a rollback swallows would keep libvirt's line to the agent busy."""
         while (obstacle := self._watch()) and obstacle.lasting:
+            time.sleep(LONGEST_PAUSE)
+
+    def _await_answer(self) -> None:
+        """libvirt hears late of an agent's restart, and only at the commit of a speculation's."""
+        since = time.monotonic()
+        while True:
+            with suppress(LostError):
+                self._call("guest-ping", {})
+                return
+            self._watch()
+            try:
+                self._agent.require_patience(since)
+            except SilentError:
+                self._lookout.explain_silence()
+                raise
             time.sleep(LONGEST_PAUSE)
 
     def _call(self, command: str, arguments: dict[str, object], kind: type[Any] = dict) -> Any:
@@ -82,11 +98,8 @@ class Conversation:
             return self._agent.call(command, arguments, kind)
         except RefusedError:
             # After a rollback, the agent knows neither our files nor our process.
-            self._look()
+            self._lookout.look()
             raise
         except SilentError:
-            if obstacle := self._watch():
-                raise self._error(obstacle.cause, obstacle.fix) from None
-            if (state := run_state(self._monitor)) != "running":
-                raise self._error(f"the VM stopped in state '{state}'", way_to_run(state)) from None
+            self._lookout.explain_silence()
             raise

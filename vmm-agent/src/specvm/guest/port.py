@@ -12,6 +12,7 @@ from specvm.errors import CommandError, GuestError
 from specvm.qemu.monitor import Monitor
 
 PORT_NAME = "org.qemu.guest_agent.0"
+WAY_BY_SSH = "If ssh reaches the guest, 'specvm try --ssh USER@HOST' needs no agent"
 
 # Seconds that QEMU may take to notice a client that comes or goes.
 _NOTICE_TIME = 3
@@ -20,16 +21,23 @@ _NOTICE_TIME = 3
 class Port:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
-        self.chardev = next(self._chardevs(), "")
-        if not self.chardev:
+        self._device = next(self._devices(), "")
+        if not self._device:
             raise GuestError(
                 f"{monitor.name}: the VM has no channel for qemu-guest-agent. Add a "
-                f"virtserialport named {PORT_NAME}; 'specvm enable' does that for a domain."
+                f"virtserialport named {PORT_NAME}; 'specvm enable' does that for a domain. "
+                f"{WAY_BY_SSH}."
             )
+        self.chardev: str = self._get(self._device, "chardev")
 
     def is_open_in_guest(self) -> bool:
         chardevs = self._monitor.execute("query-chardev", None)
         return any(each["label"] == self.chardev and each["frontend-open"] for each in chardevs)
+
+    def has_driver(self) -> bool:
+        """Not from a reset until the next kernel has found the device. The event is held."""
+        controller = self._get(self._device, "parent_bus").rpartition("/")[0]
+        return bool(self._monitor.execute("x-query-virtio-status", {"path": controller})["started"])
 
     def connect(self) -> socket.socket:
         """Connect to the port's Unix socket, and make sure that this QEMU has answered.
@@ -56,13 +64,13 @@ class Port:
     def _get(self, path: str, property: str) -> Any:
         return self._monitor.execute("qom-get", {"path": path, "property": property})
 
-    def _chardevs(self) -> Iterator[str]:
+    def _devices(self) -> Iterator[str]:
         for folder in ("/machine/peripheral", "/machine/peripheral-anon"):
             for child in self._monitor.execute("qom-list", {"path": folder}):
                 device = f"{folder}/{child['name']}"
                 is_port = child["type"] == "child<virtserialport>"
                 if is_port and self._get(device, "name") == PORT_NAME:
-                    yield self._get(device, "chardev")
+                    yield device
 
     def _socket_path(self) -> Path:
         try:
