@@ -5,6 +5,11 @@ speculation_core_files = files(
   'gate/flow-gate.c',
   'gate/gate.c',
   'gate/mount-marks.c',
+  'history/blocks.c',
+  'history/codec.c',
+  'history/cuts.c',
+  'history/index.c',
+  'history/store.c',
   'journal/disk-queue.c',
   'journal/extent-map.c',
   'journal/flush-choice.c',
@@ -35,6 +40,7 @@ speculation_core_files = files(
   'net/hosts.c',
   'net/rules.c',
   'net/segment.c',
+  'net/stale-flows.c',
   'net/unmatched.c',
   'ram/layers.c',
   'ram/page-copy.c',
@@ -47,6 +53,7 @@ speculation_core_files = files(
 )
 speculation_core_deps = [
   dependency('glib-2.0'),
+  dependency('gnutls'),
   dependency('libxxhash'),
   dependency('libzstd'),
 ]

@@ -25,6 +25,13 @@ void spec_disk_detaching(BlockBackend *blk);
  */
 bool spec_disk_suspend(const char *action, Error **errp);
 
+/* An internal snapshot is about to be loaded. */
+void spec_disk_before_revert(void);
+
+/* In any thread, before each write or discard of a device.  0 or -errno. */
+int coroutine_fn spec_disk_co_before_write(BlockBackend *blk, int64_t offset,
+                                           int64_t bytes, bool has_data);
+
 /* The node below @bs if that is our filter, or else @bs. */
 BlockDriverState *spec_disk_image_of(BlockDriverState *bs);
 

@@ -11,6 +11,7 @@
 struct CharBackend;
 struct InputEvent;
 struct NetQueue;
+struct Netdev;
 struct VMStateField;
 
 typedef void SpecPacketSent(NetClientState *sender, ssize_t len);
@@ -28,6 +29,10 @@ bool speculation_prepare_migration(Error **errp);
 
 /* The host is about to press a button of the guest, or to move its balloon. */
 void speculation_prepare_host_request(void);
+
+/* Returns true if it has made another backend in the place of @netdev. */
+bool speculation_replace_netdev(const struct Netdev *netdev,
+                                NetClientState *peer);
 
 /* Whether tap does without vhost for good.  If so, closes the descriptor. */
 bool speculation_replaces_vhost(const char *netdev, const char *vhostfd);

@@ -24,6 +24,7 @@
 #include "speculation/channels/net/packets.h"
 #include "speculation/channels/viewer/viewer.h"
 #include "speculation/features/hints/hints.h"
+#include "speculation/features/history/history.h"
 #include "speculation/features/mounts/mounts.h"
 #include "speculation/features/predict/predict.h"
 #include "speculation/features/replica/replica.h"
@@ -33,6 +34,7 @@
 #include "speculation/hooks.h"
 #include "speculation/state/devices/devices.h"
 #include "speculation/state/disk/disk.h"
+#include "speculation/state/identity/properties.h"
 #include "speculation/state/ram/ram.h"
 #include "speculation/timeline/explicit.h"
 
@@ -72,7 +74,9 @@ void speculation_shutdown(void)
     if (spec_config) {
         spec_is_exiting = true;
         spec_replica_shutdown();
+        spec_history_stop();
         spec_disk_shutdown();
+        spec_history_shutdown();
         spec_output_shutdown();
     }
 }
@@ -99,6 +103,14 @@ static bool spec_object_check_config(const SpecConfig *config, Error **errp)
         error_setg(errp, "speculation: held-limit must be at least 64K");
     } else if (config->layer_limit && config->layer_limit < MIN_LIMIT) {
         error_setg(errp, "speculation: layer-limit must be at least 64K");
+    } else if (config->history_limit && config->history_limit < MiB) {
+        error_setg(errp, "speculation: history-limit must be at least 1M");
+    } else if ((config->mem_merge || config->fork) &&
+               (config->ram_backend == SPECULATION_RAM_BACKEND_MODULE ||
+                (config->fork && !config->rollback))) {
+        error_setg(errp, "speculation: %s=on needs ram-backend=portable%s",
+                   config->fork ? "fork" : "mem-merge",
+                   config->fork ? " and rollback=on" : "");
     } else {
         return true;
     }
@@ -132,7 +144,9 @@ static void spec_object_complete(UserCreatable *uc, Error **errp)
     spec_input_init();
     spec_indicators_init();
     spec_devices_init();
+    properties_init();
     spec_explicit_init();
+    spec_history_init();
     spec_hints_init();
     spec_mounts_init();
     spec_predict_init();
@@ -217,6 +231,12 @@ static void spec_object_class_init(ObjectClass *oc, void *data)
                  "RAM copied for nested speculations at which the VM waits");
     ADD_PROPERTY("ram-backend", SpeculationRamBackend, ram_backend,
                  "What keeps the old contents of RAM: portable or module");
+    ADD_PROPERTY("history-limit", size, history_limit,
+                 "Room that the restore points may take");
+    ADD_PROPERTY("mem-merge", bool, mem_merge,
+                 "Keep RAM in a form whose pages KSM can merge");
+    ADD_PROPERTY("fork", bool, fork, "Wait for speculation-become");
+    ADD_PROPERTY("isolate", bool, isolate, "Connect the NICs to nothing");
     ADD_PROPERTY("x-eager-commit", bool, eager_commit,
                  "Sync the journal after every guest flush");
 }

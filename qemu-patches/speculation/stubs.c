@@ -68,6 +68,12 @@ bool spec_disk_check_whole(BlockDriverState *bs, Error **errp)
     return true;
 }
 
+int coroutine_fn spec_disk_co_before_write(BlockBackend *blk, int64_t offset,
+                                           int64_t bytes, bool has_data)
+{
+    return 0;
+}
+
 NBDUnflushed *nbd_unflushed_new(void)
 {
     return NULL;

@@ -180,14 +180,16 @@ static void step(World *world, GRand *rand)
     }
 }
 
-static void check_oldest(const World *world, size_t page)
+static void check_checkpoints(const World *world, size_t page)
 {
-    const uint32_t *oldest = layers_read_oldest(world->layers, page);
+    for (int i = 0; i < world->depth; i++) {
+        bool captured;
+        const uint32_t *then =
+            layers_read_at(world->layers, world->ids[i], page, &captured);
 
-    if (world->depth) {
-        g_assert_cmpuint(*oldest, ==, world->saved[0].of[page]);
-        g_assert_true(world->dirty[page] || *oldest == world->live.of[page] ||
-                      layers_page_is_pinned(world->layers, page));
+        g_assert_cmpuint(*then, ==, world->saved[i].of[page]);
+        g_assert_true(world->dirty[page] || *then == world->live.of[page] ||
+                      captured);
     }
 }
 
@@ -202,7 +204,7 @@ static void test_random_histories_match_the_model(void)
             for (size_t page = 0; page < PAGES; page++) {
                 g_assert_true(world->dirty[page] ||
                               read_value(world, page) == world->live.of[page]);
-                check_oldest(world, page);
+                check_checkpoints(world, page);
             }
             g_assert_cmpuint(world->pool.pages_in_use, <=,
                              (world->depth + 1) * PAGES);

@@ -239,6 +239,14 @@ static inline bool journal_is_copied(Journal *j)
     return !newest || newest->record.sequence < j->new_applied;
 }
 
+/* The images have every entry below this. */
+static inline uint64_t journal_copied(Journal *j)
+{
+    return journal_is_copied(j)
+               ? UINT64_MAX
+               : MAX(j->new_applied, journal_oldest(j)->record.sequence);
+}
+
 /* Whether only the end of a speculation can make room in this ring. */
 static inline bool journal_is_out_of_room(Journal *j)
 {

@@ -248,6 +248,13 @@ static bool journal_should_await_write_back(Journal *j)
            g_get_monotonic_time() - j->last_open > QUIET_DELAY;
 }
 
+static bool journal_guard_covers(Journal *j, const JournalRequest *write)
+{
+    JournalGuard *guard = j->options.images->guard;
+
+    return guard && guard->covers(guard, write);
+}
+
 JournalRoute journal_route(Journal *j, const JournalRequest *write,
                            bool may_wait)
 {
@@ -258,7 +265,7 @@ JournalRoute journal_route(Journal *j, const JournalRequest *write,
     may_wait &= !stuck;
     if (!j->open->len && !j->stream && !stuck &&
         (!j->options.xsync || j->since_flush + data >= DIRECT_AFTER_BYTES) &&
-        !journal_witness_guards(j, write)) {
+        !journal_witness_guards(j, write) && !journal_guard_covers(j, write)) {
         if (j->acknowledged > journal_releasable(j)) {
             /* It could overtake writes that the guest takes for durable. */
             journal_want(j, j->acknowledged);

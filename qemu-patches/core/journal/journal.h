@@ -89,6 +89,12 @@ JournalStatus journal_status(Journal *journal);
  */
 void journal_write_through(Journal *journal, bool through);
 
+/*
+ * Whether the images have all writes below @mark for good.  If so, their guard
+ * has heard of it.  If not, hurries them.
+ */
+bool journal_reach(Journal *journal, uint64_t mark);
+
 /* Speculations.  No request may be under way at begin and abort. */
 
 void journal_begin(Journal *journal, uint64_t id);

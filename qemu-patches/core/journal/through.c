@@ -37,17 +37,9 @@ bool journal_is_through(Journal *j)
     return through_is_wanted(j) || through_header_may_be(j, true);
 }
 
-/* The images have every entry below this. */
-static uint64_t through_copied(Journal *j)
-{
-    return journal_is_copied(j)
-               ? UINT64_MAX
-               : MAX(j->new_applied, journal_oldest(j)->record.sequence);
-}
-
 uint64_t journal_releasable(Journal *j)
 {
-    uint64_t limit = journal_is_through(j) ? through_copied(j) : UINT64_MAX;
+    uint64_t limit = journal_is_through(j) ? journal_copied(j) : UINT64_MAX;
 
     j->through.reached = MAX(j->through.reached, MIN(j->durable, limit));
     return j->through.reached;
@@ -56,7 +48,7 @@ uint64_t journal_releasable(Journal *j)
 bool journal_wants_drained(Journal *j)
 {
     return through_is_wanted(j) &&
-           (j->header.drained || through_copied(j) >= j->through.from);
+           (j->header.drained || journal_copied(j) >= j->through.from);
 }
 
 static void through_set(Journal *j, bool *reason, bool holds)

@@ -81,14 +81,40 @@ static bool write_back_is_barrier(Journal *j, const Entry *last,
            next->flushes != last->flushes;
 }
 
+/* The images have all below @sequence.  Returns where write-back must stop. */
+static uint64_t write_back_tell_guard(Journal *j, uint64_t sequence)
+{
+    JournalGuard *guard = j->options.images->guard;
+
+    return guard ? guard->reach(guard, sequence) : UINT64_MAX;
+}
+
+bool journal_reach(Journal *j, uint64_t mark)
+{
+    g_autoptr(GMutexLocker) locked = g_mutex_locker_new(&j->lock);
+    uint64_t copied = journal_copied(j);
+
+    write_back_tell_guard(j, MIN(copied, j->next));
+    if (copied < mark || j->durable < mark) {
+        journal_want_write_back(j, mark);
+        return false;
+    }
+    return true;
+}
+
 /*
  * Takes the entries from @next on that can be written in any order, and returns
  * the last.  Committed ones leave the list only here, so it may drop the lock.
  */
 static GList *write_back_collect(Journal *j, GList *next, GArray *records)
 {
+    uint64_t stop =
+        write_back_tell_guard(j, ((Entry *)next->data)->record.sequence);
     uint64_t bytes = 0;
     GList *last;
+
+    /* The guard may want to stop anywhere in what commits meanwhile. */
+    stop = MIN(stop, j->recorded);
 
     do {
         Entry *entry = next->data;
@@ -100,6 +126,7 @@ static GList *write_back_collect(Journal *j, GList *next, GArray *records)
         next = last->next;
     } while (next && journal_may_copy(j, next->data) && bytes < TURN_BYTES &&
              records->len < TURN_ENTRIES &&
+             ((Entry *)next->data)->record.sequence < stop &&
              !write_back_is_barrier(j, last->data, next->data));
     return last;
 }

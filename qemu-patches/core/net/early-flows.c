@@ -92,19 +92,6 @@ static void flow_doom(EarlyFlows *early, EarlyFlow *flow)
     early->ops->wake();
 }
 
-/* What TCP answers to a segment of a connection that it does not know. */
-static Segment reset_for(const Segment *segment)
-{
-    Segment reset = *segment;
-    bool has_ack = segment->flags & SEGMENT_ACK;
-
-    segment_turn(&reset);
-    reset.seq = has_ack ? segment->ack : 0;
-    reset.ack = has_ack ? 0 : segment->seq + segment->length;
-    reset.flags = SEGMENT_RST | (has_ack ? 0 : SEGMENT_ACK);
-    return reset;
-}
-
 /* Whether @ack acknowledges the SYN of this very connection. */
 static bool is_own_handshake(const EarlyFlow *flow, uint32_t ack)
 {
@@ -147,7 +134,7 @@ static bool flow_follow(EarlyFlows *early, EarlyFlow *flow,
 
     if (flow->state == FLOW_DOOMED) {
         if (!another && !(segment->flags & SEGMENT_RST)) {
-            flow->to_guest = reset_for(segment);
+            flow->to_guest = segment_reset_for(segment);
             flow->guest_is_reset = false;
             early->ops->wake();
             return false;
@@ -294,7 +281,7 @@ bool early_flows_owe_resets(const EarlyFlows *early)
 void early_flows_incoming(EarlyFlows *early, uint64_t nic,
                           const Segment *segment)
 {
-    Segment reset = reset_for(segment);
+    Segment reset = segment_reset_for(segment);
     FlowKey key = { reset.flow, nic };
     EarlyFlow *flow = g_hash_table_lookup(early->flows, &key);
 

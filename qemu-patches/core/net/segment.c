@@ -333,3 +333,15 @@ size_t segment_build(const Segment *segment,
                              2 * address_bytes + TCP_BYTES));
     return MAX(tcp + TCP_BYTES - frame, MIN_FRAME_BYTES);
 }
+
+Segment segment_reset_for(const Segment *segment)
+{
+    Segment reset = *segment;
+    bool has_ack = segment->flags & SEGMENT_ACK;
+
+    segment_turn(&reset);
+    reset.seq = has_ack ? segment->ack : 0;
+    reset.ack = has_ack ? 0 : segment->seq + segment->length;
+    reset.flags = SEGMENT_RST | (has_ack ? 0 : SEGMENT_ACK);
+    return reset;
+}

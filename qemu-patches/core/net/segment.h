@@ -67,6 +67,9 @@ struct specvm_flow segment_sender(const Segment *segment);
 /* Swaps the addresses and ports of sender and receiver. */
 void segment_turn(Segment *segment);
 
+/* What TCP answers to a segment of a connection that it does not know. */
+Segment segment_reset_for(const Segment *segment);
+
 /* Makes a frame without data, with its checksums.  Returns its size. */
 size_t segment_build(const Segment *segment,
                      uint8_t frame[SEGMENT_MAX_BUILT_BYTES]);

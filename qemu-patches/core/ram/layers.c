@@ -274,21 +274,17 @@ const void *layers_read(const Layers *layers, size_t page)
     return copy ? copy->contents : layers->base + page * POOL_PAGE_SIZE;
 }
 
-const void *layers_read_oldest(const Layers *layers, size_t page)
+const void *layers_read_at(const Layers *layers, uint64_t checkpoint,
+                           size_t page, bool *captured_since)
 {
     const PageCopy *copy = layers->newest[page];
 
-    while (copy && copy->layer != layers_oldest(layers)) {
+    while (copy && (copy->layer->checkpoint == PENDING ||
+                    copy->layer->checkpoint > checkpoint)) {
         copy = copy->older;
     }
+    *captured_since = copy != layers->newest[page];
     return copy ? copy->contents : layers->base + page * POOL_PAGE_SIZE;
-}
-
-bool layers_page_is_pinned(const Layers *layers, size_t page)
-{
-    const PageCopy *copy = layers->newest[page];
-
-    return copy && copy->layer != layers_oldest(layers);
 }
 
 bool layers_page_is_base(const Layers *layers, size_t page)

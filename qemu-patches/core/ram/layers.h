@@ -36,7 +36,7 @@ void layers_borrow(Layers *layers, size_t page, const void *contents);
 /* Stops using @contents: folds or copies them if they are still needed. */
 void layers_give_back(Layers *layers, size_t page, const void *contents);
 
-/* Makes the pending layer that of @checkpoint, which is not 0. */
+/* Makes the pending layer that of @checkpoint, which is not 0 and rises. */
 void layers_seal(Layers *layers, uint64_t checkpoint);
 
 /* The number of checkpoints. */
@@ -55,11 +55,9 @@ void layers_rewind(Layers *layers, uint64_t checkpoint,
 /* The newest captured contents of @page. */
 const void *layers_read(const Layers *layers, size_t page);
 
-/* The contents of @page at the oldest checkpoint. */
-const void *layers_read_oldest(const Layers *layers, size_t page);
-
-/* Whether @page has been captured since the oldest checkpoint. */
-bool layers_page_is_pinned(const Layers *layers, size_t page);
+/* The contents of @page at @checkpoint. */
+const void *layers_read_at(const Layers *layers, uint64_t checkpoint,
+                           size_t page, bool *captured_since);
 
 /* Whether layers_read() gives the base. */
 bool layers_page_is_base(const Layers *layers, size_t page);

@@ -14,6 +14,10 @@ typedef struct SpecConfig {
     bool xsync;
     bool rollback;
     bool eager_commit;
+    bool mem_merge;
+    bool fork;
+    bool isolate;
+    uint64_t history_limit; /* 0: by the VM's size */
     strList *allow;
     uint16List *early_explicit;
     uint16List *early_replica;

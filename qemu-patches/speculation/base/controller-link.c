@@ -213,25 +213,33 @@ static bool fd_is_unix_stream(int fd)
            domain == AF_UNIX && type == SOCK_STREAM;
 }
 
+int spec_take_socket(const char *fd_name, Error **errp)
+{
+    int fd = monitor_get_fd(monitor_cur(), fd_name, errp);
+
+    if (fd >= 0 && !fd_is_unix_stream(fd)) {
+        error_setg(errp,
+                   "Descriptor '%s' is no Unix stream socket. Pass one end of "
+                   "a socket pair",
+                   fd_name);
+        close(fd);
+        return -1;
+    }
+    return fd;
+}
+
 ControllerLink *controller_link_open(const char *fd_name,
                                      const ControllerLinkOps *ops, void *opaque,
                                      Error **errp)
 {
-    int fd = monitor_get_fd(monitor_cur(), fd_name, errp);
-    QIOChannelSocket *socket = NULL;
+    int fd = spec_take_socket(fd_name, errp);
+    QIOChannelSocket *socket;
     ControllerLink *link;
 
     if (fd < 0) {
         return NULL;
     }
-    if (fd_is_unix_stream(fd)) {
-        socket = qio_channel_socket_new_fd(fd, errp);
-    } else {
-        error_setg(errp,
-                   "Descriptor '%s' is no Unix stream socket. Pass one end of "
-                   "a socket pair",
-                   fd_name);
-    }
+    socket = qio_channel_socket_new_fd(fd, errp);
     if (!socket) {
         close(fd);
         return NULL;

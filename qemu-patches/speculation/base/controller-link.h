@@ -36,7 +36,10 @@ typedef struct ControllerLinkOps {
     void (*closed)(void *opaque);
 } ControllerLinkOps;
 
-/* Takes the descriptor that the current monitor knows as @fd_name. */
+/* Takes the socket that the current monitor knows as @fd_name.  Or -1. */
+int spec_take_socket(const char *fd_name, Error **errp);
+
+/* Makes a link of such a socket. */
 ControllerLink *controller_link_open(const char *fd_name,
                                      const ControllerLinkOps *ops, void *opaque,
                                      Error **errp);

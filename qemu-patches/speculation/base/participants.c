@@ -7,7 +7,7 @@
 union SpecParticipantList spec_participants =
     QTAILQ_HEAD_INITIALIZER(spec_participants);
 
-static bool is_paused, is_restoring;
+static bool is_paused, is_restoring, is_loading_other;
 
 void spec_participant_add(SpecParticipant *participant)
 {
@@ -55,4 +55,14 @@ void spec_set_restoring(bool restoring)
 bool speculation_is_restoring(void)
 {
     return is_restoring;
+}
+
+void spec_set_loading_other(bool loading)
+{
+    is_loading_other = loading;
+}
+
+bool spec_is_loading_other(void)
+{
+    return is_loading_other;
 }

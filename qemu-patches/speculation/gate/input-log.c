@@ -12,6 +12,7 @@
 #include "speculation/gate/internal.h"
 
 static Gate input_log;
+static bool is_shut;
 static bool replaying_input; /* what a rollback in progress does with it */
 
 static Marks input_marks(void)
@@ -49,8 +50,13 @@ bool spec_input_is_recorded(SpecChannel *channel)
 
 bool spec_input_is_full(SpecChannel *channel)
 {
-    return spec_input_is_recorded(channel) &&
-           spec_items_memory(&input_log) >= spec_config->held_limit;
+    return is_shut || (spec_input_is_recorded(channel) &&
+                       spec_items_memory(&input_log) >= spec_config->held_limit);
+}
+
+void spec_input_shut(bool shut)
+{
+    is_shut = shut;
 }
 
 void spec_input_record(SpecChannel *channel, SpecItem *item)

@@ -14,4 +14,9 @@ bool spec_input_is_full(SpecChannel *channel);
 void spec_input_record(SpecChannel *channel, SpecItem *item);
 void spec_input_record_bytes(SpecChannel *channel, const void *buf, size_t len);
 
+/*
+ * While @shut, every channel is full.  Follow its end with spec_output_retry().
+ */
+void spec_input_shut(bool shut);
+
 #endif

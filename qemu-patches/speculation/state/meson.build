@@ -6,5 +6,6 @@ system_ss.add(files(
 
 subdir('devices')
 subdir('disk')
+subdir('identity')
 subdir('ram')
 subdir('x86')

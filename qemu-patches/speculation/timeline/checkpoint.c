@@ -4,6 +4,7 @@
 #include "qapi/error.h"
 #include "system/runstate.h"
 #include "speculation/state/disk/disk.h"
+#include "speculation/state/disk/put.h"
 #include "speculation/state/pause.h"
 #include "speculation/state/ram/ram.h"
 #include "speculation/state/x86/vcpus.h"
@@ -31,6 +32,7 @@ Checkpoint *checkpoint_new(SpecDevices *devices, SpecRunState run_state)
         .place = checkpoint_skip_place(),
         .devices = devices,
         .run_state = run_state,
+        .disk_mark = spec_disk_next_mark(),
         .references = 1,
     };
     return checkpoint;
@@ -77,7 +79,8 @@ Checkpoint *checkpoint_ref(Checkpoint *checkpoint)
 
 void checkpoint_expire(Checkpoint *checkpoint)
 {
-    if (checkpoint->has_ram) {
+    checkpoint->has_expired = true;
+    if (checkpoint->has_ram && !checkpoint->readers) {
         spec_ram()->release(checkpoint->place);
         checkpoint_forget_ram(checkpoint);
     }
@@ -91,6 +94,26 @@ void checkpoint_unref(Checkpoint *checkpoint)
     checkpoint_expire(checkpoint);
     spec_devices_free(checkpoint->devices);
     g_free(checkpoint);
+}
+
+Checkpoint *checkpoint_begin_reading(Checkpoint *checkpoint)
+{
+    checkpoint->readers++;
+    return checkpoint_ref(checkpoint);
+}
+
+void checkpoint_end_reading(Checkpoint *checkpoint)
+{
+    checkpoint->readers--;
+    if (checkpoint->has_expired) {
+        checkpoint_expire(checkpoint);
+    }
+    checkpoint_unref(checkpoint);
+}
+
+bool checkpoint_any_has_ram(void)
+{
+    return !QTAILQ_EMPTY(&kept);
 }
 
 /* Keeping RAM for another load costs time, so the last reference does not. */
@@ -110,7 +133,7 @@ static size_t checkpoint_load_ram(Checkpoint *checkpoint)
     return pages;
 }
 
-static void checkpoint_go_back(Checkpoint *checkpoint, CheckpointLoad *load)
+static void checkpoint_stop_devices(void)
 {
     spec_set_restoring(true);
 
@@ -119,12 +142,19 @@ static void checkpoint_go_back(Checkpoint *checkpoint, CheckpointLoad *load)
         vm_state_notify(false, RUN_STATE_RESTORE_VM);
     }
     spec_pause_drain();
+}
 
-    load->has_reset = spec_devices_prepare_load(checkpoint->devices);
+static void checkpoint_go_back(Checkpoint *checkpoint, CheckpointLoad *load)
+{
+    checkpoint_stop_devices();
+    load->has_reset =
+        spec_devices_prepare_load(checkpoint->devices, load->leaves_reset);
     spec_disk_abort(load->rollback->id);
     load->pages = checkpoint_load_ram(checkpoint);
     /* Half a rollback must never run.  The disks are safe in the journal. */
-    spec_devices_load(checkpoint->devices, &error_abort);
+    if (!load->leaves_reset || !checkpoint->has_ram) {
+        spec_devices_load(checkpoint->devices, &error_abort);
+    }
     SPEC_RUN_STEP(roll_back, load->rollback);
 
     if (runstate_check(RUN_STATE_INTERNAL_ERROR)) {
@@ -147,15 +177,42 @@ bool checkpoint_load(Checkpoint *checkpoint, CheckpointLoad *load, Error **errp)
     return loaded;
 }
 
-void checkpoint_finish_load(const CheckpointLoad *load)
+static void checkpoint_start_devices(void)
 {
     spec_pause_undrain();
-    if (load->rollback && runstate_is_running()) {
+    if (runstate_is_running()) {
         spec_set_restoring(true);
         vm_state_notify(true, RUN_STATE_RUNNING);
         spec_set_restoring(false);
     }
+}
+
+void checkpoint_finish_load(const CheckpointLoad *load)
+{
+    if (load->rollback) {
+        checkpoint_start_devices();
+    }
     SPEC_RUN_STEP(loaded, &load->run_state);
+}
+
+bool checkpoint_load_other(Checkpoint *checkpoint, Error **errp)
+{
+    bool loaded;
+
+    checkpoint_stop_devices();
+    spec_set_loading_other(true);
+    loaded = spec_devices_load(checkpoint->devices, errp);
+    spec_set_loading_other(false);
+    if (!loaded) {
+        spec_devices_reset_machine("a load has failed");
+    }
+    spec_set_restoring(false);
+    checkpoint_start_devices();
+    if (loaded) {
+        SPEC_RUN_STEP(loaded, &checkpoint->run_state);
+    }
+    checkpoint_unref(checkpoint);
+    return loaded;
 }
 
 bool checkpoint_try_load(Checkpoint *checkpoint, Error **errp)

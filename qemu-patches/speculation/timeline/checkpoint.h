@@ -17,10 +17,13 @@ typedef struct Checkpoint {
     bool has_ram;   /* else its RAM is the VM's present one, or is lost */
     SpecDevices *devices;
     SpecRunState run_state;
+    uint64_t disk_mark;   /* the sequence number of the first write after it */
     uint64_t predecessor; /* the newest open speculation then; 0 if none */
 
     /* private */
     unsigned references;
+    unsigned readers;
+    bool has_expired;
     QTAILQ_ENTRY(Checkpoint) next; /* with @has_ram */
 } Checkpoint;
 
@@ -48,11 +51,21 @@ Checkpoint *checkpoint_ref(Checkpoint *checkpoint);
 void checkpoint_expire(Checkpoint *checkpoint);
 void checkpoint_unref(Checkpoint *checkpoint);
 
+/*
+ * Between these two, its RAM can be read even if it expires, as long as it
+ * @has_ram.  They count as a reference.
+ */
+Checkpoint *checkpoint_begin_reading(Checkpoint *checkpoint);
+void checkpoint_end_reading(Checkpoint *checkpoint);
+
+bool checkpoint_any_has_ram(void);
+
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(Checkpoint, checkpoint_unref)
 
 typedef struct CheckpointLoad {
     /* Given.  NULL for a VM that has never run, and so needs no pause. */
     const SpecRollback *rollback;
+    bool leaves_reset; /* no devices are loaded, if it still @has_ram then */
     /* Filled in */
     SpecRunState run_state;
     size_t pages;
@@ -71,6 +84,13 @@ bool checkpoint_load(Checkpoint *checkpoint, CheckpointLoad *load,
  * run is started before.
  */
 void checkpoint_finish_load(const CheckpointLoad *load);
+
+/*
+ * In a pause that has begun, after a load that @leaves_reset: loads the devices
+ * of another checkpoint, whose RAM and disks are in place.  Uses up its
+ * reference.  After a failure the VM must roll back.
+ */
+bool checkpoint_load_other(Checkpoint *checkpoint, Error **errp);
 
 /*
  * For a VM that has never run.  Loads the devices where the host sees nothing

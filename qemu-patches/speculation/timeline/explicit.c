@@ -53,7 +53,7 @@ double spec_explicit_layer_share(void)
                : 0;
 }
 
-static void explicit_notify_ram(void)
+void spec_explicit_notify_ram(void)
 {
     spec_wait_set(SPECULATION_WAIT_REASON_LAYER_LIMIT,
                   spec_explicit_layer_share() >= 1);
@@ -69,7 +69,7 @@ static void explicit_advance(void)
 
     spec_disk_commit(committed);
     spec_source_committed(MARK_EXPLICIT, committed);
-    explicit_notify_ram();
+    spec_explicit_notify_ram();
     SPEC_RUN_STEP(committed, committed);
 }
 
@@ -101,6 +101,14 @@ static bool explicit_reopen(Checkpoint *checkpoint)
     return false;
 }
 
+static void explicit_finish_rollback(const CheckpointLoad *load)
+{
+    checkpoint_finish_load(load);
+    SPEC_RUN_STEP(rolled_back, load->rollback);
+    spec_output_release();
+    timing_add(&rollback_timing, spec_pause_end(), load->pages);
+}
+
 void spec_explicit_roll_back(Speculation *speculation, SpeculationInput input,
                              SpeculationFailReason reason)
 {
@@ -124,14 +132,34 @@ void spec_explicit_roll_back(Speculation *speculation, SpeculationInput input,
         spec_pause_undrain();
         vm_stop(RUN_STATE_PAUSED);
     }
-    checkpoint_finish_load(&load);
-    SPEC_RUN_STEP(rolled_back, &rollback);
-    spec_output_release();
-    timing_add(&rollback_timing, spec_pause_end(), load.pages);
+    explicit_finish_rollback(&load);
     resets += load.has_reset;
     trace_speculation_rollback(rollback.id, SpeculationFailReason_str(reason),
                                load.pages, rollback_timing.last_ns);
     qapi_event_send_speculation_failed(rollback.id, reason);
+}
+
+bool spec_explicit_clear(Speculation *speculation, SpeculationInput input)
+{
+    SpecRollback rollback = { speculation->id, input,
+                              SPECULATION_FAIL_REASON_REQUEST };
+    CheckpointLoad load = { .rollback = &rollback, .leaves_reset = true };
+    bool stays_open;
+
+    assert(!pass_is_required);
+    spec_pause_begin();
+    checkpoint_load(checkpoint_ref(speculation->checkpoint), &load,
+                    &error_abort);
+    stays_open = speculation->checkpoint->has_ram;
+    while (spec_open_newest_id() >= rollback.id + stays_open) {
+        open_remove(QTAILQ_LAST(&spec_open));
+    }
+    if (stays_open) {
+        spec_disk_begin(rollback.id);
+    }
+    explicit_advance();
+    explicit_finish_rollback(&load);
+    return stays_open;
 }
 
 void spec_explicit_fail(uint64_t id, SpeculationInput input, Error **errp)
@@ -215,7 +243,7 @@ static Speculation *explicit_begin(bool (*can_begin)(Error **errp),
     if (can_begin(errp)) {
         speculation = explicit_checkpoint_and_open(&pages, errp);
     }
-    explicit_notify_ram();
+    spec_explicit_notify_ram();
     pause_ns = spec_pause_end();
     if (speculation) {
         timing_add(&pause_timing, pause_ns, pages);
@@ -277,14 +305,19 @@ static void explicit_close_if_done(Speculation *speculation)
 void spec_explicit_commit(uint64_t id, Error **errp)
 {
     Speculation *speculation = spec_open_find(id, errp);
+    bool is_known;
 
     if (!speculation) {
         return;
     }
+    /* Nobody has been told of the one that gives a point its checkpoint. */
+    is_known = speculation->owner != SPECULATION_OWNER_HISTORY;
     open_set_undecided(speculation, false);
     explicit_close_if_done(speculation);
     explicit_advance();
-    qapi_event_send_speculation_committed(id);
+    if (is_known) {
+        qapi_event_send_speculation_committed(id);
+    }
     spec_output_release();
 }
 

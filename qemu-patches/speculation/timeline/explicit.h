@@ -28,6 +28,16 @@ void spec_explicit_roll_back(Speculation *speculation, SpeculationInput input,
                              SpeculationFailReason reason);
 
 /*
+ * For one who will put another state in the place of an undecided @speculation.
+ * Rolls it back, but leaves it open and the devices reset.  The vCPUs must wait.
+ * Returns false if the checkpoint could not be kept, and it has just failed.
+ */
+bool spec_explicit_clear(Speculation *speculation, SpeculationInput input);
+
+/* Call after checkpoint_end_reading(). */
+void spec_explicit_notify_ram(void);
+
+/*
  * For one who checks all that the VM does.  While @required, each speculation
  * that opens must also pass, and a rollback opens a new one at its checkpoint.
  */

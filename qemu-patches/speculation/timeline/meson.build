@@ -2,6 +2,7 @@
 
 system_ss.add(files(
   'checkpoint.c',
+  'encoding.c',
   'explicit.c',
   'open.c',
   'pacer.c',

@@ -127,6 +127,29 @@ static bool window_add_map(Window *w, ExtentMap *map)
     return true;
 }
 
+/* For all records at once, so that the guard syncs seldom. */
+static bool apply_tell_guard(JournalImages *images, const GArray *records,
+                             JournalFault *fault)
+{
+    g_autofree JournalRequest *writes = NULL;
+
+    if (!images->guard) {
+        return true;
+    }
+    writes = g_new(JournalRequest, records->len);
+    for (unsigned i = 0; i < records->len; i++) {
+        const JournalRecord *record = &g_array_index(records, JournalRecord, i);
+
+        writes[i] = (JournalRequest){ .action = record->action,
+                                      .disk = record->disk,
+                                      .offset = record->offset,
+                                      .length = record->length };
+    }
+    return journal_check(
+        images->guard->save(images->guard, images, writes, records->len),
+        JOURNAL_GUARD, JOURNAL_OP_WRITE, fault);
+}
+
 bool journal_apply_writes(JournalFile *file, const JournalHeader *header,
                           JournalImages *images, const GArray *records,
                           JournalPermit *permit, uint64_t *written,
@@ -143,7 +166,7 @@ bool journal_apply_writes(JournalFile *file, const JournalHeader *header,
         .fault = fault,
         .buffer = memory + -(uintptr_t)memory % JOURNAL_BLOCK,
     };
-    bool ok = true;
+    bool ok = apply_tell_guard(images, records, fault);
 
     for (unsigned i = 0; i < records->len; i++) {
         const JournalRecord *record = &g_array_index(records, JournalRecord, i);

@@ -96,6 +96,12 @@ static void host_uncache(JournalFile *file, uint64_t offset, uint64_t length)
     posix_fadvise(host_fd(file), offset, length, POSIX_FADV_DONTNEED);
 }
 
+static void host_punch(JournalFile *file, uint64_t offset, uint64_t length)
+{
+    fallocate(host_fd(file), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset,
+              length);
+}
+
 static uint64_t host_room(JournalFile *file)
 {
     struct statvfs status;
@@ -277,10 +283,26 @@ JournalFile *journal_file_open(const char *path, JournalAccess access,
         .size = host_size,
         .next_data = host_next_data,
         .uncache = host_uncache,
+        .punch = host_punch,
         .room = host_room,
         .put_back = host_put_back,
     };
     return &host->file;
+}
+
+static int host_skip_sync(JournalFile *file)
+{
+    return 0;
+}
+
+void journal_file_skip_syncs(JournalFile *file)
+{
+    file->sync = host_skip_sync;
+}
+
+void journal_file_unlock(JournalFile *file)
+{
+    fcntl(host_fd(file), F_OFD_SETLK, &(struct flock){ .l_type = F_UNLCK });
 }
 
 void journal_file_close(JournalFile *file)

@@ -14,7 +14,11 @@ typedef enum JournalAccess {
 /* Locks the file until it is closed: one writer, or any number of readers. */
 JournalFile *journal_file_open(const char *path, JournalAccess access,
                                GError **error);
+void journal_file_unlock(JournalFile *file);
 void journal_file_close(JournalFile *file);
+
+/* For a file that ends with the process. */
+void journal_file_skip_syncs(JournalFile *file);
 
 /* Makes the creation or removal of @path durable.  0 or a negative errno. */
 int journal_sync_directory_of(const char *path);

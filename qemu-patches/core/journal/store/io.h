@@ -25,6 +25,8 @@ struct JournalFile {
     uint64_t (*next_data)(JournalFile *file, uint64_t offset);
     /* Optional: what is synced in this range is unlikely to be read again. */
     void (*uncache)(JournalFile *file, uint64_t offset, uint64_t length);
+    /* Optional: frees this range if it can.  It will not be read again. */
+    void (*punch)(JournalFile *file, uint64_t offset, uint64_t length);
     /* Optional: by how many bytes it could grow. */
     uint64_t (*room)(JournalFile *file);
     /*
@@ -45,6 +47,8 @@ typedef enum JournalAction {
     /* Durably: the image may lack writes, or it no longer does. */
     JOURNAL_FLAG,
     JOURNAL_UNFLAG,
+    /* Shortens @length to a part that is all known to be zero (1), or not. */
+    JOURNAL_PROBE,
 } JournalAction;
 
 typedef struct JournalRequest {
@@ -57,6 +61,21 @@ typedef struct JournalRequest {
 } JournalRequest;
 
 typedef struct JournalImages JournalImages;
+typedef struct JournalGuard JournalGuard;
+
+/* One who needs the images' old contents.  The first two get the lock. */
+struct JournalGuard {
+    /* Whether it has to see @write, which then cannot go straight. */
+    bool (*covers)(JournalGuard *guard, const JournalRequest *write);
+    /*
+     * The images have all writes below @sequence, and no other.  Returns the
+     * next sequence number at which it has to hear that.
+     */
+    uint64_t (*reach)(JournalGuard *guard, uint64_t sequence);
+    /* @writes, which have no data here, are about to reach @images. */
+    int (*save)(JournalGuard *guard, JournalImages *images,
+                const JournalRequest *writes, size_t count);
+};
 
 struct JournalImages {
     /* Runs the requests in any order, or all at once, and sets each result. */
@@ -66,10 +85,13 @@ struct JournalImages {
     /* For a disk with a key: encrypts or decrypts data at a ring's position. */
     void (*crypt)(JournalImages *images, uint32_t disk, uint8_t *data,
                   size_t length, uint64_t position);
+    JournalGuard *guard; /* or NULL */
 };
 
 /* Stands for the journal's own file where a disk is named. */
 #define JOURNAL_ITSELF UINT32_MAX
+/* And this for the guard's. */
+#define JOURNAL_GUARD (UINT32_MAX - 1)
 
 typedef enum JournalOperation {
     JOURNAL_OP_READ,

@@ -2,6 +2,8 @@
 
 system_ss.add(files(
   'nic.c',
+  'nowhere.c',
   'packets.c',
+  'stale.c',
   'vhost.c',
 ))

@@ -15,6 +15,7 @@
 #include "speculation/base/config.h"
 #include "speculation/channels/net/nic.h"
 #include "speculation/channels/net/packets.h"
+#include "speculation/channels/net/stale.h"
 #include "speculation/gate/input-log.h"
 #include "speculation/gate/output.h"
 #include "speculation/hooks.h"
@@ -147,13 +148,11 @@ static bool net_may_bypass(SpecChannel *channel, SpecItem *item, uint64_t mark)
                                spec_packets_frame(item), mark);
 }
 
-ssize_t speculation_net_send(NetClientState *nc, unsigned flags,
-                             const struct iovec *iov, int iovcnt,
-                             NetPacketSent *sent_cb)
+static ssize_t net_offer(NetClientState *nc, size_t header_len,
+                         const struct iovec *iov, int iovcnt,
+                         NetPacketSent *sent_cb)
 {
     SpecNetChannel *net = nc->gate;
-    size_t header_len =
-        flags & QEMU_NET_PACKET_FLAG_RAW ? 0 : nc->peer->vnet_hdr_len;
     size_t size = iov_size(iov, iovcnt);
     bool may_pass = header_len == nc->peer->vnet_hdr_len &&
                     !classify_needs_all(&spec_classifier, &net->nic) &&
@@ -174,6 +173,28 @@ ssize_t speculation_net_send(NetClientState *nc, unsigned flags,
         return 0;
     }
     return MAX(size, 1); /* 0 would promise a call of @sent_cb */
+}
+
+ssize_t speculation_net_send(NetClientState *nc, unsigned flags,
+                             const struct iovec *iov, int iovcnt,
+                             NetPacketSent *sent_cb)
+{
+    size_t header_len =
+        flags & QEMU_NET_PACKET_FLAG_RAW ? 0 : nc->peer->vnet_hdr_len;
+    uint8_t frame[SEGMENT_MAX_BUILT_BYTES];
+    Segment probe;
+
+    switch (stale_outgoing(nc->gate->nic.id, iov, iovcnt, header_len, &probe)) {
+    case STALE_PASS:
+        return net_offer(nc, header_len, iov, iovcnt, sent_cb);
+    case STALE_PROBE:
+        net_offer(nc, 0, &(struct iovec){ frame, segment_build(&probe, frame) },
+                  1, NULL);
+        break;
+    case STALE_DROP:
+        break;
+    }
+    return iov_size(iov, iovcnt);
 }
 
 static void net_complete_delayed(SpecNetChannel *net)
@@ -234,6 +255,9 @@ void speculation_net_received(NetClientState *nc, const struct iovec *iov,
 {
     SpecChannel *channel = &nc->gate->channel;
 
+    if (nc->peer) {
+        stale_incoming(nc->gate->nic.id, iov, iovcnt, nc->peer->vnet_hdr_len);
+    }
     if (nc->peer &&
         spec_packets_received(&nc->gate->nic, iov, iovcnt,
                               nc->peer->vnet_hdr_len) &&
@@ -303,7 +327,7 @@ static SpecNetChannel *net_own_frame(uint64_t nic, const void *frame,
     return NULL;
 }
 
-void spec_net_give_guest(uint64_t nic, const void *frame, size_t size)
+static void net_give_guest(uint64_t nic, const void *frame, size_t size)
 {
     struct iovec iov[2];
     SpecNetChannel *net = net_own_frame(nic, frame, size, iov);
@@ -324,6 +348,18 @@ void spec_net_give_peer(uint64_t nic, const void *frame, size_t size)
 
     if (net) {
         net_exit(net, iov, ARRAY_SIZE(iov));
+    }
+}
+
+void spec_net_give(uint64_t nic, const Segment *segment, bool to_guest)
+{
+    uint8_t frame[SEGMENT_MAX_BUILT_BYTES];
+    size_t size = segment_build(segment, frame);
+
+    if (to_guest) {
+        net_give_guest(nic, frame, size);
+    } else {
+        spec_net_give_peer(nic, frame, size);
     }
 }
 
@@ -349,7 +385,7 @@ bool spec_net_is_idle(void)
             return false;
         }
     }
-    return true;
+    return !stale_is_watching();
 }
 
 void speculation_net_attach(NetClientState *nc)

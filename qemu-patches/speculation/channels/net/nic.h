@@ -4,6 +4,7 @@
 #define SPECULATION_CHANNELS_NET_NIC_H
 
 #include "qemu/notify.h"
+#include "speculation/core/net/segment.h"
 
 /* A frame is about to leave.  It begins at @offset. */
 typedef struct SpecFrameLeaving {
@@ -20,7 +21,7 @@ void spec_net_add_exit_notifier(Notifier *notifier);
 bool spec_net_is_idle(void);
 
 /* Frames of our own for the guest of a NIC, or its peer.  They may get lost. */
-void spec_net_give_guest(uint64_t nic, const void *frame, size_t size);
+void spec_net_give(uint64_t nic, const Segment *segment, bool to_guest);
 void spec_net_give_peer(uint64_t nic, const void *frame, size_t size);
 
 #endif

@@ -111,14 +111,7 @@ void spec_packets_resume(void)
 static void packets_send(const FlowKey *key, const Segment *segment,
                          bool to_guest)
 {
-    uint8_t frame[SEGMENT_MAX_BUILT_BYTES];
-    size_t size = segment_build(segment, frame);
-
-    if (to_guest) {
-        spec_net_give_guest(key->nic, frame, size);
-    } else {
-        spec_net_give_peer(key->nic, frame, size);
-    }
+    spec_net_give(key->nic, segment, to_guest);
 }
 
 static void packets_learnt(void)

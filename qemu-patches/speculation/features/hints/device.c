@@ -408,7 +408,7 @@ static int device_post_load(void *opaque, int version_id)
         }
         latest.of[source] = d->saved_latest[source];
     }
-    if (!speculation_is_restoring()) {
+    if (!speculation_is_restoring() || spec_is_loading_other()) {
         shared_rebase(latest);
         d->was_loaded = true;
         d->incarnation = MAX(d->incarnation, d->saved_incarnation) + 1;

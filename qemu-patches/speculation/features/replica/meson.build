@@ -6,7 +6,6 @@ system_ss.add(files(
 ))
 
 subdir('contents')
-subdir('identity')
 subdir('link')
 subdir('primary')
 subdir('session')

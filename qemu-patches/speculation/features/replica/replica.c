@@ -7,7 +7,6 @@
 #include "speculation/base/blockers.h"
 #include "speculation/channels/net/packets.h"
 #include "speculation/features/replica/contents/addresses.h"
-#include "speculation/features/replica/identity/properties.h"
 #include "speculation/features/replica/primary/primary.h"
 #include "speculation/features/replica/replica.h"
 #include "speculation/features/replica/session/pair-file.h"
@@ -68,7 +67,6 @@ void spec_replica_init(void)
     spec_blocker_add(SPEC_ACTION_RESHAPE, spec_replica_check_off);
     spec_packets_follow_standby(replica_standby);
     addresses_init();
-    properties_init();
     primary_init();
     resume_init();
     standby_init();

@@ -17,6 +17,7 @@
 #include "qapi/error.h"
 #include "qemu/timer.h"
 #include "system/block-backend.h"
+#include "system/cpu-timers.h"
 #include "system/cpus.h"
 #include "system/runstate.h"
 #include "speculation/hooks.h"
@@ -152,6 +153,7 @@ SpecDevices *spec_devices_save(Error **errp)
     time = spec_guest_time();
     saved->guest_clock_ns = time.ns;
     saved->guest_ticks = time.ticks;
+    saved->real_us = g_get_real_time() - spec_catch_up_lag_ns() / SCALE_US;
     save_buffer->usage = save_buffer->offset = 0;
     noted_subsections = saved->subsections;
     speculation_state_file = save_file;
@@ -212,7 +214,7 @@ static bool section_follows_ram(const Section *section)
 }
 
 /* A rollback leaves the clock as it is. */
-static bool section_is_for_standby(const Section *section)
+static bool section_is_clock(const Section *section)
 {
     return g_str_equal(section->vmsd->name, "kvmclock");
 }
@@ -233,7 +235,7 @@ static SpecDevices *devices_mark_changed(SpecDevices *saved)
             (section_follows_ram(then) || size != now->end - now->start ||
              memcmp(saved->bytes + then->start, current->bytes + now->start,
                     size)) &&
-            !section_is_for_standby(then);
+            !section_is_clock(then);
     }
     if (!comparable) {
         g_clear_pointer(&current, spec_devices_free);
@@ -311,11 +313,14 @@ static bool devices_had_io_error(void)
 }
 
 /* Returns what calls for a reset of the machine, or NULL. */
-static const char *devices_prepare(SpecDevices *saved)
+static const char *devices_prepare(SpecDevices *saved, bool must_reset)
 {
     /* The devices have requests then that a load would add to. */
     if (devices_had_io_error()) {
         return "an I/O error";
+    }
+    if (must_reset) {
+        return "another state is to come";
     }
     if (runstate_needs_reset()) {
         return "the run state";
@@ -326,22 +331,27 @@ static const char *devices_prepare(SpecDevices *saved)
     return devices_prepare_each(saved);
 }
 
-bool spec_devices_prepare_load(SpecDevices *saved)
+void spec_devices_reset_machine(const char *cause)
+{
+    trace_speculation_reset_machine(cause);
+    qemu_system_reset(SHUTDOWN_CAUSE_SNAPSHOT_LOAD);
+    cpu_synchronize_all_pre_loadvm();
+}
+
+bool spec_devices_prepare_load(SpecDevices *saved, bool must_reset)
 {
     const char *reset_cause;
 
     spec_x86_before_reset();
-    reset_cause = devices_prepare(saved);
+    reset_cause = devices_prepare(saved, must_reset);
     if (reset_cause) {
-        trace_speculation_reset_machine(reset_cause);
-        qemu_system_reset(SHUTDOWN_CAUSE_SNAPSHOT_LOAD);
-        cpu_synchronize_all_pre_loadvm();
+        spec_devices_reset_machine(reset_cause);
     }
     for (guint i = 0; i < saved->sections->len; i++) {
         Section *section = devices_section(saved, i);
 
         if (reset_cause) {
-            section->load = !section_is_for_standby(section);
+            section->load = !section_is_clock(section);
         } else if (section->load) {
             trace_speculation_load_section(section->vmsd->name);
         }
@@ -401,24 +411,57 @@ bool spec_devices_try_load(SpecDevices *saved, Error **errp)
     return true;
 }
 
+/* Moves the saved kvmclock on by its age, and returns it; or 0 without one. */
+static uint64_t devices_age_kvmclock(SpecDevices *saved)
+{
+    for (guint i = 0; i < saved->sections->len; i++) {
+        Section *section = devices_section(saved, i);
+        uint8_t *clock = saved->bytes + section->start;
+
+        if (section_is_clock(section) && section->end - section->start > 8) {
+            stq_be_p(clock, ldq_be_p(clock) + saved->age_ns);
+            return ldq_be_p(clock);
+        }
+    }
+    return 0;
+}
+
+static bool devices_load_foreign(SpecDevices *saved, GuestTime seen,
+                                 Error **errp)
+{
+    GuestTime before = { qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL),
+                         cpu_get_ticks() };
+    uint64_t kvmclock = devices_age_kvmclock(saved);
+
+    spec_clocks_set(seen, saved->age_ns);
+    spec_catch_up(seen, saved->jump_limit_ns);
+    cpu_synchronize_all_pre_loadvm();
+    if (!devices_load_sections(saved, errp)) {
+        spec_clocks_set(before, 0);
+        return false;
+    }
+    /* The device sets it when a VM starts. */
+    if (kvmclock && runstate_is_running()) {
+        spec_x86_set_clock(kvmclock);
+    }
+    return true;
+}
+
 bool spec_devices_load(SpecDevices *saved, Error **errp)
 {
     GuestTime seen = { saved->guest_clock_ns, saved->guest_ticks };
 
-    if (saved->is_foreign) {
-        spec_clocks_set(seen, saved->age_ns);
-        spec_catch_up(seen, saved->jump_limit_ns);
-        cpu_synchronize_all_pre_loadvm();
-    } else {
+    if (!saved->is_foreign) {
         spec_catch_up_after_rollback(seen);
     }
-    if (!devices_load_sections(saved, errp)) {
+    if (saved->is_foreign ? !devices_load_foreign(saved, seen, errp)
+                          : !devices_load_sections(saved, errp)) {
         return false;
     }
     spec_x86_loaded(qemu_clock_get_ns(QEMU_CLOCK_VIRTUAL) - seen.ns);
     cpu_synchronize_all_post_init();
     quirks_after_load();
-    if (!saved->is_foreign) {
+    if (!saved->is_foreign || saved->is_repeat) {
         spec_x86_tell_stopped();
         quirks_renew_generation_ids();
     }
@@ -432,6 +475,7 @@ void spec_devices_init(void)
 {
     quirks_init();
     spec_catch_up_init();
+    spec_clocks_init();
     save_buffer = qio_channel_buffer_new(0);
     save_file = qemu_file_new_output(QIO_CHANNEL(save_buffer));
 }

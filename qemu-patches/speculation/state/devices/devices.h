@@ -18,7 +18,10 @@ void spec_devices_free(SpecDevices *saved);
  * it.  Resets what loading @saved would not undo, and finds what to load.
  * Returns whether it had to reset the whole machine.
  */
-bool spec_devices_prepare_load(SpecDevices *saved);
+bool spec_devices_prepare_load(SpecDevices *saved, bool must_reset);
+
+/* Leaves the devices fit for any load, also after one has failed. */
+void spec_devices_reset_machine(const char *cause);
 
 /*
  * The last step, after RAM has gone back, since devices read it.  For the state

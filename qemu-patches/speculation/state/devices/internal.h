@@ -37,10 +37,12 @@ struct SpecDevices {
     GArray *block_sizes;
     int64_t guest_clock_ns;
     int64_t guest_ticks;
+    int64_t real_us; /* the host's time of day that the guest had reached */
     ShutdownCause pending_reset;
 
     /* Set if they were saved in another QEMU, whose clocks are not ours. */
     bool is_foreign;
+    bool is_repeat; /* a guest has gone on from them before */
     int64_t age_ns;
     int64_t jump_limit_ns;
 };

@@ -28,6 +28,7 @@
 #include "speculation/state/disk/disk.h"
 #include "speculation/state/disk/disks.h"
 #include "speculation/state/disk/image/check.h"
+#include "speculation/state/disk/session/guard.h"
 #include "speculation/state/disk/session/location.h"
 #include "speculation/state/disk/marks.h"
 #include "speculation/state/disk/session/recovery.h"
@@ -336,6 +337,9 @@ bool spec_disk_check_whole(BlockDriverState *bs, Error **errp)
 
 void spec_disk_detaching(BlockBackend *blk)
 {
+    if (spec_config) {
+        spec_disk_guard->detach(blk);
+    }
     if (session_has_backend(blk)) {
         disk_unplugged = true;
         disk_release_unplugged();

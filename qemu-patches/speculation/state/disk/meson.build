@@ -5,6 +5,7 @@ system_ss.add(files(
   'disk.c',
   'freeze.c',
   'marks.c',
+  'put.c',
   'receive.c',
   'stream.c',
 ))

@@ -39,9 +39,10 @@ bool spec_disk_receive_start(Error **errp)
             return false;
         }
     }
-    session_set_standby(true);
+    /* A standby does not know where the guest flushed. */
+    session_need_replay(true);
     receiving = disks_hold(true, errp);
-    session_set_standby(receiving);
+    session_need_replay(receiving);
     if (receiving && session_io()) {
         session_io()->keep_holes = true;
     }
@@ -197,7 +198,7 @@ bool spec_disk_receive_finish(Error **errp)
         session_io()->keep_holes = false;
     }
     receiving = false;
-    session_set_standby(false);
+    session_need_replay(false);
     session_await_images();
     disks_release();
     return true;

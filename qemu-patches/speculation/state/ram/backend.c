@@ -4,6 +4,7 @@
 #include "exec/memory.h"
 #include "exec/ramblock.h"
 #include "qapi/error.h"
+#include "qemu/bitmap.h"
 #include "speculation/base/config.h"
 #include "speculation/hooks.h"
 #include "speculation/state/ram/blocks.h"
@@ -62,6 +63,7 @@ void speculation_ram_remove(RAMBlock *block)
     if (ram) {
         QLIST_REMOVE(ram, next);
         spec_ram()->remove(ram);
+        g_free(ram->unkept.bits);
         g_free(ram);
     }
 }
@@ -79,6 +81,10 @@ bool speculation_ram_discard(RAMBlock *block, uint64_t start, size_t length,
     } else if (ram->map.live) {
         *ret = spec_ram()->discard(ram, start / POOL_PAGE_SIZE,
                                    length / POOL_PAGE_SIZE);
+        if (ram->unkept.bits) {
+            bitmap_set(ram->unkept.bits, start / POOL_PAGE_SIZE,
+                       length / POOL_PAGE_SIZE);
+        }
     } else {
         return false;
     }

@@ -29,8 +29,9 @@ struct SpecRam {
     /* The module backend's: what the module last said had changed. */
     unsigned long *changed;
 
-    /* Set only while there is a standby: it may lack these pages. */
-    PageSet unsent;
+    /* Written pages are added to each of these that has its bits. */
+    PageSet unsent; /* a standby may lack them */
+    PageSet unkept; /* they may differ from the newest restore point */
 };
 
 extern QLIST_HEAD(SpecRamList, SpecRam) spec_rams;
@@ -39,6 +40,27 @@ static inline uint8_t *spec_ram_live_page(SpecRam *ram, size_t page)
 {
     return ram->host + page * POOL_PAGE_SIZE;
 }
+
+static inline bool spec_ram_is_watched(const SpecRam *ram)
+{
+    return ram->unsent.bits || ram->unkept.bits;
+}
+
+static inline void spec_ram_note_written(SpecRam *ram, size_t word,
+                                         unsigned long bits)
+{
+    page_set_add_word(&ram->unsent, word, bits);
+    page_set_add_word(&ram->unkept, word, bits);
+}
+
+/* The guest's blocks, in the order of their names. */
+GPtrArray *spec_ram_list(void);
+
+/* Clears the @bits of pages that have never been written.  A read would. */
+void spec_ram_clear_holes(SpecRam *ram, unsigned long *bits);
+
+/* Changes the guest's RAM as a device would. */
+void spec_ram_write(SpecRam *ram, size_t page, size_t count, const void *data);
 
 /* NULL if it is none of ours. */
 SpecRam *spec_ram_find(RAMBlock *block);

@@ -6,7 +6,7 @@
 #include "exec/ram_addr.h"
 #include "system/kvm.h"
 #include "speculation/core/ram/page-pool.h"
-#include "speculation/state/ram/dirty-log.h"
+#include "speculation/state/ram/blocks.h"
 #include "speculation/state/ram/hot-pages.h"
 
 #define WORDS_PER_DIRTY_BLOCK (DIRTY_MEMORY_BLOCK_SIZE / BITS_PER_LONG)
@@ -92,9 +92,10 @@ static unsigned long *dirty_log_next(RAMBlock *block, size_t *index, size_t end)
     return NULL;
 }
 
-void spec_dirty_log_collect(RAMBlock *block, size_t start, size_t end,
-                            PageSet *one, PageSet *other)
+void spec_dirty_log_collect(SpecRam *ram, size_t start, size_t end,
+                            PageSet *pages)
 {
+    RAMBlock *block = ram->block;
     size_t first_word = BIT_WORD(block->offset >> TARGET_PAGE_BITS);
     /* The ring protects a page as it is read, and TCG's fault is cheap. */
     bool spare_hot = kvm_enabled() && !kvm_dirty_ring_enabled();
@@ -114,8 +115,8 @@ void spec_dirty_log_collect(RAMBlock *block, size_t start, size_t end,
         if (index == BIT_WORD(end)) {
             bits &= BITMAP_LAST_WORD_MASK(end);
         }
-        page_set_add_word(one, index, bits);
-        page_set_add_word(other, index, bits);
+        page_set_add_word(pages, index, bits);
+        spec_ram_note_written(ram, index, bits);
         if (spare_hot) {
             spec_hot_pages_note(first_word + index, bits);
         }

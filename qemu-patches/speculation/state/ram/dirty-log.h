@@ -6,6 +6,8 @@
 #include "exec/cpu-common.h"
 #include "qemu/host-utils.h"
 
+struct SpecRam;
+
 typedef struct PageSet {
     unsigned long *bits; /* one for each page of a block; NULL if not in use */
     size_t count;
@@ -34,12 +36,13 @@ void spec_dirty_log_mark(RAMBlock *block, size_t offset, size_t length);
 void spec_dirty_log_sync(void);
 
 /*
- * Moves the log of the pages from @start up to @end into both sets.  Each is a
- * multiple of 64, or past the block.  The vCPUs must be paused: TCG can lose a
- * write that races with this.  Within a round of hot-pages.h.
+ * Moves the log of the pages from @start up to @end into @pages, and tells the
+ * block's watchers.  Each is a multiple of 64, or past the block.  The vCPUs
+ * must be paused: TCG can lose a write that races with this.  Within a round of
+ * hot-pages.h.
  */
-void spec_dirty_log_collect(RAMBlock *block, size_t start, size_t end,
-                            PageSet *one, PageSet *other);
+void spec_dirty_log_collect(struct SpecRam *ram, size_t start, size_t end,
+                            PageSet *pages);
 
 /* How many of the block's pages the log holds, as of the last sync. */
 size_t spec_dirty_log_count(RAMBlock *block);

@@ -11,15 +11,24 @@
 #include "hw/boards.h"
 #include "qapi/error.h"
 #include "qapi/qapi-types-common.h"
+#include "qemu/bitmap.h"
 #include "qemu/error-report.h"
 #include "qemu/madvise.h"
 #include "qemu/thread.h"
 #include "qemu/units.h"
 #include "system/kvm.h"
+#include "speculation/core/ram/page-pool.h"
 #include "speculation/state/ram/map.h"
 
 #define READ_WRITE (PROT_READ | PROT_WRITE)
 #define UNMAP_PIECE (16 * MiB)
+/* A template is mapped in up to so many pieces. */
+#define TEMPLATE_PIECES 1024
+
+#define PAGEMAP_PRESENT BIT_ULL(63)
+#define PAGEMAP_SWAPPED BIT_ULL(62)
+#define PAGEMAP_FILE BIT_ULL(61)
+#define PAGEMAP_BATCH 4096
 
 typedef struct Mapping {
     uint8_t *start;
@@ -44,10 +53,49 @@ static void *map_reserve(size_t size)
     return start;
 }
 
+/* The next data of the file from @at on, or the block's size. */
+static size_t map_seek(const RamMap *map, size_t at, int whence)
+{
+    off_t found = lseek(map->fd, map->offset + at, whence);
+
+    if (found < 0) {
+        return whence == SEEK_HOLE || errno == ENXIO ? map->size : at;
+    }
+    return MIN(found - map->offset, map->size);
+}
+
+/* Large holes stay anonymous, since a write would fill them in the file too. */
+static bool map_template_at(const RamMap *map, uint8_t *start)
+{
+    const int flags = MAP_PRIVATE | MAP_NORESERVE | MAP_FIXED;
+    size_t piece = pow2ceil(MAX(map->size / TEMPLATE_PIECES, 2 * MiB));
+
+    if (mmap(start, map->size, READ_WRITE, flags | MAP_ANONYMOUS, -1, 0) ==
+        MAP_FAILED) {
+        return false;
+    }
+    for (size_t at = 0; map->fd >= 0 && at < map->size; at += piece) {
+        size_t data = map_seek(map, at, SEEK_DATA);
+
+        at = data < map->size ? ROUND_DOWN(data, piece) : map->size;
+        if (at < map->size &&
+            mmap(start + at, MIN(piece, map->size - at), READ_WRITE, flags,
+                 map->fd, map->offset + at) == MAP_FAILED) {
+            return false;
+        }
+    }
+    qemu_madvise(start, map->size, QEMU_MADV_NOHUGEPAGE);
+    if (machine_mem_merge(current_machine)) {
+        qemu_madvise(start, map->size, QEMU_MADV_MERGEABLE);
+    }
+    return true;
+}
+
 static bool map_at(const RamMap *map, void *start, int flags)
 {
-    if (mmap(start, map->size, READ_WRITE, flags | MAP_FIXED, map->fd, 0) ==
-        MAP_FAILED) {
+    if (map->is_private ? !map_template_at(map, start)
+                        : mmap(start, map->size, READ_WRITE, flags | MAP_FIXED,
+                               map->fd, 0) == MAP_FAILED) {
         return false;
     }
     qemu_madvise(start, map->size, QEMU_MADV_DONTFORK);
@@ -156,12 +204,77 @@ bool ram_map_init(RamMap *map, int fd, void *live, size_t size, Error **errp)
     return true;
 }
 
+void ram_map_init_private(RamMap *map, void *live, size_t size)
+{
+    *map = (RamMap){ .live = live, .size = size, .fd = -1, .is_private = true };
+}
+
+bool ram_map_use_template(RamMap *map, int fd, off_t offset, Error **errp)
+{
+    assert(map->is_private && map->fd < 0 && !map->base);
+    map->fd = qemu_dup(fd);
+    map->offset = offset;
+    if (map->fd < 0 || !map_at(map, map->live, 0)) {
+        error_setg_errno(errp, errno, "Cannot map the parent's RAM");
+        return false;
+    }
+    return true;
+}
+
+/* Where Linux does not tell, any page may be one. */
+void ram_map_find_copies(const RamMap *map, size_t first, size_t end,
+                         unsigned long *bits)
+{
+    int fd = qemu_open_old("/proc/self/pagemap", O_RDONLY);
+    g_autofree uint64_t *entries = g_new(uint64_t, PAGEMAP_BATCH);
+    size_t origin = (uintptr_t)map->live / POOL_PAGE_SIZE;
+
+    for (size_t page = first; page < end; page += PAGEMAP_BATCH) {
+        size_t count = MIN(end - page, PAGEMAP_BATCH);
+        bool is_known = pread(fd, entries, count * sizeof(*entries),
+                              (origin + page) * sizeof(*entries)) ==
+                        count * sizeof(*entries);
+
+        for (size_t i = 0; i < count; i++) {
+            if (!is_known || (entries[i] & (PAGEMAP_PRESENT | PAGEMAP_SWAPPED) &&
+                              !(entries[i] & PAGEMAP_FILE))) {
+                set_bit(page + i, bits);
+            }
+        }
+    }
+    if (fd >= 0) {
+        close(fd);
+    }
+}
+
+void ram_map_find_data(const RamMap *map, unsigned long *bits)
+{
+    size_t data, hole = 0;
+
+    while (map->fd >= 0 && hole < map->size &&
+           (data = map_seek(map, hole, SEEK_DATA)) < map->size) {
+        hole = map_seek(map, data, SEEK_HOLE);
+        bitmap_set(bits, data / POOL_PAGE_SIZE, (hole - data) / POOL_PAGE_SIZE);
+    }
+    if (map->is_private) {
+        ram_map_find_copies(map, 0, map->size / POOL_PAGE_SIZE, bits);
+    }
+}
+
+void ram_map_drop_base(RamMap *map)
+{
+    map_unmap_later(g_steal_pointer(&map->base), map->size);
+    map->private_end = 0;
+}
+
 void ram_map_destroy(RamMap *map)
 {
     map_unmap_from(map, &map->base, map->private_start);
     map_unmap_from(map, &map->spare, map->private_end);
     map_unmap_from(map, &map->trash, 0);
-    close(map->fd);
+    if (map->fd >= 0) {
+        close(map->fd);
+    }
 }
 
 void *ram_map_view(const RamMap *map)
@@ -171,8 +284,10 @@ void *ram_map_view(const RamMap *map)
 
 bool ram_map_prepare_private(RamMap *map, Error **errp)
 {
-    map->spare = map_elsewhere(map, MAP_PRIVATE | MAP_NORESERVE);
-    map->base = map->spare ? ram_map_view(map) : NULL;
+    if (!map->is_private) {
+        map->spare = map_elsewhere(map, MAP_PRIVATE | MAP_NORESERVE);
+    }
+    map->base = map->spare || map->is_private ? ram_map_view(map) : NULL;
     if (!map->base) {
         error_setg_errno(errp, errno,
                          "Cannot make guest RAM copy-on-write. Raise QEMU's "
@@ -181,7 +296,7 @@ bool ram_map_prepare_private(RamMap *map, Error **errp)
         return false;
     }
     /* Or one write would cost KVM its mappings of the 511 pages around it. */
-    if (kvm_enabled()) {
+    if (kvm_enabled() && map->spare) {
         qemu_madvise(map->spare, map->size, QEMU_MADV_NOHUGEPAGE);
     }
     return true;
@@ -192,8 +307,10 @@ void ram_map_grow_private(RamMap *map, size_t slice)
     RamRange range = { map->private_end,
                        MIN(slice, map->size - map->private_end) };
 
-    map_move_aside(map, map->base, range);
-    map_make_live(map, map->spare, range);
+    if (!map->is_private) {
+        map_move_aside(map, map->base, range);
+        map_make_live(map, map->spare, range);
+    }
     map->private_end += range.length;
     if (map->private_end == map->size) {
         map->spare = NULL;
@@ -267,6 +384,13 @@ int ram_map_zero(RamMap *map, size_t offset, size_t length)
     size_t start = MAX(offset, map->private_start);
     size_t end = MIN(offset + length, map->private_end);
 
+    if (map->is_private) {
+        return madvise(map->live + offset, length, MADV_DONTNEED) ||
+                       (map->base &&
+                        madvise(map->base + offset, length, MADV_DONTNEED))
+                   ? -errno
+                   : 0;
+    }
     if (fallocate(map->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset,
                   length)) {
         return -errno;

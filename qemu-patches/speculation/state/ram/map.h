@@ -6,6 +6,10 @@
  * its writes go to the base.  While it is private, the host kernel copies a
  * page at its first write, and the base keeps the old contents.
  * A region of the host module takes the memfd's place, and stays shared.
+ *
+ * The guest's mapping can also be private for good: anonymous, so that KSM can
+ * merge its pages, or on top of a fork's template.  The base is then another
+ * such mapping, which exists only for checkpoints and begins without copies.
  */
 #ifndef SPECULATION_STATE_RAM_MAP_H
 #define SPECULATION_STATE_RAM_MAP_H
@@ -13,7 +17,9 @@
 typedef struct RamMap {
     uint8_t *live; /* the guest's mapping, which never moves */
     size_t size;
-    int fd;
+    int fd;       /* with @is_private: the template, or -1 */
+    off_t offset; /* in @fd */
+    bool is_private;
 
     /*
      * The private part of @live grows at its end, and later shrinks at its
@@ -31,6 +37,30 @@ typedef struct RamRange {
 
 /* Replaces the untouched memory at @live with @fd, which it takes over. */
 bool ram_map_init(RamMap *map, int fd, void *live, size_t size, Error **errp);
+
+/* Leaves that memory as it is, and private for good. */
+void ram_map_init_private(RamMap *map, void *live, size_t size);
+
+/*
+ * For such a block that has no base: gives it the contents of @fd from @offset
+ * on, which must never change.
+ */
+bool ram_map_use_template(RamMap *map, int fd, off_t offset, Error **errp);
+
+static inline bool ram_map_has_template(const RamMap *map)
+{
+    return map->is_private && map->fd >= 0;
+}
+
+/* For such a block: sets the @bits of the pages that are its own copies. */
+void ram_map_find_copies(const RamMap *map, size_t first, size_t end,
+                         unsigned long *bits);
+
+/* For such a block: what ram_map_shrink_private() does for another. */
+void ram_map_drop_base(RamMap *map);
+
+/* Sets the @bits of those copies, and of the pages that the file has. */
+void ram_map_find_data(const RamMap *map, unsigned long *bits);
 
 /* Leaves the guest's mapping to its owner. */
 void ram_map_destroy(RamMap *map);

@@ -167,7 +167,7 @@ static bool module_settle(Error **errp)
     return true;
 }
 
-/* Leaves the result in ram->changed, and tells the standby's set of it. */
+/* Leaves the result in ram->changed, and tells the watchers of it. */
 static void module_take_changed(SpecRam *ram)
 {
     struct specvm_cow_bitmap bitmap = {
@@ -176,9 +176,9 @@ static void module_take_changed(SpecRam *ram)
     };
 
     module_call(ram, SPECVM_COW_TAKE_CHANGED, &bitmap);
-    for (size_t word = 0; ram->unsent.bits && word < bitmap.words; word++) {
+    for (size_t word = 0; spec_ram_is_watched(ram) && word < bitmap.words; word++) {
         if (ram->changed[word]) {
-            page_set_add_word(&ram->unsent, word, ram->changed[word]);
+            spec_ram_note_written(ram, word, ram->changed[word]);
         }
     }
 }

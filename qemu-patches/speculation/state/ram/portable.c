@@ -95,6 +95,10 @@ static bool ram_add(SpecRam *ram, Error **errp)
     if (!spec_config->rollback) {
         return true;
     }
+    if (spec_config->mem_merge || spec_config->fork) {
+        ram_map_init_private(&ram->map, ram->host, size);
+        return true;
+    }
     fd = qemu_memfd_create("speculation-ram", size, false, 0, 0, errp);
     if (fd < 0 || !ram_map_init(&ram->map, fd, ram->host, size, errp)) {
         return false;
@@ -119,7 +123,8 @@ static int ram_discard(SpecRam *ram, size_t page, size_t count)
     int ret;
 
     /* A checkpoint needs the pages, and a balloon works without freeing. */
-    if (ram->layers && layers_depth(ram->layers)) {
+    if ((ram->layers && layers_depth(ram->layers)) ||
+        ram_map_has_template(&ram->map)) {
         return 0;
     }
     ret =
@@ -144,16 +149,15 @@ static void ram_collect_block(SpecRam *ram)
     size_t start = ram->map.private_start / POOL_PAGE_SIZE;
     size_t end = ram->map.private_end / POOL_PAGE_SIZE;
 
-    spec_dirty_log_collect(ram->block, start, end, &ram->dirty, &ram->unsent);
-    spec_dirty_log_collect(ram->block, 0, start, &(PageSet){}, &ram->unsent);
+    spec_dirty_log_collect(ram, start, end, &ram->dirty);
+    spec_dirty_log_collect(ram, 0, start, &(PageSet){});
     /* Otherwise remap.c clears the rest of the log, a slice at a time. */
-    if (ram->unsent.bits || !ram->layers) {
-        spec_dirty_log_collect(ram->block, end, ram->pages, &(PageSet){},
-                               &ram->unsent);
+    if (spec_ram_is_watched(ram) || !ram->layers) {
+        spec_dirty_log_collect(ram, end, ram->pages, &(PageSet){});
     }
 }
 
-/* QEMU has one dirty log, so it is emptied for layers and standby at once. */
+/* QEMU has one dirty log, so it is emptied for layers and watchers at once. */
 static void ram_collect_all(void)
 {
     SpecRam *ram;
@@ -170,7 +174,7 @@ void spec_ram_collect_range(SpecRam *ram, size_t start, size_t end,
                             PageSet *pages)
 {
     spec_hot_pages_begin_round();
-    spec_dirty_log_collect(ram->block, start, end, pages, &ram->unsent);
+    spec_dirty_log_collect(ram, start, end, pages);
     spec_hot_pages_end_round();
 }
 
@@ -350,7 +354,8 @@ static size_t ram_restore_block(SpecRam *ram, uint64_t id)
         end = find_next_zero_bit(ram->dirty.bits, ram->pages, start);
         for (size_t page = start; page < end;) {
             page = ram_restore_some(ram, &copier, page, end,
-                                    restored >= LARGE_ROLLBACK_PAGES);
+                                    restored >= LARGE_ROLLBACK_PAGES &&
+                                        !ram->map.is_private);
         }
         spec_dirty_log_invalidate(ram->block, start, end - start);
         bitmap_clear(ram->dirty.bits, start, end - start);
@@ -407,6 +412,9 @@ void spec_ram_age(void)
 /* Returns the number of pages if there is none from @page on. */
 static size_t ram_next_cold(SpecRam *ram, size_t page)
 {
+    if (ram->map.is_private) {
+        return ram->pages;
+    }
     for (size_t word = BIT_WORD(page); word < BITS_TO_LONGS(ram->pages);
          word++) {
         unsigned long idle = ram->private.bits[word];
@@ -521,12 +529,13 @@ static size_t ram_pinned_pages(void)
     return pages;
 }
 
-static const void *ram_read_oldest(SpecRam *ram, uint64_t id, size_t page,
-                                   void *buffer, bool *changed)
+static const void *ram_read(SpecRam *ram, uint64_t id, size_t page,
+                            void *buffer, bool *changed)
 {
-    *changed = test_bit(page, ram->dirty.bits) ||
-               layers_page_is_pinned(ram->layers, page);
-    return layers_read_oldest(ram->layers, page);
+    const void *contents = layers_read_at(ram->layers, id, page, changed);
+
+    *changed |= test_bit(page, ram->dirty.bits);
+    return contents;
 }
 
 static void ram_query(SpeculationMemoryInfo *info)
@@ -553,6 +562,6 @@ const SpecRamBackend spec_ram_portable = {
     .unwatch = spec_dirty_log_stop,
     .collect = ram_collect_all,
     .count_uncollected = ram_count_uncollected,
-    .read = ram_read_oldest,
+    .read = ram_read,
     .query = ram_query,
 };

@@ -60,18 +60,18 @@ typedef struct SpecRamBackend {
     /* A migration or first sync will read all RAM.  There is no checkpoint. */
     bool (*settle)(Error **errp);
 
-    /* Between these two, writes make pages unsent.  Both are optional. */
+    /* Between these two, the blocks' watchers hear of writes.  Both are optional. */
     bool (*watch)(Error **errp);
     void (*unwatch)(void);
 
-    /* With the vCPUs paused: adds what has been written to the unsent pages. */
+    /* With the vCPUs paused: tells them what has been written. */
     void (*collect)(void);
 
     /* About how many pages that would add. */
     size_t (*count_uncollected)(void);
 
     /*
-     * A page at checkpoint @id, which is the oldest or a view.  The result may
+     * A page at checkpoint @id, or in a view.  The result may
      * or may not be @buffer.  @changed tells whether it was written since.
      */
     const void *(*read)(SpecRam *ram, uint64_t id, size_t page, void *buffer,

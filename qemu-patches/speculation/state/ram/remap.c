@@ -2,6 +2,7 @@
 /* Makes the portable backend's RAM copy-on-write, and shared again. */
 #include "qemu/osdep.h"
 #include "exec/memory.h"
+#include "qemu/bitmap.h"
 #include "qemu/main-loop.h"
 #include "qemu/timer.h"
 #include "qemu/units.h"
@@ -55,6 +56,11 @@ static int64_t remap_deadline_ns(int64_t began_ns)
 
 /* Towards copy-on-write */
 
+static bool remap_is_growing(const SpecRam *ram)
+{
+    return ram->map.private_end < ram->map.size;
+}
+
 /* Blocks that no device uses are not logged, and nothing writes to them. */
 static bool remap_is_all_private(void)
 {
@@ -64,7 +70,7 @@ static bool remap_is_all_private(void)
         return true; /* no device can have come since */
     }
     QLIST_FOREACH(ram, &spec_rams, next) {
-        if (ram->layers ? !!ram->map.spare : spec_ram_is_in_use(ram)) {
+        if (ram->layers ? remap_is_growing(ram) : spec_ram_is_in_use(ram)) {
             return false;
         }
     }
@@ -98,13 +104,20 @@ static bool remap_set_up(Error **errp)
 
 static void remap_grow(SpecRam *ram)
 {
-    size_t start = ram->map.private_end;
+    size_t start = ram->map.private_end, first, end;
 
     ram_map_grow_private(&ram->map, remap_slice());
-    spec_prefault_add(ram->host + start, ram->map.private_end - start);
-    /* What the log says of the slice so far is in the base. */
-    spec_ram_collect_range(ram, start / POOL_PAGE_SIZE,
-                           ram->map.private_end / POOL_PAGE_SIZE, &(PageSet){});
+    first = start / POOL_PAGE_SIZE;
+    end = ram->map.private_end / POOL_PAGE_SIZE;
+    /* What the log says of the slice so far is in the base, or found next. */
+    spec_ram_collect_range(ram, first, end, &(PageSet){});
+    if (ram->map.is_private) {
+        ram_map_find_copies(&ram->map, first, end, ram->dirty.bits);
+        ram->dirty.count +=
+            bitmap_count_one_with_offset(ram->dirty.bits, first, end - first);
+    } else {
+        spec_prefault_add(ram->host + start, ram->map.private_end - start);
+    }
 }
 
 static bool remap_make_private(int64_t began_ns, Error **errp)
@@ -116,9 +129,9 @@ static bool remap_make_private(int64_t began_ns, Error **errp)
         return false;
     }
     FOREACH_LAYERED_RAM(ram) {
-        while (ram->map.spare) {
+        while (remap_is_growing(ram)) {
             remap_grow(ram);
-            if (ram->map.spare && get_clock() >= until_ns) {
+            if (remap_is_growing(ram) && get_clock() >= until_ns) {
                 return true;
             }
         }
@@ -145,12 +158,16 @@ static void remap_shrink(SpecRam *ram)
     size_t start = ram->map.private_start;
     size_t length = MIN(remap_slice(), ram->map.private_end - start);
 
+    if (ram->map.is_private) {
+        ram_map_drop_base(&ram->map);
+        return;
+    }
     spec_ram_update_base(ram, start / POOL_PAGE_SIZE,
                          (start + length) / POOL_PAGE_SIZE);
     ram_map_shrink_private(&ram->map, remap_slice());
-    /* Huge pages wait for the log's end, and a standby would get all again. */
+    /* Huge pages wait for the log's end, and a watcher would get all again. */
     if (!huge_pages_cover(ram->huge_pages, start, length) &&
-        !ram->unsent.bits) {
+        !spec_ram_is_watched(ram)) {
         spec_prefault_add(ram->host + start, length);
     }
 }

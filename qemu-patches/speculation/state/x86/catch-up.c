@@ -145,6 +145,17 @@ void spec_catch_up(GuestTime seen, int64_t limit_ns)
     }
 }
 
+int64_t spec_catch_up_lag_ns(void)
+{
+    return lag.ns + (is_waiting ? clocks_read().ns - waiting_since.ns : 0);
+}
+
+void spec_catch_up_cancel(void)
+{
+    lag = (GuestTime){};
+    timer_del(step_timer);
+}
+
 void spec_catch_up_after_rollback(GuestTime seen)
 {
     spec_catch_up(seen, jump_limit_ns(seen.ns, is_waiting));

@@ -23,7 +23,11 @@ int64_t spec_jump_limit_ns(int64_t seen_ns);
  */
 void spec_catch_up(GuestTime seen, int64_t limit_ns);
 
-/* The same, with the limit of a guest that has run since. */
+/* How far the clocks are behind; and that they no longer are. */
+int64_t spec_catch_up_lag_ns(void);
+void spec_catch_up_cancel(void);
+
+/* spec_catch_up(), with the limit of a guest that has run since. */
 void spec_catch_up_after_rollback(GuestTime seen);
 
 /* The vCPUs begin or cease to wait while the clocks go on. */

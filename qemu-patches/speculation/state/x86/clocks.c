@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
-/* Sets the clocks of a VM that has never run to those of another. */
+/* Sets the VM's clocks to those of another time or VM. */
 #include "qemu/osdep.h"
 #include "qemu/seqlock.h"
 #include "qemu/timer.h"
@@ -25,21 +25,33 @@ static void host_read_clocks(int64_t *ns, int64_t *ticks)
     }
 }
 
-/* The host's counter of cycles, which TCG's TSC follows, has no known rate. */
-static int64_t host_ticks_in(int64_t ns)
-{
-    int64_t start_ns, start_ticks, end_ns, end_ticks;
+static int64_t start_ns, start_ticks;
 
+void spec_clocks_init(void)
+{
     host_read_clocks(&start_ns, &start_ticks);
-    g_usleep(1000);
-    host_read_clocks(&end_ns, &end_ticks);
-    return (double)(end_ticks - start_ticks) / (end_ns - start_ns) * ns;
 }
 
 /* While the clocks are stopped, their offsets are their values. */
 void spec_clocks_set(GuestTime then, int64_t elapsed_ns)
 {
-    timers_state.cpu_clock_offset = then.ns + elapsed_ns;
-    timers_state.cpu_ticks_offset = timers_state.cpu_ticks_prev =
-        then.ticks + host_ticks_in(elapsed_ns);
+    int64_t now_ns, now_ticks;
+
+    host_read_clocks(&now_ns, &now_ticks);
+    /* The host's counter of cycles, which TCG follows, has no known rate. */
+    then.ticks +=
+        (double)(now_ticks - start_ticks) / (now_ns - start_ns) * elapsed_ns;
+    then.ns += elapsed_ns;
+
+    seqlock_write_lock(&timers_state.vm_clock_seqlock,
+                       &timers_state.vm_clock_lock);
+    timers_state.cpu_ticks_prev = then.ticks;
+    timers_state.cpu_clock_offset =
+        then.ns - (timers_state.cpu_ticks_enabled ? now_ns : 0);
+    timers_state.cpu_ticks_offset =
+        then.ticks - (timers_state.cpu_ticks_enabled ? now_ticks : 0);
+    seqlock_write_unlock(&timers_state.vm_clock_seqlock,
+                         &timers_state.vm_clock_lock);
+    spec_catch_up_cancel();
+    qemu_clock_notify(QEMU_CLOCK_VIRTUAL);
 }

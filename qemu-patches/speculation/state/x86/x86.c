@@ -283,15 +283,11 @@ void spec_x86_loaded(int64_t elapsed_ns)
     }
 }
 
-void spec_x86_advance_clock(int64_t ns)
+void spec_x86_set_clock(uint64_t ns)
 {
-    struct kvm_clock_data now;
+    struct kvm_clock_data clock = { .clock = ns };
 
-    if (kvm_enabled() && !kvm_vm_ioctl(kvm_state, KVM_GET_CLOCK, &now)) {
-        struct kvm_clock_data later = { .clock = now.clock + ns };
-
-        kvm_vm_ioctl(kvm_state, KVM_SET_CLOCK, &later);
-    }
+    x86_require(kvm_vm_ioctl(kvm_state, KVM_SET_CLOCK, &clock), "set kvmclock");
 }
 
 static void x86_tell_stopped(CPUState *cpu, run_on_cpu_data data)
@@ -331,7 +327,7 @@ void spec_x86_loaded(int64_t elapsed_ns)
 {
 }
 
-void spec_x86_advance_clock(int64_t ns)
+void spec_x86_set_clock(uint64_t ns)
 {
 }
 

@@ -38,8 +38,8 @@ bool spec_x86_has_run_vms(void);
  */
 void spec_x86_loaded(int64_t elapsed_ns);
 
-/* Moves kvmclock ahead.  The VM has started, but no vCPU has run yet. */
-void spec_x86_advance_clock(int64_t ns);
+/* Sets kvmclock.  The vCPUs are paused. */
+void spec_x86_set_clock(uint64_t ns);
 
 /* Has the guest's lockup and stall detectors excuse a jump of the clock. */
 void spec_x86_tell_stopped(void);

@@ -43,44 +43,6 @@ static struct {
     bool is_first; /* so all pages ahead are zero on the standby */
 } pass;
 
-static int compare_names(const void *a, const void *b)
-{
-    return strcmp((*(SpecRam **)a)->block->idstr,
-                  (*(SpecRam **)b)->block->idstr);
-}
-
-GPtrArray *ram_stream_list(void)
-{
-    GPtrArray *rams = g_ptr_array_new();
-    SpecRam *ram;
-
-    QLIST_FOREACH(ram, &spec_rams, next) {
-        if (spec_ram_is_in_use(ram)) {
-            g_ptr_array_add(rams, ram);
-        }
-    }
-    g_ptr_array_sort(rams, compare_names);
-    return rams;
-}
-
-/* To read a hole would fill it. */
-static void ram_skip_holes(SpecRam *ram)
-{
-    off_t hole = 0, data;
-
-    while ((hole = lseek(ram->map.fd, hole, SEEK_HOLE)) >= 0 &&
-           hole < ram->map.size) {
-        data = lseek(ram->map.fd, hole, SEEK_DATA);
-        if (data < 0 && errno != ENXIO) {
-            return;
-        }
-        data = data < 0 ? ram->map.size : data;
-        bitmap_clear(ram->unsent.bits, hole / POOL_PAGE_SIZE,
-                     (data - hole) / POOL_PAGE_SIZE);
-        hole = data;
-    }
-}
-
 void ram_stream_collect(void)
 {
     if (!spec_open_count()) {
@@ -94,7 +56,7 @@ bool ram_stream_start(Error **errp)
         return false;
     }
     ram_stream_collect();
-    streamed = ram_stream_list();
+    streamed = spec_ram_list();
     cache = page_cache_new(CLAMP(current_machine->ram_size / 8, 16 * MiB, GiB) /
                            POOL_PAGE_SIZE);
     ram_stream_begin_pass();
@@ -114,17 +76,8 @@ void ram_stream_skip_holes(void)
     for (guint i = 0; i < streamed->len; i++) {
         SpecRam *ram = streamed->pdata[i];
 
-        if (ram->map.live) {
-            ram_skip_holes(ram);
-            /* What is a hole in the base may have been written above it. */
-            if (ram->layers) {
-                bitmap_or(ram->unsent.bits, ram->unsent.bits, ram->private.bits,
-                          ram->pages);
-                bitmap_or(ram->unsent.bits, ram->unsent.bits, ram->dirty.bits,
-                          ram->pages);
-            }
-            ram->unsent.count = bitmap_count_one(ram->unsent.bits, ram->pages);
-        }
+        spec_ram_clear_holes(ram, ram->unsent.bits);
+        ram->unsent.count = bitmap_count_one(ram->unsent.bits, ram->pages);
     }
 }
 

@@ -1,14 +1,13 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
-/* The RAM half of replication.  Counts are in pages.  BQL unless noted. */
+/*
+ * The RAM half of replication.  A block's place in spec_ram_list() is its
+ * number on the wire.  Counts are in pages.  BQL unless noted.
+ */
 #ifndef SPECULATION_FEATURES_REPLICA_CONTENTS_RAM_STREAM_H
 #define SPECULATION_FEATURES_REPLICA_CONTENTS_RAM_STREAM_H
 
 #include "speculation/core/stream/epoch.h"
 #include "speculation/state/ram/blocks.h"
-
-/* The guest's blocks, as SpecRam.  A block's index is its number on the wire.
- */
-GPtrArray *ram_stream_list(void);
 
 /* Pages on their way to the standby, in the order in which they were taken. */
 typedef struct StreamPages StreamPages;

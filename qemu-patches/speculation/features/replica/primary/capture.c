@@ -25,7 +25,7 @@ Epoch *capture_part(const Checkpoint *oldest, size_t max_pages)
 
 static bool capture_hashes(Epoch *epoch, uint64_t ram_id, Error **errp)
 {
-    g_autoptr(GPtrArray) rams = ram_stream_list();
+    g_autoptr(GPtrArray) rams = spec_ram_list();
 
     epoch->end.flags |= EPOCH_RAM_HASH;
     epoch->end.ram_hash = ram_stream_hash(rams, ram_id);

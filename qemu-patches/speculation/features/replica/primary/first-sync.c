@@ -38,7 +38,7 @@ bool first_sync_start(Error **errp)
     bool started;
 
     memset(&first_sync, 0, sizeof(first_sync));
-    if (!spec_open_count() && !spec_ram()->settle(errp)) {
+    if (!checkpoint_any_has_ram() && !spec_ram()->settle(errp)) {
         return false;
     }
     spec_pause_begin();

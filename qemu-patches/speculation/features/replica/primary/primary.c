@@ -19,7 +19,7 @@
 #include "speculation/base/clock.h"
 #include "speculation/base/wait.h"
 #include "speculation/channels/events.h"
-#include "speculation/features/replica/identity/hello.h"
+#include "speculation/features/replica/session/hello.h"
 #include "speculation/features/replica/link/transport.h"
 #include "speculation/features/replica/primary/epochs.h"
 #include "speculation/features/replica/primary/first-sync.h"

@@ -10,7 +10,7 @@
 #include "qemu/units.h"
 #include "speculation/base/clock.h"
 #include "speculation/core/bytes.h"
-#include "speculation/features/replica/identity/same-vm.h"
+#include "speculation/state/identity/same-vm.h"
 #include "speculation/features/replica/primary/sender.h"
 #include "speculation/features/replica/session/status.h"
 #include "speculation/gate/output.h"
@@ -144,7 +144,7 @@ void sender_reset(void)
 void sender_open(QIOChannel *channel, int fd, const Hello *hello,
                  QEMUBH *on_change)
 {
-    g_autoptr(Description) description = same_vm_describe();
+    g_autoptr(Description) description = same_vm_describe(SUCCESSOR_STANDBY);
 
     sender.on_change = on_change;
     sender.timeout_ms = hello->timeout_ms;

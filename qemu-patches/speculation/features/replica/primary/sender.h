@@ -3,7 +3,7 @@
 #ifndef SPECULATION_FEATURES_REPLICA_PRIMARY_SENDER_H
 #define SPECULATION_FEATURES_REPLICA_PRIMARY_SENDER_H
 
-#include "speculation/features/replica/identity/hello.h"
+#include "speculation/features/replica/session/hello.h"
 #include "speculation/features/replica/link/link.h"
 #include "speculation/features/replica/primary/capture.h"
 

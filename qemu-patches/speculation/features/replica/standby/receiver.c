@@ -13,7 +13,7 @@
 #include "speculation/core/stream/epoch.h"
 #include "speculation/features/replica/contents/machine-state.h"
 #include "speculation/features/replica/contents/ram-stream.h"
-#include "speculation/features/replica/identity/same-vm.h"
+#include "speculation/state/identity/same-vm.h"
 #include "speculation/features/replica/standby/receiver.h"
 #include "speculation/state/disk/disk.h"
 #include "speculation/state/disk/stream.h"
@@ -118,7 +118,7 @@ static bool receiver_verify(Error **errp)
 
 static bool receiver_become(const void *primary, Error **errp)
 {
-    return same_vm_become(primary, errp);
+    return same_vm_become(primary, SUCCESSOR_STANDBY, errp);
 }
 
 static bool receiver_refuse(Link *link, const Error *error)
@@ -334,7 +334,7 @@ void receiver_reset(QEMUBH *on_change)
     receiver_free();
     report = (ReceiverReport){};
     receiver.on_change = on_change;
-    receiver.rams = ram_stream_list();
+    receiver.rams = spec_ram_list();
 
     target.block_count = receiver.rams->len + 1;
     target.blocks = receiver.blocks = g_new(EpochBlock, target.block_count);

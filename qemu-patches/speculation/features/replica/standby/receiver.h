@@ -7,7 +7,7 @@
 #ifndef SPECULATION_FEATURES_REPLICA_STANDBY_RECEIVER_H
 #define SPECULATION_FEATURES_REPLICA_STANDBY_RECEIVER_H
 
-#include "speculation/features/replica/identity/hello.h"
+#include "speculation/features/replica/session/hello.h"
 #include "speculation/features/replica/link/link.h"
 
 typedef struct ReceiverReport {

@@ -264,6 +264,11 @@ BlockDriverState *spec_disk_image_of(BlockDriverState *bs)
     return bs->drv == &filter_driver ? bs->file->bs : bs;
 }
 
+BdrvChild *filter_skip(BdrvChild *child)
+{
+    return child->bs->drv == &filter_driver ? child->bs->file : child;
+}
+
 /* Makes a node above @image that nothing uses yet. */
 static BlockDriverState *filter_new(BlockDriverState *image, Error **errp)
 {

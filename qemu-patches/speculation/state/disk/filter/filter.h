@@ -15,4 +15,7 @@ BlockDriverState *filter_insert(BlockBackend *blk, ImageIO *io, uint32_t disk,
 /* Takes a drained filter out, ends the drain, and frees it.  Main loop. */
 void filter_remove(BlockDriverState *filter);
 
+/* The filter's own child if @child leads to one, or else @child. */
+BdrvChild *GRAPH_RDLOCK filter_skip(BdrvChild *child);
+
 #endif

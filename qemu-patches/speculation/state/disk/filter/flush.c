@@ -165,7 +165,7 @@ static bool coroutine_fn flush_co_await_briefly(BlockDriverState *filter,
     return is_durable;
 }
 
-static void coroutine_fn flush_complete_early(ImageIO *io, uint64_t mark)
+static void flush_raise_mark(ImageIO *io, uint64_t mark)
 {
     journal_acknowledge(io->journal, mark);
     stat64_max(&current_mark, mark);
@@ -174,16 +174,21 @@ static void coroutine_fn flush_complete_early(ImageIO *io, uint64_t mark)
         /* The host's flush of a VM that stops: no output will ask for it. */
         journal_hurry(io->journal, mark);
     }
-    spec_shortcut_co_close();
 }
 
-void coroutine_fn flush_imply(ImageIO *io)
+void flush_unseen(ImageIO *io)
 {
     bool image_suffices;
     uint64_t mark = journal_flush(io->journal, &image_suffices);
 
     spec_source_raised(MARK_DISK, mark, false);
-    flush_complete_early(io, mark);
+    flush_raise_mark(io, mark);
+}
+
+void coroutine_fn flush_imply(ImageIO *io)
+{
+    flush_unseen(io);
+    spec_shortcut_co_close();
 }
 
 int coroutine_fn flush_co_request(BlockDriverState *filter, ImageIO *io,
@@ -204,6 +209,7 @@ int coroutine_fn flush_co_request(BlockDriverState *filter, ImageIO *io,
                                : flush_co_await(filter, io, mark, NULL))) {
         return ret;
     }
-    flush_complete_early(io, mark);
+    flush_raise_mark(io, mark);
+    spec_shortcut_co_close();
     return 0;
 }

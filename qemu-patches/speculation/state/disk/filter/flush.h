@@ -11,6 +11,9 @@ int coroutine_fn GRAPH_RDLOCK flush_co_request(BlockDriverState *filter,
 /* Counts a write as flushed, early, for a device that has no flush. */
 void coroutine_fn flush_imply(ImageIO *io);
 
+/* The same for the host's writes, in a pause. */
+void flush_unseen(ImageIO *io);
+
 /* The VM has made output, and output has to wait for the disks.  BQL. */
 void flush_count_output(void);
 void flush_count_held(void);

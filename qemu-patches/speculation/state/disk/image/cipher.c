@@ -12,8 +12,10 @@
 #include "block/crypto.h"
 #include "crypto/blockpriv.h"
 #include "crypto/hmac.h"
+#include "crypto/random.h"
 #include "qapi/error.h"
 #include "qemu/bswap.h"
+#include "qemu/cutils.h"
 #include "qemu/lockable.h"
 #include "speculation/state/disk/image/cipher.h"
 
@@ -50,12 +52,40 @@ static QCryptoBlock *cipher_block_of(BlockDriverState *bs)
                : NULL;
 }
 
-static bool cipher_derive(const QCryptoBlock *block, const char *purpose,
+GBytes *cipher_master_key(BlockDriverState *bs, Error **errp)
+{
+    static uint8_t temporary_key[32];
+    QCryptoBlock *block;
+
+    GRAPH_RDLOCK_GUARD_MAINLOOP();
+    bs = cipher_find_node(bs);
+    if (!bs) {
+        return NULL;
+    }
+    block = cipher_block_of(bs);
+    if (block && block->key) {
+        return g_bytes_new_static(block->key, block->nkey);
+    }
+    if (bs->open_flags & BDRV_O_TEMPORARY) {
+        if (buffer_is_zero(temporary_key, sizeof(temporary_key))) {
+            qcrypto_random_bytes(temporary_key, sizeof(temporary_key),
+                                 &error_abort);
+        }
+        return g_bytes_new_static(temporary_key, sizeof(temporary_key));
+    }
+    error_setg(errp,
+               "the journal cannot use the key of '%s'. Encrypt it with LUKS",
+               bs->filename);
+    return NULL;
+}
+
+static bool cipher_derive(GBytes *master, const char *purpose,
                           const JournalHeader *header, uint32_t disk,
                           uint8_t *result, Error **errp)
 {
     g_autoptr(QCryptoHmac) hmac = qcrypto_hmac_new(
-        QCRYPTO_HASH_ALGO_SHA512, block->key, block->nkey, errp);
+        QCRYPTO_HASH_ALGO_SHA512, g_bytes_get_data(master, NULL),
+        g_bytes_get_size(master), errp);
     uint32_t number = cpu_to_le32(disk);
     size_t length = QCRYPTO_HASH_DIGEST_LEN_SHA512;
     struct iovec parts[] = {
@@ -72,25 +102,15 @@ DiskCipher *cipher_new(BlockDriverState *bs, const JournalHeader *header,
                        uint32_t disk, Error **errp)
 {
     uint8_t key[QCRYPTO_HASH_DIGEST_LEN_SHA512], check[sizeof(key)];
+    g_autoptr(GBytes) master = cipher_master_key(bs, errp);
     QCryptoCipher *aes = NULL;
-    QCryptoBlock *block;
     DiskCipher *cipher;
 
-    GRAPH_RDLOCK_GUARD_MAINLOOP();
-    bs = cipher_find_node(bs);
-    if (!bs) {
+    if (!master) {
         return NULL;
     }
-    block = cipher_block_of(bs);
-    if (!block || !block->key) {
-        error_setg(errp,
-                   "the journal cannot use the key of '%s'. Encrypt it "
-                   "with LUKS",
-                   bs->filename);
-        return NULL;
-    }
-    if (cipher_derive(block, "specvm journal key", header, disk, key, errp) &&
-        cipher_derive(block, "specvm key check", header, disk, check, errp)) {
+    if (cipher_derive(master, "specvm journal key", header, disk, key, errp) &&
+        cipher_derive(master, "specvm key check", header, disk, check, errp)) {
         aes =
             qcrypto_cipher_new(QCRYPTO_CIPHER_ALGO_AES_256,
                                QCRYPTO_CIPHER_MODE_XTS, key, sizeof(key), errp);

@@ -8,6 +8,12 @@
 typedef struct DiskCipher DiskCipher;
 
 /*
+ * The key of @bs, for as long as that is open.  NULL without an error if it is
+ * not encrypted.  Main loop.
+ */
+GBytes *cipher_master_key(BlockDriverState *bs, Error **errp);
+
+/*
  * For disk @disk of the session in @header, whose image is @bs.  NULL without
  * an error if that is not encrypted.  Main loop.
  */

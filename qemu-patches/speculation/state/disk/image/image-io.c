@@ -126,8 +126,22 @@ static int coroutine_fn GRAPH_RDLOCK image_io_co_flag(ImageIO *io,
                                    : image_io_co_flush(io, disk, NULL, NULL);
 }
 
+int coroutine_fn image_io_co_look(BdrvChild *child, JournalRequest *request)
+{
+    int64_t length = request->length;
+    int ret;
+
+    if (request->action == JOURNAL_READ) {
+        return bdrv_co_pread(child, request->offset, length, request->data, 0);
+    }
+    ret = bdrv_co_block_status_above(child->bs, NULL, request->offset, length,
+                                     &length, NULL, NULL);
+    request->length = length;
+    return ret < 0 ? ret : length ? !!(ret & BDRV_BLOCK_ZERO) : -EIO;
+}
+
 static int coroutine_fn GRAPH_RDLOCK
-image_io_co_request(ImageIO *io, const JournalRequest *request)
+image_io_co_request(ImageIO *io, JournalRequest *request)
 {
     BdrvChild *child = io->targets[request->disk].child;
     int64_t start = request->offset, end = start + request->length;
@@ -144,7 +158,8 @@ image_io_co_request(ImageIO *io, const JournalRequest *request)
     case JOURNAL_DISCARD:
         return image_io_co_discard(child, start, end);
     case JOURNAL_READ:
-        return bdrv_co_pread(child, start, end - start, request->data, 0);
+    case JOURNAL_PROBE:
+        return image_io_co_look(child, request);
     case JOURNAL_FLUSH:
         return image_io_co_flush(io, request->disk, NULL, NULL);
     case JOURNAL_FLAG:

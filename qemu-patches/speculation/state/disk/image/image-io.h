@@ -47,6 +47,10 @@ AioContext *coroutine_fn image_io_co_enter(ImageIO *io, uint32_t disk);
 void coroutine_fn image_io_co_leave(ImageIO *io, uint32_t disk,
                                     AioContext *home);
 
+/* Runs a JOURNAL_READ or a JOURNAL_PROBE, and returns its result. */
+int coroutine_fn GRAPH_RDLOCK image_io_co_look(BdrvChild *child,
+                                               JournalRequest *request);
+
 /*
  * Flushes an image.  Unless it is NULL, @report is offered the result, and
  * returns whether a guest will get it.

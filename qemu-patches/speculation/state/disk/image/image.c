@@ -18,6 +18,11 @@ static void __attribute__((constructor)) image_note_start_folder(void)
     start_folder = g_get_current_dir();
 }
 
+const char *image_start_folder(void)
+{
+    return start_folder;
+}
+
 char *image_file_path(BlockDriverState *bs)
 {
     g_autofree char *from_start = NULL;

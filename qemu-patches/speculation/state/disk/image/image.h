@@ -18,6 +18,9 @@ Image *image_new(BlockDriverState *bs);
 void image_free(Image *image);
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(Image, image_free)
 
+/* QEMU's working folder when it started. */
+const char *image_start_folder(void);
+
 /* The real path if @bs is a regular file that has a name, or NULL. */
 char *image_file_path(BlockDriverState *bs);
 

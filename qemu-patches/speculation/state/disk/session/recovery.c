@@ -14,6 +14,7 @@
 #include "speculation/state/disk/image/check.h"
 #include "speculation/state/disk/image/image-io.h"
 #include "speculation/state/disk/image/image.h"
+#include "speculation/state/disk/session/guard.h"
 #include "speculation/state/disk/session/recovery.h"
 #include "speculation/state/disk/session/report.h"
 #include "system/block-backend.h"
@@ -325,12 +326,34 @@ static bool recovery_unflag(Recovery *r, JournalFault *fault)
     return ok;
 }
 
+static bool recovery_write(Recovery *r, Error **errp)
+{
+    g_autofree BlockDriverState **nodes = g_new0(BlockDriverState *, r->count);
+    JournalImages *images = &r->io->images;
+    JournalFault fault;
+    bool ok;
+
+    for (unsigned i = 0; i < r->count; i++) {
+        nodes[i] = r->found[i] ? r->found[i]->bs : NULL;
+    }
+    if (!spec_disk_guard->begin_replay(r->path, &r->scan->header, nodes,
+                                       &images->guard, errp)) {
+        return false;
+    }
+    ok = journal_recover(r->file, r->scan, images, &fault) &&
+         recovery_unflag(r, &fault);
+    g_clear_pointer(&images->guard, spec_disk_guard->end_replay);
+    return ok || report_fault(fault.disk < r->count
+                                  ? r->found[fault.disk]->path
+                                  : report_own_file(r->path, &fault),
+                              &fault, errp);
+}
+
 static bool recovery_replay(Recovery *r, Error **errp)
 {
     g_autofree BlockBackend **writers = g_new0(BlockBackend *, r->count);
     g_autofree bool *inactive = g_new0(bool, r->count);
     ImageIO *io = r->io;
-    JournalFault fault;
     bool ok = true;
 
     for (unsigned i = 0; ok && i < r->count; i++) {
@@ -343,12 +366,7 @@ static bool recovery_replay(Recovery *r, Error **errp)
                                 recovery_check_witnesses(r, i, errp));
         }
     }
-    if (ok && !(journal_recover(r->file, r->scan, &io->images, &fault) &&
-                recovery_unflag(r, &fault))) {
-        ok = report_fault(
-            fault.disk == JOURNAL_ITSELF ? r->path : r->found[fault.disk]->path,
-            &fault, errp);
-    }
+    ok = ok && recovery_write(r, errp);
 
     for (unsigned i = 0; i < r->count; i++) {
         blk_unref(writers[i]);

@@ -35,6 +35,11 @@ bool report_fault(const char *file, const JournalFault *fault, Error **errp)
     return false;
 }
 
+const char *report_own_file(const char *journal, const JournalFault *fault)
+{
+    return fault->disk == JOURNAL_GUARD ? "the restore points" : journal;
+}
+
 SpeculationStorageError *report_describe_fault(const char *file,
                                                const JournalFault *fault)
 {

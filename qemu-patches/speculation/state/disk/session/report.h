@@ -10,6 +10,9 @@
 bool report_journal_error(const char *journal, const GError *error,
                           Error **errp);
 
+/* What to call the file of a @fault that is no disk's. */
+const char *report_own_file(const char *journal, const JournalFault *fault);
+
 /* Sets @errp from @fault, which happened to @file.  Returns false. */
 bool report_fault(const char *file, const JournalFault *fault, Error **errp);
 

@@ -13,6 +13,7 @@
 #include "speculation/gate/source.h"
 #include "speculation/state/disk/filter/filter.h"
 #include "speculation/state/disk/filter/park.h"
+#include "speculation/state/disk/session/guard.h"
 #include "speculation/state/disk/session/report.h"
 #include "speculation/state/disk/session/internal.h"
 #include "speculation/state/disk/session/session.h"
@@ -24,7 +25,7 @@ static Session *session;
 /* What outlasts a session. */
 static JournalStatus last_status = { .next = 1 };
 static unsigned through_reasons; /* a bit for each SpeculationWriteThrough */
-static bool is_standby;
+static bool needs_replay;
 
 ImageIO *session_io(void)
 {
@@ -48,8 +49,8 @@ bool session_has_backend(BlockBackend *blk)
 
 static const char *session_file_of(Session *s, const JournalFault *fault)
 {
-    return fault->disk == JOURNAL_ITSELF ? s->path
-                                         : s->disks[fault->disk].image->path;
+    return fault->disk < s->count ? s->disks[fault->disk].image->path
+                                  : report_own_file(s->path, fault);
 }
 
 /* Any thread. */
@@ -114,12 +115,11 @@ static void session_resume_guest(Session *s)
     }
 }
 
-/* A standby does not know where the guest flushed, so it needs its replay. */
 static unsigned session_through_reasons(Session *s)
 {
     bool no_marker = s->markerless && !spec_config->xsync;
 
-    return is_standby ? 0
+    return needs_replay ? 0
                       : through_reasons |
                             no_marker << SPECULATION_WRITE_THROUGH_NO_MARKER;
 }
@@ -138,10 +138,15 @@ void session_write_through(SpeculationWriteThrough reason, bool holds)
     session_update_through();
 }
 
-void session_set_standby(bool standby)
+void session_need_replay(bool needed)
 {
-    is_standby = standby;
+    needs_replay = needed;
     session_update_through();
+}
+
+bool session_is_frozen(void)
+{
+    return through_reasons & BIT(SPECULATION_WRITE_THROUGH_FROZEN);
 }
 
 static void session_run(Session *s, const JournalHeader *header)
@@ -186,6 +191,7 @@ bool session_open(const char *path, GPtrArray *backends, Error **errp)
     assert(!session);
     if (session_add_disks(s, backends, errp)) {
         header.drained = session_through_reasons(s);
+        s->io->images.guard = spec_disk_guard->begin_session(backends);
         if (session_start(s, path, &header, errp)) {
             session_run(s, &header);
             return true;
@@ -309,6 +315,7 @@ bool session_close(Error **errp)
     }
 
     session_stop_workers(s);
+    journal_reach(s->io->journal, last_status.next);
     session_remove_markers(s);
     session_publish();
     session_end(s);

@@ -28,9 +28,11 @@ const char *session_name(void);
 
 bool session_has_backend(BlockBackend *blk);
 
-/* Both hold for later sessions too.  A standby never writes through. */
+/* Both hold for later sessions too.  The second overrules the first. */
 void session_write_through(SpeculationWriteThrough reason, bool holds);
-void session_set_standby(bool standby);
+void session_need_replay(bool needed);
+
+bool session_is_frozen(void);
 
 /* If it writes through: waits until the images are whole, or storage fails. */
 void session_await_images(void);
