@@ -8,10 +8,13 @@ from pathlib import Path
 
 from specvm.errors import Error
 
-# The first two follow an image's path, and the third a journal's.
+# The first two follow an image's path, and the others a journal's.
 MARKER_SUFFIX = ".specvm-marker"
 JOURNAL_SUFFIX = ".specvm-journal"
 REPLICA_SUFFIX = ".replica"
+HISTORY_SUFFIXES = (".history", ".history-index")
+# The end of the name of the folder that a fork of a libvirt domain has.
+FORK_FOLDER_SUFFIX = ".specvm-fork"
 
 _QEMU = "specvm-qemu"
 

@@ -53,7 +53,7 @@ def owned_file(path: Path) -> OwnedFile:
                     f"'{step}' is a link of user {found.st_uid} that leads to a file of user "
                     f"{status.st_uid}. If you mean that file, name it as '{real}'."
                 )
-        return OwnedFile(real, status, _user(status.st_uid))
+        return OwnedFile(real, status, user_by_id(status.st_uid))
     elif open_step := _first_open([*way, (real, status)]):
         raise Error(
             f"'{path}' is root's, but others can change it by way of '{open_step}'. Give the "
@@ -140,7 +140,7 @@ def _admin_groups() -> tuple[int, ...]:
     return 0, int(os.environ.get("SUDO_GID", "0"))
 
 
-def _user(uid: int) -> User:
+def user_by_id(uid: int) -> User:
     """Not the file's group, which it may have from its folder."""
     try:
         entry = pwd.getpwuid(uid)

@@ -82,6 +82,15 @@ def _ports(context: click.Context, option: click.Option, given: tuple[str, ...])
     "--layer-limit", type=SIZE, metavar="SIZE", help="Of nested checkpoints.  [default: RAM's size]"
 )
 @click.option(
+    "--history-limit",
+    type=SIZE,
+    metavar="SIZE",
+    help="Of the restore points.  [default: the disks' size, and twice RAM's]",
+)
+@click.option(
+    "--mem-merge/--no-mem-merge", default=None, help="Let KSM merge its RAM with other VMs'."
+)
+@click.option(
     "--ram-backend",
     type=click.Choice(RAM_BACKENDS, case_sensitive=False),
     help="'module' needs specvm-cow on the host.  [default: portable]",

@@ -13,7 +13,7 @@ from specvm.cloud.settings import Forward
 from specvm.errors import Error
 from specvm.guest.port import PORT_NAME
 from specvm.locations import find_qemu
-from specvm.qemu.bare import escape
+from specvm.qemu.options import escape
 
 DISK_NODE = "disk"
 

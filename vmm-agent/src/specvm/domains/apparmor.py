@@ -19,8 +19,8 @@ from pathlib import Path
 from specvm.domains import offline
 from specvm.domains.device_acl import DEVICE
 from specvm.errors import Error
-from specvm.locations import JOURNAL_SUFFIX, MARKER_SUFFIX, REPLICA_SUFFIX
-from specvm.virt.document import Element, parse, writable_disks
+from specvm.locations import FORK_FOLDER_SUFFIX, JOURNAL_SUFFIX, MARKER_SUFFIX, REPLICA_SUFFIX
+from specvm.virt.document import Element, fork_folder, parse, writable_disks
 from specvm.virt.settings import read_settings
 
 PROFILES = Path("/etc/apparmor.d/libvirt")
@@ -65,10 +65,15 @@ def rules(root: Element) -> list[str]:
             f'"{_literal(each)}{{,{REPLICA_SUFFIX},{REPLICA_SUFFIX}.??????}}" rwk,'
             for each in journals
         ),
+        *(f'"{_literal(each)}.{{history*,scratch-??????}}" rwk,' for each in journals),
         *(f'"{_literal(image)}{MARKER_SUFFIX}" rw,' for image in images),
         # A folder is opened to flush it.
         *(f'"{_literal(each.parent).rstrip("/")}/" r,' for each in (*journals, *images)),
     ]
+    if folder := fork_folder(root):
+        # A parent hands over files that have lost their names, and so cannot be opened by them.
+        found += [f'"{_literal(Path(folder).resolve())}/vl.??????" rwk,']
+        found += ['"/**.scratch-??????" rwm,', f'"/**{FORK_FOLDER_SUFFIX}/vl.??????" rwm,']
     if settings.uses_module:
         found.append(f'"{DEVICE}" rw,')
     return list(dict.fromkeys(found))

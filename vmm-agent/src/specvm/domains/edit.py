@@ -9,11 +9,11 @@ from lxml.builder import E
 
 from specvm.domains import undo
 from specvm.errors import DomainError
+from specvm.qemu.options import format_option
 from specvm.virt.document import Element, attribute, child, clone, serialize
 from specvm.virt.settings import (
     TRUE,
     find_option,
-    format_option,
     options,
     set_option,
     write_settings,

@@ -19,7 +19,7 @@ from specvm.locations import find_command, find_qemu
 from specvm.ownership import only_root_can_change
 from specvm.virt.connection import explained
 from specvm.virt.document import Element, attribute, child, clone, definition, parse, serialize
-from specvm.virt.settings import Settings, read_settings, runs_speculatively, write_settings
+from specvm.virt.settings import TRUE, Settings, read_settings, runs_speculatively, write_settings
 
 
 def enable(domain: libvirt.virDomain, options: Options, dry_run: bool) -> Change:
@@ -75,6 +75,11 @@ def _speculative(
     """The new XML, and in words what differs."""
     root, old = clone(before), read_settings(before)
     settings = _chosen_settings(old or Settings(), options)
+    if settings.uses_module and settings.others.get("mem-merge") in TRUE:
+        raise DomainError(
+            f"{domain.name()}: KSM cannot merge the module's RAM. "
+            "Give --ram-backend portable, or --no-mem-merge."
+        )
     found = problems(root, settings.rollback or settings.uses_module)
     if refused := [each for each in found if each.mend is None]:
         listed = " ".join(f"{each.device} {each.reason}. {each.fix}." for each in refused)
@@ -161,7 +166,9 @@ def _chosen_settings(old: Settings, options: Options) -> Settings:
         "journal-size": options.journal_size,
         "held-limit": options.held_limit,
         "layer-limit": options.layer_limit,
+        "history-limit": options.history_limit,
         "ram-backend": options.ram_backend,
+        "mem-merge": {True: "on", False: "off", None: None}[options.mem_merge],
     }
     return Settings(
         journal=posixpath.normpath(options.journal) if options.journal else old.journal,

@@ -18,7 +18,7 @@ import libvirt
 
 from specvm.errors import DomainError
 from specvm.journal import state as journal_state
-from specvm.locations import JOURNAL_SUFFIX, MARKER_SUFFIX
+from specvm.locations import HISTORY_SUFFIXES, JOURNAL_SUFFIX, MARKER_SUFFIX
 from specvm.virt import files
 from specvm.virt.document import Element, attribute, definition, parse, writable_disks
 from specvm.virt.settings import read_settings
@@ -174,7 +174,7 @@ def prepare(connection: libvirt.virConnect, root: Element) -> list[str]:
             else:
                 _hand_over(connection, path, owner, path == folder, path == journal)
         if label := selinux_label(parse(connection.getCapabilities()), root):
-            _set_label(connection, paths, label)
+            set_label(connection, paths, label)
     except BaseException:
         discard(connection, created)
         raise
@@ -204,10 +204,11 @@ def remove_markers(connection: libvirt.virConnect, root: Element) -> None:
 
 
 def remove_journal(connection: libvirt.virConnect, root: Element) -> None:
-    """Only one in a folder of its own: another might be shared with a clone."""
+    """With its restore points. Only one in a folder of its own: a clone may share another."""
     journal = journal_path(connection, root) or ""
     if own_folder(journal) and not is_inherited(root) and stat_beside(connection, journal):
-        files.remove_file(connection, journal)
+        for suffix in (*reversed(HISTORY_SUFFIXES), ""):
+            files.remove_file(connection, journal + suffix)
 
 
 def remove_folder(connection: libvirt.virConnect, root: Element) -> None:
@@ -262,7 +263,7 @@ def _require_ours(path: Path, is_folder: bool, is_journal: bool) -> None:
         raise DomainError(f"'{path}' exists, and is not specvm's. {fix}.")
 
 
-def _set_label(connection: libvirt.virConnect, paths: list[str], label: str) -> None:
+def set_label(connection: libvirt.virConnect, paths: list[str], label: str) -> None:
     """The storage API ignores labels, so only a privileged process on the host can do this."""
     for path in paths:
         with suppress(OSError):

@@ -52,6 +52,8 @@ class Options:
     emulator: str | None
     ram_backend: str | None = None
     predictions: bool | None = None
+    history_limit: int | None = None
+    mem_merge: bool | None = None
 
     def __post_init__(self) -> None:
         if self.ram_backend not in (None, *RAM_BACKENDS):
@@ -61,6 +63,7 @@ class Options:
                 raise DomainError(f"the {name} {path!r} is no absolute path on the host. Give one.")
         for name, size, smallest in (
             ("journal size", self.journal_size, _SMALLEST_JOURNAL),
+            ("history limit", self.history_limit, _SMALLEST_JOURNAL),
             ("held limit", self.held_limit, _SMALLEST_LIMIT),
             ("layer limit", self.layer_limit, _SMALLEST_LIMIT),
         ):

@@ -26,6 +26,8 @@ def enable(
     emulator: str | None = None,
     ram_backend: str | None = None,
     predictions: bool | None = None,
+    history_limit: int | None = None,
+    mem_merge: bool | None = None,
     dry_run: bool = False,
 ) -> Change:
     """Make a domain speculative from its next start, or change its options.
@@ -49,6 +51,8 @@ def enable(
         emulator=emulator,
         ram_backend=ram_backend,
         predictions=predictions,
+        history_limit=history_limit,
+        mem_merge=mem_merge,
     )
     with connection.open_domain(_require_name(domain), uri) as found:
         return implementation.enable(found, options, dry_run)

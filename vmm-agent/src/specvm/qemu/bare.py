@@ -4,8 +4,8 @@
 import json
 import os
 import subprocess
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,29 @@ from specvm.errors import Error
 from specvm.locations import find_qemu
 from specvm.ownership import User
 
-_BARE = ("-machine", "none", "-nodefaults", "-no-user-config", "-display", "none", "-qmp", "stdio")
-_SANDBOX = ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny")
+BARE = (
+    *("-machine", "none", "-nodefaults", "-no-user-config", "-display", "none"),
+    *("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"),
+)
 
 
-def escape(text: object) -> str:
-    """For the value of an option."""
-    return str(text).replace(",", ",,")
+@contextmanager
+def as_user(
+    emulator: Path, user: User | None, folder: Path
+) -> Iterator[tuple[list[str], int, dict[str, Any]]]:
+    """The words that run it in `folder`, a descriptor that they need, and options for Popen."""
+    options: dict[str, Any] = {}
+    if user:
+        options = {"user": user.uid, "group": user.gid, "extra_groups": user.groups}
+        # That user can take the process over, so it has neither our variables nor our terminal.
+        options |= {"env": {}, "start_new_session": True}
+    # By descriptor, since the user may not be able to reach the emulator.
+    program = os.open(emulator, os.O_PATH)
+    try:
+        # Python would change the folder before it gives up root's rights.
+        yield ["/usr/bin/env", f"--chdir={folder}", f"/proc/self/fd/{program}"], program, options
+    finally:
+        os.close(program)
 
 
 @dataclass(frozen=True)
@@ -61,17 +77,10 @@ class BareQemu:
         self, arguments: Sequence[str], requests: str
     ) -> tuple["subprocess.CompletedProcess[str]", int]:
         """Also returns the name by which QEMU calls itself."""
-        options: dict[str, Any] = {}
-        if user := self.user:
-            options = {"user": user.uid, "group": user.gid, "extra_groups": user.groups}
-            # That user can take the process over, so it has neither our variables nor our terminal.
-            options |= {"env": {}, "start_new_session": True}
         with ExitStack() as stack:
-            # By descriptor, since the user may not be able to reach the emulator.
-            program = os.open(self.emulator, os.O_PATH)
-            stack.callback(os.close, program)
-            # Python would change the folder before it gives up root's rights.
-            words = ["/usr/bin/env", f"--chdir={self.folder}", f"/proc/self/fd/{program}"]
+            words, program, options = stack.enter_context(
+                as_user(self.emulator, self.user, self.folder)
+            )
             fds = [program]
             for name, text in self.secrets.items():
                 file = stack.enter_context(os.fdopen(os.memfd_create(name), "wb", buffering=0))
@@ -79,7 +88,7 @@ class BareQemu:
                 fds.append(file.fileno())
                 words += ["-object", f"secret,id={name},format=base64,file=/proc/self/fd/{fds[-1]}"]
             done = subprocess.run(
-                [*words, *_BARE, *_SANDBOX, *arguments],
+                [*words, *BARE, "-qmp", "stdio", *arguments],
                 input=requests,
                 cwd="/",
                 pass_fds=fds,

@@ -6,6 +6,7 @@ import json
 import math
 import os
 import socket
+import struct
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -89,6 +90,17 @@ class SocketMonitor:
 
     def close(self) -> None:
         self._socket.close()
+
+    def peer_uid(self) -> int:
+        """Whom QEMU runs as now, which need not be the one who has made the socket."""
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, True)
+        self._call("query-name", None)
+        self._send(b'{"execute":"query-name","id":"credentials"}', ())
+        try:
+            _, ancillary, _, _ = self._socket.recvmsg(1, socket.CMSG_SPACE(12), socket.MSG_PEEK)
+            return int(struct.unpack("iII", ancillary[0][2])[1])
+        except (OSError, IndexError) as error:
+            raise self._lost() from error
 
     def _require_open(self) -> None:
         if self._socket.fileno() < 0:

@@ -9,6 +9,7 @@ import libvirt
 from lxml import etree
 
 from specvm.errors import DomainError
+from specvm.locations import FORK_FOLDER_SUFFIX
 
 Element: TypeAlias = etree._Element
 
@@ -75,6 +76,13 @@ def set_arguments(root: Element, words: Sequence[str]) -> None:
     # libvirt looks for the declaration on the root.
     kept = [prefix for each in root.iter(etree.Element) for prefix in each.nsmap if prefix]
     etree.cleanup_namespaces(root, top_nsmap={"qemu": QEMU}, keep_ns_prefixes=kept)
+
+
+def fork_folder(root: Element) -> str | None:
+    """The folder that was made for the domain, if that is a fork."""
+    folder = attribute(root, f"{_COMMAND_LINE}/{{{QEMU}}}env[@name='TMPDIR']", "value")
+    is_own = folder.endswith(f"/libvirt-{root.findtext('uuid')}{FORK_FOLDER_SUFFIX}")
+    return folder if is_own else None
 
 
 def writable_disks(root: Element) -> list[Element]:

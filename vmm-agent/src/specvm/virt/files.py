@@ -11,7 +11,7 @@ import pwd
 import re
 import socket
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from urllib.parse import urlsplit
@@ -168,6 +168,22 @@ def create_file(
                 content = content[stream.send(content) :]
             stream.finish()
     return True
+
+
+def create_sparse_files(
+    connection: libvirt.virConnect, folder: str, sizes: Mapping[str, int], owner: Owner
+) -> None:
+    with open_folder(connection, folder) as pool, explained(f"cannot create a file in '{folder}'"):
+        for path, size in sizes.items():
+            pool.createXML(_volume_xml(path, "raw", owner, 0o600, size))
+
+
+def remove_tree(connection: libvirt.virConnect, folder: str) -> None:
+    """A folder that has only files."""
+    with open_folder(connection, folder) as pool, explained(f"cannot empty '{folder}'"):
+        for volume in pool.listAllVolumes():
+            volume.delete()
+    remove_file(connection, folder)
 
 
 def read_file(connection: libvirt.virConnect, path: str, limit: int) -> bytes | None:

@@ -1,17 +1,14 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """The speculation object in a domain's <qemu:commandline>, where QEMU itself enforces it."""
 
-import json
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import libvirt
 
 from specvm.errors import DomainError
+from specvm.qemu.options import Pairs, format_option, parse_option
 from specvm.virt.document import Element, arguments, parse, set_arguments
-
-Pairs = list[tuple[str, str]]
 
 _TYPE_KEYS = {"-object": "qom-type", "-device": "driver"}
 _LISTS = ("allow", "early-replica", "early-explicit")
@@ -35,30 +32,13 @@ class Settings:
         return self.others.get("ram-backend") == "module"
 
 
-def parse_option(text: str, type_key: str) -> Pairs:
-    """The value of -object or -device, in either of QEMU's notations."""
-    if text.startswith("{"):
-        try:
-            return list(_flatten(json.loads(text)))
-        except (ValueError, RecursionError):
-            raise DomainError(
-                f"<qemu:arg value={text[:60]!r}> is not valid JSON. Mend it with 'virsh edit'."
-            ) from None
-    pairs = []
-    for index, part in enumerate(re.findall(r"(?:[^,]|,,)+", text)):
-        key, equals, value = part.replace(",,", ",").partition("=")
-        pairs.append((key, value) if equals else (key, "on") if index else (type_key, key))
-    return pairs
-
-
-def _flatten(properties: Mapping[str, object]) -> Iterator[tuple[str, str]]:
-    for key, value in properties.items():
-        for each in value if isinstance(value, list) else [value]:
-            yield key, ("on" if each else "off") if isinstance(each, bool) else str(each)
-
-
-def format_option(kind: str, pairs: Iterable[tuple[str, str]]) -> str:
-    return ",".join([kind, *(f"{key}={value.replace(',', ',,')}" for key, value in pairs)])
+def _parse_argument(text: str, type_key: str) -> Pairs:
+    try:
+        return parse_option(text, type_key)
+    except ValueError:
+        raise DomainError(
+            f"<qemu:arg value={text[:60]!r}> is not valid JSON. Mend it with 'virsh edit'."
+        ) from None
 
 
 def options(root: Element, option: str) -> Iterator[tuple[int, str, Pairs]]:
@@ -66,7 +46,7 @@ def options(root: Element, option: str) -> Iterator[tuple[int, str, Pairs]]:
     words, type_key = arguments(root), _TYPE_KEYS[option]
     for index, word in enumerate(words[:-1]):
         if word in (option, f"-{option}"):
-            pairs = parse_option(words[index + 1], type_key)
+            pairs = _parse_argument(words[index + 1], type_key)
             yield index, dict(pairs).get(type_key, ""), [p for p in pairs if p[0] != type_key]
 
 

@@ -1,10 +1,12 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /* The other end of speculation-share: a fork, or a QEMU that exports disks. */
 #include "qemu/osdep.h"
+#include <poll.h>
 #include "block/block_int.h"
 #include "qapi/error.h"
 #include "qapi/qapi-commands-speculation-history.h"
 #include "qemu/bitmap.h"
+#include "qemu/main-loop.h"
 #include "system/block-backend.h"
 #include "system/runstate.h"
 #include "system/system.h"
@@ -116,6 +118,29 @@ static Arrival *arrival_new(int socket)
             g_ptr_array_new_with_free_func((GDestroyNotify)wire_message_free),
     };
     return arrival;
+}
+
+/* Waits until the other end has closed, or with @events has sent something. */
+static bool socket_has_closed(int socket, short events)
+{
+    struct pollfd wanted = { socket, POLLRDHUP | events };
+    char byte;
+
+    RETRY_ON_EINTR(poll(&wanted, 1, -1));
+    return !events || !recv(socket, &byte, 1, MSG_PEEK | MSG_DONTWAIT);
+}
+
+static void quit_now(void *opaque)
+{
+    qemu_system_shutdown_request(SHUTDOWN_CAUSE_HOST_ERROR);
+}
+
+/* A racer is of no use once its race is over, whatever has ended that. */
+static void *quit_with_parent(void *socket)
+{
+    socket_has_closed(GPOINTER_TO_INT(socket), 0);
+    aio_bh_schedule_oneshot(iohandler_get_aio_context(), quit_now, NULL);
+    return NULL;
 }
 
 /* The parent may take long to get ready. */
@@ -240,12 +265,22 @@ static bool become_step_load(void *opaque, Error **errp)
 static bool become_run(void *opaque, SpeculationJobState *result, Error **errp)
 {
     Arrival *arrival = opaque;
+    QemuThread thread;
     bool ok;
 
     job_set_socket(arrival->socket);
+    /* Whoever has started this QEMU ahead has gone. */
+    if (socket_has_closed(arrival->socket, POLLIN)) {
+        quit_with_parent(GINT_TO_POINTER(arrival->socket));
+    }
     ok = arrival_receive(arrival, errp) &&
          job_on_main(become_step_load, arrival, errp);
     job_set_socket(-1);
+    if (ok && arrival->got.origin) {
+        qemu_thread_create(&thread, "spec-racer", quit_with_parent,
+                           GINT_TO_POINTER(arrival->socket),
+                           QEMU_THREAD_DETACHED);
+    }
     g_clear_pointer(&arrival->chunks, g_ptr_array_unref);
     g_clear_pointer(&arrival->head, g_bytes_unref);
     return ok;

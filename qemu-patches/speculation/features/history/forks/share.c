@@ -262,6 +262,29 @@ static bool share_take_sockets(Share *share, strList *fds, Error **errp)
     return share->sockets->len <= MAX_SOCKETS;
 }
 
+static void racers_dismiss(void *opaque)
+{
+    g_autoptr(GSList) sockets = opaque;
+
+    for (GSList *link = sockets; link; link = link->next) {
+        shutdown(GPOINTER_TO_INT(link->data), SHUT_RDWR);
+        close(GPOINTER_TO_INT(link->data));
+    }
+}
+
+/* They quit when the speculation has closed. */
+static void racers_note(Speculation *speculation, GArray *sockets)
+{
+    static int slot = -1;
+
+    slot = slot < 0 ? spec_open_add_slot(racers_dismiss) : slot;
+    for (guint i = 0; i < sockets->len; i++) {
+        speculation->slots[slot] = g_slist_prepend(
+            speculation->slots[slot],
+            GINT_TO_POINTER(qemu_dup(g_array_index(sockets, int, i))));
+    }
+}
+
 static bool share_keep_beginning(Share *share, uint64_t id, Error **errp)
 {
     Speculation *speculation = spec_open_find(id, errp);
@@ -271,7 +294,10 @@ static bool share_keep_beginning(Share *share, uint64_t id, Error **errp)
          !replace_check(errp))) {
         return false;
     }
-    share->offer->origin = race_origin(speculation);
+    if (share->offer->use == SPECULATION_SHARE_USE_RACE) {
+        share->offer->origin = race_origin(speculation);
+        racers_note(speculation, share->sockets);
+    }
     share->keep =
         keep_new(speculation, &(KeepLabel){ SPECULATION_POINT_KIND_FORK }, errp);
     return share->keep;
@@ -290,8 +316,8 @@ SpeculationJob *qmp_speculation_share(SpeculationShareUse use, strList *fds,
     if (!spec_qmp_check_object(errp) || !jobs_check_room(errp)) {
         return NULL;
     }
-    if (name && has_speculation) {
-        error_setg(errp, "Give 'name' or 'speculation', not both");
+    if (has_speculation ? !!name : use == SPECULATION_SHARE_USE_RACE) {
+        error_setg(errp, "A race needs 'speculation', which excludes 'name'");
         return NULL;
     }
     share = g_new(Share, 1);

@@ -8,6 +8,7 @@
 #include "speculation/state/disk/image/image.h"
 #include "speculation/state/disk/session/location.h"
 #include "system/block-backend.h"
+#include "system/runstate.h"
 
 static char *journal_path;
 
@@ -50,7 +51,8 @@ static char *location_default(void)
 
 const char *location_choose(void)
 {
-    if (!journal_path) {
+    /* A fork's disks end with it, whatever stands in for them at first. */
+    if (!journal_path && (spec_config->journal || !spec_config->fork)) {
         journal_path = spec_config->journal
                            ? location_resolve(spec_config->journal)
                            : location_default();
@@ -65,8 +67,11 @@ const char *location_path(void)
 
 bool location_check_disks(GPtrArray *backends, Error **errp)
 {
-    location_choose();
-    for (unsigned i = 0; !journal_path && i < backends->len; i++) {
+    if (location_choose() ||
+        (spec_config->fork && runstate_check(RUN_STATE_PRELAUNCH))) {
+        return true;
+    }
+    for (unsigned i = 0; i < backends->len; i++) {
         g_autoptr(Image) image = image_new(blk_bs(backends->pdata[i]));
 
         if (image->kind != JOURNAL_DISK_TEMPORARY) {

@@ -1,0 +1,209 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""A fork of a libvirt domain is a transient domain, with its parent's devices.
+
+Its disks are empty files, which QEMU replaces. They are in a folder of its own, beside the
+parent's journal, where QEMU also makes the files that have no names.
+"""
+
+import posixpath
+import re
+import uuid
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+import libvirt
+from lxml import etree
+from lxml.builder import E
+
+from specvm.domains import journal_files
+from specvm.errors import Error
+from specvm.history.blank import Network, Shell
+from specvm.history.command_line import fork_properties
+from specvm.locations import FORK_FOLDER_SUFFIX
+from specvm.qemu.options import format_option
+from specvm.virt import files
+from specvm.virt.connection import explained, open_domain
+from specvm.virt.document import (
+    QEMU,
+    Element,
+    attribute,
+    child,
+    clone,
+    fork_folder,
+    parse,
+    remove,
+    serialize,
+    writable_disks,
+)
+from specvm.virt.monitor import LibvirtMonitor
+from specvm.virt.settings import find_option, set_option
+
+_TIMEOUT = 120
+_FORK_NAME = re.compile(r"-fork-[0-9a-f]{8}$")
+# What the guest sees of each kind of device, or what else a fork may have too.
+_OF_DISKS = {"driver", "target", "alias", "address", "boot", "serial", "wwn", "vendor", "product"}
+_OF_DISKS |= {"geometry", "blockio", "iotune"}
+_OF_NICS = {"mac", "model", "driver", "alias", "address", "boot", "rom", "mtu", "link", "acpi"}
+_OF_PORTS = {"target", "alias", "address"}
+_PORTS = ("serial", "console", "channel", "parallel")
+_WITHOUT_DIRECT_IO = {"none": "writeback", "directsync": "writethrough"}
+
+
+def _keep_only(element: Element, tags: set[str]) -> None:
+    for each in list(element):
+        if each.tag not in tags:
+            element.remove(each)
+
+
+def _set_identity(root: Element, id: uuid.UUID) -> None:
+    parent = _FORK_NAME.sub("", root.findtext("name", ""))
+    child(root, "name").text = f"{parent[:200]}-fork-{id.hex[:8]}"
+    child(root, "uuid").text = str(id)
+    root.attrib.pop("id", None)
+    for genid in root.iterfind("genid"):
+        genid.text = None
+    paths = ("metadata", "title", "seclabel[@type='dynamic']", "sysinfo//entry[@name='uuid']")
+    for each in [found for path in paths for found in root.findall(path)]:
+        remove(each)
+
+
+def _set_disk(disk: Element, path: str, size: int) -> None:
+    _keep_only(disk, _OF_DISKS)
+    disk.set("type", "file")
+    driver = child(disk, "driver")
+    _keep_only(driver, {"iothreads"})
+    driver.set("type", "raw")
+    for name in ("io", "copy_on_read", "discard_no_unref"):
+        driver.attrib.pop(name, None)
+    if cache := _WITHOUT_DIRECT_IO.get(driver.get("cache", "")):
+        driver.set("cache", cache)
+    # With a slice, every libvirt puts a raw node above the file.
+    whole = E.slice(type="storage", offset="0", size=str(size))
+    disk.append(E.source(E.slices(whole), file=path))
+
+
+def _set_nic(nic: Element, network: Network, taken: str) -> None:
+    is_user = nic.get("type") == "user"
+    if network is True and not is_user:
+        raise Error(
+            "on its parent's network, a fork would have the parent's addresses. Name another of "
+            "libvirt's networks for it"
+        )
+    if network and network == taken:
+        raise Error(f"the parent has the same addresses on '{network}'. Name another network")
+    if nic.get("type") in ("mcast", "server", "client", "udp") or is_user:
+        kind = "user"
+    else:
+        kind = "ethernet"
+    _keep_only(nic, _OF_NICS | ({"ip"} if is_user else set()))
+    nic.set("type", "network" if isinstance(network, str) else kind)
+    if isinstance(network, str):
+        nic.append(E.source(network=network))
+
+
+def _set_ports(root: Element) -> None:
+    for port in root.iterfind("devices/*"):
+        if port.tag in _PORTS and port.get("type") not in ("spicevmc", "spiceport"):
+            _keep_only(port, _OF_PORTS)
+            port.attrib.pop("tty", None)
+            is_socket = port.get("type") == "unix" and attribute(port, "target", "type") == "virtio"
+            port.set("type", "unix" if is_socket else "pty")
+    for graphics in root.iterfind("devices/graphics"):
+        for name in ("port", "tlsPort", "autoport", "listen", "socket", "websocket"):
+            graphics.attrib.pop(name, None)
+        for listen in graphics.findall("listen"):
+            remove(listen)
+        graphics.append(E.listen(type="none"))
+
+
+def _disk_size(sizes: Mapping[str, int], alias: str) -> int:
+    for device, size in sizes.items():
+        if alias in device.split("/"):
+            return size
+    raise Error(f"QEMU does not have its disk {alias}. Try again")
+
+
+def _fork_xml(
+    parent: Element, sizes: Mapping[str, int], id: uuid.UUID, folder: str, network: Network
+) -> tuple[Element, dict[str, int]]:
+    """Also returns the sizes of the files that it needs."""
+    root, needed = clone(parent), {}
+    _set_identity(root, id)
+    for index, disk in enumerate(writable_disks(root)):
+        path = f"{folder}/disk{index}"
+        needed[path] = _disk_size(sizes, attribute(disk, "alias", "name"))
+        _set_disk(disk, path, needed[path])
+    for nvram in root.iterfind("os/nvram"):
+        _keep_only(nvram, set())
+        nvram.attrib.pop("type", None)
+        nvram.text = f"{folder}/nvram"
+        needed[nvram.text] = _disk_size(sizes, "system.flash1")
+    for nic in root.iterfind("devices/interface"):
+        _set_nic(nic, network, attribute(nic, "source", "network"))
+    _set_ports(root)
+    pairs = fork_properties(find_option(root, "-object", "speculation") or (), isolate=not network)
+    set_option(root, "-object", "speculation", format_option("speculation", pairs))
+    command_line = child(root, f"{{{QEMU}}}commandline")
+    for old in command_line.findall(f"{{{QEMU}}}env[@name='TMPDIR']"):
+        remove(old)
+    etree.SubElement(command_line, f"{{{QEMU}}}env", name="TMPDIR", value=folder)
+    return root, needed
+
+
+class _Domain:
+    def __init__(self, connection: libvirt.virConnect, name: str, folder: str) -> None:
+        self.name = name
+        self._connection = connection
+        self._folder = folder
+
+    def connect(self) -> LibvirtMonitor:
+        return LibvirtMonitor(self.name, self._connection.getURI(), _TIMEOUT)
+
+    def end(self) -> None:
+        with suppress(libvirt.libvirtError):
+            self._connection.lookupByName(self.name).destroy()
+        with suppress(Error):
+            files.remove_tree(self._connection, self._folder)
+
+
+def domain_starter(monitor: LibvirtMonitor, network: Network) -> Callable[[], Shell]:
+    connection = monitor.connection
+    start = monitor.execute("query-speculation-start", None)
+    sizes = {disk["device"]: disk["size"] for disk in start["disks"]}
+    with explained("libvirt does not describe it"):
+        parent = parse(monitor.domain.XMLDesc(libvirt.VIR_DOMAIN_XML_SECURE))
+        owner = files.qemu_owner(connection, parent)
+        journal = journal_files.journal_path(connection, parent) or ""
+        own = fork_folder(parent) or journal_files.own_folder(journal)
+        place = posixpath.dirname(own or journal or journal_files.default_journal(connection, parent))
+        label = journal_files.selinux_label(parse(connection.getCapabilities()), parent)
+
+    def start_one() -> Shell:
+        id = uuid.uuid4()
+        folder = posixpath.join(place, f"libvirt-{id}{FORK_FOLDER_SUFFIX}")
+        root, needed = _fork_xml(parent, sizes, id, folder, network)
+        domain = _Domain(connection, root.findtext("name", ""), folder)
+        try:
+            files.create_folder(connection, folder, owner)
+            files.create_sparse_files(connection, folder, needed, owner)
+            if label:
+                journal_files.set_label(connection, [folder], label)
+            with explained("libvirt does not start the fork"):
+                connection.createXML(serialize(root), libvirt.VIR_DOMAIN_START_PAUSED)
+        except BaseException:
+            domain.end()
+            raise
+        return domain
+
+    return start_one
+
+
+def remove_domain(name: str, uri: str | None) -> bool:
+    """False if it is no fork."""
+    with open_domain(name, uri) as domain:
+        if not (folder := fork_folder(parse(domain.XMLDesc()))):
+            return False
+        if domain.isActive():
+            domain.destroy()
+        files.remove_tree(domain.connect(), folder)
+    return True
