@@ -40,7 +40,7 @@ from specvm.status import (
     Timing,
     Verification,
 )
-from specvm.vm import VM, Speculation, connect
+from specvm.vm import VM, Race, Speculation, connect
 
 if TYPE_CHECKING:
     from specvm.cloud.boot import BootError
@@ -52,6 +52,7 @@ if TYPE_CHECKING:
     from specvm.guest.files import Files
     from specvm.guest.ssh import Ssh
     from specvm.guest.tally import Copied
+    from specvm.history.types import History, Point, Raced, Rewound, Schedule
     from specvm.predict.controller import Controller
     from specvm.predict.http_cache import HttpCache
     from specvm.predict.quorum import Quorum
@@ -70,6 +71,7 @@ _LATER = {
     "guest.files": ("Files",),
     "guest.ssh": ("Ssh",),
     "guest.tally": ("Copied",),
+    "history.types": ("History", "Point", "Raced", "Rewound", "Schedule"),
     "predict.controller": ("Controller",),
     "predict.http_cache": ("HttpCache",),
     "predict.quorum": ("Quorum",),
@@ -98,6 +100,12 @@ __all__ = [
     "GuestError",
     "GuestTimeoutError",
     "Hints",
+    "History",
+    "Point",
+    "Race",
+    "Raced",
+    "Rewound",
+    "Schedule",
     "HttpCache",
     "Journal",
     "Mark",

@@ -4,9 +4,12 @@
 from __future__ import annotations
 
 import os
+import shlex
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from specvm.errors import Error, GuestError
@@ -21,6 +24,8 @@ if TYPE_CHECKING:
     from specvm.guest.files import Files
     from specvm.guest.lookout import Guard
     from specvm.guest.ssh import Ssh
+    from specvm.history.forks import Nursery
+    from specvm.history.types import History, Raced, Rewound
     from specvm.predict.controller import Controller
     from specvm.predict.resolver import Resolver
     from specvm.protection.types import Protection, Switchover
@@ -78,6 +83,8 @@ class VM:
 
     def close(self) -> None:
         """Disconnect. Open speculations stay open until their deadlines."""
+        if "_nursery" in vars(self):
+            self._nursery.close()
         self._monitor.close()
 
     def begin(self, *, deadline: float | None = None, rules: Iterable[Rule] = ()) -> Speculation:
@@ -229,6 +236,153 @@ class VM:
         from specvm.guest.conversation import ping
 
         ping(self._monitor)
+
+    def keep(self, name: str | None = None, *, note: str = "") -> str:
+        """Keep a restore point, and return its name once it is durable. The guest runs on."""
+        from specvm.history import points
+
+        return points.keep(self._monitor, name, note)
+
+    def keep_every(
+        self, interval: float | None, *, count: int | None = None, age: float | None = None
+    ) -> None:
+        """Have QEMU keep a point every `interval` seconds, also after a restart; None ends that.
+
+        Up to `count` of them stay, for up to `age` seconds; by default, the last 60.
+        """
+        from specvm.history import points
+
+        points.keep_every(self._monitor, interval, count, age)
+
+    def history(self) -> History:
+        """The restore points, and the space that they take."""
+        from specvm.history import points
+
+        return points.history(self._monitor)
+
+    def forget(self, name: str) -> None:
+        """Remove a restore point."""
+        from specvm.history import points
+
+        points.forget(self._monitor, points.check_name(name))
+
+    def forget_all(self) -> None:
+        """Remove all restore points, with their files and schedule."""
+        from specvm.history import points
+
+        points.forget(self._monitor, None)
+
+    def rewind(self, name: str) -> Rewound:
+        """Keep the present as a point, and go to another. The world's connections are reset."""
+        from specvm.history import points
+
+        return points.rewind(self._monitor, points.check_name(name))
+
+    def undo(self) -> Rewound:
+        """Rewind to before the last try, race or rewind. A second undo takes the first back."""
+        from specvm.history import points
+
+        return points.rewind(self._monitor, None)
+
+    def export(
+        self,
+        point: str,
+        path: str | os.PathLike[str],
+        *,
+        disk: str | None = None,
+        passphrase: bytes | None = None,
+        plain_text: bool = False,
+    ) -> None:
+        """Write one disk of a point to a new qcow2 image.
+
+        The copy of an encrypted disk needs a `passphrase` of its own, or `plain_text`.
+        """
+        from specvm.history.export import export
+
+        export(self._monitor, point, Path(path), disk, passphrase, plain_text)
+
+    def serve(
+        self, point: str, socket: str | os.PathLike[str]
+    ) -> AbstractContextManager[dict[str, str]]:
+        """Serve a point's disks read-only over NBD, for a `with` block that gets their URIs."""
+        from specvm.history.export import serve
+
+        return serve(self._monitor, point, Path(socket))
+
+    @cached_property
+    def _nursery(self) -> Nursery:
+        from specvm.history.forks import Nursery
+
+        return Nursery(self._monitor)
+
+    def prepare_forks(self, count: int) -> None:
+        """Start QEMUs ahead for this connection's next forks without a network."""
+        self._nursery.prepare(count)
+
+    def forks(
+        self, count: int, point: str | None = None, *, network: bool | str = False
+    ) -> list[VM]:
+        """Start copies of the VM as it is, or was at `point`. They run until `specvm.stop`.
+
+        With `network`, each has a user network of its own, or joins libvirt's of that name.
+        """
+        with self._nursery.forks(count, "fork", network, name=point) as started:
+            return [VM(each.monitor) for each in started]
+
+    def fork(self, point: str | None = None, *, network: bool | str = False) -> VM:
+        """One of `forks`."""
+        return self.forks(1, point, network=network)[0]
+
+    @contextmanager
+    def forked(self, point: str | None = None, *, network: bool | str = False) -> Iterator[VM]:
+        """A fork that is removed at the end of the block."""
+        with self._nursery.forks(1, "fork", network, name=point) as (started,):
+            yield VM(started.monitor)
+            started.end()
+
+    @contextmanager
+    def racing(self, count: int, *, deadline: float | None = None) -> Iterator[Race]:
+        """Forks of which one may become this VM, whose output is held until the block ends."""
+        self._nursery.prepare(count)
+        with (
+            self.speculate(deadline=deadline) as speculation,
+            self._nursery.forks(count, "race", speculation=speculation.id) as started,
+        ):
+            yield Race(self, speculation.id, [VM(each.monitor) for each in started])
+            for each in started:
+                each.end()
+
+    def race(
+        self,
+        commands: Sequence[Sequence[str]],
+        *,
+        pick: Callable[[Sequence[Completed | Error]], int | None] | None = None,
+        deadline: float | None = None,
+        cancel: threading.Event | None = None,
+        keep: bool = True,
+        **options: Any,
+    ) -> Raced:
+        """Run each command in a fork. The first that succeeds becomes this VM.
+
+        Or wait for all, and let `pick` choose an index. `options` are those of `run`.
+        Unless `keep` is false, `undo` goes back to before the race.
+        """
+        from specvm.history.race import run_all
+        from specvm.history.types import Raced
+
+        def run(fork: VM, command: Sequence[str], is_over: threading.Event) -> Completed:
+            return fork.run(command, cancel=is_over, **options)
+
+        with self.racing(len(commands), deadline=deadline) as race:
+            tasks = [partial(run, *each) for each in zip(race.forks, commands, strict=True)]
+            winner, results = run_all(tasks, lambda done: not (pick or done.returncode), cancel)
+            if cancel and cancel.is_set():
+                winner = None
+            elif pick:
+                winner = pick(results)
+            if winner is not None:
+                race.adopt(winner, keep=keep, note=shlex.join(commands[winner]))
+        return Raced(winner, tuple(results))
 
     def resolve(
         self,
@@ -453,5 +607,32 @@ class Speculation:
     def commit(self) -> None:
         self._vm.commit(self.id)
 
+    def keep_beginning(self, note: str = "") -> Callable[[], str]:
+        """Start to keep the state in which it began, for `VM.undo`. Call this before `commit`.
+
+        Returns a function that waits until the point is durable, and gives its name.
+        """
+        from specvm.history import points
+
+        return points.start_keeping_before(self._vm._monitor, self.id, note)
+
     def fail(self, *, input: Input = "replay") -> None:
         self._vm.fail(self.id, input=input)
+
+
+class Race:
+    """The running `forks` of `VM.racing`."""
+
+    def __init__(self, vm: VM, speculation: int, forks: Sequence[VM]) -> None:
+        self.forks = tuple(forks)
+        self._vm = vm
+        self._speculation = speculation
+
+    def adopt(self, index: int, *, keep: bool = True, note: str = "") -> None:
+        """Let the VM go on as that fork, which ends them all. Its clients' input is replayed."""
+        from specvm.history.race import adopt
+
+        vm, winner = self._vm, self.forks[index]
+        adopt(vm._monitor, self._speculation, winner._monitor, note if keep else None)
+        vm._undecided.discard(self._speculation)
+        vm._believed_open.discard(self._speculation)

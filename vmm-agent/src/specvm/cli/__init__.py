@@ -17,6 +17,7 @@ _MODULES = (
     "speculation",
     "watch",
     "try_command",
+    "history",
     "cp",
     "rules",
     "run",

@@ -3,7 +3,7 @@
 
 import click
 
-from specvm.cli.common import domain_argument, duration, report, say
+from specvm.cli.common import domain_argument, duration, libvirt_uri, report, say
 
 
 @click.command()
@@ -20,10 +20,10 @@ from specvm.cli.common import domain_argument, duration, report, say
     help="Cut the power if the guest has not shut down after this long.",
 )
 def stop(domain: str, remove: bool, timeout: float) -> None:
-    """Shut down a VM that 'specvm run' has started."""
+    """Shut down a VM that 'specvm run' has started, or remove a fork."""
     from specvm.cloud.stop import stop as stop_cloud_vm
 
-    is_clean = stop_cloud_vm(domain, remove=remove, timeout=timeout)
+    is_clean = stop_cloud_vm(domain, remove=remove, timeout=timeout, uri=libvirt_uri())
     if not is_clean:
         say(f"{domain}: the guest did not shut down in time, so its power was cut")
     report({"clean": is_clean})

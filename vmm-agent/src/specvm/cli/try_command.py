@@ -3,6 +3,7 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import nullcontext
 
 import click
@@ -18,6 +19,10 @@ from specvm.guest.setting import Setting
 from specvm.guest.ssh_client import destination
 from specvm.rules import Rule
 from specvm.vm import DEFAULT_PATIENCE
+
+# GNU parallel has the same word, so it parts commands only under --race.
+_BETWEEN = ":::"
+_MOST_RACERS = 256
 
 
 class _OptionsEndAtCommand(click.Command):
@@ -51,6 +56,20 @@ def _address(text: str) -> str:
     return text
 
 
+def _split_commands(words: Sequence[str]) -> list[Sequence[str]]:
+    commands: list[list[str]] = [[]]
+    for word in words:
+        if word == _BETWEEN:
+            commands.append([])
+        else:
+            commands[-1].append(word)
+    if not all(commands):
+        raise ValueError(f"give a COMMAND on each side of '{_BETWEEN}'")
+    if len(commands) > _MOST_RACERS:
+        raise ValueError(f"at most {_MOST_RACERS} commands can race")
+    return [*commands]
+
+
 def _check_plan(plan: Plan, stdin: bool) -> None:
     if plan.on_terminal:
         if stdin or wants_json():
@@ -73,9 +92,11 @@ def _check_plan(plan: Plan, stdin: bool) -> None:
 
 @click.command("try", cls=_OptionsEndAtCommand)
 @domain_argument
-@click.argument("command", nargs=-1, metavar="-- COMMAND [ARGUMENT]...")
+@click.argument("command", nargs=-1, metavar="-- COMMAND [ARGUMENT]... [::: COMMAND ...]")
 @click.option("--ask", is_flag=True, help="Ask whether to commit, however the command ends.")
 @click.option("--dry-run", is_flag=True, help="Roll back, however the command ends.")
+@click.option("--race", is_flag=True, help="Run the commands between ':::' in forks; one wins.")
+@click.option("--no-keep", is_flag=True, help="Keep no restore point for 'specvm undo'.")
 @click.option("--stdin", is_flag=True, help="Give the command our standard input, up to 1 MiB.")
 @click.option("--shell", is_flag=True, help="Give a login shell, or COMMAND, a terminal; then ask.")
 @click.option("--cwd", metavar="FOLDER", help="Start in this folder of the guest.")
@@ -108,6 +129,8 @@ def try_command(
     command: tuple[str, ...],
     ask: bool,
     dry_run: bool,
+    race: bool,
+    no_keep: bool,
     stdin: bool,
     shell: bool,
     cwd: str | None,
@@ -126,6 +149,9 @@ def try_command(
     It runs once, as root through qemu-guest-agent or as the user of --ssh, while all other
     output of the VM is held, except what --allow names. The exit status is 0 after a commit,
     and else that of the command or the check; or 1 if you declined after a success.
+
+    With --race, each command runs in a fork without a network. The first that succeeds, or
+    with --ask the one that you pick, becomes the VM.
     """
     try:
         if ask and (dry_run or stdin):
@@ -135,8 +161,12 @@ def try_command(
         setting = Setting(cwd, dict(env), user)
         input = read_input() if stdin and not shell else None
         last = () if check is None else ("/bin/sh", "-c", check)
-        plan = Plan(command, input, setting, shell, reboot, last)
-        _check_plan(plan, stdin)
+        if race and (shell or ssh or rules):
+            raise ValueError("--race goes with neither --shell, --ssh nor rules")
+        commands = _split_commands(command) if race else [command]
+        plans = [Plan(each, input, setting, shell, reboot, last) for each in commands]
+        for plan in plans:
+            _check_plan(plan, stdin)
     except ValueError as error:
         raise click.UsageError(str(error), click.get_current_context()) from None
     keep: Keep = "never" if dry_run else "if asked" if ask or shell else "on success"
@@ -147,7 +177,14 @@ def try_command(
             vm.check_agent()
         if not (stdin or ask) and has_waiting_input():
             say("the command will not get the data on standard input. To pass it on, give --stdin.")
-        attempt(vm, login or vm, plan, keep, deadline, rules)
+        if race:
+            from specvm.cli.attempt import race as racing
+
+            racing.race(vm, plans, keep, deadline, undo=not no_keep)
+        else:
+            if _BETWEEN in command:
+                say(f"'{_BETWEEN}' goes to the command as it is. For several commands, give --race.")
+            attempt(vm, login or vm, plans[0], keep, deadline, rules, undo=not no_keep)
 
 
 COMMANDS = (try_command,)

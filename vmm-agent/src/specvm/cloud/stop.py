@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""`specvm stop`: shutting down and removing a VM that `specvm run` has made."""
+"""`specvm stop`: shutting down and removing a fork, or a VM that `specvm run` has made."""
 
 import os
 import time
@@ -8,19 +8,31 @@ from contextlib import suppress
 from specvm.cloud import process
 from specvm.cloud.folder import Folder
 from specvm.errors import Error, MonitorError
+from specvm.history import forks
 from specvm.status import parse_status
 
 # Seconds between presses of the power button, which a guest misses while it boots.
 _PRESS_INTERVAL = 3
 
 
-def stop(domain: str | os.PathLike[str], *, remove: bool = False, timeout: float = 120) -> bool:
+def stop(
+    domain: str | os.PathLike[str],
+    *,
+    remove: bool = False,
+    timeout: float = 120,
+    uri: str | None = None,
+) -> bool:
     """Shut the guest down and end its QEMU. False if its power had to be cut after `timeout`.
 
-    With `remove`, it ends at once, and all its state is deleted.
+    With `remove`, it ends at once, and all its state is deleted. So it is with every fork.
     """
     if not (folder := Folder.of(os.fspath(domain))):
-        raise Error(f"{domain}: not a VM of 'specvm run'. Give the path that it has printed.")
+        if forks.remove(domain, uri):
+            return True
+        raise Error(
+            f"{domain}: neither a fork nor a VM of 'specvm run'. Give the name that 'specvm fork' "
+            "or 'specvm run' has printed."
+        )
     is_clean = True
     with folder.locked():
         if pid := process.find(folder):

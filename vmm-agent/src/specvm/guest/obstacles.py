@@ -27,6 +27,7 @@ _WAIT_FIXES = {
     "verifier-behind": "Its verifiers are slower than the guest. Give them more --workers",
     "replica-behind": "The link or the standby is slower than the guest. Use a faster one, or "
     "'specvm unprotect'",
+    "rewind": "A rewind is under way. Wait for its end",
     "hand-over": "A switchover is under way. Use the new primary afterwards",
 }
 _SOURCE_FIXES = {

@@ -44,7 +44,7 @@ def reseed(guard: Guard, system: Callable[[], Mapping[str, object]], run: Run, w
         fresh = any(_run_at(f"{place}/{name}", abi, run) for place in program.PLACES)
         fix = f"Let {who} run a program from /dev, /run or /tmp that uses /dev/urandom"
     else:
-        fresh = _has_generation_id(guard.monitor)
+        fresh = has_generation_id(guard.monitor)
         fix = "Restart the VM with -device vmgenid, or after 'specvm enable'"
     if rollbacks and not fresh:
         raise guard.error("the guest would repeat random numbers from before a rollback", fix)
@@ -56,7 +56,7 @@ def forget_seed(monitor: Monitor) -> None:
     _reseeded_after.pop(monitor, None)
 
 
-def _has_generation_id(monitor: Monitor) -> bool:
+def has_generation_id(monitor: Monitor) -> bool:
     try:
         return bool(monitor.execute("query-vm-generation-id", None))
     except CommandError:

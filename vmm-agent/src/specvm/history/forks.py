@@ -1,11 +1,13 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Starting forks, and removing them."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 from specvm.errors import CommandError, Error, MonitorError
+from specvm.guest.fork import reseed_fork
 from specvm.history import jobs
 from specvm.history.blank import Blank, Network, Shell, process_starter, remove_process, wake
 from specvm.qemu.monitor import Monitor, SocketMonitor
@@ -73,7 +75,7 @@ class Nursery:
         self._spare: list[Blank] = []
 
     def prepare(self, count: int) -> None:
-        self._spare += start_blanks(self._parent, max(count - len(self._spare), 0))
+        self._spare += start_blanks(self._parent, max(check_count(count) - len(self._spare), 0))
 
     def close(self) -> None:
         while self._spare:
@@ -94,11 +96,16 @@ class Nursery:
             jobs.share(self._parent, use, [each.socket for each in blanks], **source)
             for each in blanks:
                 self._await(each)
+            for each in blanks:
+                reseed_fork(each.monitor)
             yield blanks
         except BaseException:
             for each in blanks:
                 each.end()
             raise
+        finally:
+            for each in blanks:
+                each.socket.close()
 
     def _await(self, blank: Blank) -> None:
         try:
@@ -108,10 +115,10 @@ class Nursery:
             raise Error(f"{self._parent.name}: {cause}") from error
 
 
-def remove(domain: str, uri: str | None) -> bool:
+def remove(domain: str | os.PathLike[str], uri: str | None) -> bool:
     """End a fork, and remove all that it had. False if it is none."""
-    if "/" in domain:
-        return remove_process(domain)
+    if not isinstance(domain, str) or "/" in domain:
+        return remove_process(os.fspath(domain))
     from specvm.history.domain import remove_domain
 
     return remove_domain(domain, uri)

@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Keeping, listing and forgetting restore points, and going back to them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from datetime import datetime
 from typing import Any
 
 from specvm.history import jobs
@@ -27,13 +28,15 @@ def as_note(text: str) -> str:
     return cut.decode(errors="ignore")
 
 
-def keep(monitor: Monitor, name: str, note: str) -> None:
-    jobs.run(monitor, "keep", {"name": check_name(name), "note": as_note(note)})
+def keep(monitor: Monitor, name: str | None, note: str) -> str:
+    """Without a name, the time is one."""
+    name = datetime.now().isoformat(timespec="milliseconds") if name is None else check_name(name)
+    return jobs.run(monitor, "keep", {"name": name, "note": as_note(note)})["point"]
 
 
-def start_keeping_before(monitor: Monitor, speculation: int, note: str) -> int:
-    """The state in which it began becomes the point that an undo goes to. Returns the job."""
-    return jobs.start(monitor, "keep", {"speculation": speculation, "note": as_note(note)})
+def start_keeping_before(monitor: Monitor, speculation: int, note: str) -> Callable[[], str]:
+    job = jobs.start(monitor, "keep", {"speculation": speculation, "note": as_note(note)})
+    return lambda: jobs.finish(monitor, job)["point"]
 
 
 def _milliseconds(seconds: float | None) -> int | None:
@@ -51,12 +54,12 @@ def keep_every(
 
 def forget(monitor: Monitor, name: str | None) -> None:
     """Without a name, all."""
-    jobs.run(monitor, "forget", {"all": True} if name is None else {"name": check_name(name)})
+    jobs.run(monitor, "forget", {"all": True} if name is None else {"name": name})
 
 
 def rewind(monitor: Monitor, name: str | None) -> Rewound:
     """Without a name, an undo."""
-    state = jobs.run(monitor, "rewind", {"name": None if name is None else check_name(name)})
+    state = jobs.run(monitor, "rewind", {"name": name})
     return Rewound(state["point"], state["kept"])
 
 

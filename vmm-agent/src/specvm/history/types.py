@@ -2,7 +2,12 @@
 """What the calls on restore points return. Times are in seconds, and sizes in bytes."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+from specvm.errors import Error
+
+if TYPE_CHECKING:
+    from specvm.guest.command import Completed
 
 
 @dataclass(frozen=True)
@@ -46,3 +51,14 @@ class Rewound:
 
     point: str
     kept: str
+
+
+@dataclass(frozen=True)
+class Raced:
+    """`winner` is the index of the command whose fork has become the VM, if there is one.
+
+    `results` has an error for a command that was cut short.
+    """
+
+    winner: int | None
+    results: "tuple[Completed | Error, ...]"

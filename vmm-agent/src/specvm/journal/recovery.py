@@ -27,7 +27,8 @@ from specvm.journal.pending import (
     recovery_advice,
 )
 from specvm.ownership import lent
-from specvm.qemu.bare import BareQemu, escape
+from specvm.qemu.bare import BareQemu
+from specvm.qemu.options import escape
 
 # An NBD server that is busy with another client does not answer.
 _NBD_TIMEOUT = 10

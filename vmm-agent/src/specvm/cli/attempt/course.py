@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """One attempt, from the start of its speculation to its report."""
 
+import shlex
 from collections.abc import Sequence
 from typing import Literal
 
@@ -21,7 +22,13 @@ Keep = Literal["on success", "if asked", "never"]
 
 
 def attempt(
-    vm: VM, way: Way, plan: Plan, keep: Keep, deadline: float | None, rules: Sequence[Rule]
+    vm: VM,
+    way: Way,
+    plan: Plan,
+    keep: Keep,
+    deadline: float | None,
+    rules: Sequence[Rule],
+    undo: bool,
 ) -> None:
     """Exits with a status unless it commits."""
     context = click.get_current_context()
@@ -51,18 +58,19 @@ def attempt(
             is_kept = keep == "on success" and not result.status
         if stop.is_set():
             is_kept, ending = False, f"{ending}, but {stop.reason}"
-        outcome = decision.commit() if is_kept else decision.roll_back()
+        note = (shlex.join(plan.command) or "a shell") if undo else None
+        outcome = decision.commit(note) if is_kept else decision.roll_back()
 
         if not wants_json():
             say(f"{vm.name}: {ending}; {outcome}")
-        report({"id": speculation.id, "committed": is_kept, **_describe(result)})
+        report({"id": speculation.id, "committed": is_kept, **describe(result)})
         if stop.is_set() and not is_kept:
             context.exit(128 + stop.signal)
         if not is_kept:
             context.exit(result.status or int(keep == "if asked"))
 
 
-def _describe(result: Result) -> dict[str, object]:
+def describe(result: Result) -> dict[str, object]:
     def fields(done: Completed) -> dict[str, object]:
         return {
             "returncode": done.returncode,

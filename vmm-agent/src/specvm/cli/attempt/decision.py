@@ -2,7 +2,8 @@
 """The end of an attempt's speculation. `Decision.commit` is the only place that commits."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import partial
 
 import click
 
@@ -11,6 +12,34 @@ from specvm.cli.interruption import Interruption
 from specvm.errors import CommandError, Error, GuestError
 from specvm.units import format_duration
 from specvm.vm import VM, Speculation
+
+
+def ask(question: str, answers: Collection[str], stop: Interruption) -> str:
+    """One of `answers`; or nothing after an empty line, the end of the input or a signal."""
+    try:
+        stop.at_prompt = True
+        while not stop.is_set():
+            click.echo(f"specvm: {question} ", nl=False, err=True)
+            answer = sys.stdin.buffer.readline().decode(errors="replace").strip().lower()
+            if not sys.stdin.isatty():
+                click.echo(err=True)
+            if not answer or answer in answers:
+                return answer
+    except click.Abort:
+        click.echo(err=True)
+    finally:
+        stop.at_prompt = False
+    return ""
+
+
+def confirm(ping: Callable[[], None]) -> str:
+    """Our word of a commit is output too: a power cut or a failover must not take it back."""
+    try:
+        ping()
+    except GuestError as error:
+        say(str(error))
+        return "committed, but the guest has not confirmed that it would outlast a crash"
+    return "committed"
 
 
 class Decision:
@@ -35,21 +64,8 @@ class Decision:
 
     def ask(self, ending: str, stop: Interruption) -> bool:
         """Whether the operator wants to commit."""
-        question = f"specvm: {ending}. Commit? It rolls back in {self.time_left()}. [y/N] "
-        try:
-            stop.at_prompt = True
-            while not stop.is_set():
-                click.echo(question, nl=False, err=True)
-                answer = sys.stdin.buffer.readline().strip().lower()
-                if not sys.stdin.isatty():
-                    click.echo(err=True)
-                if answer in (b"y", b"yes", b"n", b"no", b""):
-                    return answer.startswith(b"y")
-        except click.Abort:
-            click.echo(err=True)
-        finally:
-            stop.at_prompt = False
-        return False
+        question = f"{ending}. Commit? It rolls back in {self.time_left()}. [y/N]"
+        return ask(question, ("y", "yes", "n", "no"), stop).startswith("y")
 
     def roll_back(self) -> str:
         """The speculation may have ended without us."""
@@ -67,7 +83,8 @@ class Decision:
                 ) from None
         return "rolled back"
 
-    def commit(self) -> str:
+    def commit(self, note: str | None) -> str:
+        """With a `note`, the state before it stays as a restore point."""
         vm, attempt = self._vm, self._attempt
         now = vm.status()
         ids = [each.id for each in now.open]
@@ -79,6 +96,7 @@ class Decision:
                 "part of the command. Both were rolled back. Try again once you have the VM to "
                 "yourself."
             )
+        await_point = self._start_keeping(note)
         try:
             attempt.commit()
         except CommandError:
@@ -88,10 +106,21 @@ class Decision:
             ) from None
         if earlier := [each.id for each in vm.status().open if each.id < attempt.id]:
             return f"committed, but held until speculation {earlier[0]} commits too"
+        outcome = confirm(self._ping)
         try:
-            # Our word is output too: a power cut or a failover must not take it back.
-            self._ping()
-        except GuestError as error:
+            await_point()
+        except CommandError as error:
             say(str(error))
-            return "committed, but the guest has not confirmed that it would outlast a crash"
-        return "committed"
+            return f"{outcome}, with no point for an undo"
+        return outcome
+
+    def _start_keeping(self, note: str | None) -> Callable[[], object]:
+        """A commit does not depend on it, so its error comes later."""
+        try:
+            return (lambda: None) if note is None else self._attempt.keep_beginning(note)
+        except CommandError as error:
+            return partial(_raise, error)
+
+
+def _raise(error: Error) -> None:
+    raise error

@@ -2,8 +2,11 @@
 """What an attempt does in the guest: a command or a shell, then a reboot, then a check."""
 
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 from specvm.cli.attempt.remarks import tell_of_one_word, tell_unmatched
 from specvm.cli.attempt.streams import copy_to
@@ -53,42 +56,54 @@ class Plan:
     check: Sequence[str]
 
     def carry_out(self, vm: VM, way: Way, stop: Interruption) -> Result:
-        """Up to the first step that fails. A shell's status is only that of its last command."""
-        if self.on_terminal:
-            cwd, env, user = self.setting.cwd, self.setting.env, self.setting.user
-            status = way.terminal(self.command, cwd=cwd, env=env, user=user, cancel=stop)
-            result = Result(Completed(status, b"", b"", truncated=False))
-        else:
-            result = Result(self._run(vm, way, stop, self.command, self.input))
-        if self.command and result.status:
-            tell_unmatched(vm)
-            if result.status == _NOT_FOUND:
-                tell_of_one_word(self.command)
-            return result
-        if self.reboot:
+        """With its output on ours, and with remarks."""
+
+        def run(words: Sequence[str], input: bytes | None) -> Completed:
+            out, err = copy_to(sys.stdout.buffer, stop), copy_to(sys.stderr.buffer, stop)
+            done = way.run(
+                words, input=input, cancel=stop, on_stdout=out, on_stderr=err, **self._options
+            )
+            if done.truncated and max(len(done.stdout), len(done.stderr)) < MOST_KEPT:
+                say(f"{vm.name}: the end of the command's output could not be read")
+            return done
+
+        def reboot() -> None:
             if not wants_json():
                 say(f"{vm.name}: rebooting the guest")
             way.reboot(cancel=stop)
-            result = replace(result, rebooted=True)
-        if self.check:
-            result = replace(result, check=self._run(vm, way, stop, self.check, None))
+
+        if self.on_terminal:
+            status = way.terminal(self.command, cancel=stop, **self._options)
+            first = Completed(status, b"", b"", truncated=False)
+        else:
+            first = run(self.command, self.input)
+        result = self._go_on(Result(first), run, reboot)
         if result.status:
             tell_unmatched(vm)
+        if self.command and _exit_status(first) == _NOT_FOUND:
+            tell_of_one_word(self.command)
         return result
 
-    def _run(
-        self, vm: VM, way: Way, stop: Interruption, words: Sequence[str], input: bytes | None
-    ) -> Completed:
-        done = way.run(
-            words,
-            input=input,
-            cwd=self.setting.cwd,
-            env=self.setting.env,
-            user=self.setting.user,
-            cancel=stop,
-            on_stdout=copy_to(sys.stdout.buffer, stop),
-            on_stderr=copy_to(sys.stderr.buffer, stop),
-        )
-        if done.truncated and max(len(done.stdout), len(done.stderr)) < MOST_KEPT:
-            say(f"{vm.name}: the end of the command's output could not be read")
-        return done
+    def carry_out_quietly(self, vm: VM, stop: threading.Event) -> Result:
+        def run(words: Sequence[str], input: bytes | None) -> Completed:
+            return vm.run(words, input=input, cancel=stop, **self._options)
+
+        return self._go_on(Result(run(self.command, self.input)), run, partial(vm.reboot, cancel=stop))
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"cwd": self.setting.cwd, "env": self.setting.env, "user": self.setting.user}
+
+    def _go_on(
+        self,
+        result: Result,
+        run: Callable[[Sequence[str], bytes | None], Completed],
+        reboot: Callable[[], None],
+    ) -> Result:
+        """Up to the first step that fails. A shell's status is only that of its last command."""
+        if self.command and result.status:
+            return result
+        if self.reboot:
+            reboot()
+            result = replace(result, rebooted=True)
+        return replace(result, check=run(self.check, None)) if self.check else result
