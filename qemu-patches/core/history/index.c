@@ -177,15 +177,16 @@ static bool index_find_key(Index *index, uint64_t key_check, GPtrArray *secrets,
                            GError **error)
 {
     for (guint i = 0; i <= secrets->len; i++) {
-        index->codec = codec_new(index->salt,
-                                 i < secrets->len ? secrets->pdata[i] : NULL);
+        index->codec =
+            codec_new(index->salt, i < secrets->len ? secrets->pdata[i] : NULL);
         if (codec_key_check(index->codec) == key_check) {
             return true;
         }
         g_clear_pointer(&index->codec, codec_free);
     }
-    g_set_error(error, JOURNAL_ERROR, JOURNAL_ERROR_FOREIGN,
-                "is encrypted with the key of a disk that the VM does not have");
+    g_set_error(
+        error, JOURNAL_ERROR, JOURNAL_ERROR_FOREIGN,
+        "is encrypted with the key of a disk that the VM does not have");
     return false;
 }
 
@@ -193,10 +194,10 @@ static bool index_read_header(Index *index, GPtrArray *secrets, GError **error)
 {
     uint8_t header[SUMMED_HEADER_BYTES + 8] = { 0 };
     int64_t size = index->file->size(index->file);
-    int result = size < 0 ? size
-                          : index->file->read(index->file, header,
-                                              MIN((size_t)size, sizeof(header)),
-                                              0);
+    int result = size < 0
+                     ? size
+                     : index->file->read(index->file, header,
+                                         MIN((size_t)size, sizeof(header)), 0);
 
     memcpy(index->salt, header + 24, CODEC_SALT_BYTES);
     if (result < 0) {

@@ -604,7 +604,8 @@ int store_publish(StoreBatch *batch, uint64_t id, GBytes *label)
     g_mutex_unlock(&store->cuts.lock);
 
     result = result ?: blocks_sync(store->blocks);
-    result = result ?: batch_describe(batch, RECORD_NEWEST, before, id, records);
+    result =
+        result ?: batch_describe(batch, RECORD_NEWEST, before, id, records);
     record_append(records, RECORD_LABEL, id, g_bytes_get_data(label, NULL),
                   g_bytes_get_size(label));
     return result ?: store_commit(store, records);
@@ -636,8 +637,8 @@ int store_read(Store *store, uint64_t id, const uint64_t *keys, size_t count,
                        : found   ? STORE_ZERO
                                  : STORE_IN_DISK;
         }
-        blocks[i] = data && blocks[i] ? block_ref(store->blocks, blocks[i])
-                                      : NULL;
+        blocks[i] =
+            data && blocks[i] ? block_ref(store->blocks, blocks[i]) : NULL;
     }
     g_mutex_unlock(&store->cuts.lock);
     if (index < 0 || !data) {

@@ -100,7 +100,8 @@ bool spec_participants_prepare(Error **errp);
 void spec_set_paused(bool paused);
 void spec_set_restoring(bool restoring);
 
-/* Whether that rollback loads a state which is not from this QEMU's timeline. */
+/* Whether that rollback loads a state which is not from this QEMU's timeline.
+ */
 void spec_set_loading_other(bool loading);
 bool spec_is_loading_other(void);
 

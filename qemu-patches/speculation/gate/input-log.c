@@ -50,8 +50,9 @@ bool spec_input_is_recorded(SpecChannel *channel)
 
 bool spec_input_is_full(SpecChannel *channel)
 {
-    return is_shut || (spec_input_is_recorded(channel) &&
-                       spec_items_memory(&input_log) >= spec_config->held_limit);
+    return is_shut ||
+           (spec_input_is_recorded(channel) &&
+            spec_items_memory(&input_log) >= spec_config->held_limit);
 }
 
 void spec_input_shut(bool shut)

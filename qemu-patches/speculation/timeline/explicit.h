@@ -29,8 +29,9 @@ void spec_explicit_roll_back(Speculation *speculation, SpeculationInput input,
 
 /*
  * For one who will put another state in the place of an undecided @speculation.
- * Rolls it back, but leaves it open and the devices reset.  The vCPUs must wait.
- * Returns false if the checkpoint could not be kept, and it has just failed.
+ * Rolls it back, but leaves it open and the devices reset.  The vCPUs must
+ * wait. Returns false if the checkpoint could not be kept, and it has just
+ * failed.
  */
 bool spec_explicit_clear(Speculation *speculation, SpeculationInput input);
 

@@ -102,7 +102,7 @@ SpeculationJob *qmp_speculation_forget(const char *name, bool has_all, bool all,
     }
     return all ? job_submit(run_forget_all, NULL, g_strdup("forget the points"))
                : job_submit(run_forget, g_strdup(name),
-                           g_strdup_printf("forget '%s'", name));
+                            g_strdup_printf("forget '%s'", name));
 }
 
 static void describe_store(Store *store, SpeculationHistoryInfo *info)

@@ -141,12 +141,11 @@ static void note_difference(GPtrArray *differences, const char *key,
         return;
     }
     if (g_strcmp0(theirs, ours) && differences->len < NAMED_DIFFERENCES) {
-        g_ptr_array_add(differences,
-                        g_strdup_printf("%.*s is %.*s %s and %.*s %s",
-                                        MAX_QUOTED, key, MAX_QUOTED,
-                                        theirs ?: "missing", sides->there,
-                                        MAX_QUOTED, ours ?: "missing",
-                                        sides->here));
+        g_ptr_array_add(
+            differences,
+            g_strdup_printf("%.*s is %.*s %s and %.*s %s", MAX_QUOTED, key,
+                            MAX_QUOTED, theirs ?: "missing", sides->there,
+                            MAX_QUOTED, ours ?: "missing", sides->here));
     }
 }
 

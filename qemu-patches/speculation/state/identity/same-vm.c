@@ -298,7 +298,8 @@ static Description *describe_vm(const Description *primary, Successor successor,
                                 GHashTable *to_adopt)
 {
     g_autoptr(GPtrArray) devices = g_ptr_array_new();
-    Describer describer = { description_new(), primary, successor, to_adopt, devices };
+    Describer describer = { description_new(), primary, successor, to_adopt,
+                            devices };
 
     object_child_foreach_recursive(OBJECT(current_machine), find_device,
                                    devices);

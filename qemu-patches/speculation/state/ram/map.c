@@ -236,8 +236,9 @@ void ram_map_find_copies(const RamMap *map, size_t first, size_t end,
                         count * sizeof(*entries);
 
         for (size_t i = 0; i < count; i++) {
-            if (!is_known || (entries[i] & (PAGEMAP_PRESENT | PAGEMAP_SWAPPED) &&
-                              !(entries[i] & PAGEMAP_FILE))) {
+            if (!is_known ||
+                (entries[i] & (PAGEMAP_PRESENT | PAGEMAP_SWAPPED) &&
+                 !(entries[i] & PAGEMAP_FILE))) {
                 set_bit(page + i, bits);
             }
         }

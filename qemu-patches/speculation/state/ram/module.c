@@ -176,7 +176,8 @@ static void module_take_changed(SpecRam *ram)
     };
 
     module_call(ram, SPECVM_COW_TAKE_CHANGED, &bitmap);
-    for (size_t word = 0; spec_ram_is_watched(ram) && word < bitmap.words; word++) {
+    for (size_t word = 0; spec_ram_is_watched(ram) && word < bitmap.words;
+         word++) {
         if (ram->changed[word]) {
             spec_ram_note_written(ram, word, ram->changed[word]);
         }

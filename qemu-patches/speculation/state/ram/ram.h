@@ -60,7 +60,8 @@ typedef struct SpecRamBackend {
     /* A migration or first sync will read all RAM.  There is no checkpoint. */
     bool (*settle)(Error **errp);
 
-    /* Between these two, the blocks' watchers hear of writes.  Both are optional. */
+    /* Between these two, the blocks' watchers hear of writes.  Both are
+     * optional. */
     bool (*watch)(Error **errp);
     void (*unwatch)(void);
 

@@ -183,7 +183,9 @@ def try_command(
             racing.race(vm, plans, keep, deadline, undo=not no_keep)
         else:
             if _BETWEEN in command:
-                say(f"'{_BETWEEN}' goes to the command as it is. For several commands, give --race.")
+                say(
+                    f"'{_BETWEEN}' goes to the command as it is. For several commands, give --race."
+                )
             attempt(vm, login or vm, plans[0], keep, deadline, rules, undo=not no_keep)
 
 

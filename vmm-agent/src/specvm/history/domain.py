@@ -59,7 +59,7 @@ def _set_identity(root: Element, id: uuid.UUID) -> None:
     parent = _FORK_NAME.sub("", root.findtext("name", ""))
     child(root, "name").text = f"{parent[:200]}-fork-{id.hex[:8]}"
     child(root, "uuid").text = str(id)
-    root.attrib.pop("id", None)
+    root.attrib.pop("id", "")
     for genid in root.iterfind("genid"):
         genid.text = None
     paths = ("metadata", "title", "seclabel[@type='dynamic']", "sysinfo//entry[@name='uuid']")
@@ -74,7 +74,7 @@ def _set_disk(disk: Element, path: str, size: int) -> None:
     _keep_only(driver, {"iothreads"})
     driver.set("type", "raw")
     for name in ("io", "copy_on_read", "discard_no_unref"):
-        driver.attrib.pop(name, None)
+        driver.attrib.pop(name, "")
     if cache := _WITHOUT_DIRECT_IO.get(driver.get("cache", "")):
         driver.set("cache", cache)
     # With a slice, every libvirt puts a raw node above the file.
@@ -105,12 +105,12 @@ def _set_ports(root: Element) -> None:
     for port in root.iterfind("devices/*"):
         if port.tag in _PORTS and port.get("type") not in ("spicevmc", "spiceport"):
             _keep_only(port, _OF_PORTS)
-            port.attrib.pop("tty", None)
+            port.attrib.pop("tty", "")
             is_socket = port.get("type") == "unix" and attribute(port, "target", "type") == "virtio"
             port.set("type", "unix" if is_socket else "pty")
     for graphics in root.iterfind("devices/graphics"):
         for name in ("port", "tlsPort", "autoport", "listen", "socket", "websocket"):
-            graphics.attrib.pop(name, None)
+            graphics.attrib.pop(name, "")
         for listen in graphics.findall("listen"):
             remove(listen)
         graphics.append(E.listen(type="none"))
@@ -135,7 +135,7 @@ def _fork_xml(
         _set_disk(disk, path, needed[path])
     for nvram in root.iterfind("os/nvram"):
         _keep_only(nvram, set())
-        nvram.attrib.pop("type", None)
+        nvram.attrib.pop("type", "")
         nvram.text = f"{folder}/nvram"
         needed[nvram.text] = _disk_size(sizes, "system.flash1")
     for nic in root.iterfind("devices/interface"):
@@ -175,7 +175,9 @@ def domain_starter(monitor: LibvirtMonitor, network: Network) -> Callable[[], Sh
         owner = files.qemu_owner(connection, parent)
         journal = journal_files.journal_path(connection, parent) or ""
         own = fork_folder(parent) or journal_files.own_folder(journal)
-        place = posixpath.dirname(own or journal or journal_files.default_journal(connection, parent))
+        place = posixpath.dirname(
+            own or journal or journal_files.default_journal(connection, parent)
+        )
         label = journal_files.selinux_label(parse(connection.getCapabilities()), parent)
 
     def start_one() -> Shell:

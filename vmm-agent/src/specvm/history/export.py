@@ -70,7 +70,7 @@ def _choose(vm: Monitor, disks: Mapping[str, _Disk], name: str | None) -> _Disk:
     usual = [each for each in disks if not each.startswith(_FLASH)]
     if name is None and len(usual) == 1:
         name = usual[0]
-    if name not in disks:
+    if name is None or name not in disks:
         problem = "it has several disks" if name is None else f"it has no disk '{name}'"
         raise Error(f"{vm.name}: {problem}. Name one of {', '.join(disks)}.")
     return disks[name]

@@ -163,8 +163,8 @@ bool archive_remove(const char *journal, Error **errp)
 bool archive_has_vanished(void)
 {
     g_autofree char *path =
-        index_path ? g_strndup(index_path, strlen(index_path) -
-                                               strlen(STORE_INDEX_SUFFIX))
+        index_path ? g_strndup(index_path,
+                               strlen(index_path) - strlen(STORE_INDEX_SUFFIX))
                    : NULL;
 
     return path && (access(index_path, F_OK) || access(path, F_OK)) &&

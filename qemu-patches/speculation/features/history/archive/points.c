@@ -253,10 +253,10 @@ void points_set_schedule(Store *store, const SpeculationSchedule *schedule)
                                             : DEFAULT_PERIODIC_POINTS;
 
     note_set(store, "schedule",
-             schedule->interval_ms ? g_variant_new("(ttt)",
-                                                   schedule->interval_ms, count,
-                                                   schedule->age_ms)
-                                   : NULL);
+             schedule->interval_ms
+                 ? g_variant_new("(ttt)", schedule->interval_ms, count,
+                                 schedule->age_ms)
+                 : NULL);
 }
 
 /* Pins */
@@ -331,9 +331,9 @@ static bool point_is_past(const Point *point, unsigned newer,
     case SPECULATION_POINT_KIND_FORK:
         return true;
     case SPECULATION_POINT_KIND_PERIODIC:
-        return schedule &&
-               (newer >= schedule->count || (newer && schedule->has_age_ms &&
-                                             age_ms > (int64_t)schedule->age_ms));
+        return schedule && (newer >= schedule->count ||
+                            (newer && schedule->has_age_ms &&
+                             age_ms > (int64_t)schedule->age_ms));
     default:
         return newer >= AUTOMATIC_POINTS;
     }
@@ -398,8 +398,7 @@ static Point *points_choose_victim(Store *store, GPtrArray *points,
     return NULL;
 }
 
-bool points_make_room(Store *store, int ret, bool for_guest,
-                      unsigned *failures)
+bool points_make_room(Store *store, int ret, bool for_guest, unsigned *failures)
 {
     const char *cause = ret == -EFBIG
                             ? "the guest's writes have filled history-limit"

@@ -149,7 +149,8 @@ static int saver_read(Saver *saver)
         ret = MIN(ret, saver->reads[i].result);
     }
     saver->batch = saver->batch ?: store_batch_new(saver->store);
-    ret = ret ?: store_batch_add(saver->batch, saver->keys, count, saver->data,
+    ret = ret
+              ?: store_batch_add(saver->batch, saver->keys, count, saver->data,
                                  archive_room(true));
     return ret || store_batch_length(saver->batch) < BATCH_BLOCKS
                ? ret

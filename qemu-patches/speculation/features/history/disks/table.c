@@ -24,7 +24,7 @@ static bool has_opened;
 static char *open_error;
 static QEMUTimer renew_timer;
 
-#define FOREACH_DISK(disk)                                    \
+#define FOREACH_DISK(disk)                                \
     for (PastDisk *disk = disks; disk; disk = disk->next) \
         if (disk->blk)
 
@@ -91,7 +91,8 @@ static bool table_has_points(Store *store)
 
 static void table_store_seals(Store *store, bool is_closed)
 {
-    FOREACH_DISK(disk) {
+    FOREACH_DISK(disk)
+    {
         if (disk->space) {
             seal_store(&disk->seal, store, disk->name, is_closed);
         }
@@ -260,7 +261,8 @@ bool table_open(Store **store, Error **errp)
 
 const char *table_misfit(void)
 {
-    FOREACH_DISK(disk) {
+    FOREACH_DISK(disk)
+    {
         if (disk->misfit) {
             return disk->misfit;
         }
@@ -270,7 +272,8 @@ const char *table_misfit(void)
 
 static void table_unguard(void)
 {
-    FOREACH_DISK(disk) {
+    FOREACH_DISK(disk)
+    {
         qatomic_set(&disk->space, 0);
         g_clear_pointer(&disk->misfit, g_free);
     }
@@ -322,7 +325,8 @@ Store *table_prepare_keep(Error **errp)
         }
         table_unguard();
     }
-    FOREACH_DISK(disk) {
+    FOREACH_DISK(disk)
+    {
         disk->size = disk->seal.size;
         qatomic_set(&disk->space, store_space(store, disk->name, true, true));
     }
@@ -387,7 +391,8 @@ static int table_follow_migration(NotifierWithReturn *notifier, void *data,
     if (((PrecopyNotifyData *)data)->reason == PRECOPY_NOTIFY_COMPLETE &&
         runstate_check(RUN_STATE_FINISH_MIGRATE) && table_journal() &&
         !open_error) {
-        FOREACH_DISK(disk) {
+        FOREACH_DISK(disk)
+        {
             table_detach(disk->blk);
         }
         archive_close();
@@ -423,7 +428,8 @@ void table_shutdown(void)
     g_autoptr(Store) store = archive_get();
 
     if (store && table_journal()) {
-        FOREACH_DISK(disk) {
+        FOREACH_DISK(disk)
+        {
             table_stop_disk(disk, store);
         }
         atexit(table_at_exit);

@@ -48,8 +48,8 @@ static uint64_t disk_blocks(const SharedDisk *disk)
 static bool arrival_add_disk(Arrival *arrival, WireMessage *message,
                              Error **errp)
 {
-    g_autofree char *name = g_strndup(g_bytes_get_data(message->data, NULL) ?: "",
-                                      message->header.length);
+    g_autofree char *name = g_strndup(
+        g_bytes_get_data(message->data, NULL) ?: "", message->header.length);
     SharedDisk *disk = g_new(SharedDisk, 1);
 
     *disk = (SharedDisk){
@@ -300,7 +300,7 @@ SpeculationJob *qmp_speculation_become(const char *fd, Error **errp)
     socket = spec_take_socket(fd, errp);
     has_begun = socket >= 0;
     return has_begun ? job_submit(become_run, arrival_new(socket),
-                                 g_strdup("become a fork"))
+                                  g_strdup("become a fork"))
                      : NULL;
 }
 

@@ -7,9 +7,9 @@
 #include "speculation/state/ram/blocks.h"
 
 typedef struct Inheritance {
-    uint64_t origin;  /* names the parent's checkpoint in a race, or is 0 */
-    int template;     /* RAM; or -1 */
-    GPtrArray *disks; /* of SharedDisk */
+    uint64_t origin;     /* names the parent's checkpoint in a race, or is 0 */
+    int template;        /* RAM; or -1 */
+    GPtrArray *disks;    /* of SharedDisk */
     GBytes *description; /* of this VM, when it became the fork */
 } Inheritance;
 

@@ -34,7 +34,8 @@ static int disk_ask_parent(SharedDisk *disk, WireType type, uint64_t first,
     is_broken = !reply || reply->header.type != WIRE_REPLY;
     if (is_broken || reply->header.first > 1 || !reply->header.second ||
         reply->header.second > *count ||
-        reply->header.length != (data ? reply->header.second * STORE_BLOCK : 0)) {
+        reply->header.length !=
+            (data ? reply->header.second * STORE_BLOCK : 0)) {
         return -EIO;
     }
     *count = reply->header.second;
@@ -142,10 +143,9 @@ static int request_probe(void *opaque)
     uint64_t first = request_first(request), count = request_count(request);
     DiskLayer *layer;
     LayerKind kind = disk_look(request->disk, first, &count, &layer);
-    int ret =
-        kind == LAYER_ABSENT
-            ? disk_ask_parent(request->disk, WIRE_PROBE, first, &count, NULL)
-            : kind == LAYER_ZERO;
+    int ret = kind == LAYER_ABSENT ? disk_ask_parent(request->disk, WIRE_PROBE,
+                                                     first, &count, NULL)
+                                   : kind == LAYER_ZERO;
 
     request->bytes =
         MIN(request->bytes, (first + count) * STORE_BLOCK - request->offset);

@@ -137,7 +137,7 @@ LayerKind layer_look(const DiskLayer *layer, uint64_t first, uint64_t *count)
         end = bitmap_run_end(layer->has_data, first, end);
     }
     *count = MAX(end - first, 1);
-    return !is_present                         ? LAYER_ABSENT
+    return !is_present                        ? LAYER_ABSENT
            : test_bit(first, layer->has_data) ? LAYER_DATA
                                               : LAYER_ZERO;
 }
@@ -166,7 +166,8 @@ int layer_read(DiskLayer *layer, uint64_t first, size_t count, uint8_t *data)
 {
     size_t length = count * STORE_BLOCK;
     int ret = transfer_result(
-        pread(layer->fd, data, length, layer_offset(layer, first)), length, EIO);
+        pread(layer->fd, data, length, layer_offset(layer, first)), length,
+        EIO);
 
     if (layer->cipher) {
         layer_crypt(layer, first, count, data, data, false);
@@ -187,7 +188,8 @@ static int layer_write_run(DiskLayer *layer, uint64_t first, uint64_t count,
     }
     if (data) {
         int ret = transfer_result(
-            pwrite(layer->fd, encrypted ?: data, length, offset), length, ENOSPC);
+            pwrite(layer->fd, encrypted ?: data, length, offset), length,
+            ENOSPC);
 
         if (ret < 0) {
             return ret;

@@ -109,8 +109,9 @@ static bool gift_read_disks(Chunk *chunk, Error **errp)
 
     for (size_t i = 0; !ret && i < chunk->count; i++) {
         if (key_is_disk(chunk->keys[i])) {
-            ret = shared_disk_read(disks->pdata[key_place(chunk->keys[i])],
-                                   key_number(chunk->keys[i]), 1, chunk->data[i]);
+            ret =
+                shared_disk_read(disks->pdata[key_place(chunk->keys[i])],
+                                 key_number(chunk->keys[i]), 1, chunk->data[i]);
         }
     }
     return !ret || archive_fail(ret, errp);
@@ -165,7 +166,7 @@ SpeculationJob *qmp_speculation_give(const char *fd, Error **errp)
     socket = spec_take_socket(fd, errp);
     return socket < 0 ? NULL
                       : job_submit(give_run, GINT_TO_POINTER(socket),
-                                  g_strdup("give the fork's state"));
+                                   g_strdup("give the fork's state"));
 }
 
 /* Adopting */
@@ -266,5 +267,5 @@ SpeculationJob *qmp_speculation_adopt(uint64_t speculation, const char *fd,
     }
     adoption.note = g_strdup(note);
     return job_submit(adopt_run, g_memdup2(&adoption, sizeof(adoption)),
-                     g_strdup("adopt the fork's state"));
+                      g_strdup("adopt the fork's state"));
 }

@@ -152,7 +152,8 @@ static void share_linger(void *opaque)
 static void share_leave(void)
 {
     if (!qatomic_dec_fetch(&peers)) {
-        aio_bh_schedule_oneshot(iohandler_get_aio_context(), share_linger, NULL);
+        aio_bh_schedule_oneshot(iohandler_get_aio_context(), share_linger,
+                                NULL);
     }
 }
 
@@ -236,7 +237,8 @@ static bool share_run(void *opaque, SpeculationJobState *result, Error **errp)
 
         qatomic_inc(&peers);
         qemu_thread_create(&thread, "spec-share", peer_thread,
-                           g_memdup2(&peer, sizeof(peer)), QEMU_THREAD_DETACHED);
+                           g_memdup2(&peer, sizeof(peer)),
+                           QEMU_THREAD_DETACHED);
     }
     if (ok) {
         g_array_set_size(share->sockets, 0);
@@ -289,17 +291,16 @@ static bool share_keep_beginning(Share *share, uint64_t id, Error **errp)
 {
     Speculation *speculation = spec_open_find(id, errp);
 
-    if (!speculation ||
-        (share->offer->use == SPECULATION_SHARE_USE_RACE &&
-         !replace_check(errp))) {
+    if (!speculation || (share->offer->use == SPECULATION_SHARE_USE_RACE &&
+                         !replace_check(errp))) {
         return false;
     }
     if (share->offer->use == SPECULATION_SHARE_USE_RACE) {
         share->offer->origin = race_origin(speculation);
         racers_note(speculation, share->sockets);
     }
-    share->keep =
-        keep_new(speculation, &(KeepLabel){ SPECULATION_POINT_KIND_FORK }, errp);
+    share->keep = keep_new(speculation,
+                           &(KeepLabel){ SPECULATION_POINT_KIND_FORK }, errp);
     return share->keep;
 }
 
@@ -332,5 +333,5 @@ SpeculationJob *qmp_speculation_share(SpeculationShareUse use, strList *fds,
         return NULL;
     }
     return job_submit(share_run, g_steal_pointer(&share),
-                     g_steal_pointer(&action));
+                      g_steal_pointer(&action));
 }

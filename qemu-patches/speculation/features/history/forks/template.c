@@ -96,7 +96,8 @@ static uint64_t ram_offset(const Source *source, uint64_t key)
     uint64_t offset = key_number(key) * STORE_BLOCK;
 
     for (guint i = 0; i < key_place(key); i++) {
-        offset += template_room(g_array_index(source->rams, SourceRam, i).pages);
+        offset +=
+            template_room(g_array_index(source->rams, SourceRam, i).pages);
     }
     return offset;
 }
@@ -107,8 +108,8 @@ static bool ram_write_chunk(RamFile *file, Chunk *chunk, Error **errp)
     for (size_t start = 0, end; start < chunk->count; start = end + 1) {
         size_t length;
 
-        for (end = start;
-             end < chunk->count && !buffer_is_zero(chunk->data[end], STORE_BLOCK);
+        for (end = start; end < chunk->count &&
+                          !buffer_is_zero(chunk->data[end], STORE_BLOCK);
              end++) {
         }
         length = (end - start) * STORE_BLOCK;
@@ -131,10 +132,12 @@ static bool ram_fill(RamFile *file, Error **errp)
         size_t pages = g_array_index(rams, SourceRam, i).pages;
 
         for (size_t page = 0; page < pages;) {
-            for (chunk->count = 0; chunk->count < CHUNK_BLOCKS && page < pages;) {
+            for (chunk->count = 0;
+                 chunk->count < CHUNK_BLOCKS && page < pages;) {
                 chunk->keys[chunk->count++] = key_of_ram(i, page++);
             }
-            if (!job_may_go_on(errp) || !source_read(file->source, chunk, errp) ||
+            if (!job_may_go_on(errp) ||
+                !source_read(file->source, chunk, errp) ||
                 !ram_write_chunk(file, chunk, errp)) {
                 return false;
             }
@@ -174,8 +177,8 @@ static bool ram_take_differing(Chunk *chunk, void *opaque, Error **errp)
 {
     RamFile *file = opaque;
     uint8_t page[STORE_BLOCK];
-    Chunk *last = file->chunks->len ? file->chunks->pdata[file->chunks->len - 1]
-                                    : NULL;
+    Chunk *last =
+        file->chunks->len ? file->chunks->pdata[file->chunks->len - 1] : NULL;
 
     for (size_t i = 0; i < chunk->count; i++) {
         if (pread(file->fd, page, STORE_BLOCK,
@@ -245,8 +248,8 @@ static bool disk_write_chunk(Chunk *chunk, void *layer, Error **errp)
     int ret = layer_has_room(layer) ? 0 : -ENOSPC;
 
     for (size_t start = 0, end; !ret && start < chunk->count; start = end) {
-        for (end = start + 1; end < chunk->count &&
-                              chunk->keys[end] == chunk->keys[end - 1] + 1;
+        for (end = start + 1;
+             end < chunk->count && chunk->keys[end] == chunk->keys[end - 1] + 1;
              end++) {
         }
         ret = layer_write(layer, key_number(chunk->keys[start]), end - start,

@@ -267,8 +267,8 @@ static bool kept_ram_choose(KeptRam *kept, GArray *reverted, Error **errp)
         }
     }
     if (bitmap_count_one(kept->to_read, kept->pages) > HOLE_SEARCH_PAGES) {
-        kept->holes = g_memdup2(kept->to_read,
-                                BITS_TO_LONGS(kept->pages) * sizeof(long));
+        kept->holes =
+            g_memdup2(kept->to_read, BITS_TO_LONGS(kept->pages) * sizeof(long));
         spec_ram_clear_holes(kept->ram, kept->to_read);
         bitmap_andnot(kept->holes, kept->holes, kept->to_read, kept->pages);
     }

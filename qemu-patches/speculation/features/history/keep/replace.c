@@ -183,10 +183,11 @@ static bool replace_step_put(void *opaque, Error **errp)
     bool ok = replace_check_open(errp) && spec_disk_put(&put->write, errp);
 
     while (ok && !put->write.length && put->next < put->chunk->count) {
-        ok = key_is_disk(put->chunk->keys[put->next])
-                 ? put_take_blocks(put, errp) && spec_disk_put(&put->write, errp)
-                 : chunk_write_ram(put->chunk, put->next++, replacing.rams,
-                                   errp);
+        ok =
+            key_is_disk(put->chunk->keys[put->next])
+                ? put_take_blocks(put, errp) && spec_disk_put(&put->write, errp)
+                : chunk_write_ram(put->chunk, put->next++, replacing.rams,
+                                  errp);
     }
     put->is_done = !put->write.length;
     return ok;

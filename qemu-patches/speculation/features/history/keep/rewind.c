@@ -107,6 +107,6 @@ SpeculationJob *qmp_speculation_rewind(const char *name, Error **errp)
         return NULL;
     }
     return job_submit(rewind_run, g_strdup(name),
-                     name ? g_strdup_printf("rewind to '%s'", name)
-                          : g_strdup("undo"));
+                      name ? g_strdup_printf("rewind to '%s'", name)
+                           : g_strdup("undo"));
 }

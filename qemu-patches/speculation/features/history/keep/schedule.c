@@ -155,7 +155,7 @@ SpeculationJob *qmp_speculation_keep_every(SpeculationSchedule *schedule,
                    MAX_PERIODIC_POINTS);
     } else {
         return job_submit(schedule_set, g_memdup2(schedule, sizeof(*schedule)),
-                         g_strdup("keep points at an interval"));
+                          g_strdup("keep points at an interval"));
     }
     return NULL;
 }

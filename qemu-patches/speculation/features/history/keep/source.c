@@ -154,9 +154,9 @@ static ssize_t source_read_some(const Source *source, Chunk *chunk,
     for (; first + count < chunk->count &&
            !key_is_disk(key = chunk->keys[first + count]);
          count++) {
-        stored[count] =
-            key_make(g_array_index(source->rams, SourceRam, key_place(key)).space,
-                     key_number(key));
+        stored[count] = key_make(
+            g_array_index(source->rams, SourceRam, key_place(key)).space,
+            key_number(key));
     }
     return store_read(point->store, point->id, stored, count, NULL,
                       chunk->data[first])

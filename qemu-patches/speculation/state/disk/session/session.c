@@ -120,8 +120,8 @@ static unsigned session_through_reasons(Session *s)
     bool no_marker = s->markerless && !spec_config->xsync;
 
     return needs_replay ? 0
-                      : through_reasons |
-                            no_marker << SPECULATION_WRITE_THROUGH_NO_MARKER;
+                        : through_reasons |
+                              no_marker << SPECULATION_WRITE_THROUGH_NO_MARKER;
 }
 
 static void session_update_through(void)

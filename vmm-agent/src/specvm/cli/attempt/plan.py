@@ -88,7 +88,9 @@ class Plan:
         def run(words: Sequence[str], input: bytes | None) -> Completed:
             return vm.run(words, input=input, cancel=stop, **self._options)
 
-        return self._go_on(Result(run(self.command, self.input)), run, partial(vm.reboot, cancel=stop))
+        return self._go_on(
+            Result(run(self.command, self.input)), run, partial(vm.reboot, cancel=stop)
+        )
 
     @property
     def _options(self) -> dict[str, Any]:
