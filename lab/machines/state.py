@@ -8,6 +8,7 @@ import os
 import re
 from dataclasses import dataclass
 
+import specvm
 from lab.host import LabError
 from lab.machines.vm import LabVM
 
@@ -62,8 +63,12 @@ def differences(before: State, after: State) -> list[str]:
 
 
 def read_ram(vm: LabVM) -> dict[str, bytes]:
-    blocks = _RAM_BLOCK.findall(vm.hmp("info ramblock"))
-    memory = os.open(f"/proc/{vm.process.pid}/mem", os.O_RDONLY)
+    return read_ram_of(vm, vm.process.pid)
+
+
+def read_ram_of(vm: specvm.VM, pid: int) -> dict[str, bytes]:
+    blocks = _RAM_BLOCK.findall(vm.qmp("human-monitor-command", {"command-line": "info ramblock"}))
+    memory = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
     try:
         return {name: os.pread(memory, int(size, 16), int(at, 16)) for name, size, at in blocks}
     finally:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from lab.host import LabError
 from lab.machines.vm import LabVM
+from lab.network.lines import Lines
 
 # QEMU blocks if more replies than this are unread.
 _PIPELINE = 128
@@ -28,6 +29,10 @@ class Bus:
         self.vm = vm
         self._channel = vm.channel("qtest")
         self._free_memory, self._free_port = 1 << 20, 0xC000
+
+    def follow(self, channel: Lines) -> None:
+        """Drive another QEMU with the same guest, such as a fork."""
+        self._channel = channel
 
     def run(self, commands: Sequence[str]) -> list[str]:
         """Send qtest commands, and return what follows the OK of each."""

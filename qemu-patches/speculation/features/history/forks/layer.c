@@ -12,6 +12,7 @@
 
 #define KEY_BYTES 64
 #define TWEAK_BYTES 16
+#define LARGEST_READ (1 << 30)
 
 struct DiskLayer {
     int fd;
@@ -56,25 +57,54 @@ static off_t layer_offset(const DiskLayer *layer, uint64_t block)
     return 2 * layer->bitmap_bytes + block * STORE_BLOCK;
 }
 
-/* Takes @fd.  A writer's bitmaps stay in memory, where no write can fail. */
+/* A short transfer on a regular file means that it is full. */
+static int transfer_result(ssize_t done, size_t length, int short_error)
+{
+    return done == length ? 0 : done < 0 ? -errno : -short_error;
+}
+
+/* Holes take no memory. */
+static int layer_read_bitmaps(DiskLayer *layer)
+{
+    off_t size = 2 * layer->bitmap_bytes, at = 0, end;
+    int ret = 0;
+
+    if (lseek(layer->fd, 0, SEEK_END) != layer_offset(layer, layer->blocks)) {
+        return -EINVAL;
+    }
+    while (!ret && (at = lseek(layer->fd, at, SEEK_DATA)) >= 0 && at < size) {
+        end = CLAMP(lseek(layer->fd, at, SEEK_HOLE), at + 1,
+                    MIN(size, at + LARGEST_READ));
+        ret = transfer_result(
+            pread(layer->fd, (char *)layer->present + at, end - at, at),
+            end - at, EIO);
+        at = end;
+    }
+    return at < 0 && errno != ENXIO ? -errno : ret;
+}
+
+/* Takes @fd.  The bitmaps stay in memory, where no access can fail. */
 static DiskLayer *layer_open(int fd, uint64_t blocks, bool is_new,
                              const uint8_t *key, Error **errp)
 {
     g_autoptr(DiskLayer) layer = g_atomic_rc_box_new0(DiskLayer);
     size_t bytes = ROUND_UP(blocks / BITS_PER_BYTE + 1, STORE_BLOCK);
+    int ret;
 
     layer->fd = fd;
     layer->blocks = blocks;
     layer->bitmap_bytes = bytes;
     g_mutex_init(&layer->cipher_lock);
-    layer->present =
-        is_new ? mmap(NULL, 2 * bytes, PROT_READ | PROT_WRITE,
-                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)
-               : mmap(NULL, 2 * bytes, PROT_READ, MAP_PRIVATE, fd, 0);
+    layer->present = mmap(NULL, 2 * bytes, PROT_READ | PROT_WRITE,
+                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (layer->present == MAP_FAILED ||
-        (is_new ? ftruncate(fd, layer_offset(layer, blocks))
-                : lseek(fd, 0, SEEK_END) != layer_offset(layer, blocks))) {
-        error_setg_errno(errp, errno, "cannot make a fork's disk");
+        (is_new && ftruncate(fd, layer_offset(layer, blocks)))) {
+        ret = -errno;
+    } else {
+        ret = is_new ? 0 : layer_read_bitmaps(layer);
+    }
+    if (ret < 0) {
+        error_setg_errno(errp, -ret, "cannot make a fork's disk");
         return NULL;
     }
     layer->has_data = layer->present + bytes / sizeof(long);
@@ -154,12 +184,6 @@ static void layer_crypt(DiskLayer *layer, uint64_t first, size_t count,
         (encrypt ? qcrypto_cipher_encrypt : qcrypto_cipher_decrypt)(
             layer->cipher, from + at, to + at, STORE_BLOCK, &error_abort);
     }
-}
-
-/* A short transfer on a regular file means that it is full. */
-static int transfer_result(ssize_t done, size_t length, int short_error)
-{
-    return done == length ? 0 : done < 0 ? -errno : -short_error;
 }
 
 int layer_read(DiskLayer *layer, uint64_t first, size_t count, uint8_t *data)
