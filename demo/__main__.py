@@ -7,12 +7,13 @@ import tempfile
 from pathlib import Path
 
 import specvm
-from demo import failover, hints, predict, rollback, verify, xsync
+from demo import failover, hints, history, predict, rollback, verify, xsync
 from demo.stage import CheckFailed, Stage
 from lab.host import LabError
 
 ACTS = {
     "rollback": rollback.play,
+    "history": history.play,
     "xsync": xsync.play,
     "hints": hints.play,
     "failover": failover.play,
