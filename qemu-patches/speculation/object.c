@@ -54,6 +54,12 @@ bool speculation_prepare_migration(Error **errp)
     if (!spec_config) {
         return true;
     }
+    if (spec_config->fork) {
+        error_setg(errp, "Cannot migrate, save or load a fork, whose disks "
+                         "end with its QEMU. Use 'specvm keep' and "
+                         "'specvm export'");
+        return false;
+    }
     spec_predict_withdraw();
     if (!speculation_check_fixed("migrate, save or load the VM", errp) ||
         !spec_packets_can_migrate(errp) || !spec_ram()->settle(errp)) {
