@@ -196,14 +196,17 @@ static bool become_map_ram(Arrival *arrival, Error **errp)
     return true;
 }
 
-/* Below the top node, which is the one that a management layer knows. */
+/*
+ * Below a raw top node, which is the one that a management layer knows.  For
+ * UEFI's variables, a newer libvirt has no such node, and never names the file.
+ */
 static bool become_attach_disk(SharedDisk *disk, BlockBackend *blk,
                                Error **errp)
 {
     BlockDriverState *top = blk_bs(blk), *bs;
-    bool ok;
+    bool is_bare = top->drv->protocol_name, ok;
 
-    if (strcmp(top->drv->format_name, "raw")) {
+    if (!is_bare && strcmp(top->drv->format_name, "raw")) {
         error_setg(errp, "its disk '%s' has to be raw", disk->name);
         return false;
     }
@@ -214,9 +217,10 @@ static bool become_attach_disk(SharedDisk *disk, BlockBackend *blk,
     }
     ok = bdrv_try_change_aio_context(bs, bdrv_get_aio_context(top), NULL,
                                      errp) >= 0 &&
-         bdrv_replace_child_bs(top->file, bs, errp) >= 0;
+         bdrv_replace_child_bs(is_bare ? (BdrvChild *)blk_root(blk) : top->file,
+                               bs, errp) >= 0;
     bdrv_unref(bs);
-    if (ok) {
+    if (ok && !is_bare) {
         bdrv_graph_wrlock();
         bdrv_refresh_limits(top, NULL, &error_abort);
         bdrv_graph_wrunlock();
