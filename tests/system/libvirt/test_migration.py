@@ -64,6 +64,9 @@ def test_migration_on_shared_storage(shared, define, other, mode):
             assert "speculation 1 is open" in complaint(migrate, guest, other, *options)
         assert other.virsh("list", "--all", "--name") == ""
 
+    kept = write_disk(guest)
+    if mode.get("rollback", True):
+        guest.host.specvm("keep", guest.name, "before")
     written = write_disk(guest)
     seen = len((guest.host.log_folder / "libvirtd.log").read_text())
     moved = migrate(guest, other, *options)
@@ -76,6 +79,11 @@ def test_migration_on_shared_storage(shared, define, other, mode):
         guest.host.start_libvirtd()
         assert "is not recovered" not in (guest.host.log_folder / "libvirtd.log").read_text()[seen:]
         assert_journal_works(moved, mode)
+
+        if mode.get("rollback", True):
+            other.specvm("rewind", moved.name, "before")
+            moved.attach()
+            assert read_disk(moved) == kept
     finally:
         moved.detach()
         moved.virsh("destroy")

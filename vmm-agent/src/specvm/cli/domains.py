@@ -118,14 +118,15 @@ def enable(domain: str, dry_run: bool, **options: Any) -> None:
 
 @click.command()
 @domain_argument
+@click.option("--forget", is_flag=True, help="Also if that removes named restore points.")
 @_dry_run
-def disable(domain: str, dry_run: bool) -> None:
+def disable(domain: str, forget: bool, dry_run: bool) -> None:
     """Give a domain its former XML.
 
     First drains the journal, or recovers it after a crash. A domain that runs goes on
-    without speculating.
+    without speculating. Its restore points are removed.
     """
-    change = verbs.disable(domain, uri=libvirt_uri(), dry_run=dry_run)
+    change = verbs.disable(domain, uri=libvirt_uri(), forget=forget, dry_run=dry_run)
     if not change.changed:
         text = f"{change.domain} is not enabled."
     elif dry_run:
@@ -159,7 +160,7 @@ def check(domain: str) -> None:
 
 
 @click.command("libvirt-hook", hidden=True)
-@click.argument("action", type=click.Choice(["add", "remove", "stopped", "boot"]))
+@click.argument("action", type=click.Choice(["add", "remove", "stopped", "released", "boot"]))
 def libvirt_hook(action: str) -> None:
     """Add or remove the hooks that recover journals, or do their work."""
     from specvm.domains import hooks, recovery
@@ -168,6 +169,8 @@ def libvirt_hook(action: str) -> None:
         hooks.install()
     elif action == "remove":
         hooks.uninstall()
+    elif action == "released":
+        recovery.release_fork(sys.stdin.buffer.read())
     elif failures := (
         recovery.recover_all()
         if action == "boot"

@@ -7,9 +7,9 @@ from dataclasses import replace
 import libvirt
 
 from specvm.domains import hooks, journal_files
-from specvm.errors import DomainError
+from specvm.errors import CommandError, DomainError
 from specvm.journal import state as journal_state
-from specvm.locations import REPLICA_SUFFIX
+from specvm.locations import HISTORY_SUFFIXES, REPLICA_SUFFIX
 from specvm.virt import files
 from specvm.virt.connection import explained, find_domain
 from specvm.virt.document import Element, child, clone, definition, remove, serialize
@@ -18,30 +18,63 @@ from specvm.virt.settings import read_settings, runs_speculatively, set_option, 
 
 # Writing back a full journal can take a while on slow storage.
 _TIMEOUT = 3600
+_MOST_NAMES = 5
 
 _NEEDED_DEVICES = ("emulator", "disk", "controller", "lease")
 
 
-def drain_running(domain: libvirt.virDomain) -> None:
-    """Its QEMU does without the journal from now on."""
+def drain_running(domain: libvirt.virDomain, root: Element, way_out: str | None) -> None:
+    """Its QEMU does without the journal and the restore points from now on.
+
+    With a `way_out` for the error to name, it refuses if a point was kept by name.
+    """
+    has_points = _has_points(domain.connect(), root)
     with closing(LibvirtMonitor(domain.name(), domain.connect().getURI(), _TIMEOUT)) as monitor:
+        if has_points and way_out:
+            _require_no_named_points(monitor, way_out)
         monitor.execute("speculation-disable", None)
+        if has_points:
+            job = monitor.execute("speculation-forget", {"all": True})
+            while not monitor.execute("speculation-await", job)["done"]:
+                pass
 
 
-def recover_stopped(domain: libvirt.virDomain, root: Element) -> None:
+def _has_points(connection: libvirt.virConnect, root: Element) -> bool:
+    journal = journal_files.journal_path(connection, root)
+    if not journal or journal_files.is_inherited(root):
+        return False
+    return journal_files.stat_beside(connection, journal, HISTORY_SUFFIXES[0]) is not None
+
+
+def _require_no_named_points(monitor: LibvirtMonitor, way_out: str) -> None:
+    try:
+        points = monitor.execute("query-speculation-history", None)["points"]
+    except CommandError as error:
+        raise DomainError(f"{str(error).rstrip('.')}. Or: {way_out}.") from error
+    names = [repr(p["name"]) for p in points if p["kind"] == "keep" and "problem" not in p]
+    if names:
+        listed = ", ".join(names[:_MOST_NAMES]) + (" and more" if names[_MOST_NAMES:] else "")
+        raise DomainError(
+            f"{monitor.name}: that would remove its restore points: {listed}. {way_out}."
+        )
+
+
+def recover_stopped(domain: libvirt.virDomain, root: Element, way_out: str | None) -> None:
     """Replay what a crash may have left in the journal.
 
     The domain's own QEMU does that as it starts, on its host and with its secrets and
     labels. It is started paused and with its disks alone, so the guest never runs.
     """
     connection = domain.connect()
-    if not is_marked(connection, root) and not _was_used(connection, root):
+    # A clone's disks would spoil the restore points beside its original's journal.
+    is_needed = is_undrained if journal_files.is_inherited(root) else _was_used
+    if not is_marked(connection, root) and not is_needed(connection, root):
         return
     flags = libvirt.VIR_DOMAIN_START_PAUSED | libvirt.VIR_DOMAIN_START_AUTODESTROY
     with explained(f"{domain.name()}: cannot recover the journal", "Nothing was changed."):
         helper = connection.createXML(serialize(_with_disks_alone(root)), flags)
     try:
-        drain_running(helper)
+        drain_running(helper, root, way_out)
     finally:
         with suppress(libvirt.libvirtError):
             helper.destroy()

@@ -11,14 +11,23 @@ from pathlib import Path
 import libvirt
 
 from specvm.domains import check, device_acl, drain, edit, hooks, journal_files, undo
-from specvm.domains.access import closed_to_qemu
+from specvm.domains.access import closed_to_qemu, is_read_only_to_qemu
 from specvm.domains.support import problems
 from specvm.domains.types import Change, Finding, Options
 from specvm.errors import DomainError
 from specvm.locations import find_command, find_qemu
 from specvm.ownership import only_root_can_change
 from specvm.virt.connection import explained
-from specvm.virt.document import Element, attribute, child, clone, definition, parse, serialize
+from specvm.virt.document import (
+    Element,
+    attribute,
+    child,
+    clone,
+    definition,
+    fork_folder,
+    parse,
+    serialize,
+)
 from specvm.virt.settings import TRUE, Settings, read_settings, runs_speculatively, write_settings
 
 
@@ -30,6 +39,12 @@ def enable(domain: libvirt.virDomain, options: Options, dry_run: bool) -> Change
     settings = read_settings(after) or Settings()
     for each in check.unflaggable_images(domain, after) if settings.xsync else ():
         done.append(f"Note: {each.device} {each.reason}. {each.fix}.")
+    folder = posixpath.dirname(settings.journal or "")
+    if journal_files.is_named(after) and is_read_only_to_qemu(domain.connect(), after, folder):
+        done.append(
+            f"Note: QEMU's user cannot make files in '{folder}', so there will be no restore "
+            "points, undo or forks. Name a journal in a folder of that user's."
+        )
     uses_module = settings.uses_module
     if uses_module:
         device_acl.allow_device(domain.connect(), domain.name(), dry_run=True)
@@ -44,7 +59,7 @@ def enable(domain: libvirt.virDomain, options: Options, dry_run: bool) -> Change
     return Change(domain.name(), bool(diff), tuple(done), diff, needs_restart)
 
 
-def disable(domain: libvirt.virDomain, dry_run: bool) -> Change:
+def disable(domain: libvirt.virDomain, forget: bool, dry_run: bool) -> Change:
     connection, before = domain.connect(), _require_definition(domain)
     is_enabled = read_settings(before) is not None
     after = edit.plain(before, _system_emulator(connection, before)) if is_enabled else before
@@ -52,7 +67,8 @@ def disable(domain: libvirt.virDomain, dry_run: bool) -> Change:
         if not domain.isActive():
             _refuse(domain, check.missing_journal(domain, before))
         drain.require_unprotected(domain, before)
-        _drain(domain, before)
+        way_out = "Save their disks with 'specvm export' if you need them, then give --forget"
+        _drain(domain, before, None if forget else way_out)
         _define(domain, after)
         journal_files.remove_markers(connection, before)
         journal_files.remove_journal(connection, before)
@@ -64,6 +80,11 @@ def disable(domain: libvirt.virDomain, dry_run: bool) -> Change:
 
 
 def _require_definition(domain: libvirt.virDomain) -> Element:
+    if fork_folder(parse(domain.XMLDesc())):
+        raise DomainError(
+            f"{domain.name()}: a fork keeps the options that it began with. Change its parent's, "
+            "or remove it with 'specvm stop'."
+        )
     if not domain.isPersistent():
         raise DomainError(f"{domain.name()}: the domain is transient. Use 'virsh define' first.")
     return definition(domain)
@@ -231,7 +252,11 @@ def _apply(domain: libvirt.virDomain, before: Element, after: Element, changed: 
         raise DomainError(f"{domain.name()}: its journal is in use. Shut it down first.")
     # The operator may have moved the file too, and then the next start recovers it.
     if moved and not journal_files.is_missing(connection, before):
-        _drain(domain, before)
+        way_out = (
+            "Move the journal there first, with the files whose names begin with its name; or "
+            "start the domain and run 'specvm forget --all'"
+        )
+        _drain(domain, before, way_out)
     elif moved:
         _require_no_saved_state(domain)
 
@@ -262,12 +287,12 @@ def _require_no_saved_state(domain: libvirt.virDomain) -> None:
         )
 
 
-def _drain(domain: libvirt.virDomain, root: Element) -> None:
+def _drain(domain: libvirt.virDomain, root: Element, way_out: str | None) -> None:
     _require_no_saved_state(domain)
     if runs_speculatively(domain):
-        drain.drain_running(domain)
+        drain.drain_running(domain, root, way_out)
     elif not domain.isActive():
-        drain.recover_stopped(domain, root)
+        drain.recover_stopped(domain, root, way_out)
 
 
 def _define(domain: libvirt.virDomain, root: Element) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import libvirt
 
-from specvm.locations import find_command
+from specvm.locations import FORK_FOLDER_SUFFIX, find_command
 from specvm.virt.files import is_local
 
 QEMU_HOOK = Path("/etc/libvirt/hooks/qemu.d/specvm-journal")
@@ -24,7 +24,7 @@ _DAEMONS = ("libvirtd", "virtqemud")
 # The shell does all that it can, so that a start never waits for Python or depends on it.
 _HEAD = """\
 #!/bin/sh
-# Written by specvm: recovers the journals of speculative domains after a crash.
+# Written by specvm: recovers journals after a crash, and clears up after forks.
 [ -x {program} ] || exit 0
 specvm() {{ timeout --signal=KILL 75 {command} libvirt-hook "$@"; }}
 """
@@ -34,6 +34,12 @@ case $domain in *speculation*) ;; *) exit 0 ;; esac
 uuid=${{domain#*<uuid>}}
 uuid=${{uuid%%<*}}
 note() {{ (umask 077 && mkdir -p {STARTED} && printf '%s\\n' "$domain" >"{STARTED}/$1"); }}
+
+# A fork has no journal to recover, but leaves a folder.
+case $domain in *"/libvirt-$uuid{FORK_FOLDER_SUFFIX}'"*)
+    [ "$2" != release ] || printf '%s\\n' "$domain" | specvm released
+    exit 0
+esac
 
 case $2 in
 restore | migrate) note "$uuid.resumes" ;;

@@ -12,7 +12,6 @@ import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import libvirt
 
@@ -20,6 +19,7 @@ from specvm.errors import DomainError
 from specvm.journal import state as journal_state
 from specvm.locations import HISTORY_SUFFIXES, JOURNAL_SUFFIX, MARKER_SUFFIX
 from specvm.virt import files
+from specvm.virt.connection import is_session
 from specvm.virt.document import Element, attribute, definition, parse, writable_disks
 from specvm.virt.settings import read_settings
 
@@ -70,13 +70,13 @@ def _resolved(connection: libvirt.virConnect, path: str) -> str:
 
 def default_journal(connection: libvirt.virConnect, root: Element) -> str:
     """On the storage of the first image, so that a host that has that also has the journal."""
-    if found := images(connection, root):
-        folder = posixpath.dirname(found[0])
-    elif urlsplit(connection.getURI()).path == "/session":
-        folder = str(Path.home())
-    else:
-        folder = _SYSTEM_IMAGES
+    found = images(connection, root)
+    folder = posixpath.dirname(found[0]) if found else usual_folder(connection)
     return posixpath.join(folder, f"libvirt-{root.findtext('uuid')}.specvm", "journal")
+
+
+def usual_folder(connection: libvirt.virConnect) -> str:
+    return str(Path.home()) if is_session(connection) else _SYSTEM_IMAGES
 
 
 def journal_path(connection: libvirt.virConnect, root: Element) -> str | None:

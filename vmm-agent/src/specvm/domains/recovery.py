@@ -7,6 +7,7 @@ names was written by a QEMU that a guest may have taken over.
 """
 
 import re
+import shutil
 import syslog
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +22,7 @@ from specvm.journal.recovery import replay
 from specvm.locations import JOURNAL_SUFFIX
 from specvm.ownership import User, lent, owned_file
 from specvm.qemu.bare import BareQemu
-from specvm.virt.document import Element, attribute, parse, writable_disks
+from specvm.virt.document import Element, attribute, fork_folder, parse, writable_disks
 from specvm.virt.settings import read_settings
 
 # systemd gives libvirtd 90 s to start. The domain's own start finishes what is cut short.
@@ -37,6 +38,12 @@ def recover_stopped(xml: bytes) -> list[str]:
         as_started = parse(note.read_bytes())
         note.unlink()
     return _attempt(root, as_started, time.monotonic() + PATIENCE)
+
+
+def release_fork(xml: bytes) -> None:
+    """A fork is transient, so nothing would lead to its folder once libvirt has let it go."""
+    if folder := fork_folder(parse(xml)):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def recover_all() -> list[str]:

@@ -58,13 +58,18 @@ def enable(
         return implementation.enable(found, options, dry_run)
 
 
-def disable(domain: str, *, uri: str | None = None, dry_run: bool = False) -> Change:
-    """Drain or recover the journal, and give the domain its former XML."""
+def disable(
+    domain: str, *, uri: str | None = None, forget: bool = False, dry_run: bool = False
+) -> Change:
+    """Drain or recover the journal, and give the domain its former XML.
+
+    Its restore points go too. If some were kept by name, that takes `forget`.
+    """
     from specvm.domains import enable as implementation
     from specvm.virt import connection
 
     with connection.open_domain(_require_name(domain), uri) as found:
-        return implementation.disable(found, dry_run)
+        return implementation.disable(found, forget, dry_run)
 
 
 def check(domain: str | os.PathLike[str], *, uri: str | None = None) -> list[Finding]:

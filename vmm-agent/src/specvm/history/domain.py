@@ -2,14 +2,18 @@
 """A fork of a libvirt domain is a transient domain, with its parent's devices.
 
 Its disks are empty files, which QEMU replaces. They are in a folder of its own, beside the
-parent's journal, where QEMU also makes the files that have no names.
+parent's journal, where QEMU also makes the files that have no names. libvirt's hook removes
+that folder however the fork ends, and `remove_domain` does where no hook has run.
 """
 
+import os
 import posixpath
 import re
+import threading
 import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 
 import libvirt
 from lxml import etree
@@ -22,7 +26,13 @@ from specvm.history.command_line import fork_properties
 from specvm.locations import FORK_FOLDER_SUFFIX
 from specvm.qemu.options import format_option
 from specvm.virt import files
-from specvm.virt.connection import explained, open_domain
+from specvm.virt.connection import (
+    disconnect,
+    explained,
+    find_domain,
+    is_session,
+    open_connection_for,
+)
 from specvm.virt.document import (
     QEMU,
     Element,
@@ -39,11 +49,13 @@ from specvm.virt.monitor import LibvirtMonitor
 from specvm.virt.settings import find_option, set_option
 
 _TIMEOUT = 120
-_FORK_NAME = re.compile(r"-fork-[0-9a-f]{8}$")
+_SYSTEM_LOGS = "/var/log/libvirt/qemu"
+_FORK_NAME = re.compile(r"-fork-([0-9a-f]{8})$")
 # What the guest sees of each kind of device, or what else a fork may have too.
 _OF_DISKS = {"driver", "target", "alias", "address", "boot", "serial", "wwn", "vendor", "product"}
 _OF_DISKS |= {"geometry", "blockio", "iotune"}
 _OF_NICS = {"mac", "model", "driver", "alias", "address", "boot", "rom", "mtu", "link", "acpi"}
+_OF_NETWORKED_NICS = {"filterref", "bandwidth"}
 _OF_PORTS = {"target", "alias", "address"}
 _PORTS = ("serial", "console", "channel", "parallel")
 _WITHOUT_DIRECT_IO = {"none": "writeback", "directsync": "writethrough"}
@@ -62,7 +74,8 @@ def _set_identity(root: Element, id: uuid.UUID) -> None:
     root.attrib.pop("id", "")
     for genid in root.iterfind("genid"):
         genid.text = None
-    paths = ("metadata", "title", "seclabel[@type='dynamic']", "sysinfo//entry[@name='uuid']")
+    paths = ["metadata", "title", "seclabel[@type='dynamic']", "sysinfo//entry[@name='uuid']"]
+    paths += ["devices/lease"]
     for each in [found for path in paths for found in root.findall(path)]:
         remove(each)
 
@@ -82,23 +95,44 @@ def _set_disk(disk: Element, path: str, size: int) -> None:
     disk.append(E.source(E.slices(whole), file=path))
 
 
-def _set_nic(nic: Element, network: Network, taken: str) -> None:
+def _set_nic(nic: Element, network: Network) -> None:
     is_user = nic.get("type") == "user"
     if network is True and not is_user:
         raise Error(
             "on its parent's network, a fork would have the parent's addresses. Name another of "
             "libvirt's networks for it"
         )
-    if network and network == taken:
-        raise Error(f"the parent has the same addresses on '{network}'. Name another network")
     if nic.get("type") in ("mcast", "server", "client", "udp") or is_user:
         kind = "user"
     else:
         kind = "ethernet"
-    _keep_only(nic, _OF_NICS | ({"ip"} if is_user else set()))
-    nic.set("type", "network" if isinstance(network, str) else kind)
     if isinstance(network, str):
+        _keep_only(nic, _OF_NICS | _OF_NETWORKED_NICS)
+        nic.set("type", "network")
         nic.append(E.source(network=network))
+    else:
+        _keep_only(nic, _OF_NICS | ({"ip"} if is_user else set()))
+        nic.set("type", kind)
+
+
+def _check_network(connection: libvirt.virConnect, parent: Element, name: str) -> None:
+    """The guest goes on with its addresses, so no other copy of it may be on that network."""
+    addresses = {mac.get("address") for mac in parent.iterfind("devices/interface/mac")}
+    if not addresses:
+        raise Error(f"it has no NIC with which to join '{name}'")
+    with explained(f"cannot join '{name}'", "See 'virsh net-list'"):
+        bridge = attribute(parse(connection.networkLookupByName(name).XMLDesc()), "bridge", "name")
+        domains = connection.listAllDomains(libvirt.VIR_CONNECT_LIST_DOMAINS_ACTIVE)
+    for domain in domains:
+        with suppress(libvirt.libvirtError):  # it has ended meanwhile
+            for nic in parse(domain.XMLDesc()).iterfind("devices/interface"):
+                is_there = attribute(nic, "source", "network") == name or (
+                    bridge and attribute(nic, "source", "bridge") == bridge
+                )
+                if is_there and attribute(nic, "mac", "address") in addresses:
+                    raise Error(
+                        f"{domain.name()} has the same addresses on '{name}'. Name another network"
+                    )
 
 
 def _set_ports(root: Element) -> None:
@@ -109,6 +143,8 @@ def _set_ports(root: Element) -> None:
             is_socket = port.get("type") == "unix" and attribute(port, "target", "type") == "virtio"
             port.set("type", "unix" if is_socket else "pty")
     for graphics in root.iterfind("devices/graphics"):
+        if graphics.get("type") not in ("vnc", "spice"):
+            continue
         for name in ("port", "tlsPort", "autoport", "listen", "socket", "websocket"):
             graphics.attrib.pop(name, "")
         for listen in graphics.findall("listen"):
@@ -134,12 +170,11 @@ def _fork_xml(
         needed[path] = _disk_size(sizes, attribute(disk, "alias", "name"))
         _set_disk(disk, path, needed[path])
     for nvram in root.iterfind("os/nvram"):
-        _keep_only(nvram, set())
-        nvram.attrib.pop("type", "")
+        nvram.clear()
         nvram.text = f"{folder}/nvram"
         needed[nvram.text] = _disk_size(sizes, "system.flash1")
     for nic in root.iterfind("devices/interface"):
-        _set_nic(nic, network, attribute(nic, "source", "network"))
+        _set_nic(nic, network)
     _set_ports(root)
     pairs = fork_properties(find_option(root, "-object", "speculation") or (), isolate=not network)
     set_option(root, "-object", "speculation", format_option("speculation", pairs))
@@ -163,7 +198,28 @@ class _Domain:
         with suppress(libvirt.libvirtError):
             self._connection.lookupByName(self.name).destroy()
         with suppress(Error):
-            files.remove_tree(self._connection, self._folder)
+            _remove_files(self._connection, self.name, self._folder)
+
+
+def _remove_files(connection: libvirt.virConnect, name: str, folder: str | None) -> bool:
+    """False if there were none."""
+    if folder:
+        files.remove_tree(connection, folder)
+    # libvirt would keep the log of every fork that there ever was.
+    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    logs = f"{cache}/libvirt/qemu/log" if is_session(connection) else _SYSTEM_LOGS
+    with suppress(Error):
+        if files.stat_file(connection, log := f"{logs}/{name}.log"):
+            files.remove_file(connection, log)
+            return True
+    return bool(folder)
+
+
+def _place(connection: libvirt.virConnect, parent: Element) -> str:
+    """Where the folders of its forks are."""
+    journal = journal_files.journal_path(connection, parent)
+    journal = journal or journal_files.default_journal(connection, parent)
+    return posixpath.dirname(fork_folder(parent) or journal_files.own_folder(journal) or journal)
 
 
 def domain_starter(monitor: LibvirtMonitor, network: Network) -> Callable[[], Shell]:
@@ -173,14 +229,15 @@ def domain_starter(monitor: LibvirtMonitor, network: Network) -> Callable[[], Sh
     with explained("libvirt does not describe it"):
         parent = parse(monitor.domain.XMLDesc(libvirt.VIR_DOMAIN_XML_SECURE))
         owner = files.qemu_owner(connection, parent)
-        journal = journal_files.journal_path(connection, parent) or ""
-        own = fork_folder(parent) or journal_files.own_folder(journal)
-        place = posixpath.dirname(
-            own or journal or journal_files.default_journal(connection, parent)
-        )
+        place = _place(connection, parent)
         label = journal_files.selinux_label(parse(connection.getCapabilities()), parent)
+    if isinstance(network, str):
+        _check_network(connection, parent, network)
+    only_one = threading.Lock()
 
     def start_one() -> Shell:
+        if isinstance(network, str) and not only_one.acquire(blocking=False):
+            raise Error(f"forks have the same addresses, so only one can join '{network}'")
         id = uuid.uuid4()
         folder = posixpath.join(place, f"libvirt-{id}{FORK_FOLDER_SUFFIX}")
         root, needed = _fork_xml(parent, sizes, id, folder, network)
@@ -200,12 +257,47 @@ def domain_starter(monitor: LibvirtMonitor, network: Network) -> Callable[[], Sh
     return start_one
 
 
+def _left_folder(connection: libvirt.virConnect, id: str) -> str | None:
+    """Of a fork that has ended with no hook to see it, as in a crash of the host."""
+    places = {journal_files.usual_folder(connection)}
+    for domain in connection.listAllDomains():
+        with suppress(libvirt.libvirtError, Error):
+            places.add(_place(connection, parse(domain.XMLDesc())))
+    pattern = re.compile(rf"libvirt-{id}[0-9a-f-]{{28}}{re.escape(FORK_FOLDER_SUFFIX)}")
+    for place in places:
+        with suppress(Error):
+            for path in files.list_folder(connection, place):
+                if pattern.fullmatch(posixpath.basename(path)):
+                    return path
+    return None
+
+
 def remove_domain(name: str, uri: str | None) -> bool:
-    """False if it is no fork."""
-    with open_domain(name, uri) as domain:
+    """End the fork, or clear up after it. False if it is none."""
+    connection = open_connection_for(name, uri)
+    try:
+        with explained(name):
+            return _remove(connection, name)
+    finally:
+        disconnect(connection)
+
+
+def _remove(connection: libvirt.virConnect, name: str) -> bool:
+    if domain := find_domain(connection, name):
         if not (folder := fork_folder(parse(domain.XMLDesc()))):
             return False
-        if domain.isActive():
+        name = domain.name()
+        if domain.isPersistent():
+            domain.undefineFlags(libvirt.VIR_DOMAIN_UNDEFINE_KEEP_NVRAM)
+        try:
             domain.destroy()
-        files.remove_tree(domain.connect(), folder)
+        except libvirt.libvirtError:
+            if find_domain(connection, name):
+                raise
+    elif found := _FORK_NAME.search(name):
+        folder = _left_folder(connection, found[1])
+    else:
+        return False
+    if not _remove_files(connection, name, folder):
+        raise Error(f"{name}: there is no such fork. It may have been removed already.")
     return True

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
+from urllib.parse import urlsplit
 
 import libvirt
 
@@ -95,6 +96,11 @@ def open_connection_for(
     except MonitorError as error:
         hint = "" if uri else f" Name a QMP socket by its path, such as './{name}'."
         raise MonitorError(f"{name}: {error}{hint}") from error
+
+
+def is_session(connection: libvirt.virConnect) -> bool:
+    """Whether it is a user's own libvirt, and not the system's."""
+    return urlsplit(str(connection.getURI())).path == "/session"
 
 
 def disconnect(connection: libvirt.virConnect) -> None:

@@ -10,6 +10,7 @@ import posixpath
 import pwd
 import re
 import socket
+import time
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -22,6 +23,12 @@ from lxml.builder import E
 from specvm.errors import DomainError
 from specvm.virt.connection import explained
 from specvm.virt.document import Element, attribute, parse, serialize
+
+_POOL_PREFIX = "specvm-"
+_TEMPORARY_POOL = re.compile(rf"{_POOL_PREFIX}[0-9a-f-]{{36}}")
+# Seconds to wait for other commands that use the same folder.
+_TURN = 10
+_RETRY_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -77,22 +84,39 @@ def open_folder(connection: libvirt.virConnect, folder: str) -> Iterator[libvirt
     """An existing folder as a pool with a fresh list. One that was not active ends with it."""
     fix = "Check that it exists on the host, and that libvirt has its storage driver."
     with explained(f"cannot use the folder '{folder}'", fix):
-        pool = _find_pool(connection, folder)
-        borrowed = pool is None or not pool.isActive()
-        if pool is None:
-            name = f"specvm-{uuid.uuid4()}"
-            xml = E.pool(E.name(name), E.target(E.path(folder)), type="dir")
-            pool = connection.storagePoolCreateXML(serialize(xml))
-        elif borrowed:
-            pool.create()
-        else:
-            pool.refresh()
+        pool, borrowed = _await_pool(connection, folder)
     try:
         yield pool
     finally:
         if borrowed:
             with suppress(libvirt.libvirtError):
                 pool.destroy()
+
+
+def _await_pool(connection: libvirt.virConnect, folder: str) -> tuple[libvirt.virStoragePool, bool]:
+    """A folder has one pool at most, so its users take turns. True if we are to end it."""
+    holder, deadline = "", time.monotonic() + _TURN
+    while True:
+        pool = _find_pool(connection, folder)
+        is_anothers = pool is not None and bool(_TEMPORARY_POOL.fullmatch(pool.name()))
+        if pool is not None and is_anothers and pool.name() != holder:
+            holder, deadline = pool.name(), time.monotonic() + _TURN
+        is_late = time.monotonic() > deadline
+        try:
+            if pool is None:
+                name = f"{_POOL_PREFIX}{uuid.uuid4()}"
+                xml = E.pool(E.name(name), E.target(E.path(folder)), type="dir")
+                return connection.storagePoolCreateXML(serialize(xml)), True
+            # A command that was killed has left its pool.
+            if is_late or not is_anothers:
+                is_active = pool.isActive()
+                pool.refresh() if is_active else pool.create()
+                return pool, is_anothers or not is_active
+        except libvirt.libvirtError as error:
+            is_taken = pool is None and error.get_error_code() == libvirt.VIR_ERR_OPERATION_FAILED
+            if is_late or not (is_taken or "asynchronous jobs" in str(error)):
+                raise
+        time.sleep(_RETRY_SECONDS)
 
 
 def _find_pool(connection: libvirt.virConnect, folder: str) -> libvirt.virStoragePool | None:
@@ -178,8 +202,15 @@ def create_sparse_files(
             pool.createXML(_volume_xml(path, "raw", owner, 0o600, size))
 
 
+def list_folder(connection: libvirt.virConnect, folder: str) -> list[str]:
+    with open_folder(connection, folder) as pool, explained(f"cannot list '{folder}'"):
+        return [posixpath.join(folder, name) for name in pool.listVolumes()]
+
+
 def remove_tree(connection: libvirt.virConnect, folder: str) -> None:
-    """A folder that has only files."""
+    """A folder that has only files. It need not exist."""
+    if stat_file(connection, folder) is None:
+        return
     with open_folder(connection, folder) as pool, explained(f"cannot empty '{folder}'"):
         for volume in pool.listAllVolumes():
             volume.delete()
