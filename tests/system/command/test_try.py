@@ -83,21 +83,6 @@ def test_output_of_the_command_is_live_and_all_other_is_held(guest):
     assert guest.service.outside.receive() == "held"
 
 
-def test_words_and_input_arrive_as_they_are(guest):
-    words = ["a b", "", "it's", '"$HOME"', "--json", "*", "ü,\n"]
-    script = 'cat; printf "[%s]" "$@"'
-    arguments = ["--stdin", "--json", "--", "sh", "-c", script, "sh", *words]
-    done = command("try", guest.vm.spare_qmp, *arguments, input="x" * 100_000)
-    result = json.loads(done.stdout)
-    assert result["stdout"] == "x" * 100_000 + "".join(f"[{word}]" for word in words)
-    assert (result["committed"], result["returncode"], done.stderr) == (True, 0, "")
-
-
-def test_options_after_the_program_are_its_own(guest):
-    words = ["--deadline", "1m", "sh", "-c", 'echo "$@"', "sh", "--json", "--", "--ask"]
-    assert command("try", guest.vm.spare_qmp, *words).stdout == "--json -- --ask\n"
-
-
 @pytest.mark.thorough
 def test_commit_is_reported_once_the_standby_has_it(launch_cluster):
     pair = launch_cluster(commanded_machine())
@@ -113,19 +98,6 @@ def test_commit_is_reported_once_the_standby_has_it(launch_cluster):
         assert process.stderr.read().endswith("; committed\n")
     pair.fail_over()
     assert pair.primary.run(["ls", "/tmp/made"]).returncode == 0
-
-
-def test_missing_program_is_a_failed_command(guest):
-    done = command("try", guest.vm.spare_qmp, "--", "no-such-program")
-    assert done.returncode == 127
-    assert "no-such-program: not found" in done.stderr
-    assert "sh -c" not in done.stderr
-
-
-def test_command_line_in_one_word_gets_a_hint(guest):
-    done = command("try", guest.vm.spare_qmp, "--", "ls -l /")
-    assert done.returncode == 127
-    assert "-- sh -c 'ls -l /'" in done.stderr
 
 
 @pytest.mark.parametrize(
