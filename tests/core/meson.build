@@ -21,6 +21,7 @@ foreach name : [
   'flush-choice',
   'gate',
   'hints',
+  'history',
   'journal',
   'journal-cuts',
   'journal-files',
@@ -28,6 +29,7 @@ foreach name : [
   'layers',
   'mount-marks',
   'rules',
+  'stale-flows',
   'stream',
 ]
   test(

@@ -217,7 +217,7 @@ SimStorage *sim_storage_new(size_t disk_bytes)
 {
     SimStorage *s = g_new0(SimStorage, 1);
 
-    s->images = (JournalImages){ run_requests, written_at, scramble };
+    s->images = (JournalImages){ run_requests, written_at, scramble, NULL };
     g_rec_mutex_init(&s->lock);
     for (unsigned i = 0; i <= SIM_DISKS; i++) {
         file_init(storage_file(s, i), s, i < SIM_DISKS ? disk_bytes : 0);

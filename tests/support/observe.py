@@ -1,7 +1,9 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Observations that tests of several topics make."""
 
+import time
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 
@@ -74,6 +76,12 @@ def assert_kernel_is_healthy(vm):
     log = vm.agent.run("dmesg")
     for sign in ("BUG:", "Oops", "Kernel panic", "I/O error", "is not a head", "nobody cared"):
         assert sign not in log, log[-4000:]
+
+
+def lag_of(agent):
+    """Bounds on how far the guest's clock is behind, however long its answer takes."""
+    before, seconds, after = time.time(), int(agent.run("date +%s")), time.time()
+    return SimpleNamespace(least=before - seconds - 1, most=after - seconds)
 
 
 def share_ram(vm):

@@ -2,6 +2,8 @@
 /* Finds out which of a rewound guest's connections are still in step. */
 #include "speculation/core/net/stale-flows.h"
 
+#define FAR_BEHIND (UINT32_C(1) << 30)
+
 typedef enum FlowState {
     FLOW_PROBED,
     FLOW_IN_STEP,
@@ -16,16 +18,16 @@ typedef struct StaleFlow {
 } StaleFlow;
 
 struct StaleFlows {
-    StaleFlowsReset *reset;
+    StaleFlowsSend *send;
     GHashTable *young, *old;
 };
 
-StaleFlows *stale_flows_new(StaleFlowsReset *reset)
+StaleFlows *stale_flows_new(StaleFlowsSend *send)
 {
     StaleFlows *stale = g_new(StaleFlows, 1);
 
     *stale =
-        (StaleFlows){ reset, flow_table_new(g_free), flow_table_new(g_free) };
+        (StaleFlows){ send, flow_table_new(g_free), flow_table_new(g_free) };
     return stale;
 }
 
@@ -81,7 +83,7 @@ StaleVerdict stale_flows_outgoing(StaleFlows *stale, uint64_t nic,
     if (flow->state == FLOW_RESET) {
         Segment reset = segment_reset_for(segment);
 
-        stale->reset(&key, &reset, true);
+        stale->send(&key, &reset, true);
         return STALE_DROP;
     }
     flow->last = *segment;
@@ -92,17 +94,37 @@ StaleVerdict stale_flows_outgoing(StaleFlows *stale, uint64_t nic,
     return STALE_PROBE;
 }
 
+/*
+ * Linux drops in silence what acknowledges more than it has sent, so the peer
+ * would wait for minutes.  A segment that is far too old gets an answer.
+ */
+static void stale_ask_guest(StaleFlows *stale, const FlowKey *key,
+                            Segment segment)
+{
+    segment.seq -= FAR_BEHIND;
+    segment.flags = SEGMENT_ACK;
+    segment.length = 0;
+    stale->send(key, &segment, true);
+}
+
 void stale_flows_incoming(StaleFlows *stale, uint64_t nic,
                           const Segment *segment)
 {
     Segment turned = *segment, reset;
     StaleFlow *flow;
+    FlowKey key;
 
-    segment_turn(&turned);
-    flow = stale_find(stale, &(FlowKey){ turned.flow, nic });
-    if (!flow || flow->state != FLOW_PROBED ||
-        segment->flags & (SEGMENT_SYN | SEGMENT_RST) ||
+    if (segment->flags & (SEGMENT_SYN | SEGMENT_RST) ||
         !(segment->flags & SEGMENT_ACK)) {
+        return;
+    }
+    segment_turn(&turned);
+    key = (FlowKey){ turned.flow, nic };
+    flow = stale_find(stale, &key);
+    if (!flow && segment->length) {
+        stale_ask_guest(stale, &key, *segment);
+    }
+    if (!flow || flow->state != FLOW_PROBED) {
         return;
     }
     if ((int32_t)(segment->ack - flow->first_seq) <= 0 &&
@@ -112,7 +134,7 @@ void stale_flows_incoming(StaleFlows *stale, uint64_t nic,
     }
     flow->state = FLOW_RESET;
     reset = segment_reset_for(&flow->last);
-    stale->reset(&flow->key, &reset, true);
+    stale->send(&flow->key, &reset, true);
     reset = segment_reset_for(segment);
-    stale->reset(&flow->key, &reset, false);
+    stale->send(&flow->key, &reset, false);
 }

@@ -18,11 +18,11 @@
 
 typedef struct StaleFlows StaleFlows;
 
-/* Sends a reset, which need not be at once. */
-typedef void StaleFlowsReset(const FlowKey *key, const Segment *segment,
-                             bool to_guest);
+/* Sends a segment without data, which need not be at once. */
+typedef void StaleFlowsSend(const FlowKey *key, const Segment *segment,
+                            bool to_guest);
 
-StaleFlows *stale_flows_new(StaleFlowsReset *reset);
+StaleFlows *stale_flows_new(StaleFlowsSend *send);
 void stale_flows_free(StaleFlows *stale);
 
 typedef enum StaleVerdict {

@@ -30,7 +30,7 @@ class Branch:
     """One QEMU. `disks` is what its guest should find on them."""
 
     def __init__(self, drivers, vm, channel, pid, disks):
-        self.vm, self._drivers, self._channel, self._pid = vm, drivers, channel, pid
+        self.vm, self._drivers, self._channel, self.pid = vm, drivers, channel, pid
         self.disks = [bytearray(each) for each in disks]
 
     @property
@@ -62,12 +62,14 @@ class Branch:
     def read_disks(self):
         offsets = range(0, DISK_BYTES, LARGEST_REQUEST)
         return [
-            b"".join(each.wait() for each in [disk.start_read(at, LARGEST_REQUEST) for at in offsets])
+            b"".join(
+                each.wait() for each in [disk.start_read(at, LARGEST_REQUEST) for at in offsets]
+            )
             for disk in self.guest.disks.values()
         ]
 
     def _ram(self):
-        return {name: zlib.crc32(data) for name, data in read_ram_of(self.vm, self._pid).items()}
+        return {name: zlib.crc32(data) for name, data in read_ram_of(self.vm, self.pid).items()}
 
     def contents(self):
         self.guest.bus.settle()

@@ -10,34 +10,34 @@
 /* By then TCP's default keep-alive has tried each connection that has one. */
 #define WATCH_MS (135 * 60 * 1000)
 
-/* No verdict needs a segment's data, or its length. */
+/* No verdict needs more of a segment's data than that it has some. */
 #define HEADER_BYTES 160
 
-typedef struct Reset {
+typedef struct Unsent {
     uint64_t nic;
     Segment segment;
     bool to_guest;
-} Reset;
+} Unsent;
 
 static StaleFlows *stale;
 static QEMUTimer end_timer;
 
-static void stale_send_reset(void *opaque)
+static void stale_send(void *opaque)
 {
-    g_autofree Reset *reset = opaque;
+    g_autofree Unsent *unsent = opaque;
 
-    spec_net_give(reset->nic, &reset->segment, reset->to_guest);
+    spec_net_give(unsent->nic, &unsent->segment, unsent->to_guest);
 }
 
 /* Later, since neither a NIC nor its backend expects a frame as it sends one.
  */
-static void stale_reset(const FlowKey *key, const Segment *segment,
-                        bool to_guest)
+static void stale_send_later(const FlowKey *key, const Segment *segment,
+                             bool to_guest)
 {
-    Reset reset = { key->nic, *segment, to_guest };
+    Unsent unsent = { key->nic, *segment, to_guest };
 
-    aio_bh_schedule_oneshot(iohandler_get_aio_context(), stale_send_reset,
-                            g_memdup2(&reset, sizeof(reset)));
+    aio_bh_schedule_oneshot(iohandler_get_aio_context(), stale_send,
+                            g_memdup2(&unsent, sizeof(unsent)));
 }
 
 static void stale_end(void *opaque)
@@ -51,7 +51,7 @@ void spec_stale_begin(void)
         spec_timer_init(&end_timer, SCALE_MS, stale_end, NULL);
     }
     stale_end(NULL);
-    stale = stale_flows_new(stale_reset);
+    stale = stale_flows_new(stale_send_later);
     timer_mod(&end_timer, spec_now_ms() + WATCH_MS);
 }
 

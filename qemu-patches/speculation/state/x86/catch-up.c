@@ -10,6 +10,8 @@
 #include "qemu/osdep.h"
 #include "block/block_int.h"
 #include "hw/core/cpu.h"
+#include "qapi/error.h"
+#include "qapi/visitor.h"
 #include "qemu/seqlock.h"
 #include "qemu/timer.h"
 #include "system/block-backend.h"
@@ -184,10 +186,34 @@ static void catch_up_wait_changed(Notifier *notifier, void *data)
     }
 }
 
+static void lag_get(Object *obj, Visitor *v, const char *name, void *opaque,
+                    Error **errp)
+{
+    visit_type_int(v, name, &(int64_t){ lag.ns }, errp);
+}
+
+/* For whoever sets the guest's time in another way. */
+static void lag_set(Object *obj, Visitor *v, const char *name, void *opaque,
+                    Error **errp)
+{
+    int64_t ns;
+
+    if (!visit_type_int(v, name, &ns, errp)) {
+        return;
+    }
+    if (ns) {
+        error_setg(errp, "The lag can only be set to 0");
+        return;
+    }
+    spec_catch_up_cancel();
+}
+
 void spec_catch_up_init(void)
 {
     static Notifier wait_changed = { .notify = catch_up_wait_changed };
 
     spec_wait_add_notifier(&wait_changed);
     step_timer = timer_new_ns(QEMU_CLOCK_VIRTUAL, catch_up_step, NULL);
+    object_property_add(qdev_get_machine(), "speculation-clock-lag", "int",
+                        lag_get, lag_set, NULL, NULL);
 }

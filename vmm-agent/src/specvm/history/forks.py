@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 from specvm.errors import CommandError, Error, MonitorError
-from specvm.guest.fork import reseed_fork
+from specvm.guest.refresh import refresh
 from specvm.history import jobs
 from specvm.history.blank import Blank, Network, Shell, process_starter, remove_process, wake
 from specvm.qemu.monitor import Monitor, SocketMonitor
@@ -94,10 +94,11 @@ class Nursery:
         blanks = self._take(check_count(count), network)
         try:
             jobs.share(self._parent, use, [each.socket for each in blanks], **source)
-            for each in blanks:
-                self._await(each)
-            for each in blanks:
-                reseed_fork(each.monitor)
+            if count == 1:
+                self._await(blanks[0])
+            else:
+                with ThreadPoolExecutor(_STARTS_AT_ONCE) as pool:
+                    list(pool.map(self._await, blanks))
             yield blanks
         except BaseException:
             for each in blanks:
@@ -110,6 +111,7 @@ class Nursery:
     def _await(self, blank: Blank) -> None:
         try:
             jobs.finish(blank.monitor, blank.job)
+            refresh(blank.monitor)
         except (CommandError, MonitorError) as error:
             cause = str(error).removeprefix(f"{blank.monitor.name}: ")
             raise Error(f"{self._parent.name}: {cause}") from error

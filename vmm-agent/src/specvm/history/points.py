@@ -59,7 +59,10 @@ def forget(monitor: Monitor, name: str | None) -> None:
 
 def rewind(monitor: Monitor, name: str | None) -> Rewound:
     """Without a name, an undo."""
+    from specvm.guest.refresh import refresh
+
     state = jobs.run(monitor, "rewind", {"name": name})
+    refresh(monitor)
     return Rewound(state["point"], state["kept"])
 
 

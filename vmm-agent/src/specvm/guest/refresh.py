@@ -1,0 +1,57 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""The right time and new randomness for a guest that goes on from a restore point."""
+
+import time
+from contextlib import closing, suppress
+
+from specvm.errors import GuestError
+from specvm.guest.command import Command, Outputs
+from specvm.guest.conversation import Conversation, find_port
+from specvm.guest.lookout import Guard, run_state
+from specvm.guest.reseed import has_generation_id
+from specvm.guest.setting import Setting
+from specvm.qemu.monitor import Monitor
+
+_TIMEOUT = 30
+_LAG = {"path": "/machine", "property": "speculation-clock-lag"}
+# Under TCG, QEMU makes up for a lag in steps. This much takes it a few tenths of a second.
+_SHORT_LAG_NS = 5 * 10**9
+
+
+def refresh(monitor: Monitor) -> None:
+    """As far as the guest lets us: QEMU's own means need no agent, but are slower."""
+    lag = monitor.execute("qom-get", _LAG)
+    if lag > _SHORT_LAG_NS:
+        with suppress(GuestError):
+            guard = _guard(monitor)
+            _Clock(guard, find_port(monitor, guard.before, speculating=False)).set()
+    elif lag and run_state(monitor) == "running":
+        deadline = time.monotonic() + _TIMEOUT
+        while monitor.execute("qom-get", _LAG) and time.monotonic() < deadline:
+            time.sleep(0.002)
+    if not has_generation_id(monitor):
+        # Every command reseeds the guest first. This one is for the programs that run already.
+        with suppress(GuestError), Outputs(None, None) as outputs:
+            Command(_guard(monitor), outputs).run(["true"], None, Setting(None, None, None))
+
+
+def _guard(monitor: Monitor) -> Guard:
+    return Guard(monitor, (), _TIMEOUT, None, _TIMEOUT)
+
+
+class _Clock(Conversation):
+    def set(self) -> None:
+        with closing(self._open()) as self._agent:
+            self._await_answer()
+            # Once to see that it can be done, before QEMU gives up its own way.
+            self._set_time()
+            self._lookout.monitor.execute("qom-set", {**_LAG, "value": 0})
+            self._set_time()
+
+    def _set_time(self) -> None:
+        try:
+            self._call("guest-set-time", {"time": time.time_ns()})
+        except GuestError as error:
+            # That comes after the system's time has been set.
+            if "hwclock" not in str(error):
+                raise
