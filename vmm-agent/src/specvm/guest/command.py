@@ -35,13 +35,14 @@ _CHUNK = 256 << 10
 _FILES = ("out", "err")
 
 # Ends as the command did, and leaves in "end" how to do that again. A shell tells signal N
-# from the status 128 + N only by a remark on its error output.
+# from the status 128 + N only by a remark on its error output; bash, only outside POSIX mode.
 _RUN = f"""
 exec <"$1/in" 3>"$1/out" 4>"$1/err" || exit
 {LEAVE_AGENT}
 [ ! -e "$1/words" ] || . "$1/words"
 read -r boot <{BOOT_ID}
 echo "$$ $boot" >"$1/pid"
+[ -z "$BASH" ] || set +o posix
 exec 2>"$1/remark"
 (shift; exec >&3 2>&4 3>&- 4>&-; exec "$@")
 code=$?

@@ -157,7 +157,7 @@ class Ssh:
             since = time.monotonic()
             while True:
                 try:
-                    if self._ask(guard, sh(reboot.IS_UP, boot)).status == 0:
+                    if self._ask(guard, _as_root(sh(reboot.IS_UP, boot))).status == 0:
                         return
                 except BrokenError:
                     with suppress(BrokenError):
