@@ -9,8 +9,10 @@ import tracemalloc
 import pytest
 
 import specvm
+from specvm.verify import Secrets
 from tests.support.guests.commanded import restart_agent
 from tests.support.guests.served import served_guest
+from tests.support.guests.verified import new_word
 from tests.support.observe import open_ids
 from tests.support.specvm_command import assert_fails, command
 from tests.support.trees import ODD, assert_round_trip, names
@@ -45,6 +47,7 @@ def test_through_libvirt(domain, tmp_path):
     assert "large" not in domain.agent.run("ls /tmp")
 
 
+@pytest.mark.thorough
 def test_targets_are_chosen_and_merged_as_by_cp(guest, tmp_path):
     files, run = guest.vm.files, guest.vm.agent.run
     (tmp_path / "d").mkdir()
@@ -99,6 +102,7 @@ def test_failed_copy_leaves_the_old_file_whole(guest, tmp_path, monkeypatch):
     assert path.read_text() != "old"
 
 
+@pytest.mark.thorough
 def test_links_that_lead_out_and_devices_are_left_out(guest, tmp_path):
     guest.vm.agent.run(
         "mkdir /x; cd /x; echo a >a; ln a twin; ln -s a in; ln -s /etc abs; ln -s .. up; mkfifo p"
@@ -133,6 +137,18 @@ def test_what_is_in_the_way_or_missing_is_named(guest, tmp_path):
     assert_fails(command(*several), 1, "no folder")
     restart_agent(guest.vm, "guest-exec")
     assert_fails(command("cp", f"{guest.vm.spare_qmp}:/x", tmp_path), 1, "guest-exec")
+
+
+@pytest.mark.thorough
+def test_verifier_sees_what_is_copied_out(guest, tmp_path):
+    word, out = new_word(), tmp_path / "out"
+    guest.vm.agent.run(f"mkdir /x /y; echo harmless >/x/file; echo {word} >/y/file")
+    settings = {"workers": 1, "hold": 0.1, "exempt": ["agent"], "evidence": tmp_path}
+    with guest.vm.verify([Secrets({"it": word.encode()})], **settings):
+        assert command("cp", f"{guest.vm.spare_qmp}:/x", out).returncode == 0
+        done = command("cp", f"{guest.vm.spare_qmp}:/y/.", out)
+    assert_fails(done, 1, "a verifier's finding")
+    assert (names(out), (out / "file").read_text()) == (["file"], "harmless\n")
 
 
 @pytest.mark.thorough

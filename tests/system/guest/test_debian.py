@@ -11,6 +11,7 @@ from lab.guests.qemu_ga import PORT_NAME, qemu_ga_files
 from lab.host import PATIENCE, wait_for
 from lab.machines.devices import GUEST_ADDRESS, Args, Nic
 from lab.machines.machine import Machine
+from lab.packages import unpacked
 from tests.support.guests.commanded import has_agent
 from tests.support.guests.served import Served
 from tests.support.terminal import on_terminal
@@ -23,11 +24,19 @@ port=/dev/$(basename "$(dirname "$(grep -l {PORT_NAME} /sys/class/virtio-ports/*
 exec /opt/qga/ld-*.so.2 --library-path /opt/qga /opt/qga/qemu-ga --path "$port" --statedir /run
 """
 UNIT = "[Service]\nExecStart=/opt/qga/start\n[Install]\nWantedBy=multi-user.target\n"
+SET_UP = """
+    systemctl enable --now qga; systemctl disable --now postgresql
+    useradd -ms /bin/bash ann; cp -r /root/.ssh /home/ann
+    install -m 4755 /usr/bin/sudo /usr/local/bin  # each boot copies the first anew
+    echo 'ann ALL=(ALL) NOPASSWD: ALL' >/etc/sudoers
+"""
 
 
 @pytest.mark.long
 @pytest.mark.guest
-def test_debian(tmp_path):
+@pytest.mark.parametrize(("shell", "login"), [("dash", "root"), ("bash", "ann")])
+def test_debian(tmp_path, shell, login):
+    """The second case is as on RHEL: /bin/sh is bash, and the login needs sudo."""
     (tmp_path / "start").write_text(START)
     (tmp_path / "unit").write_text(UNIT)
     files = {f"/opt/qga/{path.name}": path for path in qemu_ga_files().values()} | {
@@ -35,6 +44,9 @@ def test_debian(tmp_path):
         "/etc/systemd/system/qga.service": tmp_path / "unit",
         "/root/.ssh/authorized_keys": client_key().with_suffix(".pub"),
     }
+    sudo = unpacked("sudo")
+    for path in [sudo / "usr/bin/sudo", sudo / "etc/pam.d/sudo", *sudo.glob("usr/libexec/sudo/*")]:
+        files[str(path.relative_to(sudo))] = path
     port = ["-chardev", f"socket,id=qga,path={tmp_path}/qga,server=on,wait=off"]
     port += [
         "-device",
@@ -48,20 +60,24 @@ def test_debian(tmp_path):
     )
     with boot_debian(machine) as vm:
         guest = Served(vm, None)
-        vm.agent.run("systemctl enable --now qga; systemctl disable --now postgresql")
+        vm.agent.run(f"ln -sf {shell} /bin/sh; {SET_UP}")
         wait_for(lambda: has_agent(vm), "qemu-guest-agent")
 
         done = guest.attempt("echo a; systemctl restart qga; echo b; kill $$", "--json")
         assert [json.loads(done.stdout)[key] for key in ("stdout", "returncode")] == ["a\nb\n", -15]
         assert_round_trip(tmp_path, vm.spare_qmp)
         for way in ("agent", "ssh"):
-            options = [*guest.by(way), "--user", "nobody", "--cwd", "/usr", "--env", "A=-b"]
+            options = [*guest.by(way, login), "--user", "nobody", "--cwd", "/usr", "--env", "A=-b"]
             done = guest.attempt('echo "$(id -un) $PWD $A"', *options)
             assert (done.returncode, done.stdout) == (0, "nobody /usr -b\n"), done.stderr
-            with on_terminal("try", vm.spare_qmp, *guest.by(way), "--shell") as terminal:
+            with on_terminal(
+                "try", vm.spare_qmp, *guest.by(way, login), "--shell", "--user", "root"
+            ) as terminal:
                 terminal.expect("root@debian:~# ")
-                terminal.type("sh -c 'stty size; exec sleep 600'\r")
+                terminal.type("stty size; tr a b\r")
                 terminal.expect("31 101")
+                terminal.type("aaa\r")
+                terminal.expect("bbb")
                 terminal.type("\x03")
                 terminal.expect("~# ")
                 terminal.type("exit\r")
@@ -72,6 +88,7 @@ def test_debian(tmp_path):
         old = guest.boot_id()
         for way, status in ("ssh", 3), ("agent", 0):
             check = f"systemctl is-active ssh && cat /made && exit {status}"
-            done = guest.attempt("echo it >/made", *guest.by(way), "--reboot", "--check", check)
+            options = [*guest.by(way, login), "--user", "root", "--reboot", "--check", check]
+            done = guest.attempt("echo it >/made", *options)
             assert (done.returncode, done.stdout) == (status, "active\nit\n"), done.stderr
             assert (guest.boot_id() == old, guest.has("/made")) == (bool(status), not status)

@@ -47,6 +47,7 @@ def test_command_outlasts_the_end_of_the_agents_control_group(guest, monkeypatch
 
 
 @pytest.mark.parametrize("arrives", [True, False], ids=["reply lost", "request lost"])
+@pytest.mark.thorough_cases("request lost")
 def test_start_that_got_no_reply_is_not_repeated(guest, monkeypatch, arrives):
     def lose(self, words, *arguments, **options):
         if arrives or WITNESS not in words:
@@ -81,6 +82,7 @@ def test_check_after_a_reboot_decides(guest, way, status):
     assert ("RESET" in event_names(guest.vm), guest.leftovers()) == (not status, "")
 
 
+@pytest.mark.thorough
 def test_failed_command_gets_neither_reboot_nor_check(guest):
     done = guest.attempt("exit 3", "--reboot", "--check", WITNESS)
     assert (done.returncode, "reboot" in done.stderr, guest.runs()) == (3, False, 0)
@@ -97,7 +99,7 @@ def test_failed_command_gets_neither_reboot_nor_check(guest):
     ],
     ids=["refused", "ignored", "off", "ssh-refused", "ssh-ignored"],
 )
-@pytest.mark.thorough_cases("ignored", "off", "ssh-refused", "ssh-ignored")
+@pytest.mark.thorough
 def test_guest_that_does_not_come_back_is_rolled_back(guest, way, script, words):
     options = [*guest.by(way), "--json", "--reboot", "--patience", "1s", "--check", WITNESS]
     done = guest.attempt(f"printf '#!/bin/sh\\n{script}' >/sbin/reboot; >/tmp/made", *options)

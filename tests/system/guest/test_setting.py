@@ -17,6 +17,7 @@ ODD = "a b'\"$HOME`id`\\\n*ü=!"
 
 
 @pytest.mark.parametrize("way", ["agent", "ssh"])
+@pytest.mark.thorough_cases("ssh")
 def test_folder_variables_and_user_arrive_as_they_are(guest, way, monkeypatch):
     guest.vm.run(["mkdir", f"/tmp/{ODD}"])
     monkeypatch.setenv("OURS", "from here")
@@ -28,6 +29,7 @@ def test_folder_variables_and_user_arrive_as_they_are(guest, way, monkeypatch):
     assert (done.returncode, result["returncode"], result["stderr"]) == (3, 3, "")
 
 
+@pytest.mark.thorough
 def test_unknown_folder_or_user_starts_nothing(guest):
     for wrong, words in ({"cwd": "/none"}, "no folder '/none'"), ({"user": "bo"}, "no user 'bo'"):
         with pytest.raises(specvm.GuestError, match=f"{words}, so the command was not started"):
@@ -37,6 +39,7 @@ def test_unknown_folder_or_user_starts_nothing(guest):
     assert guest.runs() == 1
 
 
+@pytest.mark.thorough
 def test_signal_is_told_from_an_exit_status(guest):
     endings = ("kill -9 $$", "exit 137", "kill $$", "exit 255")
     codes = [guest.vm.run(["sh", "-c", each]).returncode for each in endings]

@@ -21,7 +21,7 @@ def shell(guest, way, *options):
 @pytest.mark.parametrize(
     ("way", "answer"), [("agent", "y"), ("agent", "n"), ("ssh", "y"), ("ssh", "n")]
 )
-@pytest.mark.thorough_cases("agent-n", "ssh-y")
+@pytest.mark.thorough_cases("agent-n", "ssh-y", "ssh-n")
 def test_shell_has_a_terminal_and_its_end_asks(guest, way, answer):
     with shell(guest, way) as terminal:
         terminal.expect("# ")
@@ -44,7 +44,7 @@ def test_shell_has_a_terminal_and_its_end_asks(guest, way, answer):
 
 
 @both_ways
-@pytest.mark.thorough_cases("ssh")
+@pytest.mark.thorough
 def test_rollback_ends_the_shell_and_restores_the_terminal(guest, way):
     with shell(guest, way) as terminal:
         terminal.expect("# ")

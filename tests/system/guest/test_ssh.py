@@ -77,6 +77,7 @@ def test_rollback_before_the_session_keeps_the_command_from_running(guest, monke
     assert guest.runs() == (not guarded)
 
 
+@pytest.mark.thorough
 def test_rollback_under_a_command_does_not_repeat_it(guest):
     vm = guest.vm
     with (
@@ -119,6 +120,7 @@ def test_each_command_draws_new_numbers(guest, monkeypatch, guarded):
     assert (len(seen) == rounds) == guarded
 
 
+@pytest.mark.thorough
 def test_login_that_cannot_reseed_runs_nothing_after_a_rollback(guest):
     as_ann = guest.by("ssh", "ann")
     assert guest.attempt("id -un", *as_ann, "--dry-run").stdout == "ann\n"
