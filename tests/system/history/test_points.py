@@ -233,8 +233,9 @@ def test_damaged_index_never_gives_a_wrong_state(root, damage):
             root.vm.rewind(name)
         except specvm.CommandError as error:
             print(error)
-            contents = before
-        root.assert_is(contents)
+            root.assert_is(before)
+        else:
+            root.assert_is(contents)
     root.vm.forget_all()
     root.vm.keep("new")
 
