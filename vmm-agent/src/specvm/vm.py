@@ -607,10 +607,11 @@ class Speculation:
     def commit(self) -> None:
         self._vm.commit(self.id)
 
-    def keep_beginning(self, note: str = "") -> Callable[[], str]:
+    def keep_beginning(self, note: str = "") -> Callable[..., str]:
         """Start to keep the state in which it began, for `VM.undo`. Call this before `commit`.
 
-        Returns a function that waits until the point is durable, and gives its name.
+        Returns a function that waits until the point is durable, and gives its name. It may
+        be given another, to call meanwhile.
         """
         from specvm.history import points
 

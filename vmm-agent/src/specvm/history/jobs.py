@@ -3,11 +3,14 @@
 
 import socket
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
 from specvm.errors import Error
 from specvm.qemu.monitor import Monitor
+
+# Called about every 50 ms. If it raises, the job goes on all the same.
+Meanwhile = Callable[[], object] | None
 
 
 def start(monitor: Monitor, command: str, arguments: Mapping[str, object]) -> int:
@@ -16,10 +19,11 @@ def start(monitor: Monitor, command: str, arguments: Mapping[str, object]) -> in
     return int(monitor.execute(f"speculation-{command}", given)["job"])
 
 
-def finish(monitor: Monitor, job: int) -> Mapping[str, str]:
+def finish(monitor: Monitor, job: int, meanwhile: Meanwhile = None) -> Mapping[str, str]:
     """However long it takes. Raises `CommandError` if the job fails."""
     while not (state := monitor.execute("speculation-await", {"job": job}))["done"]:
-        pass
+        if meanwhile:
+            meanwhile()
     return dict(state)
 
 

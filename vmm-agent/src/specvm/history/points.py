@@ -34,9 +34,9 @@ def keep(monitor: Monitor, name: str | None, note: str) -> str:
     return jobs.run(monitor, "keep", {"name": name, "note": as_note(note)})["point"]
 
 
-def start_keeping_before(monitor: Monitor, speculation: int, note: str) -> Callable[[], str]:
+def start_keeping_before(monitor: Monitor, speculation: int, note: str) -> Callable[..., str]:
     job = jobs.start(monitor, "keep", {"speculation": speculation, "note": as_note(note)})
-    return lambda: jobs.finish(monitor, job)["point"]
+    return lambda meanwhile=None: jobs.finish(monitor, job, meanwhile)["point"]
 
 
 def _milliseconds(seconds: float | None) -> int | None:

@@ -59,7 +59,7 @@ def attempt(
         if stop.is_set():
             is_kept, ending = False, f"{ending}, but {stop.reason}"
         note = (shlex.join(plan.command) or "a shell") if undo else None
-        outcome = decision.commit(note) if is_kept else decision.roll_back()
+        outcome = decision.commit(note, stop) if is_kept else decision.roll_back()
 
         if not wants_json():
             say(f"{vm.name}: {ending}; {outcome}")

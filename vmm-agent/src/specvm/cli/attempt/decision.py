@@ -1,7 +1,9 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """The end of an attempt's speculation. `Decision.commit` is the only place that commits."""
 
+import math
 import sys
+import time
 from collections.abc import Callable, Collection
 from functools import partial
 
@@ -12,6 +14,8 @@ from specvm.cli.interruption import Interruption
 from specvm.errors import CommandError, Error, GuestError
 from specvm.units import format_duration
 from specvm.vm import VM, Speculation
+
+_UNTOLD_WAIT = 2
 
 
 def ask(question: str, answers: Collection[str], stop: Interruption) -> str:
@@ -83,7 +87,7 @@ class Decision:
                 ) from None
         return "rolled back"
 
-    def commit(self, note: str | None) -> str:
+    def commit(self, note: str | None, stop: Interruption) -> str:
         """With a `note`, the state before it stays as a restore point."""
         vm, attempt = self._vm, self._attempt
         now = vm.status()
@@ -108,19 +112,36 @@ class Decision:
             return f"committed, but held until speculation {earlier[0]} commits too"
         outcome = confirm(self._ping)
         try:
-            await_point()
+            await_point(_Waiting(vm.name, stop))
+        except click.Abort:
+            return f"{outcome}; QEMU goes on keeping the point for an undo"
         except CommandError as error:
             say(str(error))
             return f"{outcome}, with no point for an undo"
         return outcome
 
-    def _start_keeping(self, note: str | None) -> Callable[[], object]:
+    def _start_keeping(self, note: str | None) -> Callable[..., object]:
         """A commit does not depend on it, so its error comes later."""
         try:
-            return (lambda: None) if note is None else self._attempt.keep_beginning(note)
+            return (lambda _: None) if note is None else self._attempt.keep_beginning(note)
         except CommandError as error:
             return partial(_raise, error)
 
 
-def _raise(error: Error) -> None:
+def _raise(error: Error, _: object) -> None:
     raise error
+
+
+class _Waiting:
+    """A VM's first point has all of its RAM."""
+
+    def __init__(self, name: str, stop: Interruption) -> None:
+        self._name, self._stop = name, stop
+        self._tell_at = time.monotonic() + _UNTOLD_WAIT
+
+    def __call__(self) -> None:
+        if self._stop.is_set():
+            raise click.Abort
+        if time.monotonic() > self._tell_at and sys.stderr.isatty():
+            self._tell_at = math.inf
+            say(f"{self._name}: keeping the state before the commit, for 'specvm undo'")
