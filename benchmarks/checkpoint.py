@@ -85,7 +85,7 @@ class Samples:
 
 
 @contextmanager
-def _machine(ram_mib: int, speculation: bool, disks: int = 1) -> Iterator[Machine]:
+def guest_machine(ram_mib: int, speculation: bool, disks: int = 1) -> Iterator[Machine]:
     with tempfile.TemporaryDirectory(prefix="specvm-bench-", dir="/var/tmp") as folder:
         images = (create_image(Path(folder, f"disk{n}.qcow2"), 64, "qcow2") for n in range(disks))
         drives = [Disk(image.stem, image, "qcow2") for image in images]
@@ -96,14 +96,14 @@ def _machine(ram_mib: int, speculation: bool, disks: int = 1) -> Iterator[Machin
         )
 
 
-def _fill(vm: LabVM, ram_mib: int) -> None:
+def fill(vm: LabVM, ram_mib: int) -> None:
     vm.agent.call("hold", Point(ram_mib, 0).held_mib, timeout=600)
 
 
 @contextmanager
 def filled_guest(ram_mib: int, *, speculation: bool, disks: int = 1) -> Iterator[LabVM]:
-    with _machine(ram_mib, speculation, disks) as machine, boot(machine) as vm:
-        _fill(vm, ram_mib)
+    with guest_machine(ram_mib, speculation, disks) as machine, boot(machine) as vm:
+        fill(vm, ram_mib)
         yield vm
 
 
@@ -187,7 +187,7 @@ def measure_snapshots(plan: Plan, points: list[Point]) -> dict[Point, Samples]:
     return measured
 
 
-def _set_up_fastest_file(vm: LabVM) -> None:
+def set_up_fastest_file(vm: LabVM) -> None:
     saved.use_mapped_ram(vm, True)
     vm.qmp("migrate-set-capabilities", {"capabilities": [{"capability": "multifd", "state": True}]})
     vm.qmp("migrate-set-parameters", {"multifd-channels": min(8, len(os.sched_getaffinity(0)))})
@@ -198,19 +198,19 @@ def measure_files(plan: Plan) -> Samples:
     progress("migration to a file with mapped-ram")
     samples = Samples()
     with (
-        _machine(plan.headline.ram_mib, speculation=False) as machine,
+        guest_machine(plan.headline.ram_mib, speculation=False) as machine,
         tempfile.TemporaryDirectory(prefix="specvm-bench-", dir="/var/tmp") as folder,
         boot(machine) as vm,
     ):
-        _fill(vm, plan.headline.ram_mib)
-        _set_up_fastest_file(vm)
+        fill(vm, plan.headline.ram_mib)
+        set_up_fastest_file(vm)
         digest, state = vm.agent.call("digest"), Path(folder, "state")
         vm.qmp("stop")
         for _ in range(plan.peer_rounds):
             with samples.timing("save"):
                 saved.save(vm, state)
             with start(saved.incoming(machine)) as restored:
-                _set_up_fastest_file(restored)
+                set_up_fastest_file(restored)
                 with samples.timing("load"):
                     restored.qmp("migrate-incoming", {"uri": f"file:{state}"})
                     saved.await_migration(restored)

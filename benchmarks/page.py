@@ -99,6 +99,27 @@ _TARGETS: Mapping[str, Sequence[tuple[str, float | None, str]]] = {
         ("typing_xsync_vs_stock", None, "the echo of a key that is first saved, with xsync"),
         ("pause_large_vs_small_screen", None, "the pause at 64x64 over that at 2560x1440"),
     ],
+    "history": [
+        ("begin_vs_keep_pause", 0.5, "the pause of a begin over that of a keep"),
+        ("keep_vs_savevm", 30, "`savevm` over a keep, until the point is durable"),
+        ("first_keep_vs_savevm", None, "the same for a VM's first point, which has all its RAM"),
+        ("changed_over_stored", 1, "the changed pages over the space that their point takes"),
+        ("rewind_vs_loadvm", 100, "`loadvm` over a rewind to a recent point"),
+        ("rewind_to_answer_vs_loadvm", None, "the same, until the guest answers again"),
+        ("fork_vs_restore", 5, "a new QEMU that loads a `mapped-ram` file over a fork"),
+        ("fork_vs_restore_ahead", None, "the same, with both QEMUs started ahead"),
+        ("first_fork_vs_restore", None, "the same as `fork_vs_restore` for a VM's first fork"),
+        ("six_vms_over_six_forks", 4, "their memory under load; 4 saves 75%"),
+        ("periodic_throughput", 0.97, "a busy guest with a point each minute, over stock"),
+        ("shell_right_guess", 6.67, "a command's time over the wait for it; 6.67 hides 85%"),
+        ("shell_wrong_guess", None, "the same after a wrong guess"),
+    ],
+    "sandboxes": [
+        ("keep_vs_microsandbox", None, "its full snapshot over a keep"),
+        ("fork_vs_microsandbox", None, "its fork over ours, each with a first command"),
+        ("rewind_vs_microsandbox", None, "its restore over a rewind, each with a first command"),
+        ("first_keep_vs_microsandbox", None, "the first snapshot of a VM over the first keep"),
+    ],
     "module": [("pause_portable_vs_module", 2, "the pause with 25,000 dirty pages")],
 }
 
@@ -283,6 +304,44 @@ def _lookups(report: _Report) -> _Rows:
         yield label, *(_number(figures[key]) for key in ("seconds", "checkpoints", "rollbacks"))
 
 
+def _costs(report: _Report) -> _Rows:
+    details = report["details"]
+    times = details["points"] | details["forks"] | details["shell"]
+    figures = {name: each["median_ms"] for name, each in times.items()}
+    figures |= details["memory_mib"] | details["point_kib"]
+    figures["slowest_fork"] = max(times[name]["max_ms"] for name in ("fork", "fork_ahead"))
+    yield "Cost", "Ours", "Peer", "Target"
+    for label, ours, peer, target in (
+        ("pause of a keep, and of a begin, ms", "keep_pause", "begin_pause", None),
+        ("keep, and `savevm`, ms", "keep", "savevm", None),
+        ("the first keep, ms", "first_keep", "savevm", None),
+        ("a point, and its changed pages, KiB", "stored", "changed", None),
+        ("rewind, and `loadvm`, ms", "rewind", "loadvm", None),
+        ("fork, and restore, to the first answer, ms", "fork", "restore", None),
+        ("the same with QEMUs started ahead, ms", "fork_ahead", "restore_ahead", 20),
+        ("the slowest of those forks, ms", "slowest_fork", None, None),
+        ("the first fork, ms", "first_fork", "restore", None),
+        ('fork, reseed and `run(["true"])`, ms', "fork_and_run", None, None),
+        ("`specvm fork --count 8`, until all answer, ms", "eight_by_command", None, 2000),
+        (f"{details['crowd']} forks at once, until all answer, ms", "crowd", None, None),
+        ("an idle fork among eight, MiB", "idle_fork", None, 64),
+        (f"an idle fork among {details['crowd']}, MiB", "fork_in_crowd", None, 64),
+        ("six forks under load, and six VMs, MiB", "six_forks", "six_vms", None),
+        ("the shell's wait after a right guess, and none, ms", "right_guess", "no_guess", None),
+    ):
+        value = figures.get(ours)
+        is_missed = target is not None and (value or 0) > target
+        shown = "not measured" if value is None else _number(value)
+        yield label, shown, _number(figures[peer]) if peer else "", _verdict(target, is_missed)
+
+
+def _beside(report: _Report) -> _Rows:
+    ours, peer = (report["details"][name] for name in ("ours", "microsandbox"))
+    yield "Median, ms", "specvm", f"microsandbox {report['details']['version']}"
+    for name in ours:
+        yield name.replace("_", " "), _times(ours[name]), _times(peer[name])
+
+
 def _backends(report: _Report) -> _Rows:
     times = ("pause", "begin", "rewrite", "rollback")
     yield "Dirty pages", *times
@@ -308,6 +367,8 @@ _TABLES: Mapping[str, Callable[[_Report], _Rows]] = {
         _vhost,
         _bystanders,
         _lookups,
+        _costs,
+        _beside,
         _backends,
         _pauses,
         _idle,

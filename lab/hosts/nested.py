@@ -25,6 +25,7 @@ from lab.machines.devices import Args, Device, escape
 from lab.machines.machine import Machine, uses_kvm
 from lab.machines.vm import LabVM, boot, qemu_binary
 
+CPU = "qemu64,+svm,+npt,+rdrand"
 DIRTY_BITMAP = "kvm"
 DIRTY_RING = "kvm,dirty-ring-size=1024"
 
@@ -144,6 +145,7 @@ class NestedHost:
 def nested_host(
     memory_mib: int = 2048,
     *,
+    cpu: str = CPU,
     cpus: int | None = None,
     apparmor: bool = False,
     huge_pages: bool = True,
@@ -164,7 +166,7 @@ def nested_host(
         security = "lsm=capability,apparmor audit=1 audit_backlog_limit=8192" if apparmor else ""
         machine = Machine(
             accelerator="tcg",
-            cpu="qemu64,+svm,+npt,+rdrand",
+            cpu=cpu,
             cpus=cpus or min(2, len(os.sched_getaffinity(0))),
             memory_mib=memory_mib,
             devices=[*shares, *devices],

@@ -86,6 +86,15 @@ def test_trial_of_a_benchmark_can_fill_its_part_of_the_page(tmp_path, name):
     assert [path for path in files if path.name.startswith(f"{name}-")]
 
 
+@pytest.mark.long
+def test_trial_of_the_history_benchmark_has_every_figure_of_its_tables(tmp_path):
+    arguments = ["history", "--quick", "--output", tmp_path / "history.json"]
+    run(sys.executable, "-m", "benchmarks", *arguments, cwd=REPOSITORY)
+    text = page.render(tmp_path)[page.PAGE]
+    assert "| `rewind_vs_loadvm` |" in text
+    assert "not measured" not in text
+
+
 def test_benchmarks_page_and_plots_show_the_published_results():
     files = page.render()
     assert {path: path.read_text() for path in [page.PAGE, *page.PLOTS.iterdir()]} == files
