@@ -3,6 +3,7 @@
 
 import json
 import random
+import time
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import specvm
 from lab.guests.service import Service
 from lab.machines.devices import Disk, Nic, create_image
 from tests.support.guests.commanded import WITNESS, commanded_guest, commanded_machine, take_command
-from tests.support.observe import assert_kernel_is_healthy, assert_nothing_more, open_ids
+from tests.support.observe import assert_kernel_is_healthy, assert_nothing_more, lag_of, open_ids
 from tests.support.specvm_command import assert_fails, command, output
 
 PORT = 7000
@@ -87,6 +88,16 @@ def test_client_sees_only_the_winner_on_its_old_connection(launch, tmp_path):
     assert_kernel_is_healthy(vm)
     vm.quit()
     assert (tmp_path / "disk").read_bytes().rstrip(b"\0") == b"30\n"
+
+
+@pytest.mark.fresh(guest=commanded_guest)
+def test_clock_is_right_however_long_the_winner_has_stood_still(guest):
+    most_lag = lag_of(guest.vm.agent).most
+    with guest.vm.racing(1) as racers:
+        racers.forks[0].qmp("stop")
+        time.sleep(3)
+        racers.adopt(0)
+    assert lag_of(guest.vm.agent).least < most_lag + 0.5
 
 
 @pytest.mark.fresh(guest=commanded_guest)

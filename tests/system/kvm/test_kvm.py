@@ -92,7 +92,7 @@ def test_checkpoints_work_with_the_host_module(kvm):
         "tests/system/kvm/under_kvm.py",
         "tests/qtest/test_timeline.py",
         "-k",
-        "asked_for or ram_goes_back and 100 or loaded_as_often",
+        "asked_for or ram_goes_back and 100 or loaded_as_often or points_and_forks",
         setting=MODULE,
     )
 
@@ -146,3 +146,9 @@ def test_rollback_works_on_a_host_that_swaps(tmp_path):
     with filled_host(devices=[Disk("swap", create_image(tmp_path / "swap", 512))]) as host:
         host.vm.agent.run("mkswap /dev/vda && swapon /dev/vda")
         assert_pass_in(host, "tests/system/kvm/under_kvm_long.py", "-k", "swapped")
+
+
+@pytest.mark.long
+def test_ksm_merges_pages():
+    with filled_host(2048) as host:
+        assert_pass_in(host, "tests/system/kvm/with_ksm.py")

@@ -4,7 +4,7 @@
 import os
 import re
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,12 +16,18 @@ from lab.host import wait_for
 from lab.hosts.cluster import frozen
 from lab.machines.booted import restore
 from lab.machines.devices import Disk, Nic, Serial, create_image
+from lab.machines.fork import LabFork
 from lab.machines.machine import Machine, default_accelerator
 from lab.machines.memory import page_faults
 from lab.machines.saved import incoming
 from lab.machines.vm import LabVM
 from tests.support.domains import read_disk, write_disk
-from tests.support.observe import assert_held, assert_kernel_is_healthy, assert_nothing_more
+from tests.support.observe import (
+    assert_held,
+    assert_kernel_is_healthy,
+    assert_nothing_more,
+    lag_of,
+)
 
 # For each vCPU more than its dirty ring holds, so that it fills between two checkpoints.
 MANY_PAGES = 3000
@@ -160,6 +166,42 @@ def test_disk_goes_back_on_failure_and_reaches_the_image_on_commit(guest):
     with vm.speculate():
         committed = write_disk(vm)
     wait_for(lambda: read_image(guest) == committed, "the commit to reach the image")
+
+
+@pytest.mark.thorough
+def test_points_and_forks_have_ram_disk_time_and_timers(guest):
+    vm = guest.vm
+
+    def change(vm):
+        return dirty_on_both_cpus(vm, 100), write_disk(vm)
+
+    def assert_is(vm, state):
+        assert (vm.agent.call("digest"), read_disk(vm)) == state
+        assert lag_of(vm.agent).least < most_lag + 1
+        assert_every_cpu_wakes_by_itself(vm)
+
+    vm.agent.call("sleepers")
+    most_lag, first = lag_of(vm.agent).most, change(vm)
+    vm.keep("first")
+    second = change(vm)
+    vm.keep("second")
+    assert len({first, second, change(vm)}) == 3
+    vm.rewind("first")
+    assert_is(vm, first)
+    vm.rewind("second")
+    assert_is(vm, second)
+
+    with vm.racing(1) as race, closing(LabFork(race.forks[0])) as fork:
+        assert_is(fork, second)
+        with fork.vm.speculate() as attempt:
+            change(fork)
+            attempt.fail()
+        assert fork.agent.call("digest") == second[0]
+        won = change(fork)
+        race.adopt(0)
+    assert_is(vm, won)
+    assert guest.service.outside.ask("still there") == "still there"
+    assert_kernel_is_healthy(vm)
 
 
 def test_clock_moves_on_and_timers_fire_after_a_failure(guest):

@@ -4,6 +4,7 @@
 #include "speculation/features/history/archive/jobs.h"
 #include "speculation/features/history/disks/table.h"
 #include "speculation/features/history/forks/become.h"
+#include "speculation/features/history/forks/race.h"
 #include "speculation/features/history/history.h"
 #include "speculation/features/history/keep/head.h"
 #include "speculation/features/history/keep/keep.h"
@@ -18,6 +19,7 @@ void spec_history_init(void)
     replace_init();
     schedule_init();
     become_init();
+    race_init();
 }
 
 void spec_history_stop(void)

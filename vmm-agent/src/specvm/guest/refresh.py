@@ -19,7 +19,15 @@ _SHORT_LAG_NS = 5 * 10**9
 
 
 def refresh(monitor: Monitor) -> None:
-    """As far as the guest lets us: QEMU's own means need no agent, but are slower."""
+    set_clock(monitor)
+    if not has_generation_id(monitor):
+        # Every command reseeds the guest first. This one is for the programs that run already.
+        with suppress(GuestError), Outputs(None, None) as outputs:
+            Command(_guard(monitor), outputs).run(["true"], None, Setting(None, None, None))
+
+
+def set_clock(monitor: Monitor) -> None:
+    """If the guest lets us: QEMU's own way needs no agent, but is slower."""
     lag = monitor.execute("qom-get", _LAG)
     if lag > _SHORT_LAG_NS:
         with suppress(GuestError):
@@ -29,10 +37,6 @@ def refresh(monitor: Monitor) -> None:
         deadline = time.monotonic() + _TIMEOUT
         while monitor.execute("qom-get", _LAG) and time.monotonic() < deadline:
             time.sleep(0.002)
-    if not has_generation_id(monitor):
-        # Every command reseeds the guest first. This one is for the programs that run already.
-        with suppress(GuestError), Outputs(None, None) as outputs:
-            Command(_guard(monitor), outputs).run(["true"], None, Setting(None, None, None))
 
 
 def _guard(monitor: Monitor) -> Guard:

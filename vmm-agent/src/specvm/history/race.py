@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from specvm.errors import CommandError, Error, GuestError, MonitorError
+from specvm.guest.refresh import set_clock
 from specvm.history import jobs
 from specvm.history.points import as_note
 from specvm.qemu.monitor import Monitor
@@ -69,3 +70,4 @@ def adopt(parent: Monitor, speculation: int, winner: Monitor, note: str | None) 
         except CommandError as cause:
             error.add_note(str(cause))
         raise
+    set_clock(parent)

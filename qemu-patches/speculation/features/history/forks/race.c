@@ -14,6 +14,8 @@
 #include "speculation/features/history/keep/head.h"
 #include "speculation/features/history/keep/keep.h"
 #include "speculation/features/history/keep/replace.h"
+#include "speculation/hooks.h"
+#include "speculation/state/devices/internal.h"
 #include "speculation/state/disk/put.h"
 #include "speculation/state/pause.h"
 
@@ -38,6 +40,20 @@ typedef struct Gift {
     Chunk *chunk;
     bool is_ready;
 } Gift;
+
+static int64_t stopped_us;
+
+static void race_follow_run_state(void *opaque, bool running, RunState state)
+{
+    if (!running && !speculation_is_restoring()) {
+        stopped_us = g_get_real_time();
+    }
+}
+
+void race_init(void)
+{
+    qemu_add_vm_change_state_handler(race_follow_run_state, NULL);
+}
 
 static bool gift_check_stopped(Error **errp)
 {
@@ -70,6 +86,8 @@ static bool gift_step_begin(void *opaque, Error **errp)
     checkpoint = checkpoint_take(errp);
     spec_pause_end();
     if (checkpoint) {
+        /* Its clocks have stood still since. */
+        checkpoint->devices->real_us -= g_get_real_time() - stopped_us;
         gift->head = head_encode(checkpoint);
         gift->keys = become_list_changes();
     }

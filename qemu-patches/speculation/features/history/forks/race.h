@@ -8,4 +8,6 @@
 /* Names the beginning of @speculation among those of all VMs.  Never 0. */
 uint64_t race_origin(const Speculation *speculation);
 
+void race_init(void);
+
 #endif
