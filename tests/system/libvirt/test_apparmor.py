@@ -98,6 +98,13 @@ def test_confined_domain_speculates_and_reaches_only_its_own_files(prefix):
         hmp('qemu-io -d /machine/peripheral/virtio-disk0/virtio-backend "write -P 107 0 512"')
         assert denials("libvirt-") == []
 
+        sh("specvm keep web1 clean; specvm rewind web1 clean")
+        fork = sh("specvm fork web1 --from clean")
+        sh(f"specvm keep {fork} own; specvm rewind {fork} own; specvm stop $(specvm fork {fork})")
+        sh(f"virsh destroy {fork}; specvm export web1 clean /var/tmp/clean.qcow2")
+        assert sh(f"find {IMAGES} -name '*-fork'") == ""
+        assert denials("libvirt") == []
+
         assert "Permission denied" in hmp(f"drive_add 0 if=none,file={OTHER_JOURNAL}")
         assert any(OTHER_JOURNAL in line for line in denials("libvirt-"))
 

@@ -74,6 +74,8 @@ def rules(root: Element) -> list[str]:
         # A parent hands over files that have lost their names, and so cannot be opened by them.
         found += [f'"{_literal(Path(folder).resolve())}/vl.??????" rwk,']
         found += ['"/**.scratch-??????" rwm,', f'"/**{FORK_FOLDER_SUFFIX}/vl.??????" rwm,']
+        # Tells which pages a fork has changed.
+        found += ["owner /proc/[0-9]*/pagemap r,"]
     if settings.uses_module:
         found.append(f'"{DEVICE}" rw,')
     return list(dict.fromkeys(found))
