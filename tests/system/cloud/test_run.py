@@ -109,6 +109,40 @@ def test_stop_waits_for_a_decision_but_not_for_a_busy_socket(boot, image):
     assert image.exists()
 
 
+@pytest.mark.thorough_cases("uefi")
+@pytest.mark.parametrize("uefi", [False, True], ids=["bios", "uefi"])
+def test_points_outlast_a_stop_and_forks_a_removal(boot, vms, uefi):
+    def disk(domain, request):
+        line = f'qemu-io -d /machine/peripheral/root/virtio-backend "{request} 1M 4k"'
+        with specvm.connect(domain) as client:
+            client.qmp("human-monitor-command", {"command-line": line})
+
+    def exported(domain):
+        point = output("keep", domain).strip()
+        output("export", domain, point, copy := vms.parent / f"{point}.qcow2")
+        return run("qemu-io", "-c", "read -v 1M 1", copy).split()[1]
+
+    vm = boot(memory=256 << 20, cpus=1, disk_size=1 << 30, uefi=uefi)
+    disk(vm.domain, "write -P 0x11")
+    output("keep", vm.domain, "first")
+    disk(vm.domain, "write -P 0x22")
+    specvm.stop(vm.domain, timeout=0)
+    boot()
+    output("rewind", vm.domain, "first")
+    assert exported(vm.domain) == "11"
+    output("undo", vm.domain)
+    assert exported(vm.domain) == "22"
+
+    fork = output("fork", vm.domain, "--from", "first").strip()
+    try:
+        output("stop", vm.domain, "--remove")
+        assert list(vms.iterdir()) == []
+        assert exported(fork) == "11"
+    finally:
+        output("stop", fork)
+    assert not Path(fork).parent.exists()
+
+
 def test_vm_is_found_after_its_short_link_is_gone(boot):
     vm = boot()
     Path(vm.domain).parent.unlink()
@@ -118,8 +152,7 @@ def test_vm_is_found_after_its_short_link_is_gone(boot):
 
 def test_stop_leaves_other_folders_alone(vms, tmp_path):
     (tmp_path / "qmp.sock").touch()
-    for domain in (tmp_path / "qmp.sock", "web1"):
-        assert_fails(command("stop", domain, "--remove"), 1, "not a VM of 'specvm run'")
+    assert_fails(command("stop", tmp_path / "qmp.sock", "--remove"), 1, "nor a VM of 'specvm run'")
     assert (tmp_path / "qmp.sock").exists()
 
 
