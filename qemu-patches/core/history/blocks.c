@@ -279,6 +279,10 @@ static int blocks_next_segment(Blocks *b, uint64_t reserve)
     if (result < 0) {
         return result;
     }
+    if (b->current != NO_SEGMENT && b->file->start_sync) {
+        b->file->start_sync(b->file, (uint64_t)b->current * SEGMENT_BYTES,
+                            SEGMENT_BYTES);
+    }
     if (reserve && b->file->room(b->file) < reserve + SEGMENT_BYTES) {
         return -ENOSPC;
     }

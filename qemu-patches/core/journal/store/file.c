@@ -96,6 +96,11 @@ static void host_uncache(JournalFile *file, uint64_t offset, uint64_t length)
     posix_fadvise(host_fd(file), offset, length, POSIX_FADV_DONTNEED);
 }
 
+static void host_start_sync(JournalFile *file, uint64_t offset, uint64_t length)
+{
+    sync_file_range(host_fd(file), offset, length, SYNC_FILE_RANGE_WRITE);
+}
+
 static void host_punch(JournalFile *file, uint64_t offset, uint64_t length)
 {
     fallocate(host_fd(file), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset,
@@ -283,6 +288,7 @@ JournalFile *journal_file_open(const char *path, JournalAccess access,
         .size = host_size,
         .next_data = host_next_data,
         .uncache = host_uncache,
+        .start_sync = host_start_sync,
         .punch = host_punch,
         .room = host_room,
         .put_back = host_put_back,
@@ -298,6 +304,7 @@ static int host_skip_sync(JournalFile *file)
 void journal_file_skip_syncs(JournalFile *file)
 {
     file->sync = host_skip_sync;
+    file->start_sync = NULL;
 }
 
 void journal_file_unlock(JournalFile *file)

@@ -25,6 +25,8 @@ struct JournalFile {
     uint64_t (*next_data)(JournalFile *file, uint64_t offset);
     /* Optional: what is synced in this range is unlikely to be read again. */
     void (*uncache)(JournalFile *file, uint64_t offset, uint64_t length);
+    /* Optional: begins to write this range, which shortens the next sync. */
+    void (*start_sync)(JournalFile *file, uint64_t offset, uint64_t length);
     /* Optional: frees this range if it can.  It will not be read again. */
     void (*punch)(JournalFile *file, uint64_t offset, uint64_t length);
     /* Optional: by how many bytes it could grow. */
