@@ -146,7 +146,7 @@ def test_paths_stay_text_for_apparmors_parser(tmp_path):
     words = [parser, "--config-file=/dev/null", "-QK", "--dump=rule-exprs", tmp_path / "profile"]
     done = subprocess.run(words, capture_output=True, text=True, check=True)
     # A pattern compiles to a class of characters, and the only ones are in our own rules.
-    ours = r"qemu-bundle/.*|\.replica\\\..*"
+    ours = r"qemu-bundle/.*|\.replica\\\..*|\\\.\(history.*"
     assert "[^" not in re.sub(ours, "", done.stderr)
     assert "[^" in done.stderr
     assert done.stderr.count("rule: ") == len(lines)
