@@ -82,6 +82,22 @@ def test_names_that_would_mislead_are_refused(root):
     assert "visible" in refusal(root.vm.keep, "a\x1b[2Jb")
     assert_fails(command("keep", root.vm.spare_qmp, " "), 2, "needs a name")
     root.vm.rewind("été")
+    root.vm.keep("noted", note="é" * 600)
+    assert root.vm.history().points[-1].note == "é" * 512
+    assert "1000" in refusal(root.vm.keep_every, 60, count=1001)
+
+
+@pytest.mark.thorough
+def test_vm_can_have_a_thousand_named_points(root):
+    first = root.keep("0")
+    for number in range(1, 1000):
+        root.store(number, noise(PAGE, number))
+        root.write(0, number * 512, noise(512, number))
+        root.vm.keep(str(number))
+    assert "1000 named points" in refusal(root.vm.keep, "one more")
+    root.restart()
+    root.vm.rewind("0")
+    root.assert_is(first)
 
 
 def test_point_never_holds_what_may_yet_be_undone(root):

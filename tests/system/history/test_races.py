@@ -3,7 +3,10 @@
 
 import json
 import random
+import socket
+import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -11,11 +14,19 @@ import pytest
 import specvm
 from lab.guests.service import Service
 from lab.machines.devices import Disk, Nic, create_image
+from specvm.history import jobs
 from tests.support.guests.commanded import WITNESS, commanded_guest, commanded_machine, take_command
-from tests.support.observe import assert_kernel_is_healthy, assert_nothing_more, lag_of, open_ids
+from tests.support.observe import (
+    assert_kernel_is_healthy,
+    assert_nothing_more,
+    lag_of,
+    open_ids,
+    refusal,
+)
 from tests.support.specvm_command import assert_fails, command, output
 
 PORT = 7000
+WIRE_HEADER = 32
 
 
 def sh(script):
@@ -61,6 +72,35 @@ def test_winner_that_dies_changes_nothing(root):
         racers.forks[0].qmp("quit")
         racers.adopt(0)
     assert open_ids(root.vm) == []
+    root.assert_is(before)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_gift_that_is_cut_or_garbled_changes_nothing(root, seed):
+    """Its headers and keys, which the parent can check. The contents are the winner's to choose."""
+    chance, before = random.Random(seed), root.contents()
+    with specvm.connect(root.vm.spare_qmp) as vm, vm.racing(1) as racers:
+        (id,), fork = open_ids(root.vm), racers.forks[0]
+        root.follow(fork, before.disks).change(chance)
+        fork.qmp("stop")
+        ours, theirs = socket.socketpair()
+        jobs.start_with(fork._monitor, "give", theirs)
+        with ours, ours.makefile("rb") as stream:
+            gift = bytearray(stream.read())
+        chunk = WIRE_HEADER + int.from_bytes(gift[24:WIRE_HEADER], sys.byteorder)
+        key = chunk + WIRE_HEADER + 8
+        if at := [0, 8, chunk, chunk + 24, key + 5, key + 7][seed]:
+            gift[at] ^= 0x7F
+        else:
+            del gift[chance.randrange(chunk, len(gift)) :]
+
+        ours, theirs = socket.socketpair()
+        job = jobs.start_with(vm._monitor, "adopt", theirs, speculation=id)
+        with ours, suppress(BrokenPipeError, ConnectionResetError):
+            ours.sendall(gift)
+        assert "Cannot adopt" in refusal(jobs.finish, vm._monitor, job)
+        if not open_ids(root.vm):
+            vm._undecided.clear()
     root.assert_is(before)
 
 

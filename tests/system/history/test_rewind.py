@@ -2,6 +2,7 @@
 """A running Linux that goes back to a point, and what the world sees of that."""
 
 import time
+from contextlib import nullcontext
 
 import pytest
 
@@ -12,7 +13,7 @@ from lab.machines.state import capture, differences
 from tests.support.guests.commanded import WITNESS, commanded_guest
 from tests.support.guests.replicated import PORT, replicated_guest
 from tests.support.observe import assert_kernel_is_healthy, lag_of, run_state
-from tests.support.specvm_command import command, output
+from tests.support.specvm_command import assert_fails, command, output
 
 WRITE = "echo {0} >/tmp/word; dd if=/tmp/word of=/dev/vda conv=sync oflag=direct 2>&-"
 READ = "cat /tmp/word; dd if=/dev/vda count=1 iflag=direct 2>&- | tr -d '\\0'"
@@ -87,7 +88,6 @@ def test_undo_takes_back_a_committed_try(guest):
     domain = guest.vm.spare_qmp
     assert command("try", domain, "--", "sh", "-c", f"{WITNESS}; touch /tmp/made").returncode == 0
     assert command("try", domain, "--", "false").returncode == 1
-    assert command("try", domain, "--no-keep", "--", "true").returncode == 0
     (point,) = guest.vm.history().points
     assert "touch /tmp/made" in point.note
     assert guest.has("/tmp/made")
@@ -101,6 +101,16 @@ def test_undo_takes_back_a_committed_try(guest):
         return guest.vm.run(["head", "-c", "16", "/dev/urandom"]).stdout
 
     assert len({draw() for _ in range(4)}) == 4
+
+
+@pytest.mark.fresh(guest=commanded_guest)
+@pytest.mark.parametrize("how", [["--no-keep"], ["--no-keep", "--race"], []], ids=str)
+def test_undo_never_goes_back_past_a_try_without_a_point(guest, how):
+    domain = guest.vm.spare_qmp
+    assert command("try", domain, "--", "true").returncode == 0
+    with nullcontext() if how else guest.vm.speculate():
+        assert command("try", domain, *how, "--", "true").returncode == 0
+    assert_fails(command("undo", domain), 1, "was not kept")
 
 
 @pytest.mark.fresh(guest=replicated_guest)

@@ -63,8 +63,8 @@ def test_verbs_options_and_links_exist(page):
 
 
 def test_unknown_verbs_and_options_would_be_found():
-    text = "`specvm undo web1` and\n```sh\nid=$(specvm begin web1 --until 5m)\n```\n"
-    assert sorted(unknown_words(text)) == ["--until", "undo web1"]
+    text = "`specvm revert web1` and\n```sh\nid=$(specvm begin web1 --until 5m)\n```\n"
+    assert sorted(unknown_words(text)) == ["--until", "revert web1"]
 
 
 # Stands for the reader, who waits for QEMU or opens a second terminal.

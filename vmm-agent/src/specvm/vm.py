@@ -272,6 +272,12 @@ class VM:
 
         points.forget(self._monitor, None)
 
+    def forget_undo(self) -> None:
+        """After a change that has no point before it: `undo` refuses, in place of going further."""
+        from specvm.history import points
+
+        points.forget_undo(self._monitor)
+
     def rewind(self, name: str) -> Rewound:
         """Keep the present as a point, and go to another. The world's connections are reset."""
         from specvm.history import points

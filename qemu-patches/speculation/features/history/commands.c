@@ -75,8 +75,9 @@ static bool run_forget(void *opaque, SpeculationJobState *result, Error **errp)
     g_autoptr(Point) point = NULL;
 
     return job_on_main(step_open, &store, errp) &&
-           (point = points_find(store, name, errp)) &&
-           points_forget(store, point, errp);
+           (name ? (point = points_find(store, name, errp)) &&
+                       points_forget(store, point, errp)
+                 : points_forget_undo(errp));
 }
 
 static bool step_forget_all(void *opaque, Error **errp)
@@ -96,13 +97,13 @@ SpeculationJob *qmp_speculation_forget(const char *name, bool has_all, bool all,
     if (!spec_qmp_check_object(errp) || !jobs_check_room(errp)) {
         return NULL;
     }
-    if (!name == !all) {
+    if (name && all) {
         error_setg(errp, "Give either 'name' or 'all'");
         return NULL;
     }
     return all ? job_submit(run_forget_all, NULL, g_strdup("forget the points"))
                : job_submit(run_forget, g_strdup(name),
-                            g_strdup_printf("forget '%s'", name));
+                            g_strdup_printf("forget '%s'", name ?: "undo"));
 }
 
 static void describe_store(Store *store, SpeculationHistoryInfo *info)

@@ -57,6 +57,10 @@ def forget(monitor: Monitor, name: str | None) -> None:
     jobs.run(monitor, "forget", {"all": True} if name is None else {"name": name})
 
 
+def forget_undo(monitor: Monitor) -> None:
+    jobs.run(monitor, "forget", {})
+
+
 def rewind(monitor: Monitor, name: str | None) -> Rewound:
     """Without a name, an undo."""
     from specvm.guest.refresh import refresh

@@ -230,6 +230,18 @@ void points_set_undo(Store *store, uint64_t id)
     note_set(store, "undo", g_variant_new_uint64(id));
 }
 
+bool points_forget_undo(Error **errp)
+{
+    g_autoptr(Store) store = archive_get();
+    int ret = 0;
+
+    if (store && points_get_undo(store) != UINT64_MAX) {
+        points_set_undo(store, UINT64_MAX);
+        ret = store_flush(store);
+    }
+    return ret >= 0 || archive_fail(ret, errp);
+}
+
 SpeculationSchedule *points_get_schedule(Store *store)
 {
     g_autoptr(GVariant) value = note_get(store, "schedule", "(ttt)");

@@ -34,6 +34,8 @@ Point *points_find(Store *store, const char *name, Error **errp);
 /* Its id; or 0. */
 uint64_t points_get_undo(Store *store);
 void points_set_undo(Store *store, uint64_t id);
+/* After a change without a point, an undo would take back more than that. */
+bool points_forget_undo(Error **errp);
 
 /* NULL if there is none. */
 SpeculationSchedule *points_get_schedule(Store *store);

@@ -253,6 +253,9 @@ static bool adopt(Adoption *adoption, char **kept, Error **errp)
          adopt_receive(adoption, errp) &&
          replace_commit(adoption->head->data, false, errp);
     replace_end();
+    if (ok && !adoption->keep) {
+        points_forget_undo(NULL);
+    }
     return ok;
 }
 

@@ -5,13 +5,13 @@ import math
 import sys
 import time
 from collections.abc import Callable, Collection
-from functools import partial
+from contextlib import suppress
 
 import click
 
 from specvm.cli.common import say
 from specvm.cli.interruption import Interruption
-from specvm.errors import CommandError, Error, GuestError
+from specvm.errors import CommandError, Error, GuestError, MonitorError
 from specvm.units import format_duration
 from specvm.vm import VM, Speculation
 
@@ -100,7 +100,11 @@ class Decision:
                 "part of the command. Both were rolled back. Try again once you have the VM to "
                 "yourself."
             )
-        await_point = self._start_keeping(note)
+        await_point, problem = None, None
+        try:
+            await_point = None if note is None else attempt.keep_beginning(note)
+        except CommandError as error:  # the commit does not depend on it
+            problem = error
         try:
             attempt.commit()
         except CommandError:
@@ -108,28 +112,24 @@ class Decision:
                 f"{vm.name}: too late to commit speculation {attempt.id}: its deadline has passed, "
                 "or someone else has decided it. Give a later --deadline."
             ) from None
+        if not await_point:
+            with suppress(CommandError):  # nor will an undo open the points, then
+                vm.forget_undo()
         if earlier := [each.id for each in vm.status().open if each.id < attempt.id]:
             return f"committed, but held until speculation {earlier[0]} commits too"
         outcome = confirm(self._ping)
         try:
-            await_point(_Waiting(vm.name, stop))
+            if await_point:
+                await_point(_Waiting(vm.name, stop))
         except click.Abort:
             return f"{outcome}; QEMU goes on keeping the point for an undo"
         except CommandError as error:
-            say(str(error))
-            return f"{outcome}, with no point for an undo"
-        return outcome
-
-    def _start_keeping(self, note: str | None) -> Callable[..., object]:
-        """A commit does not depend on it, so its error comes later."""
-        try:
-            return (lambda _: None) if note is None else self._attempt.keep_beginning(note)
-        except CommandError as error:
-            return partial(_raise, error)
-
-
-def _raise(error: Error, _: object) -> None:
-    raise error
+            problem = error
+        except MonitorError:  # as when the guest has powered off
+            return f"{outcome}, but QEMU ended before it had kept a point for an undo"
+        if problem:
+            say(str(problem))
+        return f"{outcome}, with no point for an undo" if problem else outcome
 
 
 class _Waiting:
