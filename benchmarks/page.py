@@ -119,6 +119,7 @@ _TARGETS: Mapping[str, Sequence[tuple[str, float | None, str]]] = {
         ("fork_vs_microsandbox", None, "its fork over ours, each with a first command"),
         ("rewind_vs_microsandbox", None, "its restore over a rewind, each with a first command"),
         ("first_keep_vs_microsandbox", None, "the first snapshot of a VM over the first keep"),
+        ("first_fork_vs_microsandbox", None, "the first fork of a VM, over ours"),
     ],
     "module": [("pause_portable_vs_module", 2, "the pause with 25,000 dirty pages")],
 }
