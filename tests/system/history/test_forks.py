@@ -17,7 +17,7 @@ from lab.machines.fork import LabFork
 from lab.machines.machine import Machine
 from tests.support.guests.commanded import commanded_guest
 from tests.support.guests.historic import PAGE, remove_fork
-from tests.support.observe import assert_kernel_is_healthy, lag_of
+from tests.support.observe import assert_kernel_is_healthy, lag_of, refusal
 from tests.support.specvm_command import assert_fails, command, output
 
 
@@ -53,6 +53,13 @@ def test_no_fork_sees_anothers_write_and_the_parent_may_end_first(root):
     remove_fork(branches[1].vm)
     for branch, end in zip(branches[2:], ends[2:], strict=True):
         branch.assert_is(end)
+
+
+def test_fork_refuses_what_needs_an_image(root, tmp_path):
+    vm, top = root.fork(root).vm, {"snapshot-node-name": "top", "snapshot-file": f"{tmp_path}/top"}
+    assert "has no image" in refusal(vm.qmp, "blockdev-snapshot-sync", {"node-name": "raw", **top})
+    assert "has no image" in refusal(vm.qmp, "block_resize", {"node-name": "raw", "size": 2 << 20})
+    vm.keep()
 
 
 def test_forks_share_the_pages_that_they_have_not_changed(root):

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from specvm.errors import GuestError
 from specvm.guest.command import Command, Outputs
 from specvm.guest.conversation import Conversation, find_port
-from specvm.guest.lookout import Guard, run_state
+from specvm.guest.lookout import Guard
 from specvm.guest.reseed import has_generation_id
 from specvm.guest.setting import Setting
 from specvm.qemu.monitor import Monitor
@@ -16,6 +16,8 @@ _TIMEOUT = 30
 _LAG = {"path": "/machine", "property": "speculation-clock-lag"}
 # Under TCG, QEMU makes up for a lag in steps. This much takes it a few tenths of a second.
 _SHORT_LAG_NS = 5 * 10**9
+# Seconds without a step, as when the guest is paused or takes no interrupts.
+_STANDSTILL = 0.5
 
 
 def refresh(monitor: Monitor) -> None:
@@ -33,10 +35,12 @@ def set_clock(monitor: Monitor) -> None:
         with suppress(GuestError):
             guard = _guard(monitor)
             _Clock(guard, find_port(monitor, guard.before, speculating=False)).set()
-    elif lag and run_state(monitor) == "running":
-        deadline = time.monotonic() + _TIMEOUT
-        while monitor.execute("qom-get", _LAG) and time.monotonic() < deadline:
-            time.sleep(0.002)
+        return
+    moved_at = time.monotonic()
+    while lag and time.monotonic() - moved_at < _STANDSTILL:
+        time.sleep(0.002)
+        before, lag = lag, monitor.execute("qom-get", _LAG)
+        moved_at = time.monotonic() if lag < before else moved_at
 
 
 def _guard(monitor: Monitor) -> Guard:

@@ -96,7 +96,7 @@ def _write(reader: Monitor, disk: _Disk, path: Path, passphrase: bytes | None) -
     if error := _run_job(reader, "blockdev-create", {"options": {"size": disk.size, **image}}):
         return error
     reader.execute("blockdev-add", {"node-name": "image", **image})
-    copy = {"device": disk.node, "target": "image", "sync": "full", "auto-dismiss": False}
+    copy = {"device": disk.node, "target": "image", "sync": "top", "auto-dismiss": False}
     if error := _run_job(reader, "blockdev-backup", copy):
         return error
     for node in ("image", "file"):

@@ -196,6 +196,19 @@ static bool become_map_ram(Arrival *arrival, Error **errp)
     return true;
 }
 
+static void become_block_changes(BlockDriverState *top)
+{
+    static Error *reason;
+
+    if (!reason) {
+        error_setg(&reason, "a fork's disk has no image, and ends with it. Use "
+                            "'specvm keep' and 'specvm export'");
+    }
+    bdrv_op_block(top, BLOCK_OP_TYPE_EXTERNAL_SNAPSHOT, reason);
+    bdrv_op_block(top, BLOCK_OP_TYPE_MIRROR_SOURCE, reason);
+    bdrv_op_block(top, BLOCK_OP_TYPE_RESIZE, reason);
+}
+
 /*
  * Below a raw top node, which is the one that a management layer knows.  For
  * UEFI's variables, a newer libvirt has no such node, and never names the file.
@@ -219,6 +232,9 @@ static bool become_attach_disk(SharedDisk *disk, BlockBackend *blk,
                                      errp) >= 0 &&
          bdrv_replace_child_bs(is_bare ? (BdrvChild *)blk_root(blk) : top->file,
                                bs, errp) >= 0;
+    if (ok) {
+        become_block_changes(is_bare ? bs : top);
+    }
     bdrv_unref(bs);
     if (ok && !is_bare) {
         bdrv_graph_wrlock();

@@ -191,7 +191,7 @@ static int coroutine_fn node_co_block_status(BlockDriverState *bs,
     int ret = thread_pool_submit_co(request_probe, &request);
 
     *pnum = request.bytes;
-    return ret < 0 ? ret : ret ? BDRV_BLOCK_ZERO : BDRV_BLOCK_DATA;
+    return ret < 0 ? ret : ret ? 0 : BDRV_BLOCK_DATA;
 }
 
 static int64_t coroutine_fn node_co_getlength(BlockDriverState *bs)
@@ -217,6 +217,8 @@ static int node_reopen_prepare(BDRVReopenState *state, BlockReopenQueue *queue,
 static BlockDriver driver = {
     .format_name = "speculation-shared",
     .instance_size = sizeof(Node),
+    /* It never has one, so its holes are zero, and a backup can skip them. */
+    .supports_backing = true,
 
     .bdrv_refresh_limits = node_refresh_limits,
     .bdrv_reopen_prepare = node_reopen_prepare,

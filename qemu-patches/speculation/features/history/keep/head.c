@@ -65,7 +65,8 @@ GBytes *head_own_description(void)
 
 int64_t head_time_us(const Checkpoint *checkpoint)
 {
-    return checkpoint->devices->real_us;
+    return MIN(checkpoint->devices->real_us + spec_catch_up_lag_ns() / SCALE_US,
+               g_get_real_time());
 }
 
 GBytes *head_encode(const Checkpoint *checkpoint)
@@ -77,7 +78,7 @@ GBytes *head_encode(const Checkpoint *checkpoint)
 
     bytes_append(head, 0, 8);
     bytes_append(head, length, 8);
-    bytes_append(head, head_time_us(checkpoint), 8);
+    bytes_append(head, checkpoint->devices->real_us, 8);
     bytes_append(head, spec_jump_limit_ns(checkpoint->devices->guest_clock_ns),
                  8);
     encoding_pad(head, STORE_BLOCK);
