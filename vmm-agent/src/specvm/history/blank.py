@@ -102,7 +102,10 @@ def remove_process(path: str) -> bool:
                 probe.connect(path)
             probe.close()
             _quit(path)
-    shutil.rmtree(folder)
+    # An exiting QEMU removes its sockets meanwhile.
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists():
+        shutil.rmtree(folder)
     return True
 
 
