@@ -253,7 +253,9 @@ void store_close(Store *store)
 {
     LOCK_WRITING(store);
 
+    g_mutex_lock(&store->cuts.lock);
     store->is_closed = true;
+    g_mutex_unlock(&store->cuts.lock);
     blocks_close(store->blocks);
     index_close(store->index);
     journal_file_unlock(store->file);
@@ -618,7 +620,11 @@ static int store_find_point(Store *store, uint64_t id)
 {
     int index = cuts_find(&store->cuts, id);
 
-    return index >= 0 && cuts_at(&store->cuts, index)->label ? index : -1;
+    /* Nothing saves old blocks for a closed one. */
+    return index >= 0 && !store->is_closed &&
+                   cuts_at(&store->cuts, index)->label
+               ? index
+               : -1;
 }
 
 int store_read(Store *store, uint64_t id, const uint64_t *keys, size_t count,

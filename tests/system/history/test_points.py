@@ -3,18 +3,20 @@
 
 import errno
 import json
+import os
 import random
+import subprocess
 import unicodedata
 
 import pytest
 
 import specvm
-from lab.host import run, wait_for
+from lab.host import LabError, run, wait_for
 from lab.machines.devices import Args, Disk
 from lab.storage.luks import create_encrypted_image, secret_object
 from tests.support.guests.historic import DISK_BYTES, MIB, PAGE, point_names
 from tests.support.observe import open_ids, refusal, run_state
-from tests.support.specvm_command import assert_fails, command, output
+from tests.support.specvm_command import SPECVM, assert_fails, command, output
 
 
 def noise(size, seed=0):
@@ -177,6 +179,8 @@ def test_storage_that_fails_a_keep_leaves_guest_and_points(make, storage, fault)
     root = make(on=storage).start()
     root.change(random.Random(0))
     first = root.keep("first")
+    with root.vm.speculate() as attempt:
+        undo = attempt.keep_beginning()()
     fill_ram(root, 500)
     if fault == "nearly full":
         storage.set_free_space(MIB)
@@ -186,6 +190,7 @@ def test_storage_that_fails_a_keep_leaves_guest_and_points(make, storage, fault)
         storage.fail_syncs(errno.EIO, "*.history*")
     assert ("Input/output" if fault == "sync" else "no space") in refusal(root.vm.keep, "second")
     assert_refused_without_a_change(root, "first", "present has to be kept")
+    assert root.vm.history().undo == undo
 
     storage.mend()
     storage.set_free_space(1 << 40)
@@ -331,5 +336,27 @@ def test_export_has_the_disks_of_then_while_the_guest_writes_on(root, tmp_path):
     with root.vm.serve("first", tmp_path / "nbd") as uris:
         fill_disk(root, 1, seed=1)
         assert "export" in refusal(root.vm.forget, "first")
+        assert "export" in refusal(root.vm.forget_all)
         assert (read(uris["raw-device"]), read(uris["qcow2-device"])) == first.disks
     assert not (tmp_path / "nbd").exists()
+
+
+def test_export_fails_once_nothing_guards_its_point(root, tmp_path):
+    root.vm.keep("first")
+    with root.vm.serve("first", tmp_path / "nbd") as uris:
+        read = ("qemu-io", "-r", "-f", "raw", "-c", "read 0 4k", uris["raw-device"])
+        run(*read)
+        root.files[1].unlink()
+        root.vm.keep("in a new file")
+        with pytest.raises(LabError, match="exited with 1"):
+            run(*read)
+
+
+def test_killed_export_lets_go_of_its_point(root, tmp_path):
+    root.vm.keep("first")
+    words = [SPECVM, "export", root.vm.spare_qmp, "first", tmp_path / "nbd", "--nbd"]
+    environment = os.environ | {"TMPDIR": str(root.vm.folder)}
+    with subprocess.Popen(words, stdout=subprocess.PIPE, env=environment) as export:
+        assert export.stdout.readline().startswith(b"nbd+unix:")
+        export.kill()
+    wait_for(lambda: not command("forget", root.vm.spare_qmp, "first").returncode, "its end")

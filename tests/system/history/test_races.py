@@ -65,6 +65,13 @@ def test_vm_has_all_of_the_winner_and_nothing_of_a_loser_or_itself(make, storage
     root.assert_is(before)
 
 
+def test_nothing_can_commit_that_the_winner_would_wipe_out(root):
+    with root.vm.racing(1):
+        assert "during a race" in refusal(root.vm.begin)
+        assert "race is reading" in refusal(root.vm.forget_all)
+    root.vm.begin().commit()
+
+
 def test_winner_that_dies_changes_nothing(root):
     before = root.contents()
     with pytest.raises(specvm.Error), root.vm.racing(1) as racers:
@@ -101,6 +108,7 @@ def test_gift_that_is_cut_or_garbled_changes_nothing(root, seed):
         assert "Cannot adopt" in refusal(jobs.finish, vm._monitor, job)
         if not open_ids(root.vm):
             vm._undecided.clear()
+    assert root.vm.history().undo is None
     root.assert_is(before)
 
 
@@ -166,7 +174,14 @@ class TestCommand:
         assert race(guest, *scripts, options=["--ask"], input="7\n1\n").returncode == 0
         assert made(guest) == ["made-1", "made-2"]
 
+    def test_deadline_is_named(self, guest):
+        done = race(guest, "touch /tmp/made; sleep 100", options=["--deadline", "1s"])
+        assert (done.returncode, made(guest)) == (1, [])
+        assert "deadline has passed" in done.stderr.splitlines()[-1]
+
     def test_what_cannot_race_is_refused(self, guest):
         domain = guest.vm.spare_qmp
         assert_fails(command("try", domain, "--race", "--", "true", ":::"), 2, "each side")
         assert_fails(race(guest, "true", options=["--allow", "192.0.2.1:80"]), 2, "rules")
+        with pytest.raises(ValueError, match="index of a command"):
+            guest.vm.race([["false"]], pick=lambda _: False)

@@ -97,10 +97,12 @@ def test_undo_takes_back_a_committed_try(guest):
     assert guest.runs() == 1
 
     def draw():
-        guest.vm.rewind(point.name)
+        assert guest.vm.rewind(point.name).reseeded
         return guest.vm.run(["head", "-c", "16", "/dev/urandom"]).stdout
 
     assert len({draw() for _ in range(4)}) == 4
+    guest.vm.qmp("stop")
+    assert "may repeat random numbers" in output("undo", domain)
 
 
 @pytest.mark.fresh(guest=commanded_guest)

@@ -349,8 +349,11 @@ class VM:
     @contextmanager
     def racing(self, count: int, *, deadline: float | None = None) -> Iterator[Race]:
         """Forks of which one may become this VM, whose output is held until the block ends."""
+        from specvm.history.race import naming_deadline
+
         self._nursery.prepare(count)
         with (
+            naming_deadline(self._monitor, deadline),
             self.speculate(deadline=deadline) as speculation,
             self._nursery.forks(count, "race", speculation=speculation.id) as started,
         ):
@@ -373,7 +376,7 @@ class VM:
         Or wait for all, and let `pick` choose an index. `options` are those of `run`.
         Unless `keep` is false, `undo` goes back to before the race.
         """
-        from specvm.history.race import run_all
+        from specvm.history.race import check_pick, run_all
         from specvm.history.types import Raced
 
         def run(fork: VM, command: Sequence[str], is_over: threading.Event) -> Completed:
@@ -385,7 +388,7 @@ class VM:
             if cancel and cancel.is_set():
                 winner = None
             elif pick:
-                winner = pick(results)
+                winner = check_pick(pick(results), results)
             if winner is not None:
                 race.adopt(winner, keep=keep, note=shlex.join(commands[winner]))
         return Raced(winner, tuple(results))

@@ -88,7 +88,8 @@ static bool step_forget_all(void *opaque, Error **errp)
 static bool run_forget_all(void *opaque, SpeculationJobState *result,
                            Error **errp)
 {
-    return job_on_main(step_forget_all, NULL, errp);
+    return points_check_unread(errp) &&
+           job_on_main(step_forget_all, NULL, errp);
 }
 
 SpeculationJob *qmp_speculation_forget(const char *name, bool has_all, bool all,

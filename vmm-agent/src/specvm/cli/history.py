@@ -11,7 +11,7 @@ from typing import BinaryIO
 import click
 
 from specvm.cli.common import domain_argument, open_vm, report, say
-from specvm.cli.interruption import deferred_signals
+from specvm.cli.interruption import aborting_signals, deferred_signals
 from specvm.history.types import History, Point, Rewound
 from specvm.units import format_duration, format_size, parse_duration
 
@@ -124,7 +124,10 @@ def forget(domain: str, names: tuple[str, ...], everything: bool) -> None:
 
 def _report_rewound(domain: str, done: Rewound) -> None:
     text = f"{domain} is at '{done.point}'. The state that it left is kept as '{done.kept}'."
-    report(done, _printable(text))
+    remark = (
+        "\nThe guest may repeat random numbers: it has no vmgenid device, and no agent answered."
+    )
+    report(done, _printable(text) + ("" if done.reseeded else remark))
 
 
 @click.command()
@@ -132,7 +135,8 @@ def _report_rewound(domain: str, done: Rewound) -> None:
 @click.argument("name")
 def rewind(domain: str, name: str) -> None:
     """Put the VM back to a restore point, after keeping the present as one."""
-    with _usage(), open_vm(domain) as vm:
+    # QEMU would go on with it, and a second attempt could take it back.
+    with _usage(), open_vm(domain) as vm, deferred_signals():
         _report_rewound(domain, vm.rewind(name))
 
 
@@ -140,7 +144,7 @@ def rewind(domain: str, name: str) -> None:
 @domain_argument
 def undo(domain: str) -> None:
     """Rewind to before the last try or rewind. A second undo takes the first back."""
-    with open_vm(domain) as vm:
+    with open_vm(domain) as vm, deferred_signals():
         _report_rewound(domain, vm.undo())
 
 
@@ -156,7 +160,7 @@ def undo(domain: str) -> None:
 def fork(domain: str, point: str | None, count: int, network: str | None) -> None:
     """Start copies of the VM, and print their names. 'specvm stop' removes one."""
     chosen = network == "user" or (network not in (None, "", "none") and str(network))
-    with _usage(), open_vm(domain) as vm:
+    with _usage(), open_vm(domain) as vm, aborting_signals():
         forks = vm.forks(count, point, network=chosen)
         names = [each.name for each in forks]
         for each in forks:
@@ -190,7 +194,7 @@ def export(
             raise ValueError("the passphrase is empty")
         if nbd and (disk or passphrase):
             raise ValueError("--nbd goes with neither --disk nor --passphrase-file")
-        with open_vm(domain) as vm:
+        with open_vm(domain) as vm, aborting_signals():
             if not nbd:
                 vm.export(name, file, disk=disk, passphrase=passphrase, plain_text=plain_text)
                 return

@@ -40,3 +40,11 @@ def deferred_signals() -> Iterator[Interruption]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def aborting_signals() -> Iterator[None]:
+    """Each of them unwinds the verb as Ctrl-C does."""
+    with deferred_signals() as interruption:
+        interruption.at_prompt = True
+        yield

@@ -20,12 +20,16 @@ _SHORT_LAG_NS = 5 * 10**9
 _STANDSTILL = 0.5
 
 
-def refresh(monitor: Monitor) -> None:
+def refresh(monitor: Monitor) -> bool:
+    """Returns whether the guest has been reseeded."""
     set_clock(monitor)
-    if not has_generation_id(monitor):
-        # Every command reseeds the guest first. This one is for the programs that run already.
-        with suppress(GuestError), Outputs(None, None) as outputs:
-            Command(_guard(monitor), outputs).run(["true"], None, Setting(None, None, None))
+    if has_generation_id(monitor):
+        return True
+    # Every command reseeds the guest first. This one is for the programs that run already.
+    with suppress(GuestError), Outputs(None, None) as outputs:
+        Command(_guard(monitor), outputs).run(["true"], None, Setting(None, None, None))
+        return True
+    return False
 
 
 def set_clock(monitor: Monitor) -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from specvm.errors import Error
+from specvm.errors import CommandError, Error
 from specvm.history import jobs
 from specvm.history.points import check_name
 from specvm.history.process import Process
@@ -51,7 +51,7 @@ def _opened(vm: Monitor, point: str) -> Iterator[tuple[Monitor, dict[str, _Disk]
     names = _names(vm)
     if not names:
         raise Error(f"{vm.name}: the VM has no writable disk to export.")
-    process = Process("specvm-export-")
+    process = Process("specvm-export-", helper=True)
     try:
         process.start(BARE)
         ours, theirs = socket.socketpair()
@@ -62,6 +62,8 @@ def _opened(vm: Monitor, point: str) -> Iterator[tuple[Monitor, dict[str, _Disk]
                 reader,
                 {names[d["device"]]: _Disk(d["node"], d["size"], d["encrypted"]) for d in found},
             )
+    except CommandError as error:
+        raise CommandError(str(error).replace(process.name, vm.name)) from None
     finally:
         process.end()
 

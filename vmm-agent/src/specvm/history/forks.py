@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
-from specvm.errors import CommandError, Error, MonitorError
+from specvm.errors import CommandError, DisconnectedError, Error, MonitorError
 from specvm.guest.refresh import refresh
 from specvm.history import jobs
 from specvm.history.blank import Blank, Network, Shell, process_starter, remove_process, wake
@@ -112,6 +112,8 @@ class Nursery:
         try:
             jobs.finish(blank.monitor, blank.job)
             refresh(blank.monitor)
+        except DisconnectedError as error:
+            raise Error(f"{self._parent.name}: cannot fork: the fork's QEMU has ended.") from error
         except (CommandError, MonitorError) as error:
             cause = str(error).removeprefix(f"{blank.monitor.name}: ")
             raise Error(f"{self._parent.name}: {cause}") from error

@@ -66,8 +66,7 @@ def rewind(monitor: Monitor, name: str | None) -> Rewound:
     from specvm.guest.refresh import refresh
 
     state = jobs.run(monitor, "rewind", {"name": name})
-    refresh(monitor)
-    return Rewound(state["point"], state["kept"])
+    return Rewound(state["point"], state["kept"], refresh(monitor))
 
 
 def _schedule(info: Mapping[str, Any]) -> Schedule | None:

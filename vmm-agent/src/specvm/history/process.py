@@ -23,9 +23,10 @@ _TIMEOUT = 120
 
 
 class Process:
-    """It outlives this program. With `user` None, it has this program's rights."""
+    """With `user` None, it has this program's rights. A `helper` dies with this thread."""
 
-    def __init__(self, prefix: str, user: User | None = None) -> None:
+    def __init__(self, prefix: str, user: User | None = None, *, helper: bool = False) -> None:
+        self._launcher = ["setpriv", "--pdeathsig", "KILL"] if helper else []
         # Not /tmp, which may be in RAM, and is cleaned while VMs run.
         self.folder = Path(tempfile.mkdtemp(None, prefix, os.environ.get("TMPDIR") or "/var/tmp"))
         self.folder = self.folder.absolute()
@@ -49,8 +50,9 @@ class Process:
                 for path in (self.name, log.name, self.folder):
                     os.chown(path, self._user.uid, self._user.gid)
             monitor = f"socket,id={MONITOR_ID},fd={listener.fileno()},server=on,wait=off"
+            qmp = ["-chardev", monitor, "-mon", f"{MONITOR_ID},mode=control"]
             self._child = subprocess.Popen(
-                [*words, *arguments, "-chardev", monitor, "-mon", f"{MONITOR_ID},mode=control"],
+                [*self._launcher, *words, *arguments, *qmp],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -3,9 +3,10 @@
 
 import socket
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from specvm.errors import CommandError, Error, GuestError, MonitorError
@@ -18,6 +19,8 @@ T = TypeVar("T")
 
 # Seconds between two looks at the caller's `cancel`.
 _PAUSE = 0.1
+# QEMU's, in seconds.
+_DEFAULT_DEADLINE = 600
 
 
 def run_all(
@@ -50,6 +53,31 @@ def run_all(
         finally:
             is_over.set()
     return winner, [each.result() for each in futures]
+
+
+def check_pick(index: object, endings: Sequence[object]) -> int | None:
+    if index is None:
+        return None
+    if type(index) is not int or not 0 <= index < len(endings):
+        raise ValueError(f"pick must return None or the index of a command, not {index!r}")
+    if isinstance(endings[index], Error):
+        raise ValueError(f"command {index} was cut short, and cannot be picked")
+    return index
+
+
+@contextmanager
+def naming_deadline(parent: Monitor, deadline: float | None) -> Iterator[None]:
+    """The racers quit at it, which can upset any step."""
+    end = time.monotonic() + (deadline or _DEFAULT_DEADLINE)
+    try:
+        yield
+    except Error as error:
+        if time.monotonic() < end:
+            raise
+        raise Error(
+            f"{parent.name}: the race's deadline has passed, and no fork has become the VM. "
+            "Give a later --deadline."
+        ) from error
 
 
 def adopt(parent: Monitor, speculation: int, winner: Monitor, note: str | None) -> None:

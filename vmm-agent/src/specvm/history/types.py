@@ -47,10 +47,14 @@ class History:
 
 @dataclass(frozen=True)
 class Rewound:
-    """The VM is at `point`, and the state that it has left is the point `kept`."""
+    """The VM is at `point`, and the state that it has left is the point `kept`.
+
+    Unless it is `reseeded`, the guest may repeat random numbers until a command runs in it.
+    """
 
     point: str
     kept: str
+    reseeded: bool
 
 
 @dataclass(frozen=True)

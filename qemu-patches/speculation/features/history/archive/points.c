@@ -309,6 +309,24 @@ static bool point_is_pinned(Store *store, const Point *point, bool only_read)
 
 /* Forgetting */
 
+static bool points_fail_read(Error **errp)
+{
+    error_setg(errp, "an export or a race is reading it. End that first");
+    return false;
+}
+
+bool points_check_unread(Error **errp)
+{
+    g_autoptr(GMutexLocker) locked = g_mutex_locker_new(&pins_lock);
+
+    for (GSList *link = pins; link; link = link->next) {
+        if (((Pin *)link->data)->is_read) {
+            return points_fail_read(errp);
+        }
+    }
+    return true;
+}
+
 static void point_note_lost(Store *store, const Point *point, const char *cause)
 {
     g_autofree char *key = g_strconcat(LOST, point->info.name, NULL);
@@ -323,11 +341,15 @@ bool points_forget(Store *store, const Point *point, Error **errp)
     int ret;
 
     if (point_is_pinned(store, point, true)) {
-        error_setg(errp, "an export or a race is reading it. End that first");
-        return false;
+        return points_fail_read(errp);
     }
     point_note_lost(store, point, NULL);
     ret = point->id ? store_forget(store, point->id) : store_flush(store);
+    if (ret == -ENOSPC || ret == -EDQUOT) {
+        error_setg(errp, "even that needs a few KiB beside the journal. Make "
+                         "room there, or run 'specvm forget --all'");
+        return false;
+    }
     return ret >= 0 || archive_fail(ret, errp);
 }
 
@@ -391,6 +413,20 @@ void points_retire_soon(void)
     }
 }
 
+/* Of a try or a rewind.  An undo goes there, unless a new one is kept. */
+static bool point_is_last_of_kind(GPtrArray *points, guint index)
+{
+    SpeculationPointKind kind = ((Point *)points->pdata[index])->info.kind;
+
+    while (++index < points->len) {
+        if (((Point *)points->pdata[index])->info.kind == kind) {
+            return false;
+        }
+    }
+    return kind == SPECULATION_POINT_KIND_TRY ||
+           kind == SPECULATION_POINT_KIND_REWIND;
+}
+
 /* The oldest of the least precious; or NULL. */
 static Point *points_choose_victim(Store *store, GPtrArray *points,
                                    bool for_guest)
@@ -400,7 +436,8 @@ static Point *points_choose_victim(Store *store, GPtrArray *points,
             Point *point = points->pdata[i];
             int worth = point->info.kind == SPECULATION_POINT_KIND_KEEP
                             ? 2
-                            : point_is_pinned(store, point, false);
+                            : point_is_pinned(store, point, false) ||
+                                  point_is_last_of_kind(points, i);
 
             if (point->id && worth == round) {
                 return point;

@@ -37,6 +37,9 @@ void points_set_undo(Store *store, uint64_t id);
 /* After a change without a point, an undo would take back more than that. */
 bool points_forget_undo(Error **errp);
 
+/* That no export or race reads a point. */
+bool points_check_unread(Error **errp);
+
 /* NULL if there is none. */
 SpeculationSchedule *points_get_schedule(Store *store);
 void points_set_schedule(Store *store, const SpeculationSchedule *schedule);

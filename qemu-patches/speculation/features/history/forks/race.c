@@ -196,6 +196,7 @@ typedef struct Adoption {
     char *note;
     WireMessage *head;
     Keep *keep;
+    uint64_t undo; /* before it */
 } Adoption;
 
 static bool adopt_step_take(void *opaque, Error **errp)
@@ -204,6 +205,7 @@ static bool adopt_step_take(void *opaque, Error **errp)
     Speculation *speculation = spec_open_find(adoption->id, errp);
     KeepLabel label = { SPECULATION_POINT_KIND_TRY, .note = adoption->note };
     const WireMessage *head = adoption->head;
+    g_autoptr(Store) store = archive_get();
 
     if (!speculation || !replace_check(errp)) {
         return false;
@@ -213,6 +215,7 @@ static bool adopt_step_take(void *opaque, Error **errp)
         error_setg(errp, "it is no fork of that speculation");
         return false;
     }
+    adoption->undo = store ? points_get_undo(store) : 0;
     if (!head_check(head->data, SUCCESSOR_ITSELF, errp) ||
         (adoption->wants_keep &&
          !(adoption->keep = keep_new(speculation, &label, errp)))) {
@@ -255,6 +258,8 @@ static bool adopt(Adoption *adoption, char **kept, Error **errp)
     replace_end();
     if (ok && !adoption->keep) {
         points_forget_undo(NULL);
+    } else if (!ok && adoption->keep) {
+        replace_take_back_point(before, adoption->undo);
     }
     return ok;
 }

@@ -7,6 +7,7 @@
 #include "qapi/error.h"
 #include "qapi/qapi-commands-speculation-history.h"
 #include "qemu/main-loop.h"
+#include "speculation/base/blockers.h"
 #include "speculation/base/clock.h"
 #include "speculation/base/config.h"
 #include "speculation/base/controller-link.h"
@@ -186,14 +187,16 @@ static Source *share_find_source(Share *share, Error **errp)
     KeepLabel label = { SPECULATION_POINT_KIND_FORK };
     char *name;
     Keep *keep;
-    Pin *point;
+    g_autoptr(Pin) point = NULL;
 
     if (share->name) {
         return source_find(share->name, errp);
     }
     keep = share->keep ?: keep_new_of_present(&label, errp);
     point = keep ? keep_finish(keep, &name, errp) : NULL;
-    return point ? source_new(point, name, errp) : NULL;
+    return point
+               ? source_new(pin_new(point->store, point->id, true), name, errp)
+               : NULL;
 }
 
 static bool share_make_offer(Share *share, Error **errp)
@@ -274,15 +277,32 @@ static void racers_dismiss(void *opaque)
     }
 }
 
+static int racers_slot = -1;
+
+/* The winner would wipe it out, even after its commit. */
+static bool racers_allow_begin(const char *what, Error **errp)
+{
+    Speculation *each;
+
+    QTAILQ_FOREACH(each, &spec_open, next) {
+        if (each->is_undecided && each->slots[racers_slot]) {
+            error_setg(errp, "Cannot %s during a race. Wait for its end", what);
+            return false;
+        }
+    }
+    return true;
+}
+
 /* They quit when the speculation has closed. */
 static void racers_note(Speculation *speculation, GArray *sockets)
 {
-    static int slot = -1;
-
-    slot = slot < 0 ? spec_open_add_slot(racers_dismiss) : slot;
+    if (racers_slot < 0) {
+        racers_slot = spec_open_add_slot(racers_dismiss);
+        spec_blocker_add(SPEC_ACTION_BEGIN, racers_allow_begin);
+    }
     for (guint i = 0; i < sockets->len; i++) {
-        speculation->slots[slot] = g_slist_prepend(
-            speculation->slots[slot],
+        speculation->slots[racers_slot] = g_slist_prepend(
+            speculation->slots[racers_slot],
             GINT_TO_POINTER(qemu_dup(g_array_index(sockets, int, i))));
     }
 }
@@ -296,6 +316,13 @@ static bool share_keep_beginning(Share *share, uint64_t id, Error **errp)
         return false;
     }
     if (share->offer->use == SPECULATION_SHARE_USE_RACE) {
+        for (Speculation *later = speculation;
+             (later = QTAILQ_NEXT(later, next));) {
+            if (later->owner == SPECULATION_OWNER_OPERATOR) {
+                error_setg(errp, "another speculation has begun. Try again");
+                return false;
+            }
+        }
         share->offer->origin = race_origin(speculation);
         racers_note(speculation, share->sockets);
     }

@@ -10,6 +10,7 @@
 #include "speculation/base/blockers.h"
 #include "speculation/base/wait.h"
 #include "speculation/channels/net/stale.h"
+#include "speculation/features/history/archive/archive.h"
 #include "speculation/features/history/archive/jobs.h"
 #include "speculation/features/history/disks/table.h"
 #include "speculation/features/history/keep/head.h"
@@ -283,6 +284,19 @@ static bool replace_step_end(void *opaque, Error **errp)
 void replace_end(void)
 {
     job_on_main(replace_step_end, NULL, NULL);
+}
+
+void replace_take_back_point(const Pin *point, uint64_t undo)
+{
+    g_autoptr(Store) store = archive_get();
+
+    /* As QEMU exits, the new state may have committed all the same. */
+    if (store && job_may_go_on(NULL)) {
+        points_set_undo(store, undo);
+        if (point) {
+            store_forget(point->store, point->id);
+        }
+    }
 }
 
 void replace_init(void)

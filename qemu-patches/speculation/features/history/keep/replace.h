@@ -12,6 +12,7 @@
 #define SPECULATION_FEATURES_HISTORY_KEEP_REPLACE_H
 
 #include "speculation/features/history/archive/chunk.h"
+#include "speculation/features/history/archive/points.h"
 #include "speculation/timeline/open.h"
 
 void replace_init(void);
@@ -37,6 +38,9 @@ bool replace_commit(GBytes *head, bool is_earlier, Error **errp);
 /* Unless that has committed, the VM goes on from the speculation's beginning.
  */
 void replace_end(void);
+
+/* After a failure: @point, if it was kept for that, goes, and @undo is back. */
+void replace_take_back_point(const Pin *point, uint64_t undo);
 
 /* Main loop.  Writes the pages in @chunk, which is untrusted, to @rams. */
 bool chunk_write_ram(const Chunk *chunk, size_t index, GPtrArray *rams,

@@ -3,6 +3,7 @@
 #include "qemu/osdep.h"
 #include "qapi/error.h"
 #include "qapi/qapi-commands-speculation-history.h"
+#include "system/runstate.h"
 #include "speculation/base/config.h"
 #include "speculation/features/history/archive/archive.h"
 #include "speculation/features/history/archive/jobs.h"
@@ -27,6 +28,11 @@ static bool rewind_step_begin(void *opaque, Error **errp)
 
     if (!g_bytes_equal(rewind->target->description, head_own_description())) {
         error_setg(errp, "the VM's devices have just changed. Try again");
+        return false;
+    }
+    if (runstate_needs_reset()) {
+        error_setg(errp, "the guest is down. Run 'virsh reset' or "
+                         "system_reset, and try again");
         return false;
     }
     if (!replace_check(errp) || !(speculation = keep_begin_speculation(errp))) {
@@ -77,12 +83,8 @@ static bool rewind_to(const Source *target, char **kept, Error **errp)
     }
     ok = present && rewind_from(target, present, errp);
     replace_end();
-    /* As QEMU exits, the rewind may have committed all the same. */
-    if (!ok && job_may_go_on(NULL)) {
-        points_set_undo(store, undo);
-        if (present) {
-            store_forget(store, present->id);
-        }
+    if (!ok) {
+        replace_take_back_point(present, undo);
     }
     return ok;
 }
