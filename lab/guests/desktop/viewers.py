@@ -127,7 +127,11 @@ class Viewer:
         return Picture.read(self._dump)
 
     def wait_picture(self, expected: Picture) -> None:
-        wait_for(lambda: self.picture() == expected, f"the viewer to show {expected}")
+        try:
+            wait_for(lambda: self.picture() == expected, f"the viewer to show {expected}")
+        except TimeoutError as error:
+            error.add_note(f"{self._process.args!r} shows {self.picture()}: {self._news[-20:]}")
+            raise
 
 
 @contextmanager
