@@ -22,7 +22,7 @@ def test_equal_pages_of_unrelated_vms_are_merged(tmp_path, merge):
     data = random.Random(0).randbytes(PAGES * PAGE)
     with (
         Historic(tmp_path, formats=(), mem_merge=merge) as one,
-        Historic(tmp_path, formats=(), mem_merge=merge) as other,
+        Historic(tmp_path, formats=(), mem_merge=True) as other,
     ):
         for each in (one, other):
             each.start()
