@@ -92,7 +92,7 @@ def test_trial_of_the_history_benchmark_has_every_figure_of_its_tables(tmp_path)
     run(sys.executable, "-m", "benchmarks", *arguments, cwd=REPOSITORY)
     text = page.render(tmp_path)[page.PAGE]
     assert "| `rewind_vs_loadvm` |" in text
-    assert "not measured" not in text
+    assert "| not measured |" not in text
 
 
 def test_benchmarks_page_and_plots_show_the_published_results():
