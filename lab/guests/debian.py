@@ -33,6 +33,7 @@ _PACKAGES = (
     "systemd-sysv,openssh-server,postgresql,iproute2,procps,"
     "e2fsprogs,fio,postmark,python3-minimal,sqlite3"
 )
+BOOTSTRAP = Path(__file__).with_name("bootstrap.sh")
 
 
 def host_suite() -> str:
@@ -52,7 +53,8 @@ def image() -> Path:
             lambda file: [script, file, suite, mirror(), _PACKAGES],
         )
 
-    return cached("debian", [script, suite, _PACKAGES, str(_IMAGE_BYTES)], build) / "root.img"
+    inputs: list[str | Path] = [script, BOOTSTRAP, suite, _PACKAGES, str(_IMAGE_BYTES)]
+    return cached("debian", inputs, build) / "root.img"
 
 
 @functools.cache

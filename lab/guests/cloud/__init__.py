@@ -4,7 +4,7 @@
 from pathlib import Path
 
 from lab.cache import cached
-from lab.guests.debian import fill_image, host_suite
+from lab.guests.debian import BOOTSTRAP, fill_image, host_suite
 from lab.host import run
 from lab.packages import mirror
 
@@ -27,5 +27,5 @@ def cloud_image() -> Path:
         image.chmod(0o444)
         raw.unlink()
 
-    inputs: list[str | Path] = [script, suite, _PACKAGES, str(_IMAGE_BYTES)]
+    inputs: list[str | Path] = [script, BOOTSTRAP, suite, _PACKAGES, str(_IMAGE_BYTES)]
     return cached("debian-cloud", inputs, build) / "debian-cloud.qcow2"

@@ -3,21 +3,9 @@
 # build-image.sh IMAGE SUITE MIRROR PACKAGES: fills the file IMAGE with a disk that is laid out
 # as Debian's cloud images are, for BIOS and UEFI. Needs root, but no loop device.
 set -eu
-image=$1 suite=$2 mirror=$3 packages=$4
-PATH=$PATH:/usr/sbin:/sbin
-
-root=$(mktemp -d /var/tmp/specvm-cloud.XXXXXX)
-trap 'rm -rf --one-file-system "$root"' EXIT
-trap 'exit 1' HUP INT TERM
-chmod 755 "$root"
-
-# The mirror may need the host's proxy and other settings for downloads.
-apt_options=$(apt-config dump Acquire | grep -iE 'proxy|check-' || true)
-
-LC_ALL=C.UTF-8 mmdebstrap --mode=root --variant=apt --architectures=amd64 --include="$packages" \
-    --aptopt="${apt_options:-Acquire::Retries \"3\";}" \
-    --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
-    "$suite" "$root" ${mirror:+"$mirror"}
+image=$1
+# shellcheck source=../bootstrap.sh
+. "$(dirname "$0")/../bootstrap.sh"
 
 cd "$root"
 rm -f etc/apt/apt.conf.d/99mmdebstrap etc/ssh/ssh_host_* var/lib/dbus/machine-id
