@@ -14,7 +14,7 @@ import pytest
 import specvm
 from lab.guests.service import Service
 from lab.machines.devices import Disk, Nic, create_image
-from specvm.history import jobs
+from specvm.qemu import jobs
 from tests.support.guests.commanded import WITNESS, commanded_guest, commanded_machine, take_command
 from tests.support.observe import (
     assert_kernel_is_healthy,

@@ -22,7 +22,6 @@ from specvm.vm import DEFAULT_PATIENCE
 
 # GNU parallel has the same word, so it parts commands only under --race.
 _BETWEEN = ":::"
-_MOST_RACERS = 256
 
 
 class _OptionsEndAtCommand(click.Command):
@@ -57,6 +56,8 @@ def _address(text: str) -> str:
 
 
 def _split_commands(words: Sequence[str]) -> list[Sequence[str]]:
+    from specvm.history.forks import MOST_FORKS
+
     commands: list[list[str]] = [[]]
     for word in words:
         if word == _BETWEEN:
@@ -65,8 +66,8 @@ def _split_commands(words: Sequence[str]) -> list[Sequence[str]]:
             commands[-1].append(word)
     if not all(commands):
         raise ValueError(f"give a COMMAND on each side of '{_BETWEEN}'")
-    if len(commands) > _MOST_RACERS:
-        raise ValueError(f"at most {_MOST_RACERS} commands can race")
+    if len(commands) > MOST_FORKS:
+        raise ValueError(f"at most {MOST_FORKS} commands can race")
     return [*commands]
 
 

@@ -13,6 +13,7 @@ from specvm.cloud.settings import Forward
 from specvm.errors import Error
 from specvm.guest.port import PORT_NAME
 from specvm.locations import find_qemu
+from specvm.qemu.bare import SANDBOX
 from specvm.qemu.options import escape
 
 DISK_NODE = "disk"
@@ -100,7 +101,7 @@ def command_line(
     settings = record.settings
     words = [str(find_qemu()), "-name", folder.name, "-uuid", record.id]
     words += ["-nodefaults", "-no-user-config", "-display", "none"]
-    words += ["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"]
+    words += SANDBOX
     # Without graphics, the BIOS writes to the console too.
     words += ["-machine", "q35,graphics=off"]
     words += ["-accel", "kvm", "-cpu", "host"] if kvm else ["-accel", "tcg", "-cpu", "max,la57=off"]

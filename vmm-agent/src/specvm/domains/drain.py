@@ -10,6 +10,7 @@ from specvm.domains import hooks, journal_files
 from specvm.errors import CommandError, DomainError
 from specvm.journal import state as journal_state
 from specvm.locations import HISTORY_SUFFIXES, REPLICA_SUFFIX
+from specvm.qemu import jobs
 from specvm.virt import files
 from specvm.virt.connection import explained, find_domain
 from specvm.virt.document import Element, child, clone, definition, remove, serialize
@@ -34,9 +35,7 @@ def drain_running(domain: libvirt.virDomain, root: Element, way_out: str | None)
             _require_no_named_points(monitor, way_out)
         monitor.execute("speculation-disable", None)
         if has_points:
-            job = monitor.execute("speculation-forget", {"all": True})
-            while not monitor.execute("speculation-await", job)["done"]:
-                pass
+            jobs.run(monitor, "forget", {"all": True})
 
 
 def _has_points(connection: libvirt.virConnect, root: Element) -> bool:

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Protocol
 
 from specvm.errors import DisconnectedError, Error, MonitorError
-from specvm.history import jobs
 from specvm.history.command_line import Parent, fork_arguments
 from specvm.history.process import SOCKET_NAME, Process
 from specvm.ownership import user_by_id
+from specvm.qemu import jobs
 from specvm.qemu.monitor import Monitor, SocketMonitor
 
 _PREFIX = "specvm-fork-"

@@ -27,11 +27,10 @@ from specvm.locations import FORK_FOLDER_SUFFIX
 from specvm.qemu.options import format_option
 from specvm.virt import files
 from specvm.virt.connection import (
-    disconnect,
     explained,
     find_domain,
     is_session,
-    open_connection_for,
+    open_host_of,
 )
 from specvm.virt.document import (
     QEMU,
@@ -274,12 +273,8 @@ def _left_folder(connection: libvirt.virConnect, id: str) -> str | None:
 
 def remove_domain(name: str, uri: str | None) -> bool:
     """End the fork, or clear up after it. False if it is none."""
-    connection = open_connection_for(name, uri)
-    try:
-        with explained(name):
-            return _remove(connection, name)
-    finally:
-        disconnect(connection)
+    with open_host_of(name, uri) as connection:
+        return _remove(connection, name)
 
 
 def _remove(connection: libvirt.virConnect, name: str) -> bool:

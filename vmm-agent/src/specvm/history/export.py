@@ -17,9 +17,9 @@ from typing import Any
 from urllib.parse import quote
 
 from specvm.errors import CommandError, Error
-from specvm.history import jobs
 from specvm.history.points import check_name
 from specvm.history.process import Process
+from specvm.qemu import jobs
 from specvm.qemu.bare import BARE
 from specvm.qemu.monitor import Monitor
 

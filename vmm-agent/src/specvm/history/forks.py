@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager
 
 from specvm.errors import CommandError, DisconnectedError, Error, MonitorError
 from specvm.guest.refresh import refresh
-from specvm.history import jobs
 from specvm.history.blank import Blank, Network, Shell, process_starter, remove_process, wake
+from specvm.qemu import jobs
 from specvm.qemu.monitor import Monitor, SocketMonitor
 
 MOST_FORKS = 256

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Any
 
-from specvm.history import jobs
 from specvm.history.types import History, Point, Rewound, Schedule
+from specvm.qemu import jobs
 from specvm.qemu.monitor import Monitor
 
 _LONGEST_NOTE = 1024

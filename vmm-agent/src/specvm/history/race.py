@@ -11,8 +11,8 @@ from typing import TypeVar
 
 from specvm.errors import CommandError, Error, GuestError, MonitorError
 from specvm.guest.refresh import set_clock
-from specvm.history import jobs
 from specvm.history.points import as_note
+from specvm.qemu import jobs
 from specvm.qemu.monitor import Monitor
 
 T = TypeVar("T")

@@ -14,10 +14,8 @@ from specvm.errors import Error
 from specvm.locations import find_qemu
 from specvm.ownership import User
 
-BARE = (
-    *("-machine", "none", "-nodefaults", "-no-user-config", "-display", "none"),
-    *("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"),
-)
+SANDBOX = ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny")
+BARE = ("-machine", "none", "-nodefaults", "-no-user-config", "-display", "none", *SANDBOX)
 
 
 @contextmanager

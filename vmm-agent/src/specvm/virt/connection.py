@@ -138,11 +138,18 @@ def require_domain(connection: libvirt.virConnect, name: str) -> libvirt.virDoma
 
 
 @contextmanager
-def open_domain(name: str, uri: str | None) -> Iterator[libvirt.virDomain]:
-    """The domain, for the length of the block. libvirt's errors leave that as DomainError."""
+def open_host_of(name: str, uri: str | None) -> Iterator[libvirt.virConnect]:
+    """The domain's host, for the length of the block. libvirt's errors leave as DomainError."""
     connection = open_connection_for(name, uri)
     try:
         with explained(name):
-            yield require_domain(connection, name)
+            yield connection
     finally:
         disconnect(connection)
+
+
+@contextmanager
+def open_domain(name: str, uri: str | None) -> Iterator[libvirt.virDomain]:
+    """The same for the domain, which must exist."""
+    with open_host_of(name, uri) as connection:
+        yield require_domain(connection, name)
