@@ -104,11 +104,11 @@ def test_every_unsupported_device_is_named_and_enable_changes_nothing(libvirt, d
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_is_checked_without_libvirt(tmp_path, encoding):
     path = tmp_path / "domain.xml"
-    devices = "<!-- old -->\r\n<tpm/><vsock/><hostdev/><interface type='vhostuser'/>"
+    devices = "<!-- old -->\r\n<shmem/><vsock/><hostdev/><interface type='vhostuser'/>"
     devices += "<disk><transient/></disk><disk><source protocol='rbd'/></disk>"
     path.write_text(f"<domain type='kvm'><devices>{devices}</devices></domain>", encoding)
     names = [each.device for each in specvm.check(path)]
-    assert names[:4] == ["tpm", "vsock", "hostdev", "interface: type 'vhostuser'"]
+    assert names[:4] == ["shmem", "vsock", "hostdev", "interface: type 'vhostuser'"]
     assert names[4:] == ["disk 0", "disk 1: source protocol 'rbd'"]
 
 

@@ -171,8 +171,8 @@ def test_silent_guest_agent_is_given_up(monkeypatch):
 
 def test_largest_xml_file(tmp_path):
     path, comments = tmp_path / "domain.xml", f"<!--{' ' * 1000}-->" * 10_000
-    domain = f"<domain>{comments}<devices><tpm/></devices></domain>"
-    for excess, words in (0, "tpm"), (1, "larger than 10 MiB"):
+    domain = f"<domain>{comments}<devices><vsock/></devices></domain>"
+    for excess, words in (0, "vsock"), (1, "larger than 10 MiB"):
         path.write_text(domain.ljust((10 << 20) + excess))
         done = command("check", path)
         assert (done.returncode, words in done.stdout + done.stderr) == (1, True)

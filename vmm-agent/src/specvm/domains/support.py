@@ -32,7 +32,6 @@ class Problem:
 _REFUSED = {
     "hostdev": ("is real hardware, which cannot be held or rolled back", "Use an emulated device"),
     "filesystem": ("shares files with the host past the journal", "Use a disk"),
-    "tpm": ("keeps its state outside QEMU", "Remove the <tpm>"),
     "vsock": (f"sends {_PAST_GATE}", "Use a virtio <channel>"),
     "shmem": (f"shares memory {_PAST_GATE}", "Remove the <shmem>"),
     "smartcard": (f"talks to a card {_PAST_GATE}", "Remove the <smartcard>"),
@@ -74,6 +73,7 @@ _CHOICES = {
     ],
     "sound": [(".", "model", "ich9 ich6 ac97")],
     "audio": [(".", "type", "spice none file")],
+    "tpm": [("backend", "type", "emulator external"), (".", "model", "tpm-crb tpm-tis")],
     "watchdog": [(".", "model", "i6300esb itco")],
     "controller": [(".", "type", "pci usb sata scsi ide fdc virtio-serial isa")],
 }
