@@ -53,7 +53,7 @@ def _describe(domain: str, protection: Protection) -> str:
         )
     return "\n".join(
         [
-            *(f"Created {path}" for path in protection.created),
+            *(f"Created {path} at {protection.peer}" for path in protection.created),
             f"{domain} is protected by a standby at {protection.peer}, "
             f"over TLS on {protection.link}.",
             failover,
