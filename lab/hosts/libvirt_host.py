@@ -146,8 +146,8 @@ class LibvirtHost:
     def specvm(self, *words: str) -> str:
         return self.run("specvm", *words)
 
-    def start_libvirtd(self) -> None:
-        self.run("libvirtd", "--daemon", "--listen")
+    def start_libvirtd(self, *wrapper: str) -> None:
+        self.run(*wrapper, "libvirtd", "--daemon", "--listen")
         wait_for(lambda: not self.attempt("virsh", "list").returncode, "libvirtd")
 
     def stop_libvirtd(self, signal: str = "TERM") -> None:
