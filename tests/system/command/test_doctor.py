@@ -16,6 +16,7 @@ _APPARMOR = {
     "sys/module/apparmor/parameters/enabled": "Y",
     "etc/apparmor.d/abstractions/libvirt-qemu": "",
 }
+_LABELLING = {"etc/libvirt/hooks/qemu.d/specvm-journal": "specvm label"}
 _RULES = {"etc/apparmor.d/local/usr.sbin.libvirtd": "specvm", "etc/libvirt/hooks/qemu.d/specvm": ""}
 
 
@@ -64,6 +65,7 @@ def test_emulator_without_its_firmware(tmp_path, monkeypatch):
         ({_SHMEM: "[never]", _RELEASE: "6.12.9+deb12-amd64"}, "huge pages", "ok"),
         ({_SHMEM: "[deny]", _RELEASE: "6.12.9+deb12-amd64"}, "huge pages", "warning"),
         ({"sys/fs/selinux/enforce": "1"}, "confinement", "warning"),
+        ({"sys/fs/selinux/enforce": "1"} | _LABELLING, "confinement", "ok"),
         (_APPARMOR, "confinement", "error"),
         (_APPARMOR | _RULES, "confinement", "ok"),
     ],

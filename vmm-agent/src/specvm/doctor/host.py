@@ -98,8 +98,11 @@ def _huge_pages(root: Path) -> Finding:
 
 def _confinement(root: Path) -> Finding:
     if _read(root / "sys/fs/selinux/enforce") == "1":
-        fix = "Label specvm-qemu qemu_exec_t, and journals and markers svirt_image_t."
-        return Finding("confinement", "warning", "specvm has no SELinux policy", fix)
+        if "specvm label" in _read(root / f"{_HOOK}-journal"):
+            return Finding("confinement", "ok", "libvirt's hook gives journals SELinux's labels")
+        fix = "Install specvm's package, or run 'sudo make install'."
+        # Only root may be able to read it.
+        return Finding("confinement", "warning", "found no hook that labels for SELinux", fix)
     is_on = _read(root / "sys/module/apparmor/parameters/enabled") == "Y"
     if not is_on or not (root / "etc/apparmor.d/abstractions/libvirt-qemu").exists():
         return Finding("confinement", "ok", "libvirt uses neither AppArmor nor SELinux")
