@@ -9,8 +9,7 @@ import pytest
 
 from lab.guests.qemu_ga import START_QEMU_GA
 from lab.host import PATIENCE, wait_for
-from lab.hosts.libvirt_guest import KERNEL
-from lab.hosts.libvirt_host import IMAGES
+from lab.hosts.libvirt_host import IMAGES, SOCKETS
 from specvm import ReplicationError
 from specvm.protection.link import Address, parse_address
 from specvm.protection.lock import hold_lock
@@ -398,10 +397,9 @@ def test_failed_protect_leaves_nothing_behind(sites):
     for host in sites.hosts:
         host.path("/var/lib/claims").mkdir(exist_ok=True)
     assert_refused(["--arbiter", "/var/lib/claims"], "another arbiter")
-    kernel = there.path(KERNEL)
-    kernel.rename(f"{kernel}.away")
-    assert_refused([], "cannot start the standby", KERNEL)
-    there.path(f"{KERNEL}.away").rename(kernel)
+    there.run("mv", SOCKETS, "/run/away")
+    assert_refused([], "cannot start the standby", SOCKETS)
+    there.run("mv", "/run/away", SOCKETS)
 
     assert [inventory(host) for host in sites.hosts] == before
     assert replication(sites.here).state == "off"
