@@ -12,7 +12,7 @@ import specvm
 from lab.hosts.libvirt_guest import AGENT_CHANNEL, KERNEL, Guest, install_boot_files
 from lab.hosts.libvirt_host import EMULATOR, IMAGES, QEMU_USER
 from lab.machines.machine import KERNEL_ARGS
-from specvm.domains.journal_files import selinux_label
+from specvm.domains.selinux import image_label
 from specvm.virt.document import parse
 from specvm.virt.settings import Settings, read_settings
 from tests.support.domains import (
@@ -264,20 +264,18 @@ def test_a_domain_with_a_user_of_its_own_gets_the_journal(libvirt, define):
 
 
 @pytest.mark.parametrize(
-    ("model", "seclabel", "level"),
+    ("seclabel", "level"),
     [
-        ("selinux", "", "s0"),
-        ("selinux", "type='dynamic'>", "s0"),
-        ("selinux", "type='static'><label>system_u:system_r:svirt_t:s0:c1,c2</label>", "s0:c1,c2"),
-        ("selinux", "type='none'>", None),
-        ("apparmor", "", None),
+        ("model='selinux'><label>u:r:t:s0:c3</label><imagelabel>{}s0:c3</imagelabel>", "s0:c3"),
+        ("model='selinux' relabel='no'><label>u:r:svirt_t:s0:c1,c2</label>", "s0:c1,c2"),
+        ("model='selinux' type='none'>", None),
+        ("model='dac'><label>+1:+1</label>", None),
     ],
 )
-def test_selinux_label_follows_the_domain(model, seclabel, level):
-    host = parse(f"<c><host><secmodel><model>{model}</model></secmodel></host></c>")
-    own = seclabel and f"<seclabel model='selinux' {seclabel}</seclabel>"
-    label = selinux_label(host, parse(f"<domain>{own}</domain>"))
-    assert label == (level and f"system_u:object_r:svirt_image_t:{level}")
+def test_selinux_label_follows_the_domain(seclabel, level):
+    kind = "system_u:object_r:svirt_image_t:"
+    root = parse(f"<domain><seclabel {seclabel.format(kind)}</seclabel></domain>")
+    assert image_label(root) == (level and kind + level)
 
 
 def test_awkward_names_and_paths_stay_text_and_need_no_metadata(libvirt, define):

@@ -160,15 +160,20 @@ def check(domain: str) -> None:
 
 
 @click.command("libvirt-hook", hidden=True)
-@click.argument("action", type=click.Choice(["add", "remove", "stopped", "released", "boot"]))
+@click.argument(
+    "action", type=click.Choice(["add", "remove", "label", "stopped", "released", "boot"])
+)
 def libvirt_hook(action: str) -> None:
     """Add or remove the hooks that recover journals, or do their work."""
-    from specvm.domains import hooks, recovery
+    from specvm.domains import hooks, recovery, selinux
+    from specvm.virt.document import parse
 
     if action == "add":
         hooks.install()
     elif action == "remove":
         hooks.uninstall()
+    elif action == "label":
+        selinux.label_files(parse(sys.stdin.buffer.read()))
     elif action == "released":
         recovery.release_fork(sys.stdin.buffer.read())
     elif failures := (

@@ -13,14 +13,13 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 from specvm.domains import offline
 from specvm.domains.device_acl import DEVICE
 from specvm.errors import Error
-from specvm.locations import FORK_FOLDER_SUFFIX, JOURNAL_SUFFIX, MARKER_SUFFIX, REPLICA_SUFFIX
-from specvm.virt.document import Element, fork_folder, parse, writable_disks
+from specvm.locations import FORK_FOLDER_SUFFIX, MARKER_SUFFIX, REPLICA_SUFFIX
+from specvm.virt.document import Element, fork_folder, parse
 from specvm.virt.settings import read_settings
 
 PROFILES = Path("/etc/apparmor.d/libvirt")
@@ -36,25 +35,13 @@ def _literal(path: str | Path) -> str:
     return plain.decode()
 
 
-def _images(root: Element) -> Iterator[Path]:
-    disks = (disk for disk in writable_disks(root) if disk.get("type") != "block")
-    for file in filter(None, [*map(offline.source_path, disks), offline.variables_path(root)]):
-        # The kernel sees paths without links; the image may be one itself.
-        yield from (file.parent.resolve() / file.name, file.resolve())
-
-
 def rules(root: Element) -> list[str]:
     """What a speculative domain needs on top of libvirt's rules."""
     settings = read_settings(root)
     if settings is None:
         return []
     emulator = Path(root.findtext("devices/emulator") or "").resolve()
-    images = list(_images(root))
-    journals = [Path(f"{image}{JOURNAL_SUFFIX}") for image in images]
-    if settings.journal:
-        journal = Path("/", settings.journal)
-        # A link in its place is not followed: a rogue QEMU could have made that.
-        journals = [journal.parent.resolve() / journal.name]
+    images, journals = offline.image_files(root), offline.journal_paths(root)
     found = [
         f'"{_literal(emulator)}" rmix,',
         f'"{_literal(emulator.parent / "qemu-bundle")}/{{,**}}" r,',

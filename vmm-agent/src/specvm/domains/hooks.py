@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""The two scripts by which libvirt runs recovery.py, and their installation."""
+"""The two scripts by which libvirt runs recovery.py and selinux.py, and their installation."""
 
 import os
 import shlex
@@ -21,10 +21,10 @@ HELPER_TITLE = "specvm recovers the journal"
 
 _DAEMONS = ("libvirtd", "virtqemud")
 
-# The shell does all that it can, so that a start never waits for Python or depends on it.
+# The shell does all that it can, so that only a start under SELinux waits for Python.
 _HEAD = """\
 #!/bin/sh
-# Written by specvm: recovers journals after a crash, and clears up after forks.
+# Written by specvm: recovers journals after a crash, labels them, and clears up after forks.
 [ -x {program} ] || exit 0
 specvm() {{ timeout --signal=KILL 75 {command} libvirt-hook "$@"; }}
 """
@@ -34,6 +34,10 @@ case $domain in *speculation*) ;; *) exit 0 ;; esac
 uuid=${{domain#*<uuid>}}
 uuid=${{uuid%%<*}}
 note() {{ (umask 077 && mkdir -p {STARTED} && printf '%s\\n' "$domain" >"{STARTED}/$1"); }}
+
+case $2/$domain in start/*"model='selinux'"*)
+    printf '%s\\n' "$domain" | specvm label || exit
+esac
 
 # A fork has no journal to recover, but leaves a folder.
 case $domain in *"/libvirt-$uuid{FORK_FOLDER_SUFFIX}'"*)

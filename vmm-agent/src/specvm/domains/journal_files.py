@@ -20,14 +20,12 @@ from specvm.journal import state as journal_state
 from specvm.locations import HISTORY_SUFFIXES, JOURNAL_SUFFIX, MARKER_SUFFIX
 from specvm.virt import files
 from specvm.virt.connection import is_session
-from specvm.virt.document import Element, attribute, definition, parse, writable_disks
+from specvm.virt.document import Element, attribute, definition, writable_disks
 from specvm.virt.settings import read_settings
 
 _SYSTEM_IMAGES = "/var/lib/libvirt/images"
 # The UUID tells a clone that the journal is not its own.
 _DEFAULT_JOURNAL = re.compile(r".*/libvirt-([0-9a-f-]{36})\.specvm/journal", re.DOTALL)
-# sVirt gives a QEMU new categories at each start; a file without any suits them all.
-_SELINUX_LABEL = "system_u:object_r:svirt_image_t:s0"
 
 
 def images(connection: libvirt.virConnect, root: Element) -> list[str]:
@@ -173,8 +171,6 @@ def prepare(connection: libvirt.virConnect, root: Element) -> list[str]:
                 created.append(path)
             else:
                 _hand_over(connection, path, owner, path == folder, path == journal)
-        if label := selinux_label(parse(connection.getCapabilities()), root):
-            set_label(connection, paths, label)
     except BaseException:
         discard(connection, created)
         raise
@@ -219,17 +215,6 @@ def remove_folder(connection: libvirt.virConnect, root: Element) -> None:
             files.remove_file(connection, folder)
 
 
-def selinux_label(capabilities: Element, root: Element) -> str | None:
-    """The label that lets the domain's QEMU write a file; None if SELinux does not confine it."""
-    own = root.find("seclabel[@model='selinux']")
-    if capabilities.find("host/secmodel[model='selinux']") is None:
-        return None
-    if own is None or own.get("type") == "dynamic":
-        return _SELINUX_LABEL
-    level = own.findtext("label", "").split(":", 3)[3:]
-    return f"{_SELINUX_LABEL.removesuffix('s0')}{level[0]}" if level else None
-
-
 def _hand_over(
     connection: libvirt.virConnect, path: str, owner: files.Owner, is_folder: bool, is_journal: bool
 ) -> None:
@@ -243,8 +228,8 @@ def _hand_over(
             os.chown(path, owner.user, owner.group or 0, follow_symlinks=False)
             return
     raise DomainError(
-        f"'{path}' does not belong to QEMU's user. If it is meant for that, give it to "
-        f"{owner.user}:{owner.group} with chown on the host; or else choose another path."
+        f"'{path}' at {connection.getURI()} does not belong to QEMU's user. If it is meant for "
+        f"that, give it to {owner.user}:{owner.group} with chown; or else choose another path."
     )
 
 
@@ -261,15 +246,3 @@ def _require_ours(path: Path, is_folder: bool, is_journal: bool) -> None:
     if not is_ours:
         fix = "Name a new file with --journal" if is_journal else "Move it away"
         raise DomainError(f"'{path}' exists, and is not specvm's. {fix}.")
-
-
-def set_label(connection: libvirt.virConnect, paths: list[str], label: str) -> None:
-    """The storage API ignores labels, so only a privileged process on the host can do this."""
-    for path in paths:
-        with suppress(OSError):
-            if files.is_local(connection):
-                os.setxattr(path, "security.selinux", label.encode(), follow_symlinks=False)
-                continue
-        raise DomainError(
-            f"cannot give '{path}' the SELinux label {label}. Run this on the host, as root."
-        )

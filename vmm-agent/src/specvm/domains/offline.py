@@ -4,7 +4,9 @@
 import os
 from pathlib import Path
 
-from specvm.virt.document import Element, attribute, parse
+from specvm.locations import JOURNAL_SUFFIX
+from specvm.virt.document import Element, attribute, parse, writable_disks
+from specvm.virt.settings import read_settings
 
 _POOL_STATES = Path("/run/libvirt/storage")
 _VARIABLES = Path("/var/lib/libvirt/qemu/nvram")
@@ -48,3 +50,22 @@ def variables_path(root: Element) -> Path | None:
     if not path and attribute(root, "os", "firmware") == "efi":
         return _VARIABLES / f"{root.findtext('name')}_VARS.fd"
     return Path(path) if path else None
+
+
+def image_files(root: Element) -> list[Path]:
+    """The files that go through the journal. One that is a link is there under both names."""
+    disks = (disk for disk in writable_disks(root) if disk.get("type") != "block")
+    found = filter(None, [*map(source_path, disks), variables_path(root)])
+    # The kernel sees paths without links.
+    return [path for file in found for path in (file.parent.resolve() / file.name, file.resolve())]
+
+
+def journal_paths(root: Element) -> list[Path]:
+    """Each place where the domain's QEMU may have its journal."""
+    if (settings := read_settings(root)) is None:
+        return []
+    if not settings.journal:
+        return [Path(f"{image}{JOURNAL_SUFFIX}") for image in image_files(root)]
+    journal = Path("/", settings.journal)
+    # A link in its place is not followed: a rogue QEMU could have made that.
+    return [journal.parent.resolve() / journal.name]

@@ -229,7 +229,6 @@ def domain_starter(monitor: LibvirtMonitor, network: Network) -> Callable[[], Sh
         parent = parse(monitor.domain.XMLDesc(libvirt.VIR_DOMAIN_XML_SECURE))
         owner = files.qemu_owner(connection, parent)
         place = _place(connection, parent)
-        label = journal_files.selinux_label(parse(connection.getCapabilities()), parent)
     if isinstance(network, str):
         _check_network(connection, parent, network)
     only_one = threading.Lock()
@@ -244,8 +243,6 @@ def domain_starter(monitor: LibvirtMonitor, network: Network) -> Callable[[], Sh
         try:
             files.create_folder(connection, folder, owner)
             files.create_sparse_files(connection, folder, needed, owner)
-            if label:
-                journal_files.set_label(connection, [folder], label)
             with explained("libvirt does not start the fork"):
                 connection.createXML(serialize(root), libvirt.VIR_DOMAIN_START_PAUSED)
         except BaseException:

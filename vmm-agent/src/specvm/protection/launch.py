@@ -4,6 +4,7 @@
 import fcntl
 import hashlib
 import os
+import socket
 import subprocess
 import time
 from collections.abc import Sequence
@@ -52,8 +53,8 @@ def start_supervisor(side: LibvirtMonitor) -> str | None:
             f"{side.name}: cannot start a supervisor: {error}. Run 'specvm supervise --all'."
         ) from None
     return (
-        f"The supervisor for {uri} is process {process.pid}, and logs to {log}. Nothing restarts "
-        f"it: for that, run {UNIT} or 'specvm supervise --all'."
+        f"On {socket.gethostname()}, the supervisor for {uri} is process {process.pid}, and logs "
+        f"to {log}. Nothing restarts it: for that, run {UNIT} or 'specvm supervise --all'."
     )
 
 

@@ -14,13 +14,13 @@ import libvirt
 
 from specvm.domains import journal_files
 from specvm.errors import DomainError, Error
-from specvm.protection import passphrases, volumes
+from specvm.protection import passphrases, read_only, volumes
 from specvm.protection.lock import drop_lock
 from specvm.protection.peer import Peer, pair_file_path
 from specvm.protection.record import Record, put_record, read_record
 from specvm.virt.connection import explained, find_domain
-from specvm.virt.document import Element, definition, parse, serialize, writable_disks
-from specvm.virt.files import disk_file, qemu_owner, stat_file
+from specvm.virt.document import Element, definition, parse, remove, serialize, writable_disks
+from specvm.virt.files import disk_file, find_file, qemu_owner
 from specvm.virt.monitor import LibvirtMonitor
 from specvm.virt.settings import read_settings, write_settings
 
@@ -37,6 +37,8 @@ class Standby:
         drop_lock(self._running)
         self._defined = self._next_start()
         self._check_place()
+        for root in (self._running, self._defined):
+            _drop_foreign_labels(peer.connection, root)
         self._before = None if peer.domain is None else definition(peer.domain)
         self._autostart = peer.domain is not None and peer.domain.autostart()
         self.former = None if peer.domain is None else read_record(peer.domain)
@@ -48,11 +50,12 @@ class Standby:
         self._peer.destroy()
         self._provide_disks(pool)
         self._provide_journal()
+        self._provide_read_only(pool)
         own = self.former or Record(own_domain=True)
         files = tuple(dict.fromkeys([*own.own_files, *self.created]))
         for root in (self._running, self._defined):
             put_record(root, replace(record, own_domain=own.own_domain, own_files=files))
-        fix = "That host needs specvm, and the domain's networks and read-only files."
+        fix = "That host needs the domain's networks and firmware. Run 'specvm doctor' there."
         with explained(f"{self._peer.name}: cannot start the standby", fix):
             self._peer.domain = self._peer.connection.createXML(
                 serialize(self._running), libvirt.VIR_DOMAIN_START_PAUSED
@@ -159,7 +162,7 @@ class Standby:
         if not journal:
             # The hosts may share the folder, and the primary's journal is not for us.
             names = volumes.numbered(journal_files.default_journal(connection, self._running))
-            journal = next(each for each in names if not _exists(connection, each))
+            journal = next(each for each in names if not find_file(connection, each))
         for root in (self._running, self._defined):
             if settings := read_settings(root):
                 write_settings(root, replace(settings, journal=journal))
@@ -167,7 +170,27 @@ class Standby:
         if not former:
             # QEMU and libvirt are about to make these.
             others = (pair_file_path(self._running), self._running.findtext("os/nvram"))
-            self.created += [each for each in others if each and not _exists(connection, each)]
+            self.created += [each for each in others if each and not find_file(connection, each)]
+
+    def _provide_read_only(self, pool: str | None) -> None:
+        ours, theirs = self._primary.connection, self._peer.connection
+        owner = qemu_owner(theirs, self._running)
+        before = () if self._before is None else read_only.references(theirs, self._before)
+        former = [each.path for each in before]
+        places: dict[str, str] = {}
+        for root in (self._running, self._defined):
+            for each in list(read_only.references(ours, root)):
+                if each.path not in places:
+                    try:
+                        places[each.path], is_new = read_only.provide(
+                            ours, theirs, each.path, former, owner, pool
+                        )
+                    except DomainError as error:
+                        if root is self._running:
+                            raise DomainError(f"{self._primary.name}: {error}") from error
+                        continue  # only a later start needs it
+                    self.created += [places[each.path]] * is_new
+                each.point_to(places[each.path])
 
 
 def remove_standby(peer: Peer) -> bool:
@@ -198,6 +221,7 @@ def _files_of(connection: libvirt.virConnect, root: Element) -> set[str | None]:
     journal = journal_files.journal_path(connection, root) or ""
     return {
         *(volumes.path_of(connection, disk) for disk in writable_disks(root)),
+        *(each.path for each in read_only.references(connection, root)),
         *journal_files.markers(connection, root),
         journal,
         journal_files.own_folder(journal),
@@ -206,16 +230,23 @@ def _files_of(connection: libvirt.virConnect, root: Element) -> set[str | None]:
     }
 
 
-def _exists(connection: libvirt.virConnect, path: str) -> bool:
-    with suppress(DomainError):  # nor does its folder
-        return stat_file(connection, path) is not None
-    return False
+def _drop_foreign_labels(connection: libvirt.virConnect, root: Element) -> None:
+    """libvirt refuses the label of a security driver that the host lacks, as AppArmor's on RHEL.
+
+    The host then confines the domain in its own way. A static label stays: the operator chose it.
+    """
+    models = parse(connection.getCapabilities()).findall("host/secmodel/model")
+    known = {None, *(each.text for each in models)}
+    for path in ("seclabel[@type='dynamic']", "devices//seclabel[@labelskip]"):
+        for label in root.findall(path):
+            if label.get("model") not in known:
+                remove(label)
 
 
 def _remove_files(connection: libvirt.virConnect, paths: list[str]) -> None:
-    """Each before its folder, and as many as possible."""
+    """Each before its folder, and as many as possible. One that a domain reads stays."""
     failures = []
-    for path in sorted(paths, reverse=True):
+    for path in sorted(set(paths) - read_only.used_on(connection), reverse=True):
         try:
             volumes.remove_volume(connection, path)
         except Error as error:

@@ -55,7 +55,7 @@ def choose_pool(
     connection: libvirt.virConnect, name: str | None, image: str | None
 ) -> AbstractContextManager[libvirt.virStoragePool]:
     """The pool that is named, else the primary's folder, else the pool "default"."""
-    if name is None and image and _has_folder(connection, posixpath.dirname(image)):
+    if name is None and image and has_folder(connection, posixpath.dirname(image)):
         return open_folder(connection, posixpath.dirname(image))
     fix = "Name one of 'virsh pool-list' with --pool."
     with explained(f"{connection.getURI()} has no place for a disk", fix):
@@ -64,10 +64,21 @@ def choose_pool(
     return nullcontext(pool)
 
 
-def _has_folder(connection: libvirt.virConnect, folder: str) -> bool:
+def has_folder(connection: libvirt.virConnect, folder: str) -> bool:
     with suppress(DomainError), open_folder(connection, folder):
         return True
     return False
+
+
+def folder_of(pool: libvirt.virStoragePool, file: str) -> str:
+    """Where the pool would keep a copy of that file."""
+    xml = parse(pool.XMLDesc())
+    if xml.get("type") not in _FILE_POOLS:
+        raise DomainError(
+            f"{pool.connect().getURI()} has no place for '{file}', as the pool '{pool.name()}' "
+            f"holds no files. Create '{posixpath.dirname(file)}' there."
+        )
+    return xml.findtext("target/path", "")
 
 
 def create_volume(

@@ -13,7 +13,7 @@ import socket
 import time
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -29,6 +29,8 @@ _TEMPORARY_POOL = re.compile(rf"{_POOL_PREFIX}[0-9a-f-]{{36}}")
 # Seconds to wait for other commands that use the same folder.
 _TURN = 10
 _RETRY_SECONDS = 0.02
+# libvirt's messages have a largest size.
+_CHUNK = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class FileStatus:
     # By what the file begins with, which for a raw image is the guest's choice.
     is_old_qcow2: bool = False
     backing: str | None = None
+    # Of the file itself, where `size` is that of the disk in it.
+    length: int = 0
 
 
 def qemu_owner(connection: libvirt.virConnect, root: Element) -> Owner:
@@ -79,11 +83,17 @@ def is_local(connection: libvirt.virConnect) -> bool:
     return not urlsplit(connection.getURI()).hostname and theirs == name
 
 
+def _explained(
+    connection: libvirt.virConnect, what: str, path: str, fix: str = ""
+) -> AbstractContextManager[None]:
+    return explained(f"cannot {what} '{path}' at {connection.getURI()}", fix)
+
+
 @contextmanager
 def open_folder(connection: libvirt.virConnect, folder: str) -> Iterator[libvirt.virStoragePool]:
     """An existing folder as a pool with a fresh list. One that was not active ends with it."""
     fix = "Check that it exists on the host, and that libvirt has its storage driver."
-    with explained(f"cannot use the folder '{folder}'", fix):
+    with _explained(connection, "use the folder", folder, fix):
         pool, borrowed = _await_pool(connection, folder)
     try:
         yield pool
@@ -148,7 +158,10 @@ def _volume_xml(path: str, kind: str, owner: Owner, mode: int, size: int = 0) ->
 
 def stat_file(connection: libvirt.virConnect, path: str) -> FileStatus | None:
     """Of a file or a folder; None if it does not exist. Its own folder has to."""
-    with open_folder(connection, posixpath.dirname(path)) as pool, explained(path):
+    with (
+        open_folder(connection, posixpath.dirname(path)) as pool,
+        _explained(connection, "look at", path),
+    ):
         if (volume := _find_volume(pool, path)) is None:
             return None
         xml = parse(volume.XMLDesc())
@@ -159,14 +172,22 @@ def stat_file(connection: libvirt.virConnect, path: str) -> FileStatus | None:
         Owner(user, group),
         is_qcow2 and xml.findtext("target/compat", "0.10") == "0.10",
         xml.findtext("backingStore/path"),
+        int(xml.findtext("physical", "0")),
     )
+
+
+def find_file(connection: libvirt.virConnect, path: str) -> FileStatus | None:
+    """The same, but its folder need not exist either."""
+    with suppress(DomainError):
+        return stat_file(connection, path)
+    return None
 
 
 def create_folder(connection: libvirt.virConnect, path: str, owner: Owner) -> bool:
     """For `owner` alone. Returns False, and changes nothing, if it exists."""
     with (
         open_folder(connection, posixpath.dirname(path)) as pool,
-        explained(f"cannot create '{path}'"),
+        _explained(connection, "create", path),
     ):
         if _find_volume(pool, path) is not None:
             return False
@@ -180,30 +201,42 @@ def create_file(
     """Returns False, and changes nothing, if the file exists."""
     with (
         open_folder(connection, posixpath.dirname(path)) as pool,
-        explained(f"cannot create '{path}'"),
+        _explained(connection, "create", path),
     ):
         if _find_volume(pool, path) is not None:
             return False
         volume = pool.createXML(_volume_xml(path, "raw", owner, mode, len(content)))
-        if content:
-            stream = connection.newStream()
-            volume.upload(stream, 0, len(content))
-            while content:
-                content = content[stream.send(content) :]
-            stream.finish()
+        try:
+            if content:
+                _upload(connection, volume, content)
+        except BaseException:
+            with suppress(libvirt.libvirtError):
+                volume.delete()
+            raise
     return True
+
+
+def _upload(connection: libvirt.virConnect, volume: libvirt.virStorageVol, content: bytes) -> None:
+    stream, sent = connection.newStream(), 0
+    volume.upload(stream, 0, len(content))
+    while sent < len(content):
+        sent += stream.send(content[sent : sent + _CHUNK])
+    stream.finish()
 
 
 def create_sparse_files(
     connection: libvirt.virConnect, folder: str, sizes: Mapping[str, int], owner: Owner
 ) -> None:
-    with open_folder(connection, folder) as pool, explained(f"cannot create a file in '{folder}'"):
+    with (
+        open_folder(connection, folder) as pool,
+        _explained(connection, "create a file in", folder),
+    ):
         for path, size in sizes.items():
             pool.createXML(_volume_xml(path, "raw", owner, 0o600, size))
 
 
 def list_folder(connection: libvirt.virConnect, folder: str) -> list[str]:
-    with open_folder(connection, folder) as pool, explained(f"cannot list '{folder}'"):
+    with open_folder(connection, folder) as pool, _explained(connection, "list", folder):
         return [posixpath.join(folder, name) for name in pool.listVolumes()]
 
 
@@ -211,7 +244,7 @@ def remove_tree(connection: libvirt.virConnect, folder: str) -> None:
     """A folder that has only files. It need not exist."""
     if stat_file(connection, folder) is None:
         return
-    with open_folder(connection, folder) as pool, explained(f"cannot empty '{folder}'"):
+    with open_folder(connection, folder) as pool, _explained(connection, "empty", folder):
         for volume in pool.listAllVolumes():
             volume.delete()
     remove_file(connection, folder)
@@ -221,13 +254,13 @@ def read_file(connection: libvirt.virConnect, path: str, limit: int) -> bytes | 
     """Its first `limit` bytes, or None if it does not exist."""
     with (
         open_folder(connection, posixpath.dirname(path)) as pool,
-        explained(f"cannot read '{path}'"),
+        _explained(connection, "read", path),
     ):
         if (volume := _find_volume(pool, path)) is None:
             return None
         stream = connection.newStream()
         volume.download(stream, 0, limit)
-        content = b"".join(iter(lambda: stream.recv(limit), b""))
+        content = b"".join(iter(lambda: stream.recv(_CHUNK), b""))
         stream.finish()
     return content
 
@@ -236,7 +269,7 @@ def remove_file(connection: libvirt.virConnect, path: str) -> None:
     """Or an empty folder. It need not exist."""
     with (
         open_folder(connection, posixpath.dirname(path)) as pool,
-        explained(f"cannot remove '{path}'"),
+        _explained(connection, "remove", path),
     ):
         if (volume := _find_volume(pool, path)) is not None:
             volume.delete()

@@ -1,0 +1,41 @@
+# SPDX-License-Identifier: GPL-2.0-or-later
+"""A libvirt host whose real SELinux driver runs on a kernel without SELinux; see stand-in.c."""
+
+import os
+from pathlib import Path
+
+from lab.cache import cached
+from lab.host import run
+from lab.hosts.libvirt_host import LibvirtHost
+
+_SOURCE = Path(__file__).with_name("stand-in.c")
+_POLICY = {
+    "config": "SELINUX=enforcing\nSELINUXTYPE=lab\n",
+    "lab/contexts/virtual_domain_context": "system_u:system_r:svirt_t:s0\n" * 2,
+    "lab/contexts/virtual_image_context": "system_u:object_r:svirt_image_t:s0\n"
+    "system_u:object_r:virt_content_t:s0\n",
+    "lab/contexts/files/file_contexts": "/.* system_u:object_r:virt_image_t:s0\n",
+}
+
+
+def switch_to_selinux(host: LibvirtHost) -> None:
+    """Until its libvirtd next restarts."""
+
+    def build(folder: Path) -> None:
+        run("gcc", "-shared", "-fPIC", "-o", folder / "stand-in.so", _SOURCE)
+
+    library = cached("selinux-stand-in", [_SOURCE], build) / "stand-in.so"
+    for name, text in _POLICY.items():
+        path = host.path(f"/etc/selinux/{name}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    settings = host.path("/etc/libvirt/qemu.conf")
+    settings.write_text(settings.read_text().replace('driver = "none"', 'driver = "selinux"'))
+    host.stop_libvirtd()
+    host.start_libvirtd("env", f"LD_PRELOAD={library}")
+
+
+def label_of(path: Path) -> str | None:
+    if "security.selinux" not in os.listxattr(path):
+        return None
+    return os.getxattr(path, "security.selinux").rstrip(b"\0").decode()
