@@ -36,7 +36,6 @@ _REFUSED = {
     "shmem": (f"shares memory {_PAST_GATE}", "Remove the <shmem>"),
     "smartcard": (f"talks to a card {_PAST_GATE}", "Remove the <smartcard>"),
     "iommu": (_UNKNOWN, "Remove the <iommu>"),
-    "memory": (_UNKNOWN, "Give the domain its RAM in <memory> alone"),
     "crypto": (_UNKNOWN, "Remove the <crypto>"),
     "pstore": (_UNKNOWN, "Remove the <pstore>"),
 }
@@ -44,17 +43,18 @@ _REFUSED = {
 # For each kind of device: where the XML says which it is, and the supported values. The first
 # is the one to suggest, and a device that leaves the choice to libvirt passes.
 _UART_BACKENDS = "pty unix tcp udp file pipe null stdio vc spicevmc spiceport"
+_VIRTIO = "virtio virtio-transitional virtio-non-transitional"
 _CHOICES = {
     "disk": [
         (".", "type", "file block network volume"),
         (".", "device", "disk cdrom floppy"),
-        ("target", "bus", "virtio scsi sata ide fdc"),
+        ("target", "bus", "virtio scsi sata ide fdc nvme"),
         ("driver", "type", "qcow2 raw luks"),
         ("source", "protocol", "nbd"),
     ],
     "interface": [
         (".", "type", "bridge network direct ethernet user server client mcast udp null"),
-        ("model", "type", "virtio virtio-transitional virtio-non-transitional e1000 e1000e igb"),
+        ("model", "type", f"{_VIRTIO} e1000 e1000e igb rtl8139"),
     ],
     "serial": [
         (".", "type", _UART_BACKENDS),
@@ -63,7 +63,8 @@ _CHOICES = {
     "parallel": [(".", "type", _UART_BACKENDS)],
     "channel": [(".", "type", _UART_BACKENDS), ("target", "type", "virtio")],
     "console": [(".", "type", _UART_BACKENDS)],
-    "input": [(".", "bus", "usb ps2"), (".", "type", "tablet mouse keyboard")],
+    "input": [(".", "bus", "usb ps2 virtio"), (".", "type", "tablet mouse keyboard")],
+    "memory": [(".", "model", "dimm")],
     "graphics": [(".", "type", "spice vnc"), ("gl", "enable", "no")],
     "video": [
         ("model", "type", "vga virtio bochs none qxl"),
@@ -75,7 +76,7 @@ _CHOICES = {
     "audio": [(".", "type", "spice none file")],
     "tpm": [("backend", "type", "emulator external"), (".", "model", "tpm-crb tpm-tis")],
     "watchdog": [(".", "model", "i6300esb itco")],
-    "controller": [(".", "type", "pci usb sata scsi ide fdc virtio-serial isa")],
+    "controller": [(".", "type", "pci usb sata scsi ide fdc nvme virtio-serial isa")],
 }
 _CONTROLLER_MODELS = {
     "scsi": "virtio-scsi virtio-transitional virtio-non-transitional",
@@ -101,8 +102,6 @@ def _machine_problems(root: Element) -> Iterator[Problem]:
         yield Problem(f"machine '{machine}'", "is not supported", "Use machine='q35'")
     if root.find("launchSecurity") is not None:
         yield Problem("launchSecurity", "hides the guest's state from QEMU", "Remove it")
-    if root.find("features/hyperv/synic[@state='on']") is not None:
-        yield Problem("hyperv synic", _UNKNOWN, "Remove <synic>, and <stimer> with it")
     if root.find("genid") is None and root.find("features/acpi") is not None:
         yield Problem(
             "generation ID",
@@ -117,18 +116,39 @@ def _machine_problems(root: Element) -> Iterator[Problem]:
 
 
 def _memory_problems(root: Element, rollback: bool) -> Iterator[Problem]:
-    shared = ("memoryBacking/access[@mode='shared']", "cpu/numa/cell[@memAccess='shared']")
-    if any(root.find(path) is not None for path in shared):
-        yield Problem("shared memory", f"can be read {_PAST_GATE}", "Use mode='private'")
-    for name, path in (
-        ("hugepages", "hugepages"),
-        ("locked", "locked"),
-        ("source 'file'", "source[@type='file']"),
-        ("source 'memfd'", "source[@type='memfd']"),
-    ):
-        if rollback and root.find(f"memoryBacking/{path}") is not None:
-            fix = "Remove it, or use --no-rollback"
-            yield Problem(f"memoryBacking {name}", "cannot be rolled back", fix)
+    def has(path: str) -> bool:
+        return root.find(path) is not None
+
+    def access(mode: str) -> bool:
+        places = (
+            "memoryBacking/access[@mode",
+            "cpu/numa/cell[@memAccess",
+            "devices/memory[@access",
+        )
+        return any(has(f"{place}='{mode}']") for place in places)
+
+    pages = root.findall("memoryBacking/hugepages/page")
+    is_all_huge = has("memoryBacking/hugepages") and (
+        not all(page.get("nodeset") for page in pages)
+        or len(pages) in (0, len(root.findall("cpu/numa/cell")))
+    )
+    source = attribute(root, "memoryBacking/source", "type")
+    unsaved, fix = "cannot be rolled back", "Remove it, or use --no-rollback"
+    if access("shared"):
+        yield Problem("shared memory", f"can be read {_PAST_GATE}", "Remove the mode 'shared'")
+    elif rollback and not is_all_huge and source in ("file", "memfd"):
+        yield Problem(f"memoryBacking source '{source}'", unsaved, fix)
+    elif rollback and not is_all_huge and access("private"):
+        yield Problem("memory access 'private'", f"puts RAM in a file, which {unsaved}", fix)
+    elif source == "memfd" and not has("memoryBacking/access[@mode='private']"):
+        yield Problem(
+            "memoryBacking source 'memfd'",
+            f"is shared by default, and can be read {_PAST_GATE}",
+            "Add <access mode='private'/>",
+            lambda: child(child(root, "memoryBacking"), "access").set("mode", "private"),
+        )
+    if rollback and has("memoryBacking/locked"):
+        yield Problem("memoryBacking locked", unsaved, fix)
 
 
 def _device_problems(root: Element, device: Element) -> Iterator[Problem]:
