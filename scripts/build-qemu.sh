@@ -7,7 +7,7 @@
 #   build/qemu/install  the binary and its firmware; can be copied anywhere
 #
 # --sanitize uses build/qemu-sanitized instead, with ASan and UBSan.
-# --stock uses build/qemu-stock, with the same options and nothing of ours.
+# --stock uses build/qemu-stock, with nothing of ours and no network disks.
 source "$(dirname "$0")/common.sh"
 
 features=(tcg kvm slirp linux-aio linux-io-uring zstd pixman png vnc spice spice-protocol tpm
@@ -31,7 +31,11 @@ top=$build/$name
 ours=$root/qemu-patches/speculation
 patches=("$series"/*.patch)
 schemas=("$ours"/qapi/*.json)
-[[ $name != qemu-stock ]] || patches=() schemas=()
+if [[ $name == qemu-stock ]]; then
+    patches=() schemas=()
+else
+    options+=(--enable-modules --enable-rbd --enable-libiscsi --libdir=lib)
+fi
 
 # With paths relative to $top, all checkouts share one set of compiled objects.
 export CCACHE_DIR=$cache/ccache CCACHE_BASEDIR=$top CCACHE_NOHASHDIR=1
@@ -102,6 +106,10 @@ install_binary() {
     rsync --times --exclude=meson.build "$top"/src/pc-bios/keymaps/* "$data/keymaps/"
     [[ -f $data/bios-256k.bin ]] ||
         die "found no PC firmware. Install SeaBIOS, or name a release tarball in QEMU_SOURCE."
+    if [[ -n ${patches:-} ]]; then
+        rsync --times --mkpath --modify-window=-1 "$top"/obj/block-*.so \
+            "$top/install/qemu-bundle/usr/local/lib/qemu/"
+    fi
     rsync --times --perms --modify-window=-1 "$top/obj/qemu-system-x86_64" "$top/install/specvm-qemu"
     ln -sfn "../$name/install/specvm-qemu" "$build/bin/specvm-$name"
 }
@@ -111,6 +119,6 @@ install_binary() {
 lock "$top/lock"
 update_source
 configure
-ninja -C "$top/obj" qemu-system-x86_64
+ninja -C "$top/obj" qemu-system-x86_64 ${patches:+modules}
 install_binary
 say "built build/bin/specvm-$name"
