@@ -32,6 +32,17 @@ void spec_disk_before_revert(void);
 int coroutine_fn spec_disk_co_before_write(BlockBackend *blk, int64_t offset,
                                            int64_t bytes, bool has_data);
 
+/*
+ * In any thread, with the graph lock.  As bdrv_co_pwritev_part() and
+ * bdrv_co_pdiscard() on the @root of @blk, but a standby gets to know.
+ */
+int coroutine_fn spec_disk_co_pwritev(BlockBackend *blk, BdrvChild *root,
+                                      int64_t offset, int64_t bytes,
+                                      QEMUIOVector *qiov, size_t qiov_offset,
+                                      int flags);
+int coroutine_fn spec_disk_co_pdiscard(BlockBackend *blk, BdrvChild *root,
+                                       int64_t offset, int64_t bytes);
+
 /* The node below @bs if that is our filter, or else @bs. */
 BlockDriverState *spec_disk_image_of(BlockDriverState *bs);
 
