@@ -91,8 +91,9 @@ class Sites:
         """Running and never protected, whichever host it is on."""
         self.there.host.attempt("virsh", "destroy", NAME)
         self.here.host.specvm("unprotect", NAME, "--force")
-        forget = ("--uri", "urn:specvm:protection:1", "--remove", "--live", "--config")
-        self.here.virsh("metadata", *forget)
+        for name in ("protection", "ledger"):
+            forget = ("--uri", f"urn:specvm:{name}:1", "--remove", "--live", "--config")
+            self.here.virsh("metadata", *forget)
         self.here.virsh("autostart", "--disable")
         self.there.host.attempt("virsh", "undefine", "--nvram", NAME)
         self.there.host.run("find", IMAGES, "-mindepth", "1", "-delete")

@@ -24,6 +24,7 @@ from specvm.qemu.monitor import Event
 from specvm.rules import Rule, allow, block, defer
 from specvm.status import (
     Channel,
+    Coverage,
     Hints,
     Journal,
     Mark,
@@ -58,6 +59,7 @@ if TYPE_CHECKING:
     from specvm.predict.quorum import Quorum
     from specvm.predict.record import Score
     from specvm.predict.resolver import RefusedError, ResolveError, Resolver
+    from specvm.protection.survey import coverage
     from specvm.protection.types import Protection, Switchover
 
 # Imported at their first use, since most programs need few of them.
@@ -77,6 +79,7 @@ _LATER = {
     "predict.quorum": ("Quorum",),
     "predict.record": ("Score",),
     "predict.resolver": ("RefusedError", "ResolveError", "Resolver"),
+    "protection.survey": ("coverage",),
     "protection.types": ("Protection", "Switchover"),
 }
 
@@ -92,6 +95,7 @@ __all__ = [
     "Controller",
     "Copied",
     "CopyError",
+    "Coverage",
     "DomainError",
     "Error",
     "Event",
@@ -139,6 +143,7 @@ __all__ = [
     "block",
     "check",
     "connect",
+    "coverage",
     "defer",
     "disable",
     "enable",

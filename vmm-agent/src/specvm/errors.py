@@ -18,6 +18,10 @@ class DisconnectedError(MonitorError):
     """QEMU closed the connection, as it does when it exits."""
 
 
+class ShutOffError(MonitorError):
+    """The libvirt domain exists, and has no QEMU."""
+
+
 class ReplicationError(Error):
     """A sync failed, or it is not known to be safe for this side to go on alone."""
 

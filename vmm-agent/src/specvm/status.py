@@ -6,15 +6,29 @@ Kinds, sources and reasons stay strings, so that a newer QEMU can add to them.
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from specvm.rules import Rule, from_qmp
+from specvm.units import format_duration
 
 if TYPE_CHECKING:
     import cattrs
 
 _PER_SECOND = {"_ms": 1e3, "_ns": 1e9}
+
+# Why a domain that should be protected is not.
+EXPOSURES = {
+    "standby-lost": "it has lost its standby",
+    "takeover": "it has taken over from its primary",
+    "switchover": "it has had no standby since its switchover",
+    "restarted": "it has had no standby since it was started",
+    "syncing": "its first sync has not ended",
+    "sync-failed": "its first sync has failed",
+    "primary-lost": "this standby has lost its primary",
+    "waiting": "the guest waits, since the other side may run",
+    "shut-off": "it is shut off on this host",
+}
 
 
 @dataclass(frozen=True)
@@ -181,6 +195,52 @@ class Replication:
 
 
 @dataclass(frozen=True)
+class Coverage:
+    """Of a domain that `protect` has set up. The counts are the VM's, on whichever host.
+
+    `state` is "protected", "standby", "unprotected" after `unprotect`, or "exposed": it should be
+    protected, and is not. `error` tells why the last attempt to protect it again has failed.
+    """
+
+    state: str
+    reason: str | None
+    age: float | None
+    error: str | None
+    renews: bool
+    peer: str | None
+    failovers: int
+    switchovers: int
+
+    def __str__(self) -> str:
+        if self.reason is None:
+            return self.state
+        age = "" if self.age is None else f" for {format_duration(self.age)}"
+        return f"{self.state}{age}: {EXPOSURES.get(self.reason, self.reason)}"
+
+    def as_json(self) -> dict[str, object]:
+        """As a member of the reply to query-speculation, in QMP's manner."""
+        members = asdict(self)
+        if (age := members.pop("age")) is not None:
+            members["age-ms"] = round(age * 1000)
+        return {"protection": {key: each for key, each in members.items() if each is not None}}
+
+    @property
+    def advice(self) -> str:
+        """What ends an exposure."""
+        if self.reason == "syncing":
+            return "Wait for the sync."
+        if self.reason in ("waiting", "primary-lost"):
+            return "See the status of both sides, then use 'specvm takeover' or 'unprotect'."
+        if self.reason == "shut-off":
+            return "Protect the VM where it runs, or start it. 'specvm unprotect' ends this too."
+        if not self.renews:
+            return "Use 'specvm protect', or 'specvm unprotect' to leave it so."
+        if self.error:
+            return f"Its supervisor tries to protect it again, and fails: {self.error}"
+        return "Its supervisor is to protect it again."
+
+
+@dataclass(frozen=True)
 class Predictions:
     """The guest's questions. `pending` ones lack their real answer; the counts are totals."""
 
@@ -230,6 +290,7 @@ class Status:
     predictions: Predictions | None = None
     verification: Verification | None = None
     policy: Policy = field(default_factory=Policy)
+    protection: Coverage | None = None
 
 
 def parse_status(reply: Mapping[str, Any]) -> Status:

@@ -8,11 +8,12 @@ import shlex
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from specvm.errors import Error, GuestError
+from specvm.errors import Error, GuestError, MonitorError
 from specvm.qemu.monitor import Event, Monitor, SocketMonitor
 from specvm.rules import Rule, to_qmp
 from specvm.status import Status, parse_status
@@ -586,7 +587,7 @@ class VM:
 
     def status(self) -> Status:
         """What is open, what is held and why, and what it has cost."""
-        return parse_status(self.qmp("query-speculation"))
+        return query_status(self)[1]
 
     def next_event(self, timeout: float | None = None) -> Event | None:
         """The oldest unread QMP event, or None if none comes in `timeout` seconds."""
@@ -598,6 +599,20 @@ class VM:
     def qmp(self, command: str, arguments: Mapping[str, object] | None = None) -> Any:
         """Run any QMP command, and return its result."""
         return self._monitor.execute(command, arguments)
+
+
+def query_status(vm: VM) -> tuple[dict[str, Any], Status]:
+    """The reply to query-speculation, with what only libvirt knows: as JSON, and parsed."""
+    reply = vm.qmp("query-speculation")
+    status = parse_status(reply)
+    if (domain := getattr(vm._monitor, "domain", None)) is None:
+        return reply, status
+    from specvm.protection.coverage import read_coverage
+    from specvm.virt.connection import explained
+
+    with explained(vm.name, kind=MonitorError):
+        found = read_coverage(domain, status.replication)
+    return reply | (found.as_json() if found else {}), replace(status, protection=found)
 
 
 class Speculation:

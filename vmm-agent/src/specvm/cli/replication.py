@@ -9,6 +9,7 @@ import click
 
 from specvm.cli.common import domain_argument, duration, libvirt_uri, open_vm, report
 from specvm.cli.progress import sync_progress
+from specvm.errors import ShutOffError
 from specvm.protection.types import Protection
 from specvm.replication.session import OnLoss, check_link_timeout
 from specvm.units import format_duration
@@ -212,8 +213,18 @@ def unprotect(
     """
     if arbiter is not None and peer is not None:
         raise _refuse_usage("Give --arbiter or --peer, not both")
-    with open_vm(domain) as vm, _open_peer(peer) as other:
-        notes = vm.unprotect(arbiter=arbiter, peer=other, force=force, keep_standby=keep_standby)
+    try:
+        vm = open_vm(domain)
+    except ShutOffError:
+        from specvm.protection.survey import unprotect_shut_off
+
+        if not (notes := unprotect_shut_off(domain, libvirt_uri())):
+            raise
+    else:
+        with vm, _open_peer(peer) as other:
+            notes = vm.unprotect(
+                arbiter=arbiter, peer=other, force=force, keep_standby=keep_standby
+            )
     report({"notes": notes}, "\n".join(notes))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from specvm.status import (
     Channel,
+    Coverage,
     Hints,
     Policy,
     Replication,
@@ -41,7 +42,15 @@ _WRITE_THROUGH_NOTES = {
 
 
 def format_status(status: Status) -> str:
-    return "\n".join(f"{label + ':':<12}{text}" for label, text in _rows(status))
+    return _lines(_rows(status))
+
+
+def format_coverage(coverage: Coverage) -> str:
+    return _lines(_coverage_rows(coverage))
+
+
+def _lines(rows: Iterator[tuple[str, str]]) -> str:
+    return "\n".join(f"{label + ':':<12}{text}" for label, text in rows)
 
 
 def _rows(status: Status) -> Iterator[tuple[str, str]]:
@@ -84,6 +93,19 @@ def _rows(status: Status) -> Iterator[tuple[str, str]]:
         if journal.error:
             yield "storage", journal.error
     yield from _replication_rows(status.replication)
+    if status.protection:
+        yield from _coverage_rows(status.protection)
+
+
+def _coverage_rows(now: Coverage) -> Iterator[tuple[str, str]]:
+    if now.state == "exposed":
+        yield "protection", f"{now}. {now.advice}"
+    elif now.state == "unprotected":
+        yield "protection", "ended on purpose"
+    else:
+        yield "protection", f"{now.state}, with {now.peer}"
+    if now.failovers or now.switchovers:
+        yield "takeovers", f"{now.failovers} by failover, {now.switchovers} by switchover"
 
 
 def _policy_rows(policy: Policy, is_open: bool) -> Iterator[tuple[str, str]]:

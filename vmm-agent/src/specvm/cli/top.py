@@ -15,16 +15,17 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from specvm.status import Status
+from specvm.status import Coverage, Status
 from specvm.units import format_duration, format_size
 from specvm.watch.watcher import Sample
 
 _VM_COLUMNS = ("DOMAIN", "OPEN", "HELD", "JOURNAL", "REPLICA", "EPOCH AGE", "VM WAITS")
+_EXPOSED_COLUMNS = ("DOMAIN", "EXPOSED FOR", "REASON", "LAST ERROR")
 _HELD_COLUMNS = ("DOMAIN", "CHANNEL", "ITEMS", "HELD", "FOR", "WAITS FOR")
 
 
 def format_samples(samples: Sequence[Sample]) -> str:
-    """A row for each VM, then one for each channel that holds output, the oldest first."""
+    """A row for each VM, each exposed one, and each channel that holds output, oldest first."""
     known = [(each.name, each.status) for each in samples if each.status]
     held = [(name, c) for name, status in known for c in status.channels if c.held_items]
     held.sort(key=lambda pair: -pair[1].held_for)
@@ -39,8 +40,11 @@ def format_samples(samples: Sequence[Sample]) -> str:
         )
         for name, channel in held
     ]
+    exposed = [(s.name, s.coverage) for s in samples if s.coverage and s.coverage.reason]
+    exposed.sort(key=lambda pair: -(pair[1].age or 0))
     parts = [
         _table(_VM_COLUMNS, [_vm_row(name, status) for name, status in known]),
+        _table(_EXPOSED_COLUMNS, [_exposed_row(name, coverage) for name, coverage in exposed]),
         _table(_HELD_COLUMNS, held_rows),
         "\n".join(each.error for each in samples if each.error),
     ]
@@ -54,12 +58,17 @@ def _vm_row(name: str, status: Status) -> tuple[str, ...]:
         f"{len(opened)}, {format_duration(opened[0].age)}" if opened else "-",
         format_size(status.held_bytes) if status.held_bytes else "-",
         f"{journal.used / journal.size:.0%}" if journal and journal.size else "-",
-        replication.state,
+        "EXPOSED" if status.protection and status.protection.reason else replication.state,
         "-"
         if replication.epoch_age is None or replication.state == "off"
         else format_duration(replication.epoch_age),
         ", ".join(status.waiting) or "-",
     )
+
+
+def _exposed_row(name: str, coverage: Coverage) -> tuple[str, ...]:
+    age = "-" if coverage.age is None else format_duration(coverage.age)
+    return name, age, coverage.reason or "-", coverage.error or "-"
 
 
 def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

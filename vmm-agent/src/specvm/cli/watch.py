@@ -13,10 +13,10 @@ import click
 
 from specvm.cli.common import domain_argument, duration, libvirt_uri, open_vm, report, wants_json
 from specvm.cli.completion import complete_domain
-from specvm.cli.status_text import format_status
-from specvm.errors import Error
-from specvm.status import parse_status
-from specvm.watch.watcher import Sample, Watcher
+from specvm.cli.status_text import format_coverage, format_status
+from specvm.errors import Error, ShutOffError
+from specvm.vm import query_status
+from specvm.watch.watcher import Sample, Watcher, find_exposure
 
 _domains = click.argument(
     "domains", nargs=-1, metavar="[DOMAIN]...", shell_complete=complete_domain
@@ -45,11 +45,17 @@ def _end_on_sigterm() -> None:
 def status(domain: str) -> None:
     """Show what is open, what is held, and why.
 
-    With --json, print the reply to query-speculation.
+    With --json, print the reply to query-speculation. A domain that 'specvm protect' has
+    set up also tells whether it is protected now, even while it is shut off.
     """
-    with open_vm(domain) as vm:
-        reply = vm.qmp("query-speculation")
-        report(reply, format_status(parse_status(reply)))
+    try:
+        with open_vm(domain) as vm:
+            reply, now = query_status(vm)
+            report(reply, format_status(now))
+    except ShutOffError:
+        if (exposure := find_exposure(domain, libvirt_uri())) is None:
+            raise
+        report(exposure.as_json(), format_coverage(exposure))
 
 
 def _rounds(watcher: Watcher, count: int | None) -> Iterator[list[Sample]]:
@@ -82,8 +88,8 @@ def _rounds(watcher: Watcher, count: int | None) -> Iterator[list[Sample]]:
 def top(domains: tuple[str, ...], interval: float, count: int | None) -> None:
     """Watch what is held, for how long, and by which source.
 
-    Without a DOMAIN, it watches all speculative domains that run. Into a pipe, it prints
-    one update after another.
+    Without a DOMAIN, it watches all speculative domains that run or should be protected.
+    Into a pipe, it prints one update after another.
     """
     from specvm.cli.top import format_samples, full_screen
 
@@ -123,7 +129,7 @@ def top(domains: tuple[str, ...], interval: float, count: int | None) -> None:
 def metrics(domains: tuple[str, ...], listen: tuple[str, int] | None, output: str | None) -> None:
     """Print or serve Prometheus metrics.
 
-    Without a DOMAIN, they cover all speculative domains that run.
+    Without a DOMAIN, they cover all speculative domains that run or should be protected.
     """
     import prometheus_client
 
@@ -131,7 +137,7 @@ def metrics(domains: tuple[str, ...], listen: tuple[str, int] | None, output: st
 
     if listen and output:
         raise click.UsageError("Give --listen or --output, not both", click.get_current_context())
-    with closing(Watcher(domains, libvirt_uri())) as watcher:
+    with closing(Watcher(domains, libvirt_uri(), points=True)) as watcher:
         source = registry(watcher, lists_domains=not domains)
         if listen:
             _end_on_sigterm()

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """The part of `specvm doctor` that asks libvirt."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ from specvm.doctor.finding import Finding
 from specvm.domains import hooks
 from specvm.domains.access import closed_to_qemu
 from specvm.errors import Error
+from specvm.protection.survey import coverage_of
 from specvm.virt.connection import disconnect, open_connection, reason
 from specvm.virt.document import Element, parse
 from specvm.virt.settings import read_settings
@@ -36,6 +38,7 @@ def examine_libvirt(uri: str | None, emulator: Path | None) -> Iterator[Finding]
             problem = "libvirt lacks specvm's hooks, so a crash is recovered only at the next start"
             yield Finding("recovery", "warning", problem, "Run 'specvm enable' as root.")
         yield from _domains(connection)
+        yield from _protection(connection)
     except libvirt.libvirtError as error:
         yield Finding("libvirt", "error", reason(error), "See libvirtd's log.")
     finally:
@@ -89,3 +92,22 @@ def _domains(connection: libvirt.virConnect) -> Iterator[Finding]:
                 problem = f"{name} is enabled, but still runs in the system's QEMU"
                 yield Finding("domains", "warning", problem, "Shut it down and start it.")
     yield Finding("domains", "ok", f"{count} speculative")
+
+
+def _protection(connection: libvirt.virConnect) -> Iterator[Finding]:
+    states: Counter[str] = Counter()
+    for domain in sorted(connection.listAllDomains(), key=lambda each: str(each.name())):
+        try:
+            found = coverage_of(domain)
+        except Error as error:
+            yield Finding("protection", "error", str(error).rstrip("."), "See libvirtd's log.")
+            continue
+        if found and found.state == "exposed":
+            # A sync ends by itself, and a domain may have been shut down on purpose.
+            is_mild = found.reason in ("syncing", "shut-off")
+            problem = f"{domain.name()} is {found}"
+            yield Finding("protection", "warning" if is_mild else "error", problem, found.advice)
+        elif found:
+            states[found.state] += 1
+    if states:
+        yield Finding("protection", "ok", ", ".join(f"{n} {state}" for state, n in states.items()))

@@ -25,6 +25,10 @@ _SILENCE = 15.0
 _SETTLING_TIME = 0.5
 
 
+class LockedError(ReplicationError):
+    """Somebody else holds the lock."""
+
+
 @contextmanager
 def hold_lock(domain: libvirt.virDomain, name: str) -> Iterator[None]:
     holder, done = secrets.token_hex(8), threading.Event()
@@ -41,7 +45,7 @@ def hold_lock(domain: libvirt.virDomain, name: str) -> Iterator[None]:
         _write(domain, holder)
         time.sleep(_SETTLING_TIME)
     if not is_free or _read(domain) != holder:
-        raise ReplicationError(
+        raise LockedError(
             f"{name}: its supervisor or another command is protecting it now. See its status."
         )
     thread = threading.Thread(target=beat, daemon=True)

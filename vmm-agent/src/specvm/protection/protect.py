@@ -9,12 +9,13 @@ import libvirt
 from specvm.arbiter import Arbiter
 from specvm.errors import Error, ReplicationError
 from specvm.protection.alone import go_on_alone
+from specvm.protection.coverage import take_note
 from specvm.protection.hosts import host_of, uri_for_peer
 from specvm.protection.launch import await_supervisors, start_supervisor
 from specvm.protection.link import Link, parse_address
 from specvm.protection.lock import hold_lock
 from specvm.protection.peer import Peer, open_peer
-from specvm.protection.record import Record, read_record, set_renewal, write_record
+from specvm.protection.record import Record, read_record, update_record, write_record
 from specvm.protection.standby import Standby
 from specvm.protection.types import Protection, ProtectOptions
 from specvm.replication import failover, session
@@ -26,7 +27,7 @@ from specvm.virt.monitor import LibvirtMonitor
 
 def protect(primary: LibvirtMonitor, options: ProtectOptions, progress: Progress) -> Protection:
     with explained(primary.name), ExitStack() as stack:
-        if (last := read_record(primary.domain)) and last.renew:
+        if (last := read_record(primary.domain)) and last.renews:
             stack.enter_context(hold_lock(primary.domain, primary.name))
         before = read_record(primary.domain)
         record = _new_record(primary.name, before, options)
@@ -35,6 +36,7 @@ def protect(primary: LibvirtMonitor, options: ProtectOptions, progress: Progress
             session.check_link_timeout(record.link_timeout)
         arbiter = record.open_arbiter()
         now = _check_primary(primary)
+        take_note(primary)
         with open_peer(primary, options.to or record.peer) as peer:
             if now.state != "off":
                 return _finish_earlier(primary, peer, now, before, record, arbiter, progress)
@@ -47,7 +49,7 @@ def protect(primary: LibvirtMonitor, options: ProtectOptions, progress: Progress
 
 def _new_record(name: str, before: Record | None, options: ProtectOptions) -> Record:
     """What is not given stays as it was at the last time."""
-    last = before or Record()
+    last = _afresh(before or Record())
     if not options.to and not last.peer:
         raise ReplicationError(
             f"{name}: name the standby's host, as in --to qemu+ssh://HOST/system."
@@ -68,6 +70,11 @@ def _new_record(name: str, before: Record | None, options: ProtectOptions) -> Re
         link_timeout=options.link_timeout or last.link_timeout,
         renew=last.renew if options.renew is None else options.renew,
     )
+
+
+def _afresh(record: Record) -> Record:
+    """Without what was noted of the last session."""
+    return replace(record, ended=False, resume=False, away=False, switchover=None)
 
 
 def _check_primary(primary: LibvirtMonitor) -> Replication:
@@ -92,13 +99,13 @@ def _finish_earlier(
     """The same command again only starts what is missing."""
     if not (theirs := peer.replication()) or theirs.session != now.session:
         raise ReplicationError(f"{primary.name}: it has a standby elsewhere. Unprotect it first.")
-    if before is None or replace(record, renew=before.renew) != before:
+    if before is None or replace(record, renew=before.renew) != _afresh(before):
         raise ReplicationError(
             f"{primary.name}: it is protected in another way. Unprotect it first."
         )
     with peer.monitor() as standby:
         for side in (standby, primary):
-            set_renewal(side.domain, record.renew)
+            update_record(side.domain, renew=record.renew, ended=False)
         notes = _supervise(primary, standby, arbiter)
     session.await_protection(primary, progress)
     return _result(primary, peer, record, (), notes)
@@ -117,6 +124,7 @@ def _result(
     primary: LibvirtMonitor, peer: Peer, record: Record, files: tuple[str, ...], notes: list[str]
 ) -> Protection:
     now = session.query(primary)
+    take_note(primary, peer.domain)
     return Protection(
         peer=peer.uri,
         session=now.session or "",
@@ -184,7 +192,9 @@ class _Attempt:
             return f"The standby at {self._peer.uri} stays, since it may have the only copy."
         if called_off and self._recorded:
             with suppress(libvirt.libvirtError):
-                write_record(self._primary.domain, self._before)
+                # Anything else is what an `unprotect` has left.
+                if read_record(self._primary.domain) == self._record:
+                    write_record(self._primary.domain, self._before)
         try:
             self._standby.undo()
         except (Error, libvirt.libvirtError):

@@ -6,7 +6,9 @@ It is here, and not in QEMU, because a supervisor must not take the name of an a
 from a less privileged process.
 """
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import libvirt
 from lxml import etree
@@ -18,7 +20,9 @@ from specvm.virt.document import Element, child, parse, remove, serialize
 
 NAMESPACE = "urn:specvm:protection:1"
 _PREFIX = "protection"
-_TEXTS = ("peer", "address", "arbiter")
+LEDGER_NAMESPACE = "urn:specvm:ledger:1"
+_TEXTS = ("peer", "address", "arbiter", "home", "switchover")
+_FLAGS = ("renew", "ended", "resume", "away")
 
 
 @dataclass(frozen=True)
@@ -36,20 +40,59 @@ class Record:
     own_domain: bool = False
     own_files: tuple[str, ...] = ()
     renew: bool = False
+    # A person has ended the protection, and kept the record.
+    ended: bool = False
+    # The other host has left for a reboot: protect it once more when that is back.
+    resume: bool = False
+    # This host is going down, and takes no standby.
+    away: bool = False
+    # The name of the host from which the VM was evacuated.
+    home: str | None = None
+    # The session whose takeover is a planned one.
+    switchover: str | None = None
+
+    @property
+    def renews(self) -> bool:
+        return (self.renew or self.resume) and not self.ended
 
     def open_arbiter(self) -> Arbiter | None:
         return open_arbiter(self.arbiter) if self.arbiter else None
 
 
-def read_record(domain: libvirt.virDomain) -> Record | None:
+@dataclass(frozen=True)
+class Ledger:
+    """What has happened to the VM. `since` and `error` are set while it is exposed.
+
+    `counted` is the last session whose takeover is in one of the counts.
+    """
+
+    since: float | None = None
+    error: str | None = None
+    failovers: int = 0
+    switchovers: int = 0
+    counted: str | None = None
+
+
+def _read(domain: libvirt.virDomain, namespace: str) -> Element | None:
     try:
-        element = parse(domain.metadata(libvirt.VIR_DOMAIN_METADATA_ELEMENT, NAMESPACE))
+        element = parse(domain.metadata(libvirt.VIR_DOMAIN_METADATA_ELEMENT, namespace))
     except libvirt.libvirtError as error:
         if error.get_error_code() == libvirt.VIR_ERR_NO_DOMAIN_METADATA:
             return None
         raise
     # A clone has its original's <metadata>.
-    if element.get("domain") != domain.UUIDString():
+    return element if element.get("domain") == domain.UUIDString() else None
+
+
+def _write(domain: libvirt.virDomain, prefix: str, namespace: str, element: Element | None) -> None:
+    flags = libvirt.VIR_DOMAIN_AFFECT_LIVE if domain.isActive() else 0
+    flags |= libvirt.VIR_DOMAIN_AFFECT_CONFIG if domain.isPersistent() else 0
+    text = None if element is None else serialize(element)
+    domain.setMetadata(libvirt.VIR_DOMAIN_METADATA_ELEMENT, text, prefix, namespace, flags)
+
+
+def read_record(domain: libvirt.virDomain) -> Record | None:
+    if (element := _read(domain, NAMESPACE)) is None:
         return None
     try:
         link_timeout = float(element.get("link-timeout", 0)) or None
@@ -58,28 +101,32 @@ def read_record(domain: libvirt.virDomain) -> Record | None:
             f"{domain.name()}: link-timeout in its <metadata> is not a number of seconds. "
             "Mend it with 'virsh metadata'."
         ) from None
+    plain: dict[str, Any] = {name: element.get(name) for name in _TEXTS}
+    plain |= {name: element.get(name) == "yes" for name in _FLAGS}
     return Record(
-        peer=element.get("peer"),
-        address=element.get("address"),
-        arbiter=element.get("arbiter"),
         on_loss="wait" if element.get("on-loss") == "wait" else "continue",
         link_timeout=link_timeout,
         own_domain=element.find("own-domain") is not None,
         own_files=tuple(each.get("path", "") for each in element.iterfind("own-file")),
-        renew=element.get("renew") == "yes",
+        **plain,
     )
 
 
 def write_record(domain: libvirt.virDomain, record: Record | None) -> None:
-    flags = libvirt.VIR_DOMAIN_AFFECT_LIVE if domain.isActive() else 0
-    flags |= libvirt.VIR_DOMAIN_AFFECT_CONFIG if domain.isPersistent() else 0
-    text = serialize(_element(record, domain.UUIDString(), "")) if record else None
-    domain.setMetadata(libvirt.VIR_DOMAIN_METADATA_ELEMENT, text, _PREFIX, NAMESPACE, flags)
+    element = _element(record, domain.UUIDString(), "") if record else None
+    _write(domain, _PREFIX, NAMESPACE, element)
+    if record is None:
+        write_ledger(domain, None)
 
 
-def set_renewal(domain: libvirt.virDomain, renew: bool) -> None:
-    if (record := read_record(domain)) and record.renew != renew:
-        write_record(domain, replace(record, renew=renew))
+def update_record(domain: libvirt.virDomain, **changes: Any) -> None:
+    """If it has one."""
+    if (record := read_record(domain)) and (changed := replace(record, **changes)) != record:
+        write_record(domain, changed)
+
+
+def end_protection(domain: libvirt.virDomain) -> None:
+    update_record(domain, ended=True, renew=False, resume=False, home=None)
 
 
 def put_record(root: Element, record: Record) -> None:
@@ -99,10 +146,34 @@ def _element(record: Record, uuid: str, namespace: str) -> Element:
     element.set("on-loss", record.on_loss)
     if record.link_timeout:
         element.set("link-timeout", f"{record.link_timeout:g}")
-    if record.renew:
-        element.set("renew", "yes")
+    for name in _FLAGS:
+        if getattr(record, name):
+            element.set(name, "yes")
     if record.own_domain:
         etree.SubElement(element, f"{namespace}own-domain")
     for path in record.own_files:
         etree.SubElement(element, f"{namespace}own-file", path=path)
     return element
+
+
+def read_ledger(domain: libvirt.virDomain) -> Ledger:
+    """Nothing is decided by it, so a damaged one starts anew."""
+    if (element := _read(domain, LEDGER_NAMESPACE)) is None:
+        return Ledger()
+    try:
+        since = float(element.get("since", "nan"))
+        return Ledger(
+            since=since if math.isfinite(since) else None,
+            error=element.get("error"),
+            failovers=int(element.get("failovers", 0)),
+            switchovers=int(element.get("switchovers", 0)),
+            counted=element.get("counted"),
+        )
+    except ValueError:
+        return Ledger()
+
+
+def write_ledger(domain: libvirt.virDomain, ledger: Ledger | None) -> None:
+    values = {name: str(value) for name, value in asdict(ledger or Ledger()).items() if value}
+    element = etree.Element("ledger", values, domain=domain.UUIDString()) if values else None
+    _write(domain, "ledger", LEDGER_NAMESPACE, element)

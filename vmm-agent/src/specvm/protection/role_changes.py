@@ -9,9 +9,10 @@ from dataclasses import replace
 
 from specvm.errors import Error, ReplicationError
 from specvm.protection.alone import go_on_alone
+from specvm.protection.coverage import switching_to, take_note
 from specvm.protection.peer import FENCED, Peer, open_peer
 from specvm.protection.protect import protect
-from specvm.protection.record import Record, read_record, set_renewal, write_record
+from specvm.protection.record import Record, end_protection, read_record, write_record
 from specvm.protection.standby import remove_standby
 from specvm.protection.types import ProtectOptions, Switchover
 from specvm.replication import failover
@@ -38,7 +39,7 @@ def unprotect(ours: LibvirtMonitor, record: Record, *, force: bool, keep: bool) 
         failover.go_on_regardless(ours)
     else:
         go_on_alone(ours, record)
-    _stop_renewing(ours)
+    _end(ours)
 
     notes = []
     try:
@@ -47,6 +48,8 @@ def unprotect(ours: LibvirtMonitor, record: Record, *, force: bool, keep: bool) 
             if keep or force:
                 _end_if_fenced(peer)
             if keep or force or not remove_standby(peer):
+                if peer.domain is not None and not peer.is_free():
+                    end_protection(peer.domain)
                 notes.append(f"Its domain and images at {peer.uri} stay.")
     except Error as error:
         return (f"The other host is as it was: {error} Then unprotect again.",)
@@ -78,6 +81,7 @@ def takeover(ours: LibvirtMonitor, record: Record, *, force: bool) -> tuple[str,
         failover.takeover(ours, None)
     else:
         failover.take_over_with_consent(ours, now)
+    take_note(ours)
     try:
         with open_peer(ours, record.peer, _BRIEF_TIMEOUT) as peer:
             theirs = peer.replication()
@@ -89,9 +93,12 @@ def takeover(ours: LibvirtMonitor, record: Record, *, force: bool) -> tuple[str,
 
 
 def switchover(
-    ours: LibvirtMonitor, record: Record, *, back: bool, progress: Progress
+    ours: LibvirtMonitor, record: Record, *, back: bool, progress: Progress, for_good: bool = True
 ) -> Switchover:
-    """From either side. With `back`, the old primary becomes the standby."""
+    """From either side. With `back`, the old primary becomes the standby.
+
+    Without, the protection ends, unless that is not `for_good`.
+    """
     now = query(ours)
     if now.state not in ("protected", "standby"):
         raise ReplicationError(
@@ -100,11 +107,15 @@ def switchover(
     with open_peer(ours, record.peer) as peer, peer.monitor() as theirs:
         old, new = (ours, theirs) if now.state == "protected" else (theirs, ours)
         old_uri, new_uri = str(old.connection.getURI()), str(new.connection.getURI())
-        pause = failover.switchover(old, new, record.open_arbiter())
+        with switching_to(new, now.session):
+            pause = failover.switchover(old, new, record.open_arbiter())
         with open_peer(new, old_uri) as former:
             former.destroy()
+            if not back and for_good:
+                _end(new)
+                if former.domain is not None:
+                    end_protection(former.domain)
         if not back:
-            _stop_renewing(new)
             return Switchover(new_uri, pause, None)
         try:
             again = protect(new, ProtectOptions(to=old_uri, same_peer=True), progress)
@@ -115,9 +126,10 @@ def switchover(
         return Switchover(new_uri, pause, again)
 
 
-def _stop_renewing(side: LibvirtMonitor) -> None:
+def _end(side: LibvirtMonitor) -> None:
     with explained(side.name):
-        set_renewal(side.domain, False)
+        end_protection(side.domain)
+    take_note(side)
 
 
 def _claim_anyway(ours: LibvirtMonitor, record: Record) -> None:

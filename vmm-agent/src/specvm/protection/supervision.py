@@ -11,8 +11,9 @@ import libvirt
 from specvm.arbiter import open_arbiter
 from specvm.errors import Error, MonitorError, ReplicationError, SupersededError
 from specvm.protection.alone import confirm_with_peer
+from specvm.protection.coverage import observe
 from specvm.protection.peer import Side, open_peer
-from specvm.protection.record import Record, read_record
+from specvm.protection.record import Record, read_record, update_record
 from specvm.protection.renewal import Renewal
 from specvm.protection.role_changes import find_record
 from specvm.replication.supervisor import Supervisor
@@ -51,6 +52,7 @@ class DomainSupervisor(Supervisor):
         self._record = Record()
         self._next_question = 0.0
         self._renewal = Renewal(monitor)
+        self._noted: object = None
 
     def run(self) -> None:
         with suppress(_UnprotectedError):
@@ -64,8 +66,20 @@ class DomainSupervisor(Supervisor):
         if record.arbiter != self._record.arbiter:
             self._use(record.open_arbiter())
         self._record = record
-        self._renewal.step(wanted=record.renew and now.state == "off")
-        super()._step(now)
+        self._renewal.step(wanted=record.renews and now.state == "off")
+        try:
+            super()._step(now)
+        finally:
+            self._keep_ledger(now)
+
+    def _keep_ledger(self, now: Replication) -> None:
+        """After the step, so that no failover waits for the disk that libvirt writes to."""
+        trouble = self._renewal.trouble
+        situation = (now.state, now.session, now.link, now.synced, self._record, trouble)
+        if situation != self._noted:
+            with suppress(libvirt.libvirtError, Error):
+                observe(self._domain.domain, now, trouble, is_news=self._noted is not None)
+                self._noted = situation
 
     def _step_without_arbiter(self, now: Replication) -> None:
         """A restarted primary asks its standby."""
@@ -112,6 +126,7 @@ class _Watch:
         self._busy: set[str] = set()
         self._said: dict[str, str] = {}
         self._last_contact = time.monotonic()
+        self._is_new = True
 
     def run(self) -> None:
         while True:
@@ -158,20 +173,38 @@ class _Watch:
             found = find_domain(connection, self._uuid)
             domains = [] if found is None else [found]
         else:
-            domains = connection.listAllDomains(libvirt.VIR_CONNECT_LIST_DOMAINS_ACTIVE)
-        wanted = [domain for domain in domains if self._is_wanted(domain)]
-        for domain in wanted:
-            if (uuid := domain.UUIDString()) not in self._busy and domain.isActive():
-                self._busy.add(uuid)
-                threading.Thread(target=self._work, args=(uuid, domain.name()), daemon=True).start()
+            domains = connection.listAllDomains()
+        wanted = [each for each in domains if each.UUIDString() in self._busy or self._tend(each)]
+        self._is_new = False
         return bool(wanted) or not self._uuid
 
-    def _is_wanted(self, domain: libvirt.virDomain) -> bool:
+    def _tend(self, domain: libvirt.virDomain) -> bool:
+        """For a domain without a worker. Returns whether it is to be supervised."""
+        uuid = domain.UUIDString()
         try:
-            return bool(self._arbiter or read_record(domain))
+            if not self._arbiter and read_record(domain) is None:
+                return False
+            is_active = domain.isActive()
         except Error as error:
-            self._say(domain.UUIDString(), error)
+            self._say(uuid, error)
             return False
+        except libvirt.libvirtError as error:
+            if error.get_error_code() == libvirt.VIR_ERR_NO_DOMAIN:
+                return False
+            raise
+        if is_active:
+            self._busy.add(uuid)
+            threading.Thread(target=self._work, args=(uuid, domain.name()), daemon=True).start()
+        try:
+            with explained(domain.name()):
+                # Nothing starts a supervisor while its host shuts down, so that is over.
+                if self._is_new:
+                    update_record(domain, away=False)
+                if not is_active:
+                    observe(domain, None)
+        except Error as error:
+            self._say(uuid, error)
+        return True
 
     def _work(self, uuid: str, name: str) -> None:
         pause = _RETRY_INTERVAL

@@ -3,40 +3,38 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 
 import libvirt
 
 from specvm.errors import DomainError, MonitorError
 from specvm.virt.connection import disconnect, explained, open_connection, within
-from specvm.virt.settings import runs_speculatively
+
+T = TypeVar("T")
 
 
 def domain_names(uri: str | None, timeout: float) -> list[str]:
-    return _names(uri, timeout, lambda _: True)
+    return list(look_at_domains(uri, timeout, lambda _: True))
 
 
-def running_speculative_domains(uri: str | None, timeout: float) -> list[str]:
-    """By their XML: a QMP command would mark every other domain as tainted."""
-    return _names(uri, timeout, _runs_speculatively)
-
-
-def _runs_speculatively(domain: libvirt.virDomain) -> bool:
-    # It may have gone since it was listed.
-    with suppress(libvirt.libvirtError, DomainError):
-        return runs_speculatively(domain)
-    return False
-
-
-def _names(
-    uri: str | None, timeout: float, wanted: Callable[[libvirt.virDomain], bool]
-) -> list[str]:
+def look_at_domains(
+    uri: str | None, timeout: float, look: Callable[[libvirt.virDomain], T | None]
+) -> dict[str, T]:
+    """What `look` finds, in the order of the names."""
     connection = open_connection(uri, timeout)
     what = f"cannot list the domains of {uri or 'libvirt'}"
 
-    def ask() -> list[str]:
+    def ask() -> dict[str, T]:
+        found = {}
         try:
             with explained(what, "See whether libvirtd runs.", MonitorError):
-                return sorted(each.name() for each in connection.listAllDomains() if wanted(each))
+                domains = sorted(connection.listAllDomains(), key=lambda each: str(each.name()))
+            for domain in domains:
+                # It may have gone since it was listed.
+                with suppress(libvirt.libvirtError, DomainError):
+                    if finding := look(domain):
+                        found[domain.name()] = finding
+            return found
         finally:
             disconnect(connection)
 

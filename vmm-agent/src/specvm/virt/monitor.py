@@ -11,7 +11,7 @@ from typing import Any
 import libvirt
 import libvirt_qemu
 
-from specvm.errors import CommandError, DisconnectedError, MonitorError
+from specvm.errors import CommandError, DisconnectedError, MonitorError, ShutOffError
 from specvm.qemu.monitor import UNREAD_EVENTS, Event
 from specvm.virt.connection import (
     disconnect,
@@ -46,7 +46,7 @@ class LibvirtMonitor:
             with explained(name, kind=MonitorError):
                 self._subscribe()
                 if not self.domain.isActive():
-                    raise MonitorError(f"{name}: the domain is not running. Use 'virsh start'.")
+                    raise ShutOffError(f"{name}: the domain is not running. Use 'virsh start'.")
         except BaseException:
             self.close()
             raise

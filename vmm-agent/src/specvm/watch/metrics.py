@@ -2,6 +2,7 @@
 """The status of VMs as Prometheus metrics. docs/monitoring.md lists them."""
 
 import threading
+import time
 from collections.abc import Iterator, Mapping
 
 from prometheus_client import CollectorRegistry
@@ -9,7 +10,8 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from specvm.errors import Error
-from specvm.status import Hints, Journal, Replication, Status
+from specvm.history.types import History
+from specvm.status import EXPOSURES, Coverage, Hints, Journal, Replication, Status
 from specvm.watch.watcher import Sample, Watcher
 
 # A name that ends in _total is a counter, and any other a gauge.
@@ -57,6 +59,20 @@ HELP = {
     "replicated_bytes_total": "RAM and disk data of this session",
     "wire_bytes_total": "What that took on the link",
     "epoch_pause_seconds_total": "Time for which epochs stopped the vCPUs",
+    "exposed": "Whether the VM should be protected, and is not",
+    "exposed_reason": "1 for the present reason",
+    "exposed_seconds": "How long that has been so",
+    "renewal_failing": "Whether the supervisor's last attempt to protect it again has failed",
+    "failovers_total": "Takeovers of this VM that were not planned",
+    "switchovers_total": "Those that were",
+    "points_readable": "Whether the restore points can be listed",
+    "points": "Restore points",
+    "points_lost": "Those of them that cannot be used",
+    "points_bytes": "The space that they take",
+    "points_limit_bytes": "The space that they may take",
+    "points_newest_age_seconds": "Age of the newest that can be used",
+    "points_interval_seconds": "Time between periodic points",
+    "points_schedule_failing": "Whether the last periodic point could not be kept",
 }
 
 # Series that exist at 0 too, so that an alert can compare them.
@@ -136,8 +152,39 @@ def _replication(now: Replication) -> Iterator[_Point]:
         yield "epoch_pause_seconds_total", {}, now.counters.pause
 
 
+def _coverage(now: Coverage) -> Iterator[_Point]:
+    yield "exposed", {}, now.state == "exposed"
+    for reason in EXPOSURES:
+        yield "exposed_reason", {"reason": reason}, reason == now.reason
+    if now.age is not None or now.state != "exposed":
+        yield "exposed_seconds", {}, now.age or 0
+    yield "renewal_failing", {}, now.error is not None
+    yield "failovers_total", {}, now.failovers
+    yield "switchovers_total", {}, now.switchovers
+
+
+def _history(history: History) -> Iterator[_Point]:
+    times = [each.time for each in history.points if not each.problem]
+    yield "points", {}, len(history.points)
+    yield "points_lost", {}, len(history.points) - len(times)
+    yield "points_bytes", {}, history.size
+    yield "points_limit_bytes", {}, history.limit
+    if times:
+        yield "points_newest_age_seconds", {}, max(time.time() - max(times), 0)
+    if history.schedule:
+        yield "points_interval_seconds", {}, history.schedule.interval
+        yield "points_schedule_failing", {}, history.schedule.error is not None
+
+
 def _points(sample: Sample) -> Iterator[_Point]:
-    yield "up", {}, sample.status is not None
+    if sample.status or sample.error:
+        yield "up", {}, sample.status is not None
+    if sample.coverage:
+        yield from _coverage(sample.coverage)
+    if sample.history:
+        yield "points_readable", {}, isinstance(sample.history, History)
+    if isinstance(sample.history, History):
+        yield from _history(sample.history)
     if status := sample.status:
         yield from _speculations(status)
         yield from _gate(status)
