@@ -16,13 +16,14 @@
 #include "speculation/admit.h"
 #include "speculation/base/config.h"
 #include "speculation/hooks.h"
+#include "speculation/state/devices/nvme.h"
 
 /* clang-format off */
 /* Subtypes are admitted too. */
 static const char *const admitted_types[] = {
     /* Processors, interrupts and time */
     "cpu", "apic-common", "ioapic-common", "pic-common", "pit-common", "hpet",
-    "mc146818rtc", "kvmclock", "kvmvapic", "split-irq",
+    "mc146818rtc", "kvmclock", "kvmvapic", "split-irq", "hyperv-synic",
     /* Chipsets */
     "q35-pcihost", "mch", "ICH9-LPC", "ICH9-SMB", "i440FX-pcihost", "i440FX",
     "pci-piix", "PIIX4_PM", "smbus-eeprom", "i8257", "port92", "isa-pcspk",
@@ -33,21 +34,22 @@ static const char *const admitted_types[] = {
     /* Storage */
     "virtio-blk-pci-base", "virtio-blk-device", "virtio-scsi-pci-base",
     "virtio-scsi-device", "scsi-hd", "scsi-cd", "ich9-ahci", "piix3-ide",
-    "ide-hd", "ide-cd", "isa-fdc", "floppy",
+    "ide-hd", "ide-cd", "isa-fdc", "floppy", "nvme", "nvme-ns", "nvme-subsys",
     /* Network */
     "virtio-net-pci-base", "virtio-net-device", "e1000-base", "e1000e", "igb",
-    "igbvf",
+    "igbvf", "rtl8139",
     /* Characters */
     "isa-serial", "pci-serial", "serial", "isa-parallel", "isa-debugcon",
     "virtio-serial-pci-base", "virtio-serial-device", "virtserialport",
     /* Input */
     "i8042", "ps2-device", "vmmouse", "pci-xhci", "base-xhci", "pci-ehci-usb",
-    "pci-uhci-usb", "usb-hub", "usb-hid",
+    "pci-uhci-usb", "usb-hub", "usb-hid", "virtio-input-hid-pci",
+    "virtio-input-hid-device",
     /* Display and sound */
     "pci-vga", "bochs-display", "virtio-vga", "virtio-gpu-pci",
     "virtio-gpu-device", "intel-hda-generic", "hda-audio", "AC97",
     /* The rest */
-    "virtio-rng-pci-base", "virtio-rng-device",
+    "virtio-rng-pci-base", "virtio-rng-device", "pc-dimm",
     "virtio-balloon-pci-base", "virtio-balloon-device", "specvm-pci",
 };
 
@@ -66,6 +68,8 @@ static const struct {
     {"tpm", "keeps its state outside QEMU. Remove the TPM"},
     {"usb-redir", "talks to a real USB device past the output gate. Remove it"},
     {"usb-host", "talks to a real USB device past the output gate. Remove it"},
+    {"input-host", "talks to a real input device past the output gate. "
+                   "Use virtio-keyboard, virtio-mouse or virtio-tablet"},
     {"qxl", "draws past the output gate. Use -vga std or -vga virtio"},
     {"cirrus", "does not save all its state. Use -vga std or -vga virtio"},
     {"", "cannot be gated or rolled back. Remove it, or use one of the "
@@ -116,13 +120,16 @@ static const char *device_objection(DeviceState *dev)
     if (device_is_audible_speaker(dev)) {
         return "would go on beeping after a rollback. Remove its audiodev";
     }
+    if (object_dynamic_cast(OBJECT(dev), "nvdimm")) {
+        return "keeps the guest's data past the journal. Use a disk";
+    }
     if (device_has(dev, "blob")) {
         return "shares guest RAM past the output gate. Use blob=off";
     }
     if (device_has(dev, "failover")) {
         return "lets the guest plug in another NIC. Use failover=off";
     }
-    return NULL;
+    return spec_nvme_objection(dev);
 }
 
 bool speculation_check_device(DeviceState *dev, Error **errp)

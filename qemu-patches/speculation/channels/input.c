@@ -96,6 +96,43 @@ bool speculation_input_event(QemuConsole *src, InputEvent *event)
     return false;
 }
 
+/* NULL if it is none. */
+static InputMoveEvent *input_move_of(InputEvent *event)
+{
+    if (event && event->type == INPUT_EVENT_KIND_ABS) {
+        return event->u.abs.data;
+    }
+    return event && event->type == INPUT_EVENT_KIND_REL ? event->u.rel.data
+                                                        : NULL;
+}
+
+/*
+ * Leaves a move to the next on its axis, if only other moves come before that
+ * and at most @syncs ends of groups.  A virtio device takes each event by
+ * itself, and drops a whole group that its ring has no room for.
+ */
+static bool input_merge_into_next(RecordedInput *input, int syncs)
+{
+    InputMoveEvent *move = input_move_of(input->event);
+
+    for (GList *link = replay_queue.head; move && link; link = link->next) {
+        RecordedInput *next = input_of(link->data);
+        InputMoveEvent *later = input_move_of(next->event);
+
+        if (next->event ? !later : syncs-- == 0) {
+            break;
+        }
+        if (later && later->axis == move->axis && next->src == input->src &&
+            next->event->type == input->event->type) {
+            if (next->event->type == INPUT_EVENT_KIND_REL) {
+                later->value += move->value;
+            }
+            return true;
+        }
+    }
+    return false;
+}
+
 static void input_feed_group(void *opaque)
 {
     bool group_ended = false, only_moves = true;
@@ -108,9 +145,11 @@ static void input_feed_group(void *opaque)
         RecordedInput *input = input_of(item);
 
         if (input->event) {
-            only_moves &= input->event->type == INPUT_EVENT_KIND_ABS ||
-                          input->event->type == INPUT_EVENT_KIND_REL;
-            qemu_input_event_send_impl(input->src, input->event);
+            only_moves &= input_move_of(input->event) != NULL;
+            if (!only_moves ||
+                !input_merge_into_next(input, MERGED_MOVES - 1 - merged)) {
+                qemu_input_event_send_impl(input->src, input->event);
+            }
         } else if (!only_moves || !replay_queue.length ||
                    ++merged == MERGED_MOVES) {
             qemu_input_event_sync_impl();

@@ -3,6 +3,7 @@
 system_ss.add(files(
   'arrays.c',
   'devices.c',
+  'nvme.c',
   'quirks.c',
   'resets.c',
 ))

@@ -3,6 +3,7 @@
 #include "qemu/osdep.h"
 #include "hw/acpi/vmgenid.h"
 #include "hw/virtio/virtio-bus.h"
+#include "hw/virtio/virtio-input.h"
 #include "hw/virtio/virtio.h"
 #include "migration/qemu-file-types.h"
 #include "migration/vmstate.h"
@@ -42,7 +43,7 @@ static int write_cache_put(QEMUFile *f, void *opaque, size_t size,
     return 0;
 }
 
-static bool write_cache_needed(void *opaque)
+static bool is_checkpoint(void *opaque)
 {
     return speculation_state_file != NULL;
 }
@@ -57,11 +58,65 @@ static const VMStateInfo write_cache_info = {
 static const VMStateDescription write_cache_vmstate = {
     .name = "speculation-write-cache",
     .version_id = 1,
-    .needed = write_cache_needed,
+    .needed = is_checkpoint,
     .fields =
         (const VMStateField[]){
             { .name = "enabled",
               .info = &write_cache_info,
+              .flags = VMS_SINGLE },
+            VMSTATE_END_OF_LIST(),
+        },
+};
+
+/* A longer report would not fit the largest ring, and is dropped anyway. */
+static int input_report_put(QEMUFile *f, void *opaque, size_t size,
+                            const VMStateField *field, JSONWriter *vmdesc)
+{
+    VirtIOInput *input = opaque;
+    uint16_t count = MIN(input->qindex, VIRTQUEUE_MAX_SIZE);
+
+    qemu_put_be16(f, count);
+    for (int i = 0; i < count; i++) {
+        qemu_put_buffer(f, (uint8_t *)&input->queue[i].event,
+                        sizeof(virtio_input_event));
+    }
+    return 0;
+}
+
+static int input_report_get(QEMUFile *f, void *opaque, size_t size,
+                            const VMStateField *field)
+{
+    VirtIOInput *input = opaque;
+
+    input->qindex = qemu_get_be16(f);
+    input->qsize = MAX(input->qsize, input->qindex);
+    input->queue = g_renew(typeof(*input->queue), input->queue, input->qsize);
+    for (int i = 0; i < input->qindex; i++) {
+        qemu_get_buffer(f, (uint8_t *)&input->queue[i].event,
+                        sizeof(virtio_input_event));
+    }
+    return 0;
+}
+
+static const VMStateInfo input_report_info = {
+    .name = "input-report",
+    .get = input_report_get,
+    .put = input_report_put,
+};
+
+/* Nor is any of this, of which the last are the events that await their sync.
+ */
+static const VMStateDescription virtio_input_vmstate = {
+    .name = "speculation-virtio-input",
+    .version_id = 1,
+    .needed = is_checkpoint,
+    .fields =
+        (const VMStateField[]){
+            VMSTATE_UINT8(parent_obj.cfg_select, VirtIOInputHID),
+            VMSTATE_UINT8(parent_obj.cfg_subsel, VirtIOInputHID),
+            VMSTATE_INT32(ledstate, VirtIOInputHID),
+            { .name = "report",
+              .info = &input_report_info,
               .flags = VMS_SINGLE },
             VMSTATE_END_OF_LIST(),
         },
@@ -134,6 +189,9 @@ static void quirks_realized(DeviceListener *listener, DeviceState *dev)
     if (device_is_any(dev, write_cache_types)) {
         vmstate_register_any(VMSTATE_IF(dev), &write_cache_vmstate, dev);
     }
+    if (object_dynamic_cast(OBJECT(dev), TYPE_VIRTIO_INPUT_HID)) {
+        vmstate_register_any(VMSTATE_IF(dev), &virtio_input_vmstate, dev);
+    }
 }
 
 static void quirks_unrealized(DeviceListener *listener, DeviceState *dev)
@@ -141,6 +199,7 @@ static void quirks_unrealized(DeviceListener *listener, DeviceState *dev)
     notifier_devices = g_slist_remove(notifier_devices, dev);
     generation_ids = g_slist_remove(generation_ids, dev);
     vmstate_unregister(VMSTATE_IF(dev), &write_cache_vmstate, dev);
+    vmstate_unregister(VMSTATE_IF(dev), &virtio_input_vmstate, dev);
 }
 
 void quirks_init(void)

@@ -43,11 +43,13 @@ static const struct {
     { "virtio-blk", SPEC_RESET_NOTHING },
     { "virtio-scsi", SPEC_RESET_NOTHING },
     { "ich9_ahci", SPEC_RESET_NOTHING },
+    { "nvme", SPEC_RESET_NOTHING },
     /* Network and characters */
     { "virtio-net", SPEC_RESET_NOTHING },
     { "e1000", SPEC_RESET_NOTHING },
     { "e1000e", SPEC_RESET_NOTHING },
     { "igb", SPEC_RESET_NOTHING },
+    { "rtl8139", SPEC_RESET_NOTHING },
     { "serial", SPEC_RESET_NOTHING },
     { "virtio-console", SPEC_RESET_NOTHING },
     /* Input */
@@ -56,6 +58,7 @@ static const struct {
     { "usb-hub", SPEC_RESET_NOTHING },
     { "usb-kbd", SPEC_RESET_NOTHING },
     { "usb-ptr", SPEC_RESET_NOTHING },
+    { "virtio-input", SPEC_RESET_NOTHING },
     /* Display and sound */
     { "vga", SPEC_RESET_NOTHING },
     { "virtio-gpu", SPEC_RESET_NOTHING },

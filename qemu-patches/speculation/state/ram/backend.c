@@ -19,28 +19,46 @@ const SpecRamBackend *spec_ram(void)
     return uses_module() ? &spec_ram_module : &spec_ram_portable;
 }
 
+/* Returns NULL if there is nothing against @block. */
+static const char *block_objection(RAMBlock *block)
+{
+    if (qemu_ram_is_shared(block)) {
+        return "is shared, so it can be read past the output gate. Use "
+               "share=off";
+    }
+    if (block->fd < 0 && !(block->flags & (RAM_PREALLOC | RAM_GUEST_MEMFD))) {
+        return NULL;
+    }
+    if (uses_module()) {
+        return "is backed by a file or huge pages, which the host module "
+               "cannot keep. Use memory-backend-ram, or ram-backend=portable";
+    }
+    if (!spec_config->rollback) {
+        return NULL;
+    }
+    if (block->page_size == POOL_PAGE_SIZE || block->flags & RAM_GUEST_MEMFD) {
+        return "is backed by a file, and cannot be rolled back. Use "
+               "memory-backend-ram, huge pages or rollback=off";
+    }
+    if (block->flags & RAM_NORESERVE) {
+        return "may lack huge pages when a checkpoint reads them all. Use "
+               "reserve=on";
+    }
+    return NULL;
+}
+
 bool speculation_ram_add(RAMBlock *block, Error **errp)
 {
-    const char *name = memory_region_name(block->mr);
+    const char *objection;
     SpecRam *ram;
 
     if (!spec_config) {
         return true;
     }
-    if (qemu_ram_is_shared(block)) {
-        error_setg(errp,
-                   "speculation: RAM '%s' is shared, so it can be read past "
-                   "the output gate. Use memory-backend-ram with share=off",
-                   name);
-        return false;
-    }
-    if ((spec_config->rollback || uses_module()) &&
-        (block->fd >= 0 || block->flags & (RAM_PREALLOC | RAM_GUEST_MEMFD))) {
-        error_setg(errp,
-                   "speculation: RAM '%s' is backed by a file or huge pages, "
-                   "and cannot be rolled back. Use memory-backend-ram, or "
-                   "rollback=off%s",
-                   name, uses_module() ? " and ram-backend=portable" : "");
+    objection = block_objection(block);
+    if (objection) {
+        error_setg(errp, "speculation: RAM '%s' %s",
+                   memory_region_name(block->mr), objection);
         return false;
     }
 

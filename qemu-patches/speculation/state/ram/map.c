@@ -12,6 +12,7 @@
 #include "qapi/error.h"
 #include "qapi/qapi-types-common.h"
 #include "qemu/bitmap.h"
+#include "qemu/cutils.h"
 #include "qemu/error-report.h"
 #include "qemu/madvise.h"
 #include "qemu/thread.h"
@@ -204,9 +205,10 @@ bool ram_map_init(RamMap *map, int fd, void *live, size_t size, Error **errp)
     return true;
 }
 
-void ram_map_init_private(RamMap *map, void *live, size_t size)
+void ram_map_init_private(RamMap *map, void *live, size_t size, bool is_hugetlb)
 {
     *map = (RamMap){ .live = live, .size = size, .fd = -1, .is_private = true };
+    map->is_hugetlb = is_hugetlb;
 }
 
 bool ram_map_use_template(RamMap *map, int fd, off_t offset, Error **errp)
@@ -214,6 +216,7 @@ bool ram_map_use_template(RamMap *map, int fd, off_t offset, Error **errp)
     assert(map->is_private && map->fd < 0 && !map->base);
     map->fd = qemu_dup(fd);
     map->offset = offset;
+    map->is_hugetlb = false;
     if (map->fd < 0 || !map_at(map, map->live, 0)) {
         error_setg_errno(errp, errno, "Cannot map the parent's RAM");
         return false;
@@ -222,8 +225,8 @@ bool ram_map_use_template(RamMap *map, int fd, off_t offset, Error **errp)
 }
 
 /* Where Linux does not tell, any page may be one. */
-void ram_map_find_copies(const RamMap *map, size_t first, size_t end,
-                         unsigned long *bits)
+static void map_find_anonymous(const RamMap *map, size_t first, size_t end,
+                               unsigned long *bits)
 {
     int fd = qemu_open_old("/proc/self/pagemap", O_RDONLY);
     g_autofree uint64_t *entries = g_new(uint64_t, PAGEMAP_BATCH);
@@ -248,10 +251,30 @@ void ram_map_find_copies(const RamMap *map, size_t first, size_t end,
     }
 }
 
+void ram_map_find_copies(const RamMap *map, size_t first, size_t end,
+                         unsigned long *bits)
+{
+    if (!map->is_hugetlb) {
+        map_find_anonymous(map, first, end, bits);
+        return;
+    }
+    /* Linux has them all as a rule, and does not show one that it is moving. */
+    for (size_t page = first; page < end; page++) {
+        if (!buffer_is_zero(map->live + page * POOL_PAGE_SIZE,
+                            POOL_PAGE_SIZE)) {
+            set_bit(page, bits);
+        }
+    }
+}
+
 void ram_map_find_data(const RamMap *map, unsigned long *bits)
 {
     size_t data, hole = 0;
 
+    if (map->is_hugetlb) {
+        bitmap_set(bits, 0, map->size / POOL_PAGE_SIZE);
+        return;
+    }
     while (map->fd >= 0 && hole < map->size &&
            (data = map_seek(map, hole, SEEK_DATA)) < map->size) {
         hole = map_seek(map, data, SEEK_HOLE);

@@ -8,8 +8,9 @@
  * A region of the host module takes the memfd's place, and stays shared.
  *
  * The guest's mapping can also be private for good: anonymous, so that KSM can
- * merge its pages, or on top of a fork's template.  The base is then another
- * such mapping, which exists only for checkpoints and begins without copies.
+ * merge its pages, on top of a fork's template, or of hugetlbfs, where a copy
+ * on write would need a spare huge page.  The base is then another mapping, of
+ * small pages, which exists only for checkpoints and begins without copies.
  */
 #ifndef SPECULATION_STATE_RAM_MAP_H
 #define SPECULATION_STATE_RAM_MAP_H
@@ -20,6 +21,7 @@ typedef struct RamMap {
     int fd;       /* with @is_private: the template, or -1 */
     off_t offset; /* in @fd */
     bool is_private;
+    bool is_hugetlb; /* with @is_private */
 
     /*
      * The private part of @live grows at its end, and later shrinks at its
@@ -39,7 +41,8 @@ typedef struct RamRange {
 bool ram_map_init(RamMap *map, int fd, void *live, size_t size, Error **errp);
 
 /* Leaves that memory as it is, and private for good. */
-void ram_map_init_private(RamMap *map, void *live, size_t size);
+void ram_map_init_private(RamMap *map, void *live, size_t size,
+                          bool is_hugetlb);
 
 /*
  * For such a block that has no base: gives it the contents of @fd from @offset
@@ -52,7 +55,7 @@ static inline bool ram_map_has_template(const RamMap *map)
     return map->is_private && map->fd >= 0;
 }
 
-/* For such a block: sets the @bits of the pages that are its own copies. */
+/* For such a block: sets the @bits of the pages that a new base would lack. */
 void ram_map_find_copies(const RamMap *map, size_t first, size_t end,
                          unsigned long *bits);
 

@@ -4,10 +4,12 @@
  * pages a checkpoint must copy, and a private mapping keeps the old contents.
  */
 #include "qemu/osdep.h"
+#include "exec/cpu-common.h"
 #include "qapi/error.h"
 #include "qemu/bitmap.h"
 #include "qemu/memfd.h"
 #include "qemu/rcu.h"
+#include "qemu/units.h"
 #include "speculation/base/config.h"
 #include "speculation/core/ram/page-copy.h"
 #include "speculation/state/ram/background.h"
@@ -65,9 +67,44 @@ static void ram_drop_private(SpecRam *ram, size_t page, size_t count)
     ram_mark_not_private(ram, page, count);
 }
 
+/* As much as there can be, if Linux does not tell. */
+static uint64_t host_available_bytes(void)
+{
+    static const char label[] = "MemAvailable:";
+    g_autofree char *text = NULL;
+    const char *line = g_file_get_contents("/proc/meminfo", &text, NULL, NULL)
+                           ? strstr(text, label)
+                           : NULL;
+
+    return line ? g_ascii_strtoull(line + strlen(label), NULL, 10) * KiB
+                : UINT64_MAX;
+}
+
+/* A host that has set huge pages aside may have little else. */
+static bool ram_check_room_for_bases(Error **errp)
+{
+    uint64_t needed = 0, available = host_available_bytes();
+    SpecRam *ram;
+
+    QLIST_FOREACH(ram, &spec_rams, next) {
+        if (ram->map.is_hugetlb && !ram->layers && spec_ram_is_in_use(ram)) {
+            needed += ram->map.size;
+        }
+    }
+    if (needed > available) {
+        error_setg(errp,
+                   "A checkpoint of RAM in huge pages may take %" PRIu64 " MiB "
+                   "of ordinary memory, and the host has %" PRIu64 " MiB. Free "
+                   "some, or start the VM with rollback=off",
+                   needed / MiB, available / MiB);
+    }
+    return needed <= available;
+}
+
 bool spec_ram_start_layers(SpecRam *ram, Error **errp)
 {
-    if (!ram_map_prepare_private(&ram->map, errp)) {
+    if ((ram->map.is_hugetlb && !ram_check_room_for_bases(errp)) ||
+        !ram_map_prepare_private(&ram->map, errp)) {
         return false;
     }
     ram->layers = layers_new(&pool, ram->map.base, ram->pages);
@@ -90,13 +127,14 @@ void spec_ram_free_layers(SpecRam *ram)
 static bool ram_add(SpecRam *ram, Error **errp)
 {
     size_t size = ram->pages * POOL_PAGE_SIZE;
+    bool is_hugetlb = qemu_ram_pagesize(ram->block) > POOL_PAGE_SIZE;
     int fd;
 
     if (!spec_config->rollback) {
         return true;
     }
-    if (spec_config->mem_merge || spec_config->fork) {
-        ram_map_init_private(&ram->map, ram->host, size);
+    if (spec_config->mem_merge || spec_config->fork || is_hugetlb) {
+        ram_map_init_private(&ram->map, ram->host, size, is_hugetlb);
         return true;
     }
     fd = qemu_memfd_create("speculation-ram", size, false, 0, 0, errp);

@@ -57,6 +57,7 @@ bool spec_x86_check_remap(Error **errp)
 }
 
 #ifdef CONFIG_KVM
+#include "kvm/hyperv.h"
 #include "standard-headers/asm-x86/kvm_para.h"
 
 /* The guest must not run on with something of its discarded future. */
@@ -152,6 +153,11 @@ static void x86_reset_in_kvm(CPUState *cpu, run_on_cpu_data data)
     /* Leaves VMX operation, in which CR4.VMXE cannot be cleared. */
     if (cpu_has_vmx(env)) {
         x86_clear_msr(cpu, MSR_IA32_FEATURE_CONTROL);
+    }
+    /* KVM ignores this write once the guest's identity has gone back to 0. */
+    if (cpu == first_cpu && X86_CPU(cpu)->hyperv_features &&
+        !env->msr_hv_guest_os_id) {
+        x86_clear_msr(cpu, HV_X64_MSR_HYPERCALL);
     }
     x86_reset_events(cpu);
 }
@@ -276,6 +282,8 @@ void spec_x86_loaded(int64_t elapsed_ns)
         CPUX86State *env = cpu_env(cpu);
 
         env->tsc += muldiv64(elapsed_ns, env->tsc_khz, SCALE_MS);
+        /* A load does so only if the checkpoint has any SynIC register set. */
+        hyperv_x86_synic_update(X86_CPU(cpu));
         async_run_on_cpu(cpu, x86_reset_in_kvm, RUN_ON_CPU_NULL);
     }
     if (x86_host_shadows_all() || spec_x86_has_run_vms()) {
