@@ -8,7 +8,7 @@ from pathlib import Path
 import libvirt
 
 from specvm.domains import drain, journal_files
-from specvm.domains.support import problems
+from specvm.domains.support import problems, unjudged_devices
 from specvm.domains.types import Finding
 from specvm.errors import DomainError
 from specvm.virt import files
@@ -38,11 +38,15 @@ def check_file(path: Path) -> list[Finding]:
 
 
 def _check_xml(root: Element) -> list[Finding]:
-    rollback = (read_settings(root) or Settings()).rollback
-    return [
+    settings = read_settings(root) or Settings()
+    found = [
         Finding(each.device, each.reason, each.fix, not each.minor, each.mend is not None)
-        for each in problems(root, rollback)
+        for each in problems(root, settings.needs_own_ram)
     ]
+    for kind in unjudged_devices(root):
+        reason = "is in <qemu:commandline>, where only QEMU can judge it"
+        found.append(Finding(f"device '{kind}'", reason, "Try a start", False, False))
+    return found
 
 
 def named_journal_problem(domain: libvirt.virDomain, root: Element) -> Finding | None:

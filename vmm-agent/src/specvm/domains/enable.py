@@ -14,7 +14,7 @@ from specvm.domains import check, device_acl, drain, edit, hooks, journal_files,
 from specvm.domains.access import closed_to_qemu, is_read_only_to_qemu
 from specvm.domains.support import problems
 from specvm.domains.types import Change, Finding, Options
-from specvm.errors import DomainError
+from specvm.errors import DomainError, Error
 from specvm.locations import find_command, find_qemu
 from specvm.ownership import only_root_can_change
 from specvm.virt.connection import explained
@@ -59,6 +59,24 @@ def enable(domain: libvirt.virDomain, options: Options, dry_run: bool) -> Change
     return Change(domain.name(), bool(diff), tuple(done), diff, needs_restart)
 
 
+def findings(domain: libvirt.virDomain) -> list[Finding]:
+    """Those of check.py, and whatever else `enable` would stop at."""
+    found = check.check_domain(domain)
+    if any(each.blocking and not each.automatic for each in found) or _runs_as_it_is(domain):
+        return found
+    try:
+        enable(domain, Options(), dry_run=True)
+    except Error as error:
+        reason, _, fix = str(error).removeprefix(f"{domain.name()}: ").rstrip(".").partition(". ")
+        found.append(Finding("enable", f"would fail: {reason}", fix or "Mend that", True, False))
+    return found
+
+
+def _runs_as_it_is(domain: libvirt.virDomain) -> bool:
+    """A transient domain has no next start."""
+    return not domain.isPersistent() and runs_speculatively(domain)
+
+
 def disable(domain: libvirt.virDomain, forget: bool, dry_run: bool) -> Change:
     connection, before = domain.connect(), _require_definition(domain)
     is_enabled = read_settings(before) is not None
@@ -101,7 +119,7 @@ def _speculative(
             f"{domain.name()}: KSM cannot merge the module's RAM. "
             "Give --ram-backend portable, or --no-mem-merge."
         )
-    found = problems(root, settings.rollback or settings.uses_module)
+    found = problems(root, settings.needs_own_ram)
     if refused := [each for each in found if each.mend is None]:
         listed = " ".join(f"{each.device} {each.reason}. {each.fix}." for each in refused)
         raise DomainError(f"{domain.name()}: {listed}")
@@ -220,10 +238,19 @@ def _check_emulator(domain: libvirt.virDomain, root: Element) -> None:
     arch, machine = (attribute(root, "os/type", key) for key in ("arch", "machine"))
     with explained(
         f"{domain.name()}: libvirt cannot use the emulator '{emulator}'",
-        "It must be on the domain's host, where QEMU's user can run it, and know the machine "
-        "type. Install specvm there, or name another with --emulator.",
+        "It must be on the domain's host, where QEMU's user can run it. Install specvm there, "
+        "or name another with --emulator.",
     ):
-        domain.connect().getDomainCapabilities(emulator, arch, machine, root.get("type"))
+        abilities = domain.connect().getDomainCapabilities(
+            emulator, arch, machine, root.get("type")
+        )
+    models = [each.text for each in parse(abilities).iterfind("cpu/mode[@name='custom']/model")]
+    model = root.findtext("cpu[@mode='custom']/model[@fallback='forbid']")
+    if model and models and model not in models:
+        raise DomainError(
+            f"{domain.name()}: '{emulator}' lacks the CPU model '{model}'. Choose one of "
+            "'virsh domcapabilities --emulatorbin', or mode='host-model'."
+        )
     if closed := closed_to_qemu(domain.connect(), root, emulator):
         raise DomainError(
             f"{domain.name()}: '{closed}' keeps QEMU's user from running '{emulator}'. Install "

@@ -5,12 +5,14 @@ This only tells early, and in libvirt's terms. QEMU decides (admit.c), also at h
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from lxml import etree
 
+from specvm.domains import machines
 from specvm.virt.document import Element, attribute, child, remove
+from specvm.virt.settings import options
 
 _PAST_GATE = "past the output gate"
 _UNKNOWN = "cannot be gated or rolled back"
@@ -34,23 +36,37 @@ _REFUSED = {
     "filesystem": ("shares files with the host past the journal", "Use a disk"),
     "vsock": (f"sends {_PAST_GATE}", "Use a virtio <channel>"),
     "shmem": (f"shares memory {_PAST_GATE}", "Remove the <shmem>"),
-    "smartcard": (f"talks to a card {_PAST_GATE}", "Remove the <smartcard>"),
-    "iommu": (_UNKNOWN, "Remove the <iommu>"),
-    "crypto": (_UNKNOWN, "Remove the <crypto>"),
-    "pstore": (_UNKNOWN, "Remove the <pstore>"),
+}
+# Devices that a guest can do without, so `enable` removes them.
+_REMOVED = {
+    "redirdev": f"is USB redirection, which talks to real devices {_PAST_GATE}",
+    "smartcard": f"talks to a card {_PAST_GATE}",
+}
+# Devices that pass whatever their model. One that is named nowhere here is refused.
+_HARMLESS = ("emulator", "hub", "lease", "memballoon", "panic", "redirfilter", "rng")
+# Video cards whose guests also drive a standard VGA, so `enable` puts that in their place.
+_REPLACED = {
+    "qxl": f"draws {_PAST_GATE}",
+    "cirrus": "does not save all its state",
+    "vmvga": _UNKNOWN,
 }
 
 # For each kind of device: where the XML says which it is, and the supported values. The first
 # is the one to suggest, and a device that leaves the choice to libvirt passes.
 _UART_BACKENDS = "pty unix tcp udp file pipe null stdio vc spicevmc spiceport"
 _VIRTIO = "virtio virtio-transitional virtio-non-transitional"
+_STORAGE = "file block network volume"
+_FORMATS = "qcow2 raw luks"
+_PROTOCOLS = "nbd"
 _CHOICES = {
     "disk": [
-        (".", "type", "file block network volume"),
+        (".", "type", _STORAGE),
         (".", "device", "disk cdrom floppy"),
         ("target", "bus", "virtio scsi sata ide fdc nvme"),
-        ("driver", "type", "qcow2 raw luks"),
-        ("source", "protocol", "nbd"),
+        ("driver", "type", _FORMATS),
+        (".//source", "protocol", _PROTOCOLS),
+        (".//backingStore", "type", _STORAGE),
+        (".//backingStore/format", "type", _FORMATS),
     ],
     "interface": [
         (".", "type", "bridge network direct ethernet user server client mcast udp null"),
@@ -67,7 +83,7 @@ _CHOICES = {
     "memory": [(".", "model", "dimm")],
     "graphics": [(".", "type", "spice vnc"), ("gl", "enable", "no")],
     "video": [
-        ("model", "type", "vga virtio bochs none qxl"),
+        ("model", "type", f"vga virtio bochs none {' '.join(_REPLACED)}"),
         ("model", "blob", "off"),
         ("model/acceleration", "accel3d", "no"),
         ("driver", "name", "qemu"),
@@ -90,7 +106,12 @@ def problems(root: Element, rollback: bool = True) -> list[Problem]:
     found = [*_machine_problems(root), *_memory_problems(root, rollback)]
     for device in root.findall("devices/*"):
         found += _device_problems(root, device)
-    return found
+    return [*found, *_implied_problems(root)]
+
+
+def unjudged_devices(root: Element) -> list[str]:
+    """The types that <qemu:commandline> adds."""
+    return [kind for _, kind, _ in options(root, "-device") if kind != "specvm-pci"]
 
 
 def _machine_problems(root: Element) -> Iterator[Problem]:
@@ -98,11 +119,17 @@ def _machine_problems(root: Element) -> Iterator[Problem]:
         yield Problem(f"domain type '{kind}'", "is not QEMU's", "Use type='kvm'")
     if (arch := attribute(root, "os/type", "arch", "x86_64")) not in ("x86_64", "i686"):
         yield Problem(f"architecture '{arch}'", "is not supported", "Use an x86-64 guest")
-    elif not (machine := attribute(root, "os/type", "machine", "pc")).startswith(("pc", "q35")):
-        yield Problem(f"machine '{machine}'", "is not supported", "Use machine='q35'")
+    elif (machine := attribute(root, "os/type", "machine", "pc")) not in machines.KNOWN:
+        name, nearest = f"machine '{machine}'", machines.nearest(machine)
+        if nearest is None:
+            yield Problem(name, "is not supported", "Use machine='q35'")
+        else:
+            mend = partial(child(child(root, "os"), "type").set, "machine", nearest)
+            yield Problem(name, "is unknown to specvm's QEMU", f"Use machine='{nearest}'", mend)
     if root.find("launchSecurity") is not None:
         yield Problem("launchSecurity", "hides the guest's state from QEMU", "Remove it")
-    if root.find("genid") is None and root.find("features/acpi") is not None:
+    is_old = attribute(root, "os/type", "machine").endswith(machines.WITHOUT_GENERATION_ID)
+    if root.find("genid") is None and root.find("features/acpi") is not None and not is_old:
         yield Problem(
             "generation ID",
             "is missing, so the guest's services cannot know to reseed after a rollback",
@@ -151,38 +178,77 @@ def _memory_problems(root: Element, rollback: bool) -> Iterator[Problem]:
         yield Problem("memoryBacking locked", unsaved, fix)
 
 
+def _implied_problems(root: Element) -> Iterator[Problem]:
+    """Devices that libvirt adds as it defines the domain."""
+    if root.find("devices/graphics") is not None and root.find("devices/video") is None:
+        yield Problem(
+            "graphics",
+            f"has no <video>, so libvirt adds model 'cirrus', which {_REPLACED['cirrus']}",
+            "Add <video><model type='vga'/></video>",
+            lambda: _replace_video(child(child(root, "devices"), "video"), "vga"),
+        )
+    present = {each.get("index", "0") for each in root.iterfind("devices/controller[@type='scsi']")}
+    for index in sorted(_scsi_controllers_in_use(root) - present):
+        reason = "is missing, so libvirt adds model 'lsilogic', which is not supported"
+        fix = f"Add <controller type='scsi' index='{index}' model='virtio-scsi'/>"
+        yield Problem(f"scsi controller {index}", reason, fix)
+
+
+def _scsi_controllers_in_use(root: Element) -> set[str]:
+    def is_scsi(disk: Element) -> bool:
+        implied = "scsi" if attribute(disk, "target", "dev").startswith("sd") else ""
+        return attribute(disk, "target", "bus", implied) == "scsi"
+
+    disks = filter(is_scsi, root.iterfind("devices/disk"))
+    return {attribute(disk, "address", "controller", "0") for disk in disks}
+
+
 def _device_problems(root: Element, device: Element) -> Iterator[Problem]:
     tag, name = str(device.tag), _name(device)
-    if tag in _REFUSED:
-        yield Problem(name, *_REFUSED[tag])
-        return
+    if tag in _REMOVED:
+        yield Problem(name, _REMOVED[tag], f"Remove the <{tag}>", partial(remove, device))
+    elif tag not in _CHOICES and tag not in _HARMLESS:
+        yield Problem(name, *_REFUSED.get(tag, (_UNKNOWN, f"Remove the <{tag}>")))
+    elif problem := _choice_problem(device, name):
+        if tag == "controller" and _is_spare(root, device):
+            problem = replace(problem, fix="Remove it", mend=partial(remove, device))
+        yield problem
+    else:
+        yield from _special_problems(root, device, name)
+
+
+def _is_spare(root: Element, controller: Element) -> bool:
+    """Whether nothing that stays is plugged into it."""
+    if controller.get("type") == "scsi":
+        return controller.get("index", "0") not in _scsi_controllers_in_use(root)
+    return controller.get("type") == "ccid"
+
+
+def _choice_problem(device: Element, name: str) -> Problem | None:
+    tag = str(device.tag)
     choices = _CHOICES.get(tag, [])
     if tag == "controller" and (models := _CONTROLLER_MODELS.get(device.get("type", ""))):
         choices = [(".", "model", models)]
     for path, key, supported in choices:
-        value = attribute(device, path, key)
-        if value and value not in supported.split():
-            element = tag if path == "." else path.rpartition("/")[2]
-            what = f"{name}: {key if path == '.' else f'{element} {key}'} '{value}'"
-            yield Problem(
-                what, "is not supported", f"Use <{element} {key}='{supported.split()[0]}'/>"
-            )
-            return
-    yield from _special_problems(root, device, name)
+        for element in device.iterfind(path):
+            default = "lsilogic" if (tag, device.get("type")) == ("controller", "scsi") else ""
+            value = element.get(key, default)
+            if value and value not in supported.split():
+                what = f"{name}: {key if path == '.' else f'{element.tag!s} {key}'} '{value}'"
+                fix = f"Use <{element.tag!s} {key}='{supported.split()[0]}'/>"
+                return Problem(what, "is not supported", fix)
+    return None
 
 
 def _special_problems(root: Element, device: Element, name: str) -> Iterator[Problem]:
     match device.tag:
-        case "redirdev":
-            reason = f"is USB redirection, which talks to real devices {_PAST_GATE}"
-            yield Problem(name, reason, "Remove the <redirdev>", partial(remove, device))
-        case "video" if attribute(device, "model", "type") == "qxl":
+        case "video" if (old := attribute(device, "model", "type", "cirrus")) in _REPLACED:
             primary = root.find("devices/video/model[@primary='yes']/..")
             is_primary = device is (root.find("devices/video") if primary is None else primary)
             # Only virtio can be a further card.
             model = "vga" if is_primary else "virtio"
-            fix, mend = f"Use <model type='{model}'/>", partial(_replace_qxl, device, model)
-            yield Problem(f"{name}: model 'qxl'", f"draws {_PAST_GATE}", fix, mend)
+            fix, mend = f"Use <model type='{model}'/>", partial(_replace_video, device, model)
+            yield Problem(f"{name}: model '{old}'", _REPLACED[old], fix, mend)
         case "disk" if device.find("shareable") is not None and device.find("readonly") is None:
             reason = "is shareable, but others would not see the writes in the journal"
             yield Problem(name, reason, "Remove <shareable/>, or add <readonly/>")
@@ -193,7 +259,7 @@ def _special_problems(root: Element, device: Element, name: str) -> Iterator[Pro
             yield Problem(name, "lets the guest plug in another NIC", "Remove <teaming>")
 
 
-def _replace_qxl(video: Element, kind: str) -> None:
+def _replace_video(video: Element, kind: str) -> None:
     model = child(video, "model")
     model.set("type", kind)
     framebuffer = model.get("vgamem")

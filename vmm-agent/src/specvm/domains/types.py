@@ -39,17 +39,17 @@ class Change:
 class Options:
     """Those of `enable`. None keeps what the domain has, or takes the default."""
 
-    xsync: bool | None
-    rollback: bool | None
-    hints: bool | None
-    allow: Sequence[str] | None
-    early_replica: Sequence[int] | None
-    early_explicit: Sequence[int] | None
-    journal: str | None
-    journal_size: int | None
-    held_limit: int | None
-    layer_limit: int | None
-    emulator: str | None
+    xsync: bool | None = None
+    rollback: bool | None = None
+    hints: bool | None = None
+    allow: Sequence[str] | None = None
+    early_replica: Sequence[int] | None = None
+    early_explicit: Sequence[int] | None = None
+    journal: str | None = None
+    journal_size: int | None = None
+    held_limit: int | None = None
+    layer_limit: int | None = None
+    emulator: str | None = None
     ram_backend: str | None = None
     predictions: bool | None = None
     history_limit: int | None = None

@@ -15,7 +15,9 @@ from specvm.errors import DomainError
 from specvm.virt.document import QEMU, SPECVM, Element, child, clone, parse, remove
 
 _RECORD = f"{{{SPECVM}}}undo"
-_NOT_RECORDED = ("devices", "metadata", f"{{{QEMU}}}commandline")
+# Their children are recorded one by one.
+_PARENTS = ("devices", "os")
+_NOT_RECORDED = (*_PARENTS, "metadata", f"{{{QEMU}}}commandline")
 
 
 def has_record(root: Element) -> bool:
@@ -33,7 +35,7 @@ def drop_record(root: Element) -> None:
 def write_record(root: Element, original: Element) -> None:
     """Note in `root` how it differs from `original`."""
     changes = etree.Element("changes")
-    for parent in (".", "devices"):
+    for parent in (".", *_PARENTS):
         before, after = _units(original, parent), _units(root, parent)
         gone = [unit for text, unit in before.items() if text not in after]
         new = [unit for text, unit in after.items() if text not in before]
@@ -54,9 +56,9 @@ def write_record(root: Element, original: Element) -> None:
 def revert(root: Element) -> None:
     """Take back each recorded change, unless that element has been edited since."""
     for change in _read_record(root):
-        parent = root if change.get("parent") == "." else child(root, "devices")
+        parent = child(root, tag) if (tag := change.get("parent")) in _PARENTS else root
         before, after = change.find("before/*"), change.find("after/*")
-        present = _units(parent, ".")
+        present = {_text(unit): unit for unit in parent.iterfind("*")}
         if after is None:
             if before is not None and _text(before) not in present:
                 parent.append(_without_taken_address(before, parent))

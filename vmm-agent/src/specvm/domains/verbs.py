@@ -74,13 +74,14 @@ def disable(
 
 def check(domain: str | os.PathLike[str], *, uri: str | None = None) -> list[Finding]:
     """What keeps a domain from speculating. A path, or a string with a slash, is its XML file."""
-    from specvm.domains import check as implementation
+    from specvm.domains import enable as implementation
+    from specvm.domains.check import check_file
     from specvm.virt import connection
 
     if not isinstance(domain, str) or "/" in domain:
-        return implementation.check_file(Path(domain))
+        return check_file(Path(domain))
     with connection.open_domain(domain, uri) as found:
-        return implementation.check_domain(found)
+        return implementation.findings(found)
 
 
 def _require_name(domain: str) -> str:
