@@ -6,6 +6,9 @@
 #ifndef SPECULATION_DISK_HOOKS_H
 #define SPECULATION_DISK_HOOKS_H
 
+#include "block/block-common.h"
+#include "qemu/iov.h"
+
 /*
  * A device has taken @blk, and has not read from it yet.  Recovers the journal
  * if need be, and refuses an image that is not whole.
