@@ -13,8 +13,12 @@ MARKER_SUFFIX = ".specvm-marker"
 JOURNAL_SUFFIX = ".specvm-journal"
 REPLICA_SUFFIX = ".replica"
 HISTORY_SUFFIXES = (".history", ".history-index")
+TPM_SUFFIX = ".tpm"
+TPM_SUFFIXES = (TPM_SUFFIX, f"{TPM_SUFFIX}-replaced", f"{TPM_SUFFIX}{MARKER_SUFFIX}")
 # The end of the name of the folder that a fork of a libvirt domain has.
 FORK_FOLDER_SUFFIX = ".specvm-fork"
+# The QOM path of the device whose disk is the TPM's image.
+TPM_DEVICE = "/machine/tpm-state"
 
 _QEMU = "specvm-qemu"
 

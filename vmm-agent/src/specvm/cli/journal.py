@@ -32,6 +32,8 @@ def _describe(found: "JournalFile") -> str:
         rows.append(("to drop", f"{found.uncommitted_records} records of open speculations"))
     if found.torn_tail:
         rows.append(("tail", "torn, as is normal after a power cut"))
+    if found.tpm_waits:
+        rows.append(("TPM", "swtpm has yet to get its state"))
     for disk in found.disks:
         kind = "temporary" if disk.kind == "temporary" else disk.format
         kind += ", encrypted" * disk.encrypted
@@ -73,22 +75,37 @@ def inspect_command(path: Path) -> None:
 @click.option(
     "--overwrite", is_flag=True, help="Replay even into another image, or over newer writes."
 )
-def recover_command(path: Path, disks: tuple[tuple[int, str], ...], overwrite: bool) -> None:
+@click.option(
+    "--tpm",
+    "swtpm",
+    type=click.Path(path_type=Path),
+    metavar="SOCKET",
+    help="The control socket of the VM's swtpm, which gets the TPM's state and then ends.",
+)
+def recover_command(
+    path: Path, disks: tuple[tuple[int, str], ...], overwrite: bool, swtpm: Path | None
+) -> None:
     """Replay JOURNAL, so that any tool can use its images.
 
     In JOURNAL's place you may name one of those images.
     """
     from specvm.journal import recover
 
-    found = recover(path, dict(disks), overwrite=overwrite)
+    found = recover(path, dict(disks), overwrite=overwrite, swtpm=swtpm)
+    lines = [f"Replayed {found.records} records, {format_size(found.bytes)}."]
     if found.state == "clean":
-        report(
-            found,
+        lines = [
             "The journal is clean; there was nothing to replay. If tools still refuse an image, "
-            "run 'specvm journal recover IMAGE'.",
+            "run 'specvm journal recover IMAGE'."
+        ]
+    if found.tpm_waits:
+        lines.append(
+            "The TPM gets its state at the VM's next start. Before another QEMU uses it, run this "
+            "again with --tpm SOCKET, or 'specvm disable' for a libvirt domain."
         )
-    else:
-        report(found, f"Replayed {found.records} records, {format_size(found.bytes)}.")
+    elif swtpm:
+        lines.append("swtpm has the TPM's state.")
+    report(found, "\n".join(lines))
 
 
 @journal.command("discard")

@@ -52,7 +52,7 @@ def rules(root: Element) -> list[str]:
             f'"{_literal(each)}{{,{REPLICA_SUFFIX},{REPLICA_SUFFIX}.??????}}" rwk,'
             for each in journals
         ),
-        *(f'"{_literal(each)}.{{history*,scratch-??????}}" rwk,' for each in journals),
+        *(f'"{_literal(each)}.{{history*,tpm*,scratch-??????}}" rwk,' for each in journals),
         *(f'"{_literal(image)}{MARKER_SUFFIX}" rw,' for image in images),
         # A folder is opened to flush it.
         *(f'"{_literal(each.parent).rstrip("/")}/" r,' for each in (*journals, *images)),

@@ -21,7 +21,7 @@ from specvm.virt.settings import read_settings, runs_speculatively, set_option, 
 _TIMEOUT = 3600
 _MOST_NAMES = 5
 
-_NEEDED_DEVICES = ("emulator", "disk", "controller", "lease")
+_NEEDED_DEVICES = ("emulator", "disk", "controller", "lease", "tpm")
 
 
 def drain_running(domain: libvirt.virDomain, root: Element, way_out: str | None) -> None:
@@ -62,7 +62,7 @@ def recover_stopped(domain: libvirt.virDomain, root: Element, way_out: str | Non
     """Replay what a crash may have left in the journal.
 
     The domain's own QEMU does that as it starts, on its host and with its secrets and
-    labels. It is started paused and with its disks alone, so the guest never runs.
+    labels. It is started paused and with its disks and TPM alone, so the guest never runs.
     """
     connection = domain.connect()
     # A clone's disks would spoil the restore points beside its original's journal.

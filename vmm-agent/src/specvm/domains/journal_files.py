@@ -17,7 +17,13 @@ import libvirt
 
 from specvm.errors import DomainError
 from specvm.journal import state as journal_state
-from specvm.locations import HISTORY_SUFFIXES, JOURNAL_SUFFIX, MARKER_SUFFIX
+from specvm.locations import (
+    HISTORY_SUFFIXES,
+    JOURNAL_SUFFIX,
+    MARKER_SUFFIX,
+    TPM_SUFFIX,
+    TPM_SUFFIXES,
+)
 from specvm.virt import files
 from specvm.virt.connection import is_session
 from specvm.virt.document import Element, attribute, definition, writable_disks
@@ -158,14 +164,15 @@ def prepare(connection: libvirt.virConnect, root: Element) -> list[str]:
     owner = files.qemu_owner(connection, root)
     journal = journal_path(connection, root)
     folder = own_folder(journal) if journal else None
-    paths = [path for path in (folder, journal, *markers(connection, root)) if path]
+    tpm = journal and root.find("devices/tpm") is not None and journal + TPM_SUFFIX
+    paths = [path for path in (folder, journal, tpm, *markers(connection, root)) if path]
     created: list[str] = []
     try:
         for path in paths:
             if path == folder:
                 is_new = files.create_folder(connection, path, owner)
             else:
-                mode = 0o600 if path == journal else 0o644
+                mode = 0o600 if path in (journal, tpm) else 0o644
                 is_new = files.create_file(connection, path, owner, mode=mode)
             if is_new:
                 created.append(path)
@@ -203,7 +210,7 @@ def remove_journal(connection: libvirt.virConnect, root: Element) -> None:
     """With its restore points. Only one in a folder of its own: a clone may share another."""
     journal = journal_path(connection, root) or ""
     if own_folder(journal) and not is_inherited(root) and stat_beside(connection, journal):
-        for suffix in (*reversed(HISTORY_SUFFIXES), ""):
+        for suffix in (*TPM_SUFFIXES, *reversed(HISTORY_SUFFIXES), ""):
             files.remove_file(connection, journal + suffix)
 
 

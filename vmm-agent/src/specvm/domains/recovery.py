@@ -19,7 +19,7 @@ from specvm.domains.blockdevs import Blockdevs
 from specvm.errors import Error
 from specvm.journal import state as journal_state
 from specvm.journal.recovery import replay
-from specvm.locations import JOURNAL_SUFFIX
+from specvm.locations import JOURNAL_SUFFIX, TPM_SUFFIX
 from specvm.ownership import User, lent, owned_file
 from specvm.qemu.bare import BareQemu
 from specvm.virt.document import Element, attribute, fork_folder, parse, writable_disks
@@ -96,6 +96,9 @@ def _recover(root: Element, as_started: Element | None, deadline: float) -> Path
         nodes.add_disk(disk)
     if variables and variables in paths:
         nodes.add_file(variables, attribute(root, "os/nvram", "format", "raw"))
+    # It is not lent: QEMU's user may have put a link there. swtpm gets it at the next start.
+    if (tpm := Path(f"{file.path}{TPM_SUFFIX}")).is_file():
+        nodes.add_file(tpm, "raw")
     qemu = BareQemu(
         file.user,
         emulator=Path(root.findtext("devices/emulator", "")),

@@ -16,7 +16,7 @@ from pathlib import Path
 from specvm.domains import journal_files, offline
 from specvm.errors import Error
 from specvm.journal.state import is_in_use
-from specvm.locations import HISTORY_SUFFIXES, MARKER_SUFFIX, REPLICA_SUFFIX
+from specvm.locations import HISTORY_SUFFIXES, MARKER_SUFFIX, REPLICA_SUFFIX, TPM_SUFFIXES
 from specvm.virt.document import Element, fork_folder
 
 # A label without categories suits every QEMU.
@@ -52,7 +52,7 @@ def label_files(root: Element) -> None:
         # Both sides of a pair may have their journals in it.
         if folder := journal_files.own_folder(str(journal)):
             _set_label(Path(folder), _ANY_VM, is_folder=True)
-        for suffix in ("", REPLICA_SUFFIX, *HISTORY_SUFFIXES):
+        for suffix in ("", REPLICA_SUFFIX, *HISTORY_SUFFIXES, *TPM_SUFFIXES):
             _set_label(Path(f"{journal}{suffix}"), label)
     for image in offline.image_files(root):
         _set_label(Path(f"{image}{MARKER_SUFFIX}"), label)

@@ -13,6 +13,7 @@ from typing import Protocol
 from specvm.errors import DisconnectedError, Error, MonitorError
 from specvm.history.command_line import Parent, fork_arguments
 from specvm.history.process import SOCKET_NAME, Process
+from specvm.locations import TPM_DEVICE
 from specvm.ownership import user_by_id
 from specvm.qemu import jobs
 from specvm.qemu.monitor import Monitor, SocketMonitor
@@ -68,24 +69,35 @@ def process_starter(monitor: SocketMonitor, network: Network) -> Callable[[], Sh
     uid = monitor.peer_uid()
     if os.geteuid() not in (0, uid):
         raise Error(f"its QEMU belongs to user {uid}. Run this as that user or root")
+    disks = [disk for disk in start["disks"] if disk["device"] != TPM_DEVICE]
+    tpm = _tpm_version(monitor) if disks != start["disks"] else ""
     parent = Parent(
         arguments=start["arguments"][1:],
         drives=[each["device"] for each in monitor.execute("query-block", None) if each["device"]],
-        sizes={disk.get("drive", disk["node"]): disk["size"] for disk in start["disks"]},
+        sizes={disk.get("drive", disk["node"]): disk["size"] for disk in disks},
     )
     folder = Path(start["folder"] if Path(start["folder"]).is_dir() else "/")
 
     def start_one() -> Shell:
         process = Process(_PREFIX, None if uid == os.geteuid() else user_by_id(uid))
         try:
-            disks = len(start["disks"])
-            process.start(fork_arguments(parent, disks, process.folder, network=network), folder)
+            words = fork_arguments(parent, len(disks), process.folder, network=network)
+            process.start(words, folder, tpm)
         except BaseException:
             process.end()
             raise
         return process
 
     return start_one
+
+
+def _tpm_version(monitor: Monitor) -> str:
+    if monitor.execute("qom-get", {"path": TPM_DEVICE, "property": "encrypted"}):
+        raise Error(
+            "its TPM is encrypted, and only libvirt can give a fork's swtpm the key. "
+            "Run the VM as a libvirt domain"
+        )
+    return str(monitor.execute("qom-get", {"path": TPM_DEVICE, "property": "version"}))
 
 
 def remove_process(path: str) -> bool:

@@ -151,6 +151,17 @@ def _set_ports(root: Element) -> None:
         graphics.append(E.listen(type="none"))
 
 
+def _set_tpm(backend: Element) -> None:
+    """libvirt makes a state for the fork's UUID, and removes it with the fork."""
+    if backend.get("type") != "emulator":
+        raise Error(
+            "its TPM's swtpm is not libvirt's, and a fork needs one of its own. "
+            "Use <backend type='emulator'/>"
+        )
+    backend.attrib.pop("persistent_state", "")
+    _keep_only(backend, {"encryption"})
+
+
 def _disk_size(sizes: Mapping[str, int], alias: str) -> int:
     for device, size in sizes.items():
         if alias in device.split("/"):
@@ -174,6 +185,8 @@ def _fork_xml(
         needed[nvram.text] = _disk_size(sizes, "system.flash1")
     for nic in root.iterfind("devices/interface"):
         _set_nic(nic, network)
+    for backend in root.iterfind("devices/tpm/backend"):
+        _set_tpm(backend)
     _set_ports(root)
     pairs = fork_properties(find_option(root, "-object", "speculation") or (), isolate=not network)
     set_option(root, "-object", "speculation", format_option("speculation", pairs))

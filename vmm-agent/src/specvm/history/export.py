@@ -19,6 +19,7 @@ from urllib.parse import quote
 from specvm.errors import CommandError, Error
 from specvm.history.points import check_name
 from specvm.history.process import Process
+from specvm.locations import TPM_DEVICE
 from specvm.qemu import jobs
 from specvm.qemu.bare import BARE
 from specvm.qemu.monitor import Monitor
@@ -43,7 +44,7 @@ def _names(vm: Monitor) -> dict[str, str]:
         return place if place.startswith(_FLASH) else str(disk.get("drive", disk["node"]))
 
     disks = vm.execute("query-speculation-start", None)["disks"]
-    return {disk["device"]: name(disk) for disk in disks}
+    return {disk["device"]: name(disk) for disk in disks if disk["device"] != TPM_DEVICE}
 
 
 @contextmanager
@@ -58,10 +59,8 @@ def _opened(vm: Monitor, point: str) -> Iterator[tuple[Monitor, dict[str, _Disk]
         with ours, theirs, closing(process.connect()) as reader:
             jobs.share(vm, "export", [ours], name=check_name(point))
             found = reader.execute("speculation-open-point", {"fd": jobs.hand_over(reader, theirs)})
-            yield (
-                reader,
-                {names[d["device"]]: _Disk(d["node"], d["size"], d["encrypted"]) for d in found},
-            )
+            disks = {d["device"]: _Disk(d["node"], d["size"], d["encrypted"]) for d in found}
+            yield reader, {names[each]: disks[each] for each in disks if each != TPM_DEVICE}
     except CommandError as error:
         raise CommandError(str(error).replace(process.name, vm.name)) from None
     finally:

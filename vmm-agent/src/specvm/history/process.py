@@ -8,7 +8,9 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from typing import BinaryIO
 
 from specvm.errors import Error, MonitorError
 from specvm.locations import find_qemu
@@ -18,6 +20,7 @@ from specvm.qemu.monitor import SocketMonitor
 
 MONITOR_ID = "specvm-qmp"
 SOCKET_NAME = "qmp.sock"
+SWTPM_SOCKET = "swtpm.control"
 
 _TIMEOUT = 120
 
@@ -32,35 +35,52 @@ class Process:
         self.folder = self.folder.absolute()
         self.name = str(self.folder / SOCKET_NAME)
         self._user = user
-        self._child: subprocess.Popen[bytes] | None = None
+        self._children: list[subprocess.Popen[bytes]] = []
 
-    def start(self, arguments: Sequence[str], start_folder: Path = Path()) -> None:
-        """Does not wait for QEMU."""
-        with (
-            socket.socket(socket.AF_UNIX) as listener,
-            (self.folder / "qemu.log").open("wb") as log,
-            as_user(find_qemu(), self._user, start_folder) as (words, program, options),
-        ):
-            try:
-                listener.bind(self.name)
-            except OSError as error:
-                raise Error(f"cannot make '{self.name}': {error}. Set a shorter TMPDIR.") from None
-            listener.listen()
+    def start(self, arguments: Sequence[str], start_folder: Path = Path(), tpm: str = "") -> None:
+        """Does not wait for QEMU. With the version of a `tpm`, a blank one is at SWTPM_SOCKET."""
+        with ExitStack() as stack:
+            names = [SOCKET_NAME, SWTPM_SOCKET] if tpm else [SOCKET_NAME]
+            fds = [stack.enter_context(self._listen(name)).fileno() for name in names]
+            log = stack.enter_context((self.folder / "qemu.log").open("wb"))
             if self._user:
-                for path in (self.name, log.name, self.folder):
-                    os.chown(path, self._user.uid, self._user.gid)
-            monitor = f"socket,id={MONITOR_ID},fd={listener.fileno()},server=on,wait=off"
+                for name in (*names, "qemu.log", "."):
+                    os.chown(self.folder / name, self._user.uid, self._user.gid)
+            if tpm:
+                if not (swtpm := shutil.which("swtpm")):
+                    raise Error("it has a TPM, so a fork needs swtpm. Put that on PATH")
+                words = ["socket", "--terminate", "--tpmstate", "dir=."]
+                words += ["--ctrl", f"type=unixio,fd={fds[1]}", *["--tpm2"] * (tpm == "2.0")]
+                self._spawn(Path(swtpm), words, self.folder, fds[1], log)
+            monitor = f"socket,id={MONITOR_ID},fd={fds[0]},server=on,wait=off"
             qmp = ["-chardev", monitor, "-mon", f"{MONITOR_ID},mode=control"]
-            self._child = subprocess.Popen(
-                [*self._launcher, *words, *arguments, *qmp],
+            self._spawn(find_qemu(), [*arguments, *qmp], start_folder, fds[0], log)
+
+    def _listen(self, name: str) -> socket.socket:
+        path, listener = str(self.folder / name), socket.socket(socket.AF_UNIX)
+        try:
+            listener.bind(path)
+        except OSError as error:
+            listener.close()
+            raise Error(f"cannot make '{path}': {error}. Set a shorter TMPDIR.") from None
+        listener.listen()
+        return listener
+
+    def _spawn(
+        self, program: Path, arguments: Sequence[str], folder: Path, fd: int, log: BinaryIO
+    ) -> None:
+        with as_user(program, self._user, folder) as (words, program_fd, options):
+            child = subprocess.Popen(
+                [*self._launcher, *words, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                pass_fds=[program, listener.fileno()],
+                pass_fds=[program_fd, fd],
                 **{"start_new_session": True, "umask": 0o077, **options},
             )
+        self._children.append(child)
         # Reaps it, in a program that lives longer.
-        threading.Thread(target=self._child.wait, daemon=True).start()
+        threading.Thread(target=child.wait, daemon=True).start()
 
     def connect(self) -> SocketMonitor:
         try:
@@ -73,7 +93,7 @@ class Process:
         return " ".join(lines[-2:]).rstrip(".") or "it has said nothing"
 
     def end(self) -> None:
-        if self._child:
-            self._child.kill()
-            self._child.wait()
+        for child in self._children:
+            child.kill()
+            child.wait()
         shutil.rmtree(self.folder, ignore_errors=True)

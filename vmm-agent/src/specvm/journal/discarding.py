@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from specvm.errors import Error
-from specvm.journal import state
+from specvm.journal import state, tpm
 from specvm.journal.images import (
     NBD_URIS,
     checked_place,
@@ -100,6 +100,7 @@ def _empty(journal: OwnedFile, found: JournalFile | None) -> list[str]:
         with denial_explained(journal, "name it too: specvm journal discard IMAGE JOURNAL"):
             for image in images:
                 clear_marks(qemu, image, **own)
+        tpm.give_up(journal)
         os.ftruncate(fd, 0)
         os.fsync(fd)
     finally:

@@ -1,10 +1,11 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Reads what a journal holds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from specvm.errors import Error
+from specvm.journal import tpm
 from specvm.ownership import OwnedFile, owned_file
 from specvm.qemu.bare import BareQemu
 
@@ -40,6 +41,7 @@ class JournalFile:
     uncommitted_records: int
     torn_tail: bool
     disks: tuple[JournalDisk, ...]
+    tpm_waits: bool = False  # the TPM's image has a state that swtpm has yet to get
 
 
 def inspect(journal: Path) -> JournalFile:
@@ -50,7 +52,8 @@ def inspect(journal: Path) -> JournalFile:
 def open_journal(journal: Path) -> tuple[OwnedFile, JournalFile]:
     try:
         file = owned_file(journal)
-        return file, inspect_with(BareQemu(file.user), file.path)
+        found = inspect_with(BareQemu(file.user), file.path)
+        return file, replace(found, tpm_waits=tpm.has_state(file))
     except Error as error:
         if "No such file" in str(error):
             raise with_advice(error, _WHERE_IT_IS) from None

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from specvm.errors import Error
-from specvm.journal import state
+from specvm.journal import state, tpm
 from specvm.journal.images import (
     checked_place,
     clear_marks,
@@ -35,12 +35,17 @@ _NBD_TIMEOUT = 10
 
 
 def recover(
-    journal: Path, disks: Mapping[int, str] | None = None, *, overwrite: bool = False
+    journal: Path,
+    disks: Mapping[int, str] | None = None,
+    *,
+    overwrite: bool = False,
+    swtpm: Path | None = None,
 ) -> JournalFile:
     """Replay `journal` into its images, and return what it held. One of those may stand for it.
 
     `disks` gives the path or NBD URI of each disk that has moved, has lost its marker, or is
     closed to the journal's owner. With `overwrite`, it replays over what others have written.
+    `swtpm` is the control socket of the VM's TPM, which otherwise waits for the VM's next start.
     """
     if state.is_image(journal):
         journal = _journal_of(journal, bool(disks))
@@ -77,13 +82,18 @@ def recover(
         replay(qemu, file.path, arguments)
         for disk, place in places.items():
             _clear_stale_marks(qemu, found, disk, place)
-    return found
+    if swtpm:
+        tpm.hand_over(qemu, file, _speculation(file.path), swtpm)
+    return replace(found, tpm_waits=tpm.has_state(file))
 
 
 def replay(qemu: BareQemu, journal: Path, disks: Sequence[str]) -> None:
     """`disks` are QEMU's arguments for them. It recovers as it starts."""
-    speculation = f"speculation,id=spec,rollback=off,journal={escape(journal)}"
-    qemu.execute("query-status", {}, ["-object", speculation, *disks])
+    qemu.execute("query-status", {}, ["-object", _speculation(journal), *disks])
+
+
+def _speculation(journal: Path) -> str:
+    return f"speculation,id=spec,rollback=off,journal={escape(journal)}"
 
 
 def _journal_of(image: Path, has_disks: bool) -> Path:

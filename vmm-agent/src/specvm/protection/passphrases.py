@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""The libvirt secrets of encrypted disks. A passphrase goes from one host's store to the other's.
+"""libvirt's secrets of encrypted disks and TPMs. Each goes from one host's store to the other's.
 
 The standby has the primary's own, so that the passphrase which the operator has kept still
 opens the disks after a failover.
@@ -8,6 +8,7 @@ opens the disks after a failover.
 from collections.abc import Iterable
 
 import libvirt
+from lxml.builder import E
 
 from specvm.errors import DomainError
 from specvm.virt.document import Element, child, definition, parse, serialize
@@ -21,12 +22,18 @@ def secret_of(disk: Element) -> Element | None:
     return disk.find(".//encryption/secret")
 
 
+def tpm_secrets(root: Element) -> list[Element]:
+    """References in the form that disks have."""
+    found = root.iterfind("devices/tpm/backend/encryption[@secret]")
+    return [E.secret(uuid=each.get("secret")) for each in found]
+
+
 def encrypts_writes(disk: Element) -> bool:
     return any(disk.find(path) is not None for path in ("encryption", "source/encryption"))
 
 
 def provide(
-    ours: libvirt.virConnect, theirs: libvirt.virConnect, reference: Element, disk_name: str
+    ours: libvirt.virConnect, theirs: libvirt.virConnect, reference: Element, what: str
 ) -> str:
     """See that the other host has the secret, and return its UUID there."""
     if (existing := _find(theirs, reference)) is not None:
@@ -49,7 +56,7 @@ def provide(
             raise
         return str(copy.UUIDString())
     raise DomainError(
-        f"{disk_name} is encrypted, and its secret {_name(reference)} {why}. Give "
+        f"{what} is encrypted, and its secret {_name(reference)} {why}. Give "
         f"{theirs.getURI()} that secret too, with 'virsh secret-define' and 'secret-set-value'."
     )
 
@@ -68,7 +75,8 @@ def drop_copies(connection: libvirt.virConnect, uuids: Iterable[str]) -> None:
 
 
 def used_by(connection: libvirt.virConnect, root: Element) -> set[str]:
-    found = (_find(connection, each) for each in root.iterfind(".//encryption/secret"))
+    references = [*root.iterfind(".//encryption/secret"), *tpm_secrets(root)]
+    found = (_find(connection, each) for each in references)
     return {secret.UUIDString() for secret in found if secret is not None}
 
 

@@ -14,6 +14,7 @@ import libvirt
 
 from specvm.domains import journal_files
 from specvm.errors import DomainError, Error
+from specvm.locations import TPM_SUFFIX, TPM_SUFFIXES
 from specvm.protection import passphrases, read_only, volumes
 from specvm.protection.lock import drop_lock
 from specvm.protection.peer import Peer, pair_file_path
@@ -50,6 +51,8 @@ class Standby:
         self._peer.destroy()
         self._provide_disks(pool)
         self._provide_journal()
+        for reference in passphrases.tpm_secrets(self._running):
+            self._provide_passphrase(reference, "the TPM")
         self._provide_read_only(pool)
         own = self.former or Record(own_domain=True)
         files = tuple(dict.fromkeys([*own.own_files, *self.created]))
@@ -134,7 +137,10 @@ class Standby:
     def _provide_secret(self, disk: Element) -> str | None:
         if (reference := passphrases.secret_of(disk)) is None:
             return None
-        name = f"{self._primary.name}: disk {volumes.target_of(disk)}"
+        return self._provide_passphrase(reference, f"disk {volumes.target_of(disk)}")
+
+    def _provide_passphrase(self, reference: Element, what: str) -> str:
+        name = f"{self._primary.name}: {what}"
         secret = passphrases.provide(
             self._primary.connection, self._peer.connection, reference, name
         )
@@ -171,6 +177,8 @@ class Standby:
             # QEMU and libvirt are about to make these.
             others = (pair_file_path(self._running), self._running.findtext("os/nvram"))
             self.created += [each for each in others if each and not find_file(connection, each)]
+            if journal + TPM_SUFFIX in self.created:
+                self.created += [journal + each for each in TPM_SUFFIXES if each != TPM_SUFFIX]
 
     def _provide_read_only(self, pool: str | None) -> None:
         ours, theirs = self._primary.connection, self._peer.connection
@@ -224,6 +232,7 @@ def _files_of(connection: libvirt.virConnect, root: Element) -> set[str | None]:
         *(each.path for each in read_only.references(connection, root)),
         *journal_files.markers(connection, root),
         journal,
+        *(journal + suffix for suffix in TPM_SUFFIXES),
         journal_files.own_folder(journal),
         pair_file_path(root),
         root.findtext("os/nvram"),
