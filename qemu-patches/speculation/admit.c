@@ -48,6 +48,8 @@ static const char *const admitted_types[] = {
     /* Display and sound */
     "pci-vga", "bochs-display", "virtio-vga", "virtio-gpu-pci",
     "virtio-gpu-device", "intel-hda-generic", "hda-audio", "AC97",
+    /* TPMs.  state/tpm/ checks the backend. */
+    "tpm-crb", "tpm-tis", "speculation-tpm",
     /* The rest */
     "virtio-rng-pci-base", "virtio-rng-device", "pc-dimm",
     "virtio-balloon-pci-base", "virtio-balloon-device", "specvm-pci",
@@ -65,7 +67,6 @@ static const struct {
               "Use the plain virtio device"},
     {"vfio", "is real hardware, which cannot be held or rolled back. "
              "Use an emulated device"},
-    {"tpm", "keeps its state outside QEMU. Remove the TPM"},
     {"usb-redir", "talks to a real USB device past the output gate. Remove it"},
     {"usb-host", "talks to a real USB device past the output gate. Remove it"},
     {"input-host", "talks to a real input device past the output gate. "

@@ -36,6 +36,7 @@
 #include "speculation/state/disk/disk.h"
 #include "speculation/state/identity/properties.h"
 #include "speculation/state/ram/ram.h"
+#include "speculation/state/tpm/tpm.h"
 #include "speculation/timeline/explicit.h"
 
 #define TYPE_SPECULATION "speculation"
@@ -65,7 +66,7 @@ bool speculation_prepare_migration(Error **errp)
         !spec_packets_can_migrate(errp) || !spec_ram()->settle(errp)) {
         return false;
     }
-    return spec_disk_prepare_migration(errp);
+    return spec_disk_prepare_migration(errp) && spec_tpm_release(errp);
 }
 
 void speculation_prepare_host_request(void)
@@ -81,6 +82,7 @@ void speculation_shutdown(void)
         spec_is_exiting = true;
         spec_replica_shutdown();
         spec_history_stop();
+        spec_tpm_shutdown();
         spec_disk_shutdown();
         spec_history_shutdown();
         spec_output_shutdown();
@@ -158,8 +160,9 @@ static void spec_object_complete(UserCreatable *uc, Error **errp)
     spec_predict_init();
     spec_verify_init();
     spec_replica_init();
-    /* Notifiers run newest first, and ours needs the journal. */
+    /* Notifiers run newest first, and these need the journal. */
     qemu_add_machine_init_done_notifier(&machine_done);
+    spec_tpm_init();
     spec_disk_init();
 }
 

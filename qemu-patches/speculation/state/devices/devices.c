@@ -36,12 +36,12 @@ typedef struct Saver {
     Error *error;
 } Saver;
 
-/* Time goes on through a rollback, and the run state is not the guest's. */
+/*
+ * Time goes on through a rollback, and the run state is not the guest's.  A TPM
+ * has another section for checkpoints.
+ */
 static const char *const unsaved_sections[] = {
-    "globalstate",
-    "replay",
-    "timer",
-    NULL,
+    "globalstate", "replay", "timer", "tpm-emulator", NULL,
 };
 
 QEMUFile *speculation_state_file;

@@ -48,6 +48,8 @@ static bool started;        /* from the end of start-up until shutdown */
 static bool disk_unplugged; /* and still in the session */
 static bool disabled;       /* by speculation-disable, for good */
 
+static NotifierList disable_notifiers;
+
 static unsigned commands_running; /* that need whole images */
 
 static GPtrArray *held; /* the disks, while replication keeps the session */
@@ -346,12 +348,20 @@ void spec_disk_detaching(BlockBackend *blk)
     }
 }
 
+void spec_disk_add_disable_notifier(Notifier *notifier)
+{
+    notifier_list_add(&disable_notifiers, notifier);
+}
+
 void qmp_speculation_disable(Error **errp)
 {
+    ERRP_GUARD();
+
     if (spec_qmp_check_object(errp) &&
         speculation_check_fixed("disable speculation", errp) &&
         spec_disk_suspend("disable speculation", errp)) {
-        disabled = true;
+        notifier_list_notify(&disable_notifiers, errp);
+        disabled = !*errp;
     }
 }
 

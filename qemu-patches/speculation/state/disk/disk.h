@@ -8,6 +8,7 @@
 #define SPECULATION_STATE_DISK_DISK_H
 
 #include "qapi/qapi-types-speculation-disk.h"
+#include "qemu/notify.h"
 
 /* Called once spec_config is set, before any disk exists. */
 void spec_disk_init(void);
@@ -45,6 +46,9 @@ void spec_disk_command_end(void);
  * disks close.  Writes of speculations that are still open are dropped.
  */
 void spec_disk_shutdown(void);
+
+/* For speculation-disable, after the drain.  Its data is an Error **. */
+void spec_disk_add_disable_notifier(Notifier *notifier);
 
 /* NULL if there is no journal. */
 SpeculationJournalInfo *spec_disk_query(void);

@@ -25,6 +25,9 @@
 #include "speculation/hooks.h"
 #include "speculation/state/disk/disk.h"
 #include "speculation/state/disk/stream.h"
+#include "speculation/state/tpm/tpm.h"
+
+#define TPM_SAMPLE "a sample of the TPM's state"
 
 typedef struct Describer {
     Description *ours;
@@ -255,6 +258,25 @@ static void describe_journal(Describer *describer)
     describe(describer, what, "%" PRIu64, MIN(ours, theirs));
 }
 
+/* The sample is no fact to compare: same_vm_become() tries it. */
+static void describe_tpm(Describer *describer)
+{
+    const Description *primary = describer->primary;
+    g_autofree char *sample = NULL;
+
+    if (!spec_tpm_version()) {
+        return;
+    }
+    describe(describer, "the TPM's version", "%s", spec_tpm_version());
+    if (describer->successor == SUCCESSOR_STANDBY) {
+        sample = primary ? g_strdup(description_get(primary, TPM_SAMPLE))
+                         : spec_tpm_sample();
+    }
+    if (sample) {
+        describe(describer, TPM_SAMPLE, "%s", sample);
+    }
+}
+
 static void describe_second_part(Describer *describer)
 {
     const CpuTopology *smp = &current_machine->smp;
@@ -276,6 +298,7 @@ static void describe_second_part(Describer *describer)
         describe_journal(describer);
     }
     describe_details(describer, true);
+    describe_tpm(describer);
 }
 
 static int find_device(Object *obj, void *opaque)
@@ -363,6 +386,11 @@ bool same_vm_become(const Description *primary, Successor successor,
     void *theirs;
 
     if (!same_vm_match(primary, successor, to_adopt, errp)) {
+        return false;
+    }
+    if (successor == SUCCESSOR_STANDBY &&
+        !spec_tpm_check_sample(description_get(primary, TPM_SAMPLE), errp)) {
+        error_prepend(errp, "on the standby, ");
         return false;
     }
     g_hash_table_iter_init(&iter, to_adopt);

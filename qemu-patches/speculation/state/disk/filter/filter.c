@@ -310,7 +310,8 @@ static bool filter_is_flushless(BlockBackend *blk)
 
     return !(blk_bs(blk)->open_flags & BDRV_O_NO_FLUSH) &&
            (object_dynamic_cast(device, TYPE_PFLASH_CFI01) ||
-            object_dynamic_cast(device, "floppy"));
+            object_dynamic_cast(device, "floppy") ||
+            object_dynamic_cast(device, "speculation-tpm"));
 }
 
 BlockDriverState *filter_insert(BlockBackend *blk, ImageIO *io, uint32_t disk,
