@@ -118,7 +118,8 @@ class Nic:
         nic = {"id": f"{self.id}-nic", "netdev": self.id, "mac": mac, "romfile": ""}
         queues = {"mq": True, "vectors": 2 * self.tap_queues + 2} if self.tap_queues > 1 else {}
         wiring.add("-device", {"driver": self.model, **nic, **queues, **self.properties})
-        wiring.modules.append("virtio_net" if self.model.startswith("virtio") else self.model)
+        driver = "8139cp" if self.model == "rtl8139" else self.model
+        wiring.modules.append("virtio_net" if self.model.startswith("virtio") else driver)
         wiring.setup.append(f"nameif {self.id} {mac}; ip link set dev {self.id} up")
         if self.forward:
             wiring.setup.append(f"ip address add {GUEST_ADDRESS}/24 dev {self.id}")
@@ -141,10 +142,10 @@ class Nic:
 
 @dataclass(frozen=True)
 class Disk:
-    """A disk: /dev/vda and up on "virtio", else /dev/sda and up. Its top node is `id`.
+    """A disk: /dev/vda and up on "virtio", /dev/nvme0n1 on "nvme", else /dev/sda and up.
 
-    `source` is an image file, or the options of a protocol node such as NBD's. `node`
-    adds options to the top node, and `properties` to the device.
+    Its top node is `id`. `source` is an image file, or the options of a protocol node such as
+    NBD's. `node` adds options to the top node, and `properties` to the device.
     """
 
     id: str
@@ -186,8 +187,36 @@ class Disk:
             case "nvme":
                 disk = {"driver": "nvme"}
                 wiring.modules.append("nvme")
+                wiring.setup.append("until [ -e /dev/nvme0n1 ]; do sleep 0.1; done")
         names = {"id": f"{self.id}-device", "drive": self.id, "serial": self.id}
         wiring.add("-device", {**disk, **names, **self.properties})
+
+
+@dataclass(frozen=True)
+class Dimm:
+    """For a machine with `memory_slots`. `backend` adds to its memory, or gives it another type."""
+
+    id: str
+    size_mib: int = 128
+    backend: Mapping[str, object] = field(default_factory=dict)
+    properties: Mapping[str, object] = field(default_factory=dict)
+
+    @property
+    def memory(self) -> dict[str, object]:
+        ordinary = {"qom-type": "memory-backend-ram", "size": self.size_mib << 20}
+        return {**ordinary, "id": f"{self.id}-ram", **self.backend}
+
+    @property
+    def device(self) -> dict[str, object]:
+        return {"driver": "pc-dimm", "id": self.id, "memdev": f"{self.id}-ram", **self.properties}
+
+    def plug(self, wiring: Wiring) -> None:
+        wiring.add("-object", self.memory)
+        wiring.add("-device", self.device)
+
+
+def memory_slots(count: int) -> Args:
+    return Args(["-m", f"slots={count},maxmem=4G"])
 
 
 def create_image(path: Path, size_mib: int, format: str = "raw") -> Path:

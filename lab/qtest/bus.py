@@ -29,6 +29,7 @@ class Bus:
         self.vm = vm
         self._channel = vm.channel("qtest")
         self._free_memory, self._free_port = 1 << 20, 0xC000
+        self._free_window = 0xE000_0000
 
     def follow(self, channel: Lines) -> None:
         """Drive another QEMU with the same guest, such as a fork."""
@@ -106,3 +107,9 @@ class Bus:
         self._free_port += 0x100
         self.enable(id, self._free_port)
         return self._free_port
+
+    def enable_memory(self, id: str, region: int = 0) -> int:
+        """The same for a region of memory, of up to 1 MiB."""
+        self._free_window += 1 << 20
+        self.enable(id, *[0] * region, self._free_window)
+        return self._free_window

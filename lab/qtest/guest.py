@@ -15,6 +15,7 @@ from lab.machines.machine import Machine
 from lab.machines.vm import LabVM, start
 from lab.qtest.bus import DRIVERS_END, Bus
 from lab.qtest.disk import BlockDevice
+from lab.qtest.nvme import Nvme
 from lab.qtest.ports import NetPort, Port, SerialController, SerialPort, Uart
 
 _PAGE = 4096
@@ -72,14 +73,14 @@ class Ram:
 
 
 class BareGuest:
-    """Drives each Serial, virtio Nic and virtio Disk among `devices`, by its id."""
+    """Drives each Serial, virtio Nic, and virtio or NVMe Disk among `devices`, by its id."""
 
     def __init__(self, vm: LabVM, devices: Sequence[Device] = ()) -> None:
         self.vm = vm
         self.bus = bus = Bus(vm)
         self.ram = Ram(bus)
         self.ports: dict[str, Port] = {}
-        self.disks: dict[str, BlockDevice] = {}
+        self.disks: dict[str, BlockDevice | Nvme] = {}
         uarts = itertools.count()
         for device in devices:
             match device:
@@ -91,6 +92,8 @@ class BareGuest:
                     self.ports[id] = NetPort(bus, id, f"{id}-nic")
                 case Disk(id, bus="virtio"):
                     self.disks[id] = BlockDevice(bus, f"{id}-device")
+                case Disk(id, bus="nvme"):
+                    self.disks[id] = Nvme(bus, f"{id}-device")
         # Devices defer work with timers that are set to the clock's first nanosecond.
         self.step_guest_clock(1e-6)
 

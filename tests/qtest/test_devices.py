@@ -1,10 +1,13 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Rollbacks of a device that is in the middle of something, or that the guest has wrecked."""
 
+from struct import pack
+
 import pytest
 
 from lab.host import wait_for
-from lab.machines.devices import Args, Disk, create_image
+from lab.machines.devices import Args, Disk, Nic, create_image
+from lab.network.lines import FRAME_TYPE
 from lab.qtest.guest import bare_guest
 from tests.support.guests.bare import assert_nothing_more, bare_talker
 from tests.support.observe import run_state
@@ -96,3 +99,65 @@ def test_change_in_a_device_that_is_not_exempt_resets_the_machine_first(start_gu
     assert guest.bus.port_in(0x87) == 0
     for port in guest.ports.values():
         assert_nothing_more(port)
+
+
+class Rtl8139:
+    """In C+ mode, with room for one frame to receive and two pieces to send."""
+
+    OWNED, LAST_SLOT, FIRST_PIECE, LAST_PIECE = (1 << bit for bit in (31, 30, 29, 28))
+
+    def __init__(self, guest):
+        self.bus = bus = guest.bus
+        self.outside = guest.vm.channel("net")
+        self._base = bus.enable_ports("net-nic")
+        self._in, self._out, self._frame, self._piece = (bus.allocate(4096) for _ in range(4))
+        self._offer()
+        rings = [(0xE0, 3, 2), (0xE4, self._in, 4), (0x20, self._out, 4)]
+        for register, value, size in [*rings, (0x44, 0xF, 4), (0x37, 0xC, 1)]:
+            bus.port_out(self._base + register, value, size)
+
+    def _offer(self):
+        self.bus.write(self._in, pack("<IIQ", self.OWNED | self.LAST_SLOT | 2048, 0, self._frame))
+
+    def receive(self):
+        """None if nothing has come."""
+        if self.bus.load(self._in) & self.OWNED:
+            return None
+        line = self.bus.read(self._frame + 14, 32).partition(b"\n")[0].decode()
+        self._offer()
+        return line
+
+    def send_piece(self, slot, data):
+        flags = (self.FIRST_PIECE, self.LAST_PIECE | self.LAST_SLOT)[slot]
+        self.bus.write(self._piece, data)
+        descriptor = pack("<IIQ", self.OWNED | flags | len(data), 0, self._piece)
+        self.bus.write(self._out + 16 * slot, descriptor)
+        self.bus.port_out(self._base + 0xD9, 0x40)
+
+
+def test_rtl8139_gets_more_replayed_frames_than_its_ring_holds(start_guest):
+    guest = start_guest(bare_guest, Nic("net", "rtl8139"))
+    nic, lines = Rtl8139(guest), ["one", "two", "three"]
+
+    def receive():
+        guest.step_guest_clock(0.01)
+        return nic.receive()
+
+    with guest.vm.speculate() as attempt:
+        for line in lines:
+            nic.outside.send(line)
+            assert wait_for(receive, "a frame") == line
+        attempt.fail()
+    assert [receive() for _ in range(4)] == [*lines, None]
+
+
+def test_rtl8139_goes_back_to_the_frame_that_it_had_begun(start_guest):
+    guest = start_guest(bare_guest, Nic("net", "rtl8139"))
+    nic, header = Rtl8139(guest), bytes(12) + FRAME_TYPE.to_bytes(2)
+    nic.send_piece(0, header + b"right")
+    with guest.vm.speculate() as attempt:
+        nic.send_piece(1, b"\n")
+        nic.send_piece(0, header + b"wrong")
+        attempt.fail()
+    nic.send_piece(1, b"\n")
+    assert nic.outside.receive() == "right"

@@ -13,6 +13,7 @@ from tests.support.observe import refusal, run_state
 
 SOCKET = "-chardev socket,id=peer,path=FOLDER/peer,server=on,wait=off"
 RAM = "id=ram,size=64M"
+NVME = "-blockdev null-co,node-name=disk -device nvme,serial=1"
 
 # The name that the refusal must give, and the arguments. QEMU starts with these when it
 # has no speculation object.
@@ -36,6 +37,22 @@ WORKING = {
         f"-object memory-backend-file,{RAM},mem-path=FOLDER/ram -M memory-backend=ram",
     ),
     "mem-path": ("mem", "-mem-path FOLDER/ram"),
+    "nvdimm": (
+        "nvdimm",
+        f"-M nvdimm=on -m slots=1,maxmem=1G -object memory-backend-ram,{RAM} "
+        "-device nvdimm,memdev=ram",
+    ),
+    "nvme-cmb": ("cmb_size_mb", f"{NVME},cmb_size_mb=1"),
+    "nvme-pmr": ("pmrdev", f"-object memory-backend-ram,{RAM} {NVME},pmrdev=ram"),
+    "nvme-ioeventfd": ("ioeventfd", f"{NVME},ioeventfd=on"),
+    "nvme-subsys": ("subsys", f"-device nvme-subsys,id=s {NVME},subsys=s"),
+    "nvme-sriov": (
+        "sr-iov",
+        f"-device nvme-subsys,id=s {NVME},subsys=s,"
+        "sriov_max_vfs=1,sriov_vq_flexible=2,sriov_vi_flexible=1",
+    ),
+    "nvme-zones": ("zoned", f"{NVME} -device nvme-ns,drive=disk,zoned=on"),
+    "nvme-fdp": ("fdp", "-device nvme-subsys,id=s,fdp=on,fdp.nruh=1"),
 }
 
 # These would need hardware or a daemon. They are given none, as the refusal comes first.
@@ -45,8 +62,7 @@ NEEDY_DEVICES = [
     "vhost-user-fs-pci",
     "vhost-user-vsock-pci",
     "vhost-vsock-pci",
-    "tpm-tis",
-    "tpm-crb",
+    "virtio-input-host-pci",
 ]
 
 

@@ -25,7 +25,7 @@ _WITHOUT_VALUE = _names("""
 _PARENTS_OWN = _names("""
     name uuid add-fd mem-prealloc snapshot display full-screen monitor qmp qmp-pretty mon pidfile
     preconfig S s gdb d D dfilter seed loadvm daemonize incoming trace plugin run-with perfmap
-    jitdump""")
+    jitdump mem-path""")
 _SHORT_DRIVES = {
     **{f"hd{letter}": f"index={index},media=disk" for index, letter in enumerate("abcd")},
     **{f"fd{letter}": f"if=floppy,index={index}" for index, letter in enumerate("ab")},
@@ -34,6 +34,8 @@ _SHORT_DRIVES = {
 _DRIVE_KEYS = _names("id if index bus unit media cache cache.writeback discard werror rerror")
 # What the fork's disks, which end with it, and its shared RAM have no use for.
 _OBJECT_DROPS = _names("journal xsync ram-backend mem-merge fork isolate")
+# A fork maps its parent's pages, so it needs no file, huge pages or preallocation.
+_MEMORY_KEYS = _names("id size merge dump host-nodes policy x-use-canonical-path-for-ramblock-id")
 _ON_DEMAND = ("secret", "tls-", "authz-", "throttle-group")
 _LOCAL_NETWORKS = ("user", "nic", "none", "hubport")
 
@@ -159,7 +161,8 @@ class _Rewriter:
         if kind == "speculation":
             return "object", format_option(kind, fork_properties(rest, isolate=not self._network))
         if kind.startswith("memory-backend-"):
-            return "object", format_option(kind, (p for p in rest if "prealloc" not in p[0]))
+            kept = (pair for pair in rest if pair[0] in _MEMORY_KEYS)
+            return "object", format_option("memory-backend-ram", kept)
         return None if kind.startswith(("filter-", "input-", "colo-")) else ("object", value)
 
 
