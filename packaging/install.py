@@ -119,6 +119,7 @@ def _install_host_files(tree: Tree) -> None:
         tree.fill_in(f"lib/systemd/system/{unit.stem}", unit, space=r"\x20")
     tree.fill_in("share/specvm/apparmor/libvirtd", HERE / "apparmor/libvirtd.in")
     tree.fill_in("share/specvm/apparmor/hook", HERE / "apparmor/hook.sh.in", 0o755)
+    tree.copy("share/specvm/prometheus", HERE / "prometheus")
     tree.fill_in("lib/specvm/set-up-host", HERE / "set-up-host.sh.in", 0o755)
     for shell, name in _COMPLETIONS.items():
         tree.write(name, completion.script(cli, shell).encode())
@@ -163,6 +164,9 @@ def _set_up_host(prefix: Path) -> None:
             subprocess.run([script, "add"], check=True)
     if not os.geteuid() and Path("/run/systemd/system").is_dir():
         subprocess.run(["systemctl", "daemon-reload"], check=False)
+        # They would load the rest of their code from the new version. No VM depends on them.
+        running = ["specvm-supervisor.service", "specvm-metrics.service"]
+        subprocess.run(["systemctl", "try-restart", *running], check=False)
 
 
 def main() -> None:

@@ -82,7 +82,9 @@ def test_every_file_is_specvms_own_and_knows_only_its_prefix(prefix):
 
 def test_units_are_valid(prefix):
     units = sorted((prefix / "lib/systemd/system").iterdir())
-    assert [unit.name for unit in units] == ["specvm-metrics.service", "specvm-supervisor.service"]
+    assert [unit.name for unit in units] == [
+        f"specvm-{name}.service" for name in ("evacuate", "metrics", "supervisor")
+    ]
     words = ["systemd-analyze", "verify", "--man=no", "--recursive-errors=no", *units]
     done = subprocess.run(words, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
@@ -145,6 +147,8 @@ _USE_PACKAGE = """
         grep -q ' /usr/bin/specvm ' /etc/libvirt/hooks/$kind.d/specvm-journal
     done
     test -L /etc/systemd/system/multi-user.target.wants/specvm-supervisor.service
+    test -L /etc/systemd/system/multi-user.target.wants/specvm-evacuate.service
+    test -f /usr/share/specvm/prometheus/alerts.yml
     test ! -e /etc/systemd/system/multi-user.target.wants/specvm-metrics.service
     echo quit | specvm-qemu -accel tcg -S -display none -object speculation,id=spec -monitor stdio
     specvm try "$1/spare-qmp.sock" --dry-run -- sh -c 'rm -r /bin; echo "tried $((6 * 7))"'

@@ -59,6 +59,7 @@ if TYPE_CHECKING:
     from specvm.predict.quorum import Quorum
     from specvm.predict.record import Score
     from specvm.predict.resolver import RefusedError, ResolveError, Resolver
+    from specvm.protection.evacuation import Evacuation, bring_back, evacuate
     from specvm.protection.survey import coverage
     from specvm.protection.types import Protection, Switchover
 
@@ -79,6 +80,7 @@ _LATER = {
     "predict.quorum": ("Quorum",),
     "predict.record": ("Score",),
     "predict.resolver": ("RefusedError", "ResolveError", "Resolver"),
+    "protection.evacuation": ("Evacuation", "bring_back", "evacuate"),
     "protection.survey": ("coverage",),
     "protection.types": ("Protection", "Switchover"),
 }
@@ -98,6 +100,7 @@ __all__ = [
     "Coverage",
     "DomainError",
     "Error",
+    "Evacuation",
     "Event",
     "Files",
     "Finding",
@@ -141,12 +144,14 @@ __all__ = [
     "VerifierError",
     "allow",
     "block",
+    "bring_back",
     "check",
     "connect",
     "coverage",
     "defer",
     "disable",
     "enable",
+    "evacuate",
     "run",
     "stop",
 ]

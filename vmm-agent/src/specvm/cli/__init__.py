@@ -26,6 +26,7 @@ _MODULES = (
     "host",
     "journal",
     "replication",
+    "evacuate",
     "predict",
     "verify",
 )

@@ -9,6 +9,7 @@ from contextlib import nullcontext
 import click
 
 from specvm.cli.attempt.course import Keep, attempt
+from specvm.cli.attempt.log import logged
 from specvm.cli.attempt.plan import Plan
 from specvm.cli.attempt.streams import has_waiting_input, read_input
 from specvm.cli.common import deadline_option, domain_argument, duration, open_vm, say, wants_json
@@ -123,6 +124,12 @@ def _check_plan(plan: Plan, stdin: bool) -> None:
     "--ssh", type=_address, metavar="[USER@]HOST[:PORT]", help="Use ssh in place of the agent."
 )
 @click.option("--ssh-option", multiple=True, metavar="OPTION", help="As ssh's -o. Repeat it.")
+@click.option(
+    "--log-arguments",
+    is_flag=True,
+    envvar="SPECVM_LOG_ARGUMENTS",
+    help="Put all words of COMMAND into the system's log. They may hold secrets.",
+)
 @deadline_option
 @rule_options
 def try_command(
@@ -142,6 +149,7 @@ def try_command(
     patience: float,
     ssh: str | None,
     ssh_option: tuple[str, ...],
+    log_arguments: bool,
     deadline: float | None,
     rules: list[Rule],
 ) -> None:
@@ -172,7 +180,11 @@ def try_command(
         raise click.UsageError(str(error), click.get_current_context()) from None
     keep: Keep = "never" if dry_run else "if asked" if ask or shell else "on success"
 
-    with open_vm(domain) as vm, vm.ssh(ssh, options=ssh_option) if ssh else nullcontext() as login:
+    with (
+        logged(domain, plans, ssh, arguments=log_arguments) as entry,
+        open_vm(domain) as vm,
+        vm.ssh(ssh, options=ssh_option) if ssh else nullcontext() as login,
+    ):
         vm.patience = patience
         if not login:
             vm.check_agent()
@@ -181,13 +193,13 @@ def try_command(
         if race:
             from specvm.cli.attempt import race as racing
 
-            racing.race(vm, plans, keep, deadline, undo=not no_keep)
+            racing.race(vm, plans, keep, deadline, not no_keep, entry)
         else:
             if _BETWEEN in command:
                 say(
                     f"'{_BETWEEN}' goes to the command as it is. For several commands, give --race."
                 )
-            attempt(vm, login or vm, plans[0], keep, deadline, rules, undo=not no_keep)
+            attempt(vm, login or vm, plans[0], keep, deadline, rules, not no_keep, entry)
 
 
 COMMANDS = (try_command,)

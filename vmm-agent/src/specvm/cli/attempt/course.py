@@ -8,6 +8,7 @@ from typing import Literal
 import click
 
 from specvm.cli.attempt.decision import Decision
+from specvm.cli.attempt.log import Entry
 from specvm.cli.attempt.plan import Plan, Result, Way
 from specvm.cli.attempt.remarks import naming_findings, tell_unmatched
 from specvm.cli.common import report, say, wants_json
@@ -29,6 +30,7 @@ def attempt(
     deadline: float | None,
     rules: Sequence[Rule],
     undo: bool,
+    entry: Entry,
 ) -> None:
     """Exits with a status unless it commits."""
     context = click.get_current_context()
@@ -44,7 +46,7 @@ def attempt(
         try:
             result = plan.carry_out(vm, way, stop)
         except GuestError as error:
-            outcome = decision.roll_back()
+            outcome = entry.outcome = decision.roll_back()
             tell_unmatched(vm)
             if stop.is_set():
                 say(f"{vm.name}: {stop.reason}; {outcome}")
@@ -60,6 +62,7 @@ def attempt(
             is_kept, ending = False, f"{ending}, but {stop.reason}"
         note = (shlex.join(plan.command) or "a shell") if undo else None
         outcome = decision.commit(note, stop) if is_kept else decision.roll_back()
+        entry.outcome = outcome
 
         if not wants_json():
             say(f"{vm.name}: {ending}; {outcome}")

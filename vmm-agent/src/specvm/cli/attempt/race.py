@@ -11,6 +11,7 @@ import click
 
 from specvm.cli.attempt.course import Keep, describe
 from specvm.cli.attempt.decision import ask, confirm
+from specvm.cli.attempt.log import Entry
 from specvm.cli.attempt.plan import Plan, Result
 from specvm.cli.common import report, say, wants_json
 from specvm.cli.interruption import Interruption, deferred_signals
@@ -21,7 +22,9 @@ from specvm.vm import VM
 Ending = Result | Error
 
 
-def race(vm: VM, plans: Sequence[Plan], keep: Keep, deadline: float | None, undo: bool) -> None:
+def race(
+    vm: VM, plans: Sequence[Plan], keep: Keep, deadline: float | None, undo: bool, entry: Entry
+) -> None:
     """Exits with a status unless one has become the VM."""
 
     def carry_out(plan: Plan, fork: VM, is_over: threading.Event) -> Result:
@@ -43,6 +46,7 @@ def race(vm: VM, plans: Sequence[Plan], keep: Keep, deadline: float | None, undo
             if winner is not None:
                 racers.adopt(winner, keep=undo, note=shlex.join(plans[winner].command))
         outcome = "the VM is as it was" if winner is None else confirm(vm.check_agent)
+        entry.outcome = "rolled back" if winner is None else f"{outcome}; command {winner + 1} won"
 
     results = [describe(e) if isinstance(e, Result) else None for e in endings]
     report({"committed": winner is not None, "winner": winner, "results": results})
