@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from specvm.errors import Error
-from specvm.history.process import SOCKET_NAME
+from specvm.history.process import SOCKET_NAME, SWTPM_SOCKET
 from specvm.qemu.options import Pairs, escape, format_option, parse_option
 
 Option = tuple[str, str | None]
@@ -75,6 +75,8 @@ class _Rewriter:
         self._folder = folder
         self._network = network
         self._drives = iter(parent.drives)
+        tpms = (value or "" for name, value in _split(parent.arguments) if name == "tpmdev")
+        self._swtpms = [dict(parse_option(each, "type")).get("chardev") for each in tpms]
         self._ports = 0
         self.placeholders = 0
 
@@ -131,7 +133,9 @@ class _Rewriter:
     def _chardev(self, old: Mapping[str, str]) -> str:
         id = old.get("id", "")
         name = f"{id}-chardev.sock" if f"{id}.sock" == SOCKET_NAME else f"{id}.sock"
-        if old.get("backend") == "file":
+        if id in self._swtpms:
+            backend = f"socket,path={self._path(SWTPM_SOCKET)}"
+        elif old.get("backend") == "file":
             backend = f"file,path={self._path(f'{id}.log')}"
         else:
             backend = f"socket,path={self._path(name)},server=on,wait=off"
