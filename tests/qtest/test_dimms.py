@@ -4,6 +4,7 @@
 import pytest
 
 import specvm
+from lab.host import wait_for
 from lab.machines.devices import Args, Dimm, memory_slots
 from lab.machines.saved import incoming
 from lab.qtest.guest import BareGuest, BareMachine, bare_guest
@@ -154,5 +155,6 @@ def test_point_fits_only_the_dimms_that_it_had(tmp_path):
         root.assert_is(two)
         unplug(root.guest, "hot")
         root.vm.qmp("object-del", {"id": "hot-ram"})
+        wait_for(lambda: root.contents().ram.keys() == one.ram.keys(), "QEMU to free its memory")
         root.vm.rewind("one")
         root.assert_is(one)

@@ -25,6 +25,8 @@ RECOVERIES = (
     "exception Emask",
     "lost interrupt",
     "timed out",
+    "timeout, ",
+    "invalid id",
     "Unit Hang",
     "Reset adapter",
     "USB disconnect",
@@ -134,6 +136,17 @@ def q35(folder):
     )
 
 
+def nvme_q35(folder):
+    """Its input devices would get no events beside USB ones."""
+    devices = [
+        _disk(folder, "nvme"),
+        cd(folder, "ide.1"),
+        Nic("rtl8139", "rtl8139"),
+        _devices("virtio-keyboard-pci", "virtio-tablet-pci", modules=["virtio_input", "evdev"]),
+    ]
+    return Plan("nvme rtl8139 virtio-input", Machine(devices=devices, modules=["ahci"]))
+
+
 class Busy:
     def __init__(self, vm, plan):
         self.vm = vm
@@ -152,7 +165,7 @@ class Busy:
             vm.agent.call("tone", 1)
         for command in plan.loops:
             vm.agent.run(f"while :; do {command}; usleep 20000; done >/dev/null 2>&1 &")
-        for disk in vm.agent.run("ls /dev/[sv]d?").split():
+        for disk in vm.agent.run("ls /dev/[sv]d? /dev/nvme?n1 2>&-; true").split():
             vm.agent.call("disk-load", disk, 64)
         vm.agent.call("read-load", "/dev/sr0")
 
@@ -176,6 +189,12 @@ class Busy:
             "  exec 3<$device 4>>/tmp/input; dd bs=240 <&3 >&4 2>&- &\n"
             "done"
         )
+
+    def follow(self, vm):
+        """After a takeover."""
+        self.vm = vm
+        for service in self._services:
+            service.follow(vm, service.address)
 
     def _press_key(self):
         key = {"type": "qcode", "data": "shift"}

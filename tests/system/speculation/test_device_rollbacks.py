@@ -3,24 +3,28 @@
 
 import re
 from collections import Counter
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
 
-from lab.host import REPOSITORY
+from lab.host import PATIENCE, REPOSITORY, wait_for
 from lab.machines.devices import Args
+from lab.machines.fork import LabFork
 from lab.machines.machine import Machine
+from lab.machines.saved import incoming
 from tests.support.guests.busy import (
     Busy,
     assert_cd_is_read,
     assert_no_driver_has_recovered,
     cd,
+    nvme_q35,
     old_pc,
     pc,
     q35,
 )
 
-PLANS = [pc, old_pc, q35]
+PLANS = [pc, old_pc, q35, nvme_q35]
 
 # A section that a guest answers for must have changed in at least one rollback of so many.
 RAREST = 20
@@ -55,7 +59,7 @@ def test_every_exempt_section_has_a_guest_that_answers_for_it(tmp_path):
     ("plan", "times"),
     [
         (pc, 20),
-        *(pytest.param(plan, 20, marks=pytest.mark.thorough) for plan in (old_pc, q35)),
+        *(pytest.param(plan, 20, marks=pytest.mark.thorough) for plan in (old_pc, q35, nvme_q35)),
         *(
             pytest.param(plan, 1000, marks=[pytest.mark.long, pytest.mark.timeout(7200)])
             for plan in PLANS
@@ -100,3 +104,42 @@ def test_ide_cd_that_is_being_read_survives_rollbacks(launch, tmp_path):
         vm.agent.call("echo")
     assert_cd_is_read(vm)
     assert_no_driver_has_recovered(vm)
+
+
+def test_busy_devices_survive_a_rollback_a_rewind_a_fork_and_a_takeover(launch, tmp_path):
+    def plan_in(name):
+        (tmp_path / name).mkdir()
+        return nvme_q35(tmp_path / name)
+
+    plan = plan_in("primary")
+    vm = launch(plan.machine)
+    guest = Busy(vm, plan)
+
+    def work_a_little():
+        guest.work()
+        guest.assert_answered()
+
+    with vm.speculate() as attempt:
+        guest.work()
+        attempt.fail()
+    guest.assert_answered()
+    vm.keep("busy")
+    work_a_little()
+    vm.rewind("busy")
+    work_a_little()
+
+    with vm.racing(1) as race, closing(LabFork(race.forks[0])) as fork:
+        written = "awk '{print $5}' /sys/block/nvme0n1/stat"
+        before = int(fork.agent.run(written))
+        wait_for(lambda: int(fork.agent.run(written)) > before + 64, "the fork to use its disk")
+        race.adopt(0)
+    work_a_little()
+
+    standby = launch(incoming(plan_in("standby").machine), booted=False)
+    vm.replicate(standby.standby(f"unix:{tmp_path}/link"), link_timeout=PATIENCE)
+    work_a_little()
+    vm.kill()
+    standby.takeover()
+    guest.follow(standby)
+    work_a_little()
+    guest.assert_healthy()

@@ -298,9 +298,10 @@ size_t spec_ram_capture(size_t limit)
     return captured;
 }
 
+/* An unplugged DIMM's block may go at any time, so nobody gets to hold it. */
 static const unsigned long *ram_dirty_bits(SpecRam *ram)
 {
-    return ram->dirty.bits;
+    return spec_ram_is_in_use(ram) ? ram->dirty.bits : NULL;
 }
 
 static void ram_borrow(SpecRam *ram, size_t page, const void *copy)
