@@ -39,7 +39,7 @@ def _ports(context: click.Context, option: click.Option, given: tuple[str, ...])
 @click.option(
     "--rollback/--no-rollback",
     default=None,
-    help="Without it there are no explicit speculations, and RAM may be huge pages.",
+    help="Without it there are no explicit speculations, and RAM may be a file, or locked.",
 )
 @click.option("--hints/--no-hints", default=None, help="Add the device for the guest tools.")
 @click.option(
