@@ -92,9 +92,7 @@ BlockBackend *tpm_image_open(const char *path, DeviceState *owner, Error **errp)
     if (!bs) {
         return NULL;
     }
-    blk = blk_new(qemu_get_aio_context(),
-                  BLK_PERM_CONSISTENT_READ | BLK_PERM_WRITE,
-                  BLK_PERM_CONSISTENT_READ | BLK_PERM_WRITE_UNCHANGED);
+    blk = blk_new(qemu_get_aio_context(), 0, BLK_PERM_ALL);
     blk_attach_dev(blk, owner);
     blk_set_enable_write_cache(blk, true);
     blk_set_disable_request_queuing(blk, true);
@@ -104,6 +102,13 @@ BlockBackend *tpm_image_open(const char *path, DeviceState *owner, Error **errp)
     }
     bdrv_unref(bs);
     return blk;
+}
+
+bool tpm_image_take(BlockBackend *blk, Error **errp)
+{
+    return blk_set_perm(blk, BLK_PERM_CONSISTENT_READ | BLK_PERM_WRITE,
+                        BLK_PERM_CONSISTENT_READ | BLK_PERM_WRITE_UNCHANGED,
+                        errp) >= 0;
 }
 
 static void tpm_image_sum(const Head *head, GBytes *state, uint8_t *sum)

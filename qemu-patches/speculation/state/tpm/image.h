@@ -15,6 +15,9 @@
 BlockBackend *tpm_image_open(const char *path, DeviceState *owner,
                              Error **errp);
 
+/* Before its first use, and after the journal has been replayed into it. */
+bool tpm_image_take(BlockBackend *blk, Error **errp);
+
 /* Empty if it holds nothing.  @is_foreign is set if another VM has put it. */
 GBytes *coroutine_mixed_fn tpm_image_read(BlockBackend *blk, bool *is_foreign,
                                           Error **errp);

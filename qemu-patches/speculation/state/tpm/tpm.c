@@ -433,6 +433,9 @@ static void tpm_machine_done(Notifier *notifier, void *data)
 {
     Error *error = NULL;
 
+    if (tpm.image) {
+        tpm_image_take(tpm.image, &error_fatal);
+    }
     /* What comes in replaces the image's state. */
     if (tpm.path && !runstate_check(RUN_STATE_INMIGRATE) &&
         !tpm_restore(true, &error)) {
