@@ -46,6 +46,7 @@ first_boot() {
     mkdir -p /etc/libvirt /var/log/libvirt/qemu
     install -d -m 0711 /var/lib/libvirt/{images,boot}
     install -d -m 0750 -o "$user" -g "$user" /var/lib/libvirt/qemu
+    install -d -m 0750 -o tss /var/lib/swtpm-localca
 
     cat >/etc/libvirt/libvirtd.conf <<END
 host_uuid = "$(</proc/sys/kernel/random/uuid)"
