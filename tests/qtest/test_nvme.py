@@ -18,6 +18,7 @@ GET_LOG, IDENTIFY, SET_FEATURE, GET_FEATURE, AWAIT_EVENT, ATTACH, FORMAT = 2, 6,
 TEMPERATURE, ERROR_RECOVERY, WRITE_CACHE, EVENTS = 4, 5, 6, 11
 HEALTH_LOG, CHANGES_LOG, KEEP_EVENT = 2, 4, 1 << 15
 TOO_HOT = 0x020101
+EJECT_SLOTS = 0xAE08
 
 
 def nvme(folder, name="disk"):
@@ -226,14 +227,22 @@ def test_namespaces_that_are_devices_go_back_too(start_guest, tmp_path):
     assert disk.read(0).startswith(b"right")
 
 
-def test_controller_that_was_rolled_back_can_be_unplugged(start_guest, tmp_path):
-    guest = start_guest(bare_guest, nvme(tmp_path), type="pc", journal_size=16 << 20)
+@pytest.mark.parametrize("namespace", [False, True])
+def test_controller_that_was_rolled_back_is_unplugged_whole(launch, tmp_path, namespace):
+    disk = ["-blockdev", f"file,node-name=d,filename={create_image(tmp_path / 'disk', 1)}"]
+    disk += ["-device", "nvme,id=c,serial=1" + ("" if namespace else ",drive=d")]
+    disk += ["-device", "nvme-ns,drive=d"] * namespace
+    vm = launch(BareMachine("pc", devices=[Args(disk)]), booted=False)
+    guest = BareGuest(vm)
+    guest.disks["d"] = Nvme(guest.bus, "c")
     leave_work_undone(guest)
-    with guest.vm.speculate() as attempt:
+    with vm.speculate() as attempt:
         guest.disks["d"].start_read(0)
         attempt.fail()
-    guest.vm.qmp("device_del", {"id": "d-device"})
-    guest.bus.port_out(0xAE08, 1 << (guest.bus.pci_function("d-device") >> 3), 4)
-    guest.vm.wait_event("DEVICE_DELETED")
-    wait_for(lambda: "journal" not in guest.vm.qmp("query-speculation"), "the disk to go")
-    guest.vm.begin().fail()
+    vm.qmp("device_del", {"id": "c"})
+    guest.bus.port_out(EJECT_SLOTS, 1 << (guest.bus.pci_function("c") >> 3), 4)
+    wait_for(lambda: "journal" not in vm.qmp("query-speculation"), "the disk to go")
+    vm.begin().fail()
+    standby = launch(incoming(BareMachine("pc")), booted=False)
+    vm.replicate(standby.standby(f"unix:{tmp_path}/link"), link_timeout=600)
+    assert vm.status().replication.state == "protected"

@@ -287,9 +287,9 @@ def test_hotplug(domain, vm):
     wait_for(lambda: image not in domain.virsh("dumpxml"), "the disk to go")
     wait_for(lambda: SPARE_MAC not in domain.virsh("dumpxml"), "the NIC to go")
     assert read_image(domain, image) == written
-    tablet = "<input type='tablet' bus='virtio'/>"
-    refusal = complaint(domain.virsh, "attach-device", "/dev/stdin", input=tablet)
-    assert "device 'virtio-tablet-pci' cannot be gated" in refusal
+    nic = "<interface type='user'><model type='ne2k_pci'/></interface>"
+    refusal = complaint(domain.virsh, "attach-device", "/dev/stdin", input=nic)
+    assert "device 'ne2k_pci' cannot be gated" in refusal
     assert_mode_works(domain)
 
 

@@ -7,6 +7,7 @@
 #include "hw/virtio/virtio.h"
 #include "migration/qemu-file-types.h"
 #include "migration/vmstate.h"
+#include "qapi/error.h"
 #include "system/block-backend.h"
 #include "system/kvm.h"
 #include "speculation/hooks.h"
@@ -200,6 +201,12 @@ static void quirks_unrealized(DeviceListener *listener, DeviceState *dev)
     generation_ids = g_slist_remove(generation_ids, dev);
     vmstate_unregister(VMSTATE_IF(dev), &write_cache_vmstate, dev);
     vmstate_unregister(VMSTATE_IF(dev), &virtio_input_vmstate, dev);
+    /* QEMU leaves it behind with its namespaces, and no standby would have it.
+     */
+    if (object_dynamic_cast(OBJECT(dev), "nvme")) {
+        object_unparent(
+            object_property_get_link(OBJECT(dev), "subsys", &error_abort));
+    }
 }
 
 void quirks_init(void)
