@@ -53,6 +53,11 @@ _TARGETS: Mapping[str, Sequence[tuple[str, float | None, str]]] = {
         ("dirty_pages_over_wire_bytes", 5, "dirty pages over bytes sent, under pgbench"),
         ("guest_memory_over_standby", 0.87, "the guest's memory over the standby's process"),
     ],
+    "fleet": [
+        ("target_over_last_answer", 1, "3 s over the time until all answer after their host dies"),
+        ("idle_cpu_vs_unprotected", None, "CPU of the idle fleet on one host, over that on both"),
+        ("idle_memory_vs_unprotected", None, "the same for memory; 0.5 is a standby's whole cost"),
+    ],
     "loads": [
         ("protected_pgbench", 0.8, "pgbench from outside"),
         ("protected_connections", 0.75, "32 connections that each wait for their reply"),
@@ -352,6 +357,25 @@ def _backends(report: _Report) -> _Rows:
         yield f"{int(pages):,}", *pairs
 
 
+def _upkeep(report: _Report) -> _Rows:
+    states = [report["details"][state] for state in ("unprotected", "protected")]
+    yield "For each VM", "Unprotected", "Protected"
+    for cost, unit in (
+        ("cpu_percent", "% of a core"),
+        ("memory_mib", "MiB"),
+        ("link_bytes_per_second", "sends, bytes/s"),
+    ):
+        for name in states[1][cost]:
+            values = (_number(each[cost][name]) if name in each[cost] else "" for each in states)
+            yield f"{name.replace('_', ' ')}: {unit}", *values
+
+
+def _answers(report: _Report) -> _Rows:
+    times = report["details"]["answer"]
+    yield "VMs", "First, ms", "Median, ms", "Last, ms"
+    yield times["samples"], *(_number(times[f"{each}_ms"]) for each in ("min", "median", "max"))
+
+
 _TABLES: Mapping[str, Callable[[_Report], _Rows]] = {
     table.__name__.lstrip("_"): table
     for table in (
@@ -360,6 +384,8 @@ _TABLES: Mapping[str, Callable[[_Report], _Rows]] = {
         _applications,
         _replies,
         _takeovers,
+        _upkeep,
+        _answers,
         _cores,
         _waits,
         _losses,
