@@ -18,7 +18,9 @@ tree=$work/debian/specvm
 PREFIX=/usr DESTDIR=$tree quietly "$work/log" "$python" "$root/packaging/install.py"
 
 # What Debian does its own way.
+mapfile -t drivers < <(find "$tree/usr/lib/specvm/qemu-bundle" -name 'block-*.so')
 strip --remove-section=.comment "$tree/usr/lib/specvm/specvm-qemu"
+strip --remove-section=.comment --strip-unneeded "${drivers[@]}"
 gzip -9n "$tree"/usr/share/man/man1/*
 mv "$tree"/usr/share/zsh/{site-functions,vendor-completions}
 rm "$tree/usr/share/doc/specvm/LICENSE"
@@ -27,7 +29,10 @@ install -D --target-directory="$tree/DEBIAN" "$root"/packaging/debian/{postinst,
 
 cd "$work"
 touch debian/control
-libraries=$(dpkg-shlibdeps -O --warnings=0 "$tree"/usr/lib/specvm/{specvm-qemu,python/libvirtmod*.so})
+# QEMU loads the drivers of Ceph and iSCSI on demand, and runs without their libraries.
+libraries=$(dpkg-shlibdeps -O --warnings=0 "$tree"/usr/lib/specvm/{specvm-qemu,python/libvirtmod*.so} \
+    -dRecommends "${drivers[@]}")
+field() { sed -n "s/^shlibs:$1=//p" <<<"$libraries"; }
 version=$("$python" -c 'from importlib.metadata import version; print(version("specvm"))')
 # So that apt takes the build of a later commit for an upgrade.
 if commit=$(git -C "$root" log -1 --format='%ct.%h' 2>/dev/null); then
@@ -38,7 +43,8 @@ control=${control/@VERSION@/$version}
 control=${control/@ARCHITECTURE@/$(dpkg --print-architecture)}
 control=${control/@MAINTAINER@/"${DEBFULLNAME:-specvm} <${DEBEMAIL:-root@localhost}>"}
 control=${control/@SIZE@/$(du --summarize --apparent-size -k "$tree/usr" | cut -f1)}
-control=${control/@DEPENDS@/"${libraries#shlibs:Depends=}, ${python_package%-minimal}"}
+control=${control/@DEPENDS@/"$(field Depends), ${python_package%-minimal}"}
+control=${control/@RECOMMENDS@/"$(field Recommends)"}
 echo "$control" >"$tree/DEBIAN/control"
 (cd "$tree" && find usr -type f -print0 | sort -z | xargs -0 md5sum >DEBIAN/md5sums)
 

@@ -21,14 +21,13 @@ USB = "<controller type='usb' index='1' model='qemu-xhci'/>"
 UNSUPPORTED = {
     "qxl": "<video><model type='qxl'/></video>",
     "cirrus": "<video><model type='cirrus'/></video>",
-    "rtl8139": "<interface type='user'><model type='rtl8139'/></interface>",
+    "ne2k_pci": "<interface type='user'><model type='ne2k_pci'/></interface>",
     "lsilogic": "<controller type='scsi' model='lsilogic'/>",
     "es1370": "<sound model='es1370'/>",
     "ib700": "<watchdog model='ib700'/>",
     "iommu": "<iommu model='intel'/>",
     "filesystem": "<filesystem accessmode='mapped'><source dir='/run/lab'/><target dir='x'/>"
     "</filesystem>",
-    "bus 'virtio'": "<input type='tablet' bus='virtio'/>",
     "bus 'usb'": USB + SECOND_DISK.format("usb"),
     "USB redirection": f"{USB}<redirdev bus='usb' type='null'/>",
 }
@@ -83,8 +82,8 @@ def test_what_check_passes_starts_and_rolls_back(define):
 
 def test_every_unsupported_device_is_named_and_enable_changes_nothing(libvirt, define):
     guest = define()
-    add_devices(guest, "".join(UNSUPPORTED[word] for word in ("qxl", "rtl8139", "filesystem")))
-    edit(guest, "</domain>", "<memoryBacking><hugepages/></memoryBacking></domain>")
+    add_devices(guest, "".join(UNSUPPORTED[word] for word in ("qxl", "ne2k_pci", "filesystem")))
+    edit(guest, "</domain>", "<memoryBacking><locked/></memoryBacking></domain>")
     before = guest.xml()
 
     done = libvirt.attempt("specvm", "check", guest.name)
@@ -96,8 +95,8 @@ def test_every_unsupported_device_is_named_and_enable_changes_nothing(libvirt, d
     assert sum(each["blocking"] for each in report["findings"]) == 4
 
     refusal = one_line_error(libvirt, "enable", guest.name)
-    assert all(word in refusal for word in ("rtl8139", "filesystem x", "--no-rollback"))
-    assert "hugepages" not in one_line_error(libvirt, "enable", guest.name, "--no-rollback")
+    assert all(word in refusal for word in ("ne2k_pci", "filesystem x", "--no-rollback"))
+    assert "locked" not in one_line_error(libvirt, "enable", guest.name, "--no-rollback")
     assert guest.xml() == before
 
 
@@ -105,11 +104,11 @@ def test_every_unsupported_device_is_named_and_enable_changes_nothing(libvirt, d
 def test_a_file_is_checked_without_libvirt(tmp_path, encoding):
     path = tmp_path / "domain.xml"
     devices = "<!-- old -->\r\n<shmem/><vsock/><hostdev/><interface type='vhostuser'/>"
-    devices += "<disk><transient/></disk><disk><source protocol='rbd'/></disk>"
+    devices += "<disk><transient/></disk><disk><source protocol='http'/></disk>"
     path.write_text(f"<domain type='kvm'><devices>{devices}</devices></domain>", encoding)
     names = [each.device for each in specvm.check(path)]
     assert names[:4] == ["shmem", "vsock", "hostdev", "interface: type 'vhostuser'"]
-    assert names[4:] == ["disk 0", "disk 1: source protocol 'rbd'"]
+    assert names[4:] == ["disk 0", "disk 1: source protocol 'http'"]
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def inspect_command(path: Path) -> None:
     type=_disk_place,
     multiple=True,
     metavar="INDEX=PLACE",
-    help="The path or NBD URI of a disk that has moved, has lost its marker, or is root's again.",
+    help="The path or address of a disk that has moved, has lost its marker, or is root's again.",
 )
 @click.option(
     "--overwrite", is_flag=True, help="Replay even into another image, or over newer writes."
@@ -113,7 +113,7 @@ def recover_command(
 def discard_command(paths: tuple[str, ...]) -> None:
     """Give up the writes that images lack, so that any tool opens them again.
 
-    PATH is a journal, which is emptied; or an image or NBD URI whose journal is lost.
+    PATH is a journal, which is emptied; or an image or network disk whose journal is lost.
     """
     from specvm.journal import discard
 

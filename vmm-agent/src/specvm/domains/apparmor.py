@@ -45,6 +45,7 @@ def rules(root: Element) -> list[str]:
     found = [
         f'"{_literal(emulator)}" rmix,',
         f'"{_literal(emulator.parent / "qemu-bundle")}/{{,**}}" r,',
+        f'"{_literal(emulator.parent / "qemu-bundle")}/**/block-*.so" rm,',
         # The host's policy for TLS, which replication uses.
         "/etc/gnutls/config r,",
         # The state of replication lies beside the journal, and is replaced by renaming.

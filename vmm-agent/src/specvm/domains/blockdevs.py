@@ -7,11 +7,12 @@ from pathlib import Path
 
 from specvm.domains import offline
 from specvm.errors import Error
-from specvm.virt.document import Element, attribute
+from specvm.virt.document import Element, attribute, child
 
 Node = dict[str, object]
+Server = dict[str, str]
 
-_NBD_PORT = "10809"
+_PORTS = {"nbd": "10809", "iscsi": "3260", "rbd": "0"}
 _QCOW2_HEADER = struct.Struct(">4xI64xQ")  # the version and the incompatible features
 _QCOW2_DATA_FILE = 4
 
@@ -24,9 +25,9 @@ class Blockdevs:
         self.secrets: dict[str, bytes] = {}
 
     def add_disk(self, disk: Element) -> None:
-        if disk.xpath(".//auth | .//slices | .//source[@tls='yes']"):
+        if disk.xpath(".//slices | .//source[@tls='yes']"):
             target = attribute(disk, "target", "dev")
-            raise Error(f"only libvirt can open disk {target}, for its login, TLS or slices")
+            raise Error(f"only libvirt can open disk {target}, for its TLS or slices")
         node = self._chain(disk, attribute(disk, "driver", "type", "raw"))
         self._add(node | {"discard": attribute(disk, "driver", "discard", "ignore")})
 
@@ -39,7 +40,7 @@ class Blockdevs:
         self.arguments += ["-blockdev", json.dumps(node | {"node-name": name})]
 
     def _chain(self, layer: Element, format: str) -> Node:
-        node = _format_node(format, _source_node(layer))
+        node = _format_node(format, self._source_node(layer))
         for path in ("encryption/secret", "source/encryption/secret"):
             if (secret := layer.find(path)) is not None:
                 key = {"key-secret": self._add_secret(secret)}
@@ -53,6 +54,20 @@ class Blockdevs:
             below = attribute(backing, "format", "type", "raw")
             node["backing"] = self._chain(backing, below) if len(backing) else None
         return node
+
+    def _source_node(self, layer: Element) -> Node:
+        if path := offline.source_path(layer):
+            return _path_node(path)
+        source = layer.find("source")
+        protocol = attribute(layer, "source", "protocol")
+        if source is None or protocol not in _PORTS:
+            raise Error("only libvirt can find one of its disks")
+        servers = [_server(host, _PORTS[protocol]) for host in source.iterfind("host")]
+        node = _NETWORK_NODES[protocol](source, servers) | {"driver": protocol}
+        for auth in (*layer.findall("auth"), *source.findall("auth")):
+            key = "key-secret" if protocol == "rbd" else "password-secret"
+            node |= {"user": auth.get("username"), key: self._add_secret(child(auth, "secret"))}
+        return {key: value for key, value in node.items() if value not in ("", [])}
 
     def _add_secret(self, reference: Element) -> str:
         if (value := offline.stored_secret(reference)) is None:
@@ -80,14 +95,40 @@ def _path_node(path: Path) -> Node:
     return {"driver": "host_device" if path.is_block_device() else "file", "filename": str(path)}
 
 
-def _source_node(layer: Element) -> Node:
-    if path := offline.source_path(layer):
-        return _path_node(path)
-    host = layer.find("source[@protocol='nbd']/host")
-    if host is None:
-        raise Error("only libvirt can find one of its disks")
-    server = {"type": "inet", "host": host.get("name"), "port": host.get("port", _NBD_PORT)}
+def _server(host: Element, default_port: str) -> Server:
     if host.get("transport") == "unix":
-        server = {"type": "unix", "path": host.get("socket")}
-    export = attribute(layer, "source", "name")
-    return {"driver": "nbd", "server": server} | ({"export": export} if export else {})
+        return {"path": host.get("socket", "")}
+    return {"host": host.get("name", ""), "port": host.get("port", default_port)}
+
+
+def _nbd_node(source: Element, servers: list[Server]) -> Node:
+    kind = "unix" if "path" in servers[0] else "inet"
+    return {"server": servers[0] | {"type": kind}, "export": source.get("name", "")}
+
+
+def _rbd_node(source: Element, servers: list[Server]) -> Node:
+    pool, _, rest = source.get("name", "").partition("/")
+    namespace, _, image = rest.rpartition("/")
+    return {
+        "pool": pool,
+        "namespace": namespace,
+        "image": image,
+        "snapshot": attribute(source, "snapshot", "name"),
+        "conf": attribute(source, "config", "file"),
+        "server": servers,
+    }
+
+
+def _iscsi_node(source: Element, servers: list[Server]) -> Node:
+    target, _, lun = source.get("name", "").partition("/")
+    host, port = servers[0]["host"], servers[0]["port"]
+    return {
+        "transport": "tcp",
+        "portal": f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
+        "target": target,
+        "lun": int(lun or 0),
+        "initiator-name": attribute(source, "initiator/iqn", "name"),
+    }
+
+
+_NETWORK_NODES = {"nbd": _nbd_node, "rbd": _rbd_node, "iscsi": _iscsi_node}

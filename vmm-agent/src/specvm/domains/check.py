@@ -41,7 +41,7 @@ def _check_xml(root: Element) -> list[Finding]:
     settings = read_settings(root) or Settings()
     found = [
         Finding(each.device, each.reason, each.fix, not each.minor, each.mend is not None)
-        for each in problems(root, settings.needs_own_ram)
+        for each in problems(root, settings)
     ]
     for kind in unjudged_devices(root):
         reason = "is in <qemu:commandline>, where only QEMU can judge it"

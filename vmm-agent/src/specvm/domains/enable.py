@@ -10,7 +10,7 @@ from pathlib import Path
 
 import libvirt
 
-from specvm.domains import check, device_acl, drain, edit, hooks, journal_files, undo
+from specvm.domains import check, device_acl, drain, drivers, edit, hooks, journal_files, undo
 from specvm.domains.access import closed_to_qemu, is_read_only_to_qemu
 from specvm.domains.support import problems
 from specvm.domains.types import Change, Finding, Options
@@ -28,6 +28,7 @@ from specvm.virt.document import (
     parse,
     serialize,
 )
+from specvm.virt.files import is_local
 from specvm.virt.settings import TRUE, Settings, read_settings, runs_speculatively, write_settings
 
 
@@ -119,7 +120,7 @@ def _speculative(
             f"{domain.name()}: KSM cannot merge the module's RAM. "
             "Give --ram-backend portable, or --no-mem-merge."
         )
-    found = problems(root, settings.needs_own_ram)
+    found = problems(root, settings)
     if refused := [each for each in found if each.mend is None]:
         listed = " ".join(f"{each.device} {each.reason}. {each.fix}." for each in refused)
         raise DomainError(f"{domain.name()}: {listed}")
@@ -251,6 +252,12 @@ def _check_emulator(domain: libvirt.virDomain, root: Element) -> None:
             f"{domain.name()}: '{emulator}' lacks the CPU model '{model}'. Choose one of "
             "'virsh domcapabilities --emulatorbin', or mode='host-model'."
         )
+    if is_local(domain.connect()):
+        for protocol, names in drivers.missing_libraries(root, Path(emulator)).items():
+            raise DomainError(
+                f"{domain.name()}: its {protocol} disks need {' and '.join(names)}. Install that "
+                "library, which specvm's package recommends."
+            )
     if closed := closed_to_qemu(domain.connect(), root, emulator):
         raise DomainError(
             f"{domain.name()}: '{closed}' keeps QEMU's user from running '{emulator}'. Install "

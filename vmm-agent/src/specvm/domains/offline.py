@@ -9,6 +9,8 @@ from specvm.virt.document import Element, attribute, parse, writable_disks
 from specvm.virt.settings import read_settings
 
 _POOL_STATES = Path("/run/libvirt/storage")
+# For each type of a reference to a secret, the secret's usage.
+_USAGES = {"passphrase": "volume", "ceph": "ceph", "iscsi": "iscsi"}
 _VARIABLES = Path("/var/lib/libvirt/qemu/nvram")
 
 
@@ -38,7 +40,9 @@ def stored_secret(reference: Element) -> bytes | None:
         if uuid := reference.get("uuid"):
             is_named = secret.findtext("uuid") == uuid
         else:
-            is_named = secret.findtext("usage/volume", "") == reference.get("usage")
+            is_named = attribute(secret, "usage", "type") == _USAGES.get(
+                reference.get("type", "")
+            ) and secret.findtext("usage/*") == reference.get("usage")
         if is_named and value.is_file():
             return value.read_bytes()
     return None

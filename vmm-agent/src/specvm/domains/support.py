@@ -12,7 +12,7 @@ from lxml import etree
 
 from specvm.domains import machines
 from specvm.virt.document import Element, attribute, child, remove
-from specvm.virt.settings import options
+from specvm.virt.settings import Settings, options
 
 _PAST_GATE = "past the output gate"
 _UNKNOWN = "cannot be gated or rolled back"
@@ -57,7 +57,7 @@ _UART_BACKENDS = "pty unix tcp udp file pipe null stdio vc spicevmc spiceport"
 _VIRTIO = "virtio virtio-transitional virtio-non-transitional"
 _STORAGE = "file block network volume"
 _FORMATS = "qcow2 raw luks"
-_PROTOCOLS = "nbd"
+_PROTOCOLS = "nbd rbd iscsi"
 _CHOICES = {
     "disk": [
         (".", "type", _STORAGE),
@@ -65,6 +65,7 @@ _CHOICES = {
         ("target", "bus", "virtio scsi sata ide fdc nvme"),
         ("driver", "type", _FORMATS),
         (".//source", "protocol", _PROTOCOLS),
+        (".//encryption", "engine", "qemu"),
         (".//backingStore", "type", _STORAGE),
         (".//backingStore/format", "type", _FORMATS),
     ],
@@ -102,8 +103,8 @@ _CONTROLLER_MODELS = {
 }
 
 
-def problems(root: Element, rollback: bool = True) -> list[Problem]:
-    found = [*_machine_problems(root), *_memory_problems(root, rollback)]
+def problems(root: Element, settings: Settings) -> list[Problem]:
+    found = [*_machine_problems(root), *_memory_problems(root, settings)]
     for device in root.findall("devices/*"):
         found += _device_problems(root, device)
     return [*found, *_implied_problems(root)]
@@ -142,7 +143,7 @@ def _machine_problems(root: Element) -> Iterator[Problem]:
         )
 
 
-def _memory_problems(root: Element, rollback: bool) -> Iterator[Problem]:
+def _memory_problems(root: Element, settings: Settings) -> Iterator[Problem]:
     def has(path: str) -> bool:
         return root.find(path) is not None
 
@@ -154,6 +155,11 @@ def _memory_problems(root: Element, rollback: bool) -> Iterator[Problem]:
         )
         return any(has(f"{place}='{mode}']") for place in places)
 
+    rollback = settings.rollback or settings.uses_module
+    if settings.uses_module and (
+        has("memoryBacking/hugepages") or has("devices/memory/source/pagesize")
+    ):
+        yield Problem("huge pages", "cannot be the module's RAM", "Use --ram-backend portable")
     pages = root.findall("memoryBacking/hugepages/page")
     is_all_huge = has("memoryBacking/hugepages") and (
         not all(page.get("nodeset") for page in pages)

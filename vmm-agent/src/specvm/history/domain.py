@@ -79,6 +79,17 @@ def _set_identity(root: Element, id: uuid.UUID) -> None:
         remove(each)
 
 
+def _drop_huge_pages(root: Element) -> None:
+    """A fork maps its parent's RAM, and would only keep them from other domains."""
+    backing = (f"memoryBacking/{tag}" for tag in ("hugepages", "source", "access", "allocation"))
+    for path in (*backing, "devices/memory/source/pagesize"):
+        for each in root.findall(path):
+            remove(each)
+    for path, key in (("cpu/numa/cell", "memAccess"), ("devices/memory", "access")):
+        for each in root.iterfind(path):
+            each.attrib.pop(key, "")
+
+
 def _set_disk(disk: Element, path: str, size: int) -> None:
     _keep_only(disk, _OF_DISKS)
     disk.set("type", "file")
@@ -175,6 +186,7 @@ def _fork_xml(
     """Also returns the sizes of the files that it needs."""
     root, needed = clone(parent), {}
     _set_identity(root, id)
+    _drop_huge_pages(root)
     for index, disk in enumerate(writable_disks(root)):
         path = f"{folder}/disk{index}"
         needed[path] = _disk_size(sizes, attribute(disk, "alias", "name"))

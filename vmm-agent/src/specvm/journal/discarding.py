@@ -10,7 +10,7 @@ from pathlib import Path
 from specvm.errors import Error
 from specvm.journal import state, tpm
 from specvm.journal.images import (
-    NBD_URIS,
+    NETWORK_URIS,
     checked_place,
     clear_marks,
     denial_explained,
@@ -34,11 +34,13 @@ from specvm.qemu.bare import BareQemu
 def discard(*paths: str | os.PathLike[str]) -> list[str]:
     """Give up the writes that images lack, so that any tool opens them again.
 
-    A path is a journal, which is emptied; or an image or NBD URI whose journal is lost.
+    A path is a journal, which is emptied; or an image or network disk whose journal is lost.
     Returns the images that were cleared.
     """
     places = list(dict.fromkeys(os.fspath(path) for path in paths))
-    files = {place: owned_file(Path(place)) for place in places if not place.startswith(NBD_URIS)}
+    files = {
+        place: owned_file(Path(place)) for place in places if not place.startswith(NETWORK_URIS)
+    }
     journals = {place: file for place, file in files.items() if _is_journal(file)}
     images = [place for place in places if place not in journals]
     contents = {place: _contents(file, bool(images)) for place, file in journals.items()}

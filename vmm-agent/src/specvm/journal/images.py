@@ -2,6 +2,7 @@
 """Where a journal's images are, and the marks that keep other tools out of them."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,7 +13,9 @@ from specvm.journal.inspection import JournalDisk, JournalFile, with_advice
 from specvm.ownership import OwnedFile
 from specvm.qemu.bare import BareQemu
 
-NBD_URIS = ("nbd://", "nbd+unix://", "nbd+tcp://")
+NETWORK_URIS = ("nbd://", "nbd+unix://", "nbd+tcp://", "iscsi://", "rbd:")
+# As QEMU writes it. Any further option would go to Ceph's library.
+_PLAIN_RBD = re.compile(r"rbd:(\\.|[^\\:])+(:(id|conf|mon_host)=(\\.|[^\\:])+)*")
 
 
 def place_of(disk: JournalDisk, journal: OwnedFile) -> str:
@@ -21,10 +24,11 @@ def place_of(disk: JournalDisk, journal: OwnedFile) -> str:
 
 def checked_place(disk: JournalDisk, place: str) -> str:
     """A journal is untrusted: it may not name any other protocol."""
-    if not place.startswith(("/", *NBD_URIS)):
+    has_options = place.startswith("rbd:") and not _PLAIN_RBD.fullmatch(place)
+    if not place.startswith(("/", *NETWORK_URIS)) or (has_options and place == disk.location):
         raise Error(
-            f"disk {disk.index} is at '{place}', which is neither a path nor an NBD URI. "
-            f"Start its VM instead, or name it with --disk {disk.index}=PLACE."
+            f"disk {disk.index} is at '{place}', which is neither a path nor an NBD, iSCSI or RBD "
+            f"address. Start its VM instead, or name it with --disk {disk.index}=PLACE."
         )
     return place
 

@@ -43,7 +43,7 @@ def recover(
 ) -> JournalFile:
     """Replay `journal` into its images, and return what it held. One of those may stand for it.
 
-    `disks` gives the path or NBD URI of each disk that has moved, has lost its marker, or is
+    `disks` gives the path or address of each disk that has moved, has lost its marker, or is
     closed to the journal's owner. With `overwrite`, it replays over what others have written.
     `swtpm` is the control socket of the VM's TPM, which otherwise waits for the VM's next start.
     """
@@ -126,7 +126,7 @@ def _clear_stale_marks(qemu: BareQemu, found: JournalFile, disk: JournalDisk, pl
 
 
 def _absolute(place: str) -> str:
-    return place if "://" in place else str(Path(place).absolute())
+    return place if "://" in place or place.startswith("rbd:") else str(Path(place).absolute())
 
 
 def _is_needed(disk: JournalDisk, journal: JournalFile, place: str) -> bool:

@@ -31,11 +31,6 @@ class Settings:
     def uses_module(self) -> bool:
         return self.others.get("ram-backend") == "module"
 
-    @property
-    def needs_own_ram(self) -> bool:
-        """Whether QEMU puts its own mapping in place of the domain's RAM."""
-        return self.rollback or self.uses_module
-
 
 def _parse_argument(text: str, type_key: str) -> Pairs:
     try:

@@ -8,6 +8,7 @@
 #include "speculation/base/config.h"
 #include "speculation/core/journal/store/file.h"
 #include "speculation/core/journal/store/marker.h"
+#include "speculation/state/disk/image/address.h"
 #include "speculation/state/disk/image/image.h"
 
 /* Where relative names on the command line start; -daemonize leaves it. */
@@ -64,7 +65,7 @@ Image *image_new(BlockDriverState *bs)
                           !journal_marker_is_possible(image->path);
     }
     if (!image->path) {
-        image->path = g_strdup(leaf->filename);
+        image->path = address_of_node(leaf);
     }
     return image;
 }
