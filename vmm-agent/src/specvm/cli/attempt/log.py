@@ -13,7 +13,7 @@ import secrets
 import shlex
 import syslog
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,7 +50,7 @@ def logged(
     }
     command = " ::: ".join(_describe(plan.command, arguments) for plan in plans)
     entry, started, status = Entry(), time.monotonic(), 1
-    _write("began", fields | {"command": command})
+    _write("began", {**fields, "command": command})
     try:
         yield entry
         status = 0
@@ -88,7 +88,7 @@ def _login() -> str | None:
     return os.environ.get("SUDO_USER")
 
 
-def _write(event: str, fields: dict[str, str | float | None]) -> None:
+def _write(event: str, fields: Mapping[str, object]) -> None:
     """As JSON, no value can begin another field or line."""
     pairs = (
         f"{key}={json.dumps(value[:_LONGEST_VALUE] if isinstance(value, str) else value)}"
