@@ -27,6 +27,7 @@ test-quick: test-core lab
 	@scripts/run-tests.sh quick $(WORKERS) $(ARGS)
 
 test-long: lab
+	@scripts/install-packages.sh long
 	@$(MESON) test -C build/meson --print-errorlogs --timeout-multiplier=10 --test-args='-m slow'
 	@scripts/run-tests.sh long $(ARGS)
 
