@@ -100,6 +100,12 @@ def test_passthrough_device_is_refused_at_start(launch, driver):
     assert "speculation" not in complaint(launch, replace(machine, speculation=None))
 
 
+def test_passthrough_tpm_is_refused_before_it_is_opened(launch, tmp_path):
+    machine = stopped_machine("-tpmdev passthrough,id=tpm,path=FOLDER/none", tmp_path)
+    assert_names(complaint(launch, machine), "'passthrough' is real hardware")
+    assert "speculation" not in complaint(launch, replace(machine, speculation=None))
+
+
 def test_vhost_user_netdev_is_refused_without_waiting_for_its_daemon(launch, tmp_path):
     args = f"{SOCKET} -netdev vhost-user,id=net,chardev=peer -device virtio-net-pci,netdev=net"
     assert_names(complaint(launch, stopped_machine(args, tmp_path)), "vhost-user")

@@ -143,7 +143,7 @@ def test_domain_without_a_disk_is_fenced_too(sites):
     ("installed", "enabled"),
     [
         pytest.param("--osinfo debian11", "--xsync", id="default"),
-        pytest.param("--osinfo debian11 --boot uefi --tpm none", "--no-rollback", id="uefi"),
+        pytest.param("--osinfo debian11 --boot uefi", "--no-rollback", id="uefi"),
         pytest.param("--osinfo generic --cpu host-model", "--no-hints", id="generic"),
     ],
 )

@@ -64,7 +64,7 @@ def install(libvirt):
         pytest.param("--osinfo win10", marks=pytest.mark.long),
         pytest.param("--osinfo debian11 --graphics vnc", marks=pytest.mark.long),
         pytest.param("--osinfo debian11 --graphics none", marks=pytest.mark.long),
-        pytest.param("--osinfo debian11 --boot uefi --tpm none", marks=pytest.mark.long),
+        pytest.param("--osinfo debian11 --boot uefi", marks=pytest.mark.long),
     ],
 )
 def test_what_virt_install_writes_starts_in_the_sandbox_and_comes_back(libvirt, install, options):
