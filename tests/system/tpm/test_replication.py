@@ -1,6 +1,9 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """A standby has the TPM, and each side keeps its own when it starts again."""
 
+import signal
+import threading
+
 import pytest
 
 from lab.host import PATIENCE, wait_for
@@ -15,15 +18,15 @@ def replication(guest):
     return guest.vm.qmp("query-speculation")["replication"]
 
 
-def replicate(primary, standby):
+def replicate(primary, standby, timeout=PATIENCE):
     uri = f"unix:{standby.vm.folder}/link"
     standby.vm.qmp("speculation-standby", {"uri": uri, "from-paused": True})
-    options = {"uri": uri, "timeout-ms": int(PATIENCE * 1000), "x-verify": True}
+    options = {"uri": uri, "timeout-ms": int(timeout * 1000), "x-verify": True}
     primary.vm.qmp("speculation-replicate", options)
 
 
-def protect(primary, standby):
-    replicate(primary, standby)
+def protect(primary, standby, **options):
+    replicate(primary, standby, **options)
     wait_for(lambda: replication(primary)["state"] == "protected", "the first sync")
 
 
@@ -50,6 +53,20 @@ def test_takeover_has_keys_and_measurements_but_no_open_speculation(make, tpm, w
     standby.crash()
     assert bool(standby.files_with(KEY)) == (not tpm)
     assert standby.boot().keys() == (KEY, OTHER_KEY)
+
+
+@pytest.mark.long
+def test_command_that_outlasts_the_links_timeout_does_not_lose_the_link(make):
+    """An epoch waits for it, as for a new RSA key."""
+    primary, standby = make().boot(), make().start_with("-S")
+    protect(primary, standby, timeout=3)
+    swtpm = primary.swtpm.process
+    swtpm.send_signal(signal.SIGSTOP)
+    threading.Timer(7, swtpm.send_signal, [signal.SIGCONT]).start()
+    primary.tpm.start_measuring()
+    primary.tell()
+    assert primary.tpm.has_answered()
+    assert replication(primary)["state"] == "protected"
 
 
 @pytest.mark.parametrize("end", ["crash", "quit"])

@@ -174,6 +174,6 @@ def test_internal_snapshot_has_the_tpm(guest):
 
 
 def test_tpm_needs_a_journal(make, tmp_path):
-    with pytest.raises(StartError, match="a TPM needs a journal.*journal=PATH"):
+    with pytest.raises(StartError, match=r"a TPM needs a journal.*journal=PATH"):
         make(formats=()).start()
     make(formats=(), journal=str(tmp_path / "journal")).boot().vm.begin().fail()
