@@ -46,6 +46,8 @@ def write_record(root: Element, original: Element) -> None:
                 for side, unit in zip(("before", "after"), pair, strict=True):
                     if unit is not None:
                         etree.SubElement(change, side).append(clone(unit))
+                if pair[0] is not None and tag == "controller":
+                    change.set("place", str(original.findall("devices/controller").index(pair[0])))
     for old in root.findall(f"metadata/{_RECORD}"):
         remove(old)
     record = etree.SubElement(child(root, "metadata"), _RECORD, nsmap={"specvm": SPECVM})
@@ -55,6 +57,7 @@ def write_record(root: Element, original: Element) -> None:
 
 def revert(root: Element) -> None:
     """Take back each recorded change, unless that element has been edited since."""
+    places = []
     for change in _read_record(root):
         parent = child(root, tag) if (tag := change.get("parent")) in _PARENTS else root
         before, after = change.find("before/*"), change.find("after/*")
@@ -67,6 +70,16 @@ def revert(root: Element) -> None:
                 parent.remove(current)
             else:
                 parent.replace(current, before)
+        place = change.get("place", "")
+        if before is not None and before.getparent() is parent and place.isdecimal():
+            places.append((before, int(place)))
+    # libvirt sorts all other devices by their kind.
+    for unit, number in places:
+        others = [each for each in root.iterfind("devices/controller") if each is not unit]
+        if number < len(others):
+            others[number].addprevious(unit)
+        elif others:
+            others[-1].addnext(unit)
     drop_record(root)
 
 
