@@ -73,7 +73,8 @@ PARTS = {
         "<stats period='10'/></memballoon>",
         "rng": "<rng model='virtio'><rate bytes='64'/><backend model='builtin'/></rng>",
         "watchdog": "<watchdog model='i6300esb' action='poweroff'/><panic model='isa'/>",
-        "numa": f"<top><maxMemory slots='2'>262144</maxMemory><cpu><numa>{CELLS}</numa></cpu></top>",
+        "numa": f"<top><maxMemory slots='2'>262144</maxMemory>"
+        f"<cpu><numa>{CELLS}</numa></cpu></top>",
         "memory allocated": "<top><memoryBacking><nosharepages/><allocation mode='immediate'/>"
         "</memoryBacking></top>",
         "sleep": "<top><pm><suspend-to-mem enabled='yes'/></pm></top>",

@@ -155,7 +155,7 @@ class Standby:
             with suppress(libvirt.libvirtError, DomainError):
                 if (
                     volumes.target_of(disk) == volumes.target_of(ours)
-                    and volumes.capacity(self._peer.domain, disk) == size
+                    and volumes.can_hold(self._peer.domain, disk, ours, size)
                     and (passphrases.secret_of(ours) is None or passphrases.encrypts_writes(disk))
                 ):
                     return disk

@@ -133,6 +133,22 @@ def _encryption(secret: str) -> Element:
     return element
 
 
+def can_hold(domain: libvirt.virDomain, disk: Element, ours: Element, size: int) -> bool:
+    """Whether that domain's `disk` will do for the copy of `ours`."""
+    if disk.get("type") != "network":
+        return capacity(domain, disk) == size
+    # libvirt cannot tell its size while no QEMU has it open. The standby compares that.
+    return _network_place(disk) != _network_place(ours)
+
+
+def _network_place(disk: Element) -> list[str]:
+    """The hosts of a Ceph cluster may be listed in many ways, so they tell nothing."""
+    place = [attribute(disk, "source", key) for key in ("protocol", "name")]
+    if place[0] != "rbd":
+        place += [attribute(disk, "source/host", key) for key in ("name", "socket")]
+    return place
+
+
 def capacity(domain: libvirt.virDomain, disk: Element) -> int:
     """What the guest would see. The domain need not run."""
     connection = domain.connect()
