@@ -121,6 +121,19 @@ def test_events_in_flight_are_neither_lost_nor_kept(kvm):
     )
 
 
+@pytest.mark.thorough
+def test_hyper_v_enlightenments_survive_rollbacks_takeovers_and_forks(kvm):
+    kvm("tests/system/kvm/under_kvm_hyperv.py")
+
+
+@pytest.mark.thorough
+def test_ram_in_huge_pages_is_rolled_back():
+    with filled_host(2048) as host:
+        host.run("sh", "-c", "echo 256 >/proc/sys/vm/nr_hugepages")
+        host.run("sh", "-c", "mkdir -p /dev/hugepages && mount -t hugetlbfs huge /dev/hugepages")
+        assert_pass_in(host, "tests/system/kvm/with_huge_pages.py")
+
+
 @pytest.mark.long
 def test_faults_of_similar_tools_are_absent(kvm):
     kvm("-rP", "tests/system/kvm/under_kvm_long.py", "-k", "not swapped")
