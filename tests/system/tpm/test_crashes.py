@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 
 import specvm.journal
-from lab.host import LabError
+from lab.host import LabError, run
 from lab.machines.vm import StartError
 from lab.qtest.tpm import TpmError
 from tests.support.guests.sealing import KEY, OTHER_KEY
@@ -33,10 +33,15 @@ def crashed(guest):
     return guest
 
 
-def test_crash_drops_what_swtpm_has_of_an_open_speculation(crashed):
+def test_crash_drops_what_swtpm_has_of_an_open_speculation(crashed, tmp_path):
     assert crashed.keys_in_swtpm() == SPECULATIVE
     assert crashed.boot().keys() == BEFORE
-    assert crashed.files_with(OTHER_KEY).count(f"{crashed.journal.name}.tpm-replaced") == 1
+
+    crashed.vm.quit()
+    control = crashed.swtpm.start(tmp_path)
+    for words in (["--load", "permanent", f"{crashed.journal}.tpm-replaced"], ["-i"], ["-s"]):
+        run("swtpm_ioctl", "--unix", control, *words)
+    assert crashed.keys_in_swtpm() == SPECULATIVE
 
 
 def test_exit_leaves_what_has_committed_and_lets_others_use_the_tpm(guest):
