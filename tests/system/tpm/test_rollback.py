@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
+import specvm
 from lab.host import wait_for
 from lab.machines.devices import Args
 from lab.machines.vm import StartError
@@ -177,3 +178,11 @@ def test_tpm_needs_a_journal(make, tmp_path):
     with pytest.raises(StartError, match=r"a TPM needs a journal.*journal=PATH"):
         make(formats=()).start()
     make(formats=(), journal=str(tmp_path / "journal")).boot().vm.begin().fail()
+
+
+@pytest.mark.parametrize("backend", ["emulator", "passthrough"])
+def test_check_names_only_the_hosts_tpm(tmp_path, backend):
+    path, tpm = tmp_path / "domain.xml", f"<tpm><backend type='{backend}'/></tpm>"
+    path.write_text(f"<domain type='kvm'><devices>{tpm}</devices></domain>")
+    found = [each.device for each in specvm.check(path) if each.blocking]
+    assert found == ["tpm: backend type 'passthrough'"] * (backend == "passthrough")
