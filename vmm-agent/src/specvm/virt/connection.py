@@ -76,6 +76,8 @@ def open_connection(uri: str | None, timeout: float = CONNECT_TIMEOUT) -> libvir
     _start_event_loop()
     what = f"cannot connect to {uri or 'libvirt'}"
     fix = "Check the URI, and that libvirtd runs there."
+    if "ssh://" in (uri or ""):
+        fix = "Check the URI, that ssh logs in there without a prompt, and that libvirtd runs."
     timeout = min(timeout, CONNECT_TIMEOUT)
     try:
         with explained(what, fix, MonitorError):
