@@ -26,6 +26,7 @@ _COMPLETIONS = {
     "zsh": "share/zsh/site-functions/_specvm",
     "fish": "share/fish/vendor_completions.d/specvm.fish",
 }
+_AGENTS = "lib/ocf/resource.d/specvm"
 # Folders that are ours alone.
 _OWN = ("lib/specvm", "share/specvm", "share/doc/specvm")
 # rich needs these only for source code and Markdown, and they are larger than all the rest.
@@ -121,6 +122,8 @@ def _install_host_files(tree: Tree) -> None:
     tree.fill_in("share/specvm/apparmor/hook", HERE / "apparmor/hook.sh.in", 0o755)
     tree.copy("share/specvm/prometheus", HERE / "prometheus")
     tree.fill_in("lib/specvm/set-up-host", HERE / "set-up-host.sh.in", 0o755)
+    tree.fill_in(f"{_AGENTS}/domain", HERE / "ocf-agent.py.in", 0o755)
+    tree.copy("lib/systemd/system/pacemaker.service.d/specvm.conf", HERE / "pacemaker.conf")
     for shell, name in _COMPLETIONS.items():
         tree.write(name, completion.script(cli, shell).encode())
 
@@ -153,9 +156,13 @@ def install(prefix: Path, destination: str) -> None:
 
 
 def _set_up_host(prefix: Path) -> None:
-    """libvirt's hooks, and its AppArmor rules, lie outside the prefix."""
+    """libvirt's hooks, its AppArmor rules and Pacemaker's agents lie outside the prefix."""
     if not os.geteuid():
         subprocess.run([prefix / "bin/specvm", "libvirt-hook", "add"], check=True)
+        if not (agents := Path("/usr", _AGENTS)).exists():
+            agents.parent.mkdir(parents=True, exist_ok=True)
+            agents.unlink(missing_ok=True)
+            agents.symlink_to(prefix / _AGENTS)
     script = prefix / "lib/specvm/set-up-host"
     if shutil.which("aa-enabled") and not subprocess.call(["aa-enabled", "--quiet"]):
         if os.geteuid():

@@ -14,11 +14,13 @@ if [[ -z ${DESTDIR:-} ]] && grep --quiet --no-messages --fixed-strings "\"$top/s
     "$top/lib/specvm/set-up-host" remove
 fi
 [[ -n ${DESTDIR:-} ]] || ((EUID)) || "$top/bin/specvm" libvirt-hook remove
+agents=lib/ocf/resource.d/specvm
+[[ -n ${DESTDIR:-} || ! -L /usr/$agents || ! /usr/$agents -ef $top/$agents ]] || rm "/usr/$agents"
 cd "$top"
-rm -rf lib/specvm share/specvm share/doc/specvm
+rm -rf lib/specvm share/specvm share/doc/specvm $agents
 rm -f bin/specvm{,-qemu} share/man/man1/specvm{,-qemu}.1 \
     share/{bash-completion/completions/specvm,zsh/site-functions/_specvm} \
-    share/fish/vendor_completions.d/specvm.fish
+    share/fish/vendor_completions.d/specvm.fish lib/systemd/system/pacemaker.service.d/specvm.conf
 for unit in "$root"/packaging/systemd/*.in; do
     rm -f "lib/systemd/system/$(basename "$unit" .in)"
 done

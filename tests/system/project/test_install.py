@@ -81,7 +81,7 @@ def test_every_file_is_specvms_own_and_knows_only_its_prefix(prefix):
 
 
 def test_units_are_valid(prefix):
-    units = sorted((prefix / "lib/systemd/system").iterdir())
+    units = sorted((prefix / "lib/systemd/system").glob("*.service"))
     assert [unit.name for unit in units] == [
         f"specvm-{name}.service" for name in ("evacuate", "metrics", "supervisor")
     ]
@@ -165,6 +165,12 @@ def test_package_installs_works_and_goes_without_a_trace(start_guest, tmp_path):
     (package,) = tmp_path.glob("specvm_*_amd64.deb")
     depends = run("dpkg-deb", "--field", package, "Depends")
     assert all(name in depends for name in ("libvirt0", "libspice-server1", "python3."))
+    recommends, files = (
+        run("dpkg-deb", *words) for words in (["-f", package, "Recommends"], ["-c", package])
+    )
+    for driver in ("rbd", "iscsi"):
+        assert (f"lib{driver}" in recommends, f"lib{driver}" in depends) == (True, False)
+        assert f"/block-{driver}.so" in files
     (tmp_path / "scratch").mkdir()
     script = ["sh", "-ec", _TRY_PACKAGE, "sh", tmp_path / "scratch", package, guest.vm.folder]
     clean = ["env", "-i", "PATH=/usr/sbin:/usr/bin:/sbin:/bin"]

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from typing import Protocol
 
 import libvirt
 
@@ -59,10 +60,20 @@ class Side(LibvirtMonitor):
         self._name = label
 
 
+class Named(Protocol):
+    """Our own side, which need not be running."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def domain(self) -> libvirt.virDomain: ...
+
+
 class Peer:
     """`domain` is None if that host does not have it."""
 
-    def __init__(self, connection: libvirt.virConnect, uri: str, ours: LibvirtMonitor) -> None:
+    def __init__(self, connection: libvirt.virConnect, uri: str, ours: Named) -> None:
         self.connection = connection
         self.uri = uri
         self.name = f"{ours.name} at {uri}"
@@ -140,9 +151,7 @@ class Peer:
 
 
 @contextmanager
-def open_peer(
-    ours: LibvirtMonitor, uri: str | None, timeout: float = CONNECT_TIMEOUT
-) -> Iterator[Peer]:
+def open_peer(ours: Named, uri: str | None, timeout: float = CONNECT_TIMEOUT) -> Iterator[Peer]:
     if not uri:
         raise ReplicationError(f"{ours.name}: its other host is not known. Name it with --peer.")
     try:
