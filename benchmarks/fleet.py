@@ -6,10 +6,13 @@ The peer is the same fleet before it is protected. Needs root, for the libvirt h
 
 import os
 import re
+import select
+import socket
 import time
+from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +25,10 @@ from lab.network.lines import Lines
 TARGET_SECONDS = 3
 
 _BOOTS_AT_ONCE = 4
+_SYNCS_AT_ONCE = 2
 # As a load balancer checks. An old connection's retries come further and further apart.
 _PROBE_INTERVAL = 0.1
+_MOST_PROBES = 9
 
 _Groups = Mapping[str, Sequence[Path]]
 """Folders in /proc, by what the processes are."""
@@ -32,6 +37,10 @@ _Groups = Mapping[str, Sequence[Path]]
 def _cpu_seconds(process: Path) -> float:
     user, system = (process / "stat").read_text().rpartition(")")[2].split()[11:13]
     return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def _cpu_of(groups: _Groups) -> dict[str, float]:
+    return {name: sum(map(_cpu_seconds, group)) for name, group in groups.items()}
 
 
 def _memory_mib(process: Path) -> float:
@@ -50,13 +59,13 @@ def _link_bytes(host: LibvirtHost) -> tuple[int, int]:
 
 def _idle_costs(sites: Fleet, groups: _Groups, count: int, seconds: float) -> dict[str, object]:
     """For each VM."""
-
-    def cpu() -> dict[str, float]:
-        return {name: sum(map(_cpu_seconds, group)) for name, group in groups.items()}
-
-    started, cpu_before, link_before = time.monotonic(), cpu(), _link_bytes(sites.hosts[0])
+    started, cpu_before, link_before = (
+        time.monotonic(),
+        _cpu_of(groups),
+        _link_bytes(sites.hosts[0]),
+    )
     time.sleep(seconds)
-    cpu_after, link_after = cpu(), _link_bytes(sites.hosts[0])
+    cpu_after, link_after = _cpu_of(groups), _link_bytes(sites.hosts[0])
     vm_seconds = (time.monotonic() - started) * count
     sent, received = (
         round((b - a) / vm_seconds) for a, b in zip(link_before, link_after, strict=True)
@@ -84,19 +93,35 @@ def _processes(
     }
 
 
+def _connect(sites: Fleet, member: Member) -> socket.socket:
+    """Earlier tries stay open, since a busy guest may take longer than an interval."""
+    deadline, tries = time.monotonic() + PATIENCE, deque[socket.socket]()
+    try:
+        while time.monotonic() < deadline:
+            tries.append(probe := sites.network.client.socket())
+            probe.settimeout(0)
+            probe.connect_ex((member.address, PORT))
+            if len(tries) > _MOST_PROBES:
+                tries.popleft().close()
+            for each in select.select([], tries, [], _PROBE_INTERVAL)[1]:
+                tries.remove(each)
+                if not each.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                    return each
+                each.close()
+    finally:
+        for each in tries:
+            each.close()
+    raise LabError(f"{member.name} did not fail over")
+
+
 def _first_answer(sites: Fleet, member: Member) -> float:
     """When a new connection first gets a reply."""
-    deadline = time.monotonic() + PATIENCE
-    while time.monotonic() < deadline:
-        with sites.network.client.socket() as probe, suppress(TimeoutError):
-            probe.settimeout(_PROBE_INTERVAL)
-            probe.connect((member.address, PORT))
-            probe.settimeout(PATIENCE)
-            with closing(Lines(probe)) as lines:
-                if lines.ask("get") != str(member.counted):
-                    raise LabError(f"{member.name} has forgotten what it has said")
-            return time.monotonic()
-    raise LabError(f"{member.name} did not fail over")
+    connection = _connect(sites, member)
+    connection.settimeout(PATIENCE)
+    with closing(Lines(connection)) as lines:
+        if lines.ask("get") != str(member.counted):
+            raise LabError(f"{member.name} has forgotten what it has said")
+        return time.monotonic()
 
 
 def _kill_host(sites: Fleet, members: Sequence[Member]) -> list[float]:
@@ -134,14 +159,18 @@ def measure(count: int, idle_seconds: float, *options: str) -> Result:
         groups = _processes("primary", first, supervisors[0], names)
         figures.record("unprotected", _idle_costs(sites, groups, count, idle_seconds))
 
-        for name in names:
-            progress(f"protecting {name}")
-            sites.protect(name, *options)
+        progress("protecting them")
+        with ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
+            list(pool.map(lambda name: sites.protect(name, *options), names))
         groups |= _processes("standby", second, supervisors[1], names)
         figures.record("protected", _idle_costs(sites, groups, count, idle_seconds))
         _check_states(sites, first, "protected")
 
+        survivors = {name: group for name, group in groups.items() if name.startswith("standby")}
+        before = _cpu_of(survivors)
         seconds = _kill_host(sites, members)
+        used = {name: now - before[name] for name, now in _cpu_of(survivors).items()}
+        figures.record("failover_cpu_ms", {n: round(s * 1000 / count) for n, s in used.items()})
         _check_states(sites, second, "takeover")
     figures.record("answer", summarize_ms(seconds) | {"min_ms": round(min(seconds) * 1000, 3)})
     ratios = {"target_over_last_answer": TARGET_SECONDS / max(seconds)}

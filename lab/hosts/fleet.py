@@ -8,6 +8,7 @@ with fleet() as sites:
     web.count()
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ from lab.network.lines import Lines
 PORT = 7000
 
 _FIRST_NUMBER = 120
+# The lab's agent polls its port while nobody is connected, which would be most of a guest's work.
+_LET_IDLE = "for pid in $(pidof agent); do echo 60000000000 >/proc/$pid/timerslack_ns; done"
 
 
 @dataclass
@@ -59,6 +62,13 @@ class Fleet:
         guest.host.specvm("enable", name, *allow, "--journal-size", "32M", *options)
         return guest
 
+    def start_blank(self, name: str) -> None:
+        """A domain that stays in its firmware, for a test that talks to no guest."""
+        guest = self.define(name)
+        xml = re.sub(r"<(kernel|initrd|cmdline)>.*", "", guest.xml())
+        guest.host.virsh("define", "/dev/stdin", input=xml)
+        guest.virsh("start")
+
     def boot(self, *guests: Guest) -> list[Member]:
         """All at once."""
         for guest in guests:
@@ -81,6 +91,7 @@ class Fleet:
             guest.agent.wait_ready()
             guest.agent.run(f"ip link set dev eth0 up; ip address add {address}/24 dev eth0")
             guest.agent.call("serve", PORT)
+            guest.agent.run(_LET_IDLE)
         finally:
             guest.detach()
         client = self._stack.enter_context(closing(self.network.client.connect(PORT, address)))

@@ -48,7 +48,7 @@ groups:
       - alert: SpecvmFailedOver
         expr: >-
           max by (domain) (specvm_failovers_total)
-          > max by (domain) (max_over_time(specvm_failovers_total[1d] offset 15m))
+          > min_over_time((max by (domain) (max_over_time(specvm_failovers_total[1h])))[15m:1m])
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.domain }} has failed over."
@@ -60,7 +60,7 @@ groups:
           summary: "{{ $labels.domain }} has no working supervisor on {{ $labels.instance }}."
 
       - alert: SpecvmGuestWaits
-        expr: specvm_waiting{reason!~"replica-behind|verifier-behind|fenced"} == 1
+        expr: specvm_waiting{reason!~"replica-behind|verifier-behind"} == 1
         for: 1m
         labels: {severity: critical}
         annotations:

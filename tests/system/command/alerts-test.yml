@@ -84,7 +84,12 @@ tests:
     input_series:
       - {series: 'specvm_failovers_total{domain="a", instance="x"}', values: 0x19 stale _x19 0x4 1x20}
       - {series: 'specvm_failovers_total{domain="a", instance="y"}', values: 0x19 1x45}
+      - {series: 'specvm_failovers_total{domain="new"}', values: 0 0 1x60}
     promql_expr_test:
+      - expr: *firing
+        eval_time: 2m
+        exp_samples:
+          - {labels: '{alertname="SpecvmFailedOver", domain="new"}', value: 1}
       - expr: *firing
         eval_time: 20m
         exp_samples:

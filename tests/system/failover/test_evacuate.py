@@ -55,9 +55,10 @@ def stop_unit(host, system_state):
 
 def test_what_can_move_does_and_comes_back_and_the_rest_is_named(sites):
     here, there = sites.hosts
-    members = sites.boot(sites.define(NAME), sites.define("busy"))
-    for member in members:
-        sites.protect(member.name, *PATIENT)
+    members = sites.boot(sites.define(NAME))
+    sites.start_blank("busy")
+    for name in (NAME, "busy"):
+        sites.protect(name, *PATIENT)
     define_guest(here, "plain").virsh("start", "--paused")
 
     with specvm.connect("busy", uri=here.uri) as vm, vm.speculate() as attempt:

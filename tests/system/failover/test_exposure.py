@@ -4,11 +4,12 @@
 import json
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import specvm
-from lab.host import wait_for
+from lab.host import LabError, wait_for
 from lab.hosts.fleet import fleet
 from tests.support.alerts import RULES, exported_series, named_series
 from tests.support.guests.protected import NAME, PATIENT
@@ -19,13 +20,9 @@ pytestmark = pytest.mark.root
 
 @pytest.fixture
 def sites():
-    """The domain stays in its firmware: no test here talks to its guest."""
     with fleet() as sites:
         sites.supervisors = [host.start_supervisor() for host in sites.hosts]
-        guest = sites.define(NAME)
-        xml = re.sub(r"<(kernel|initrd|cmdline)>.*", "", guest.xml())
-        guest.host.virsh("define", "/dev/stdin", input=xml)
-        guest.virsh("start")
+        sites.start_blank(NAME)
         yield sites
         print(*(host.logs() for host in sites.hosts))
 
@@ -141,6 +138,33 @@ def test_renewal_that_keeps_failing_says_why_until_it_works(sites):
     there.start_supervisor()
     wait_for(lambda: coverage(here).state == "protected", "the renewal")
     wait_for(lambda: "error=" not in here.virsh("dumpxml", NAME), "the note to go")
+
+
+@pytest.mark.long
+def test_one_exposure_lasts_from_a_crash_through_a_sync_that_fails(sites):
+    old, new = sites.hosts
+    sites.protect(NAME, *PATIENT, "--arbiter", "")
+    earliest = time.time()
+    old.kill_qemu(NAME)
+    wait_reason(new, "primary-lost")
+    wait_for(lambda: "since=" in new.virsh("dumpxml", NAME), "the supervisor's note")
+    latest = time.time()
+    left = new.attempt("specvm", "evacuate", "--shutdown")
+    assert (left.returncode, "this standby has the guest" in left.stdout) == (1, True)
+    new.specvm("takeover", NAME)
+    assert wait_reason(new, "takeover").failovers == 1
+
+    # No sync ends while a speculation stays open.
+    with specvm.connect(NAME, uri=new.uri) as vm, vm.speculate(), ThreadPoolExecutor() as pool:
+        protecting = pool.submit(new.specvm, "protect", NAME)
+        assert_exposed_since(new, "syncing", earliest, latest)
+        wait_for(lambda: vm.status().replication.link == "up", "the link")
+        old.signal_qemu(NAME, "KILL")
+        with pytest.raises(LabError):
+            protecting.result()
+    assert_exposed_since(new, "sync-failed", earliest, latest)
+    new.specvm("protect", NAME)
+    assert (coverage(new).age, coverage(new).failovers) == (None, 1)
 
 
 @pytest.mark.long

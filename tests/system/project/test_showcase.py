@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import page, report
+from benchmarks import fleet, page, report
 from demo import __main__ as demo
 from lab.host import REPOSITORY, run
 
@@ -93,6 +93,20 @@ def test_trial_of_the_history_benchmark_has_every_figure_of_its_tables(tmp_path)
     text = page.render(tmp_path)[page.PAGE]
     assert "| `rewind_vs_loadvm` |" in text
     assert "| not measured |" not in text
+
+
+@pytest.mark.long
+@pytest.mark.root
+def test_trial_of_the_fleet_benchmark_fills_its_tables(tmp_path):
+    result = fleet.measure(2, 2, "--link-timeout", "5s")
+    figures = {"benchmark": "fleet", "ratios": result.ratios, "details": result.details}
+    machine = {"accelerator": "any", "machine": {"cores": 1, "cpu": "any"}}
+    (tmp_path / "fleet.json").write_text(json.dumps(figures | machine))
+    text = page.render(tmp_path)[page.PAGE]
+    assert "| standby supervisor: MiB |" in text
+    assert "| not measured |" not in text
+    # A host that dies says nothing, so its standbys must have waited for their timeout.
+    assert result.details["answer"]["min_ms"] > 3000
 
 
 def test_benchmarks_page_and_plots_show_the_published_results():

@@ -171,14 +171,20 @@ class _Run:
         with self._side(domain) as ours:
             if (now := query(ours)).state != "standby":
                 return
-            with open_peer(ours, _record_of(domain).peer) as peer, peer.monitor() as primary:
-                theirs = query(primary)
-                if theirs.session == now.session and theirs.state != "off":
-                    update_record(primary.domain, resume=True)
-                    go_on_alone(primary, replace(_record_of(primary.domain), peer=self._uri))
+            with open_peer(ours, _record_of(domain).peer) as peer:
+                theirs = peer.replication()
+                if now.synced and (not theirs or theirs.state == "unconfirmed"):
+                    raise ReplicationError(
+                        "its primary has ended, and this standby has the guest. Use 'specvm "
+                        "takeover' here."
+                    )
+                if theirs and theirs.session == now.session and theirs.state != "off":
+                    with peer.monitor() as primary:
+                        update_record(primary.domain, resume=True)
+                        go_on_alone(primary, replace(_record_of(primary.domain), peer=self._uri))
             with open_peer(ours, self._uri) as here:
                 here.destroy()
-        self._tell(domain.name(), f"runs at {peer.uri} without a standby until this host is back")
+        self._tell(domain.name(), f"its standby has ended, and its primary is at {peer.uri}")
 
     def move_back(self, domain: libvirt.virDomain) -> None:
         name, record = domain.name(), _record_of(domain)

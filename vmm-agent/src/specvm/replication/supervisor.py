@@ -36,8 +36,11 @@ _log = logging.getLogger("specvm")
 
 _RETRY_INTERVAL = 0.2
 _IDLE_INTERVAL = 1.0
+_REPORT_INTERVAL = 1.0
 # So that a broken arbiter is reported before the day when it is needed.
 _CHECK_INTERVAL = 10.0
+# While a pair is whole, an event tells of each change, and this is in case one is lost.
+_QUIET_INTERVAL = 5.0
 # A restarted primary has to boot; a standby that is still there would lose nothing.
 _HEAD_START = 3.0
 
@@ -56,9 +59,7 @@ class Supervisor:
     def run(self) -> None:
         try:
             while True:
-                interval = self._try_step()
-                self._report()
-                self._await_change(interval)
+                self._await_change(self._try_step())
         except DisconnectedError:
             _log.info("%s: QEMU has exited", self._monitor.name)
 
@@ -80,7 +81,8 @@ class Supervisor:
                 _log.warning("%s", error)
             self._trouble = str(error)
             return _RETRY_INTERVAL
-        return _IDLE_INTERVAL
+        is_whole = now.link == "up" and (now.state == "protected" or now.synced)
+        return _QUIET_INTERVAL if is_whole and not self._trouble else _IDLE_INTERVAL
 
     def _report(self) -> None:
         report = {"arbiter": self._identity, "error": self._trouble}
@@ -194,11 +196,14 @@ class Supervisor:
         self._situation = situation
 
     def _await_change(self, timeout: float) -> None:
-        """Events only wake us: the state itself is always asked for anew."""
-        deadline = time.monotonic() + timeout
-        while event := self._monitor.next_event(max(deadline - time.monotonic(), 0)):
-            if event.name == "SPECULATION_REPLICATION":
-                return
+        """Reports meanwhile. Events only wake us: the state itself is always asked for anew."""
+        end = time.monotonic() + timeout
+        while time.monotonic() < end:
+            self._report()
+            deadline = min(time.monotonic() + _REPORT_INTERVAL, end)
+            while event := self._monitor.next_event(max(deadline - time.monotonic(), 0)):
+                if event.name == "SPECULATION_REPLICATION":
+                    return
 
 
 def _is_dismissed(now: Replication) -> bool:
