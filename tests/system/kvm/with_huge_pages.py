@@ -14,6 +14,7 @@ from lab.machines.machine import Machine
 from lab.machines.saved import incoming
 from lab.machines.vm import StartError
 from lab.qtest.guest import BareMachine, bare_guest
+from tests.support.domains import edit, enable
 from tests.support.guests.historic import Historic
 from tests.support.observe import assert_kernel_is_healthy, refusal
 
@@ -98,6 +99,22 @@ def test_linux_is_rolled_back_forked_and_taken_over(launch, tmp_path):
     assert standby.agent.call("digest") == digest
     assert huge_mib(standby.process.pid) == 192
     assert_kernel_is_healthy(standby)
+
+
+def test_domain_is_rolled_back_and_its_fork_has_ordinary_ram(define):
+    def page_size(vm):
+        blocks = vm.qmp("human-monitor-command", {"command-line": "info ramblock"})
+        return re.search(r"pc.ram +(\d+ \w+)", blocks)[1]
+
+    guest = define()
+    pages = "<hugepages><page size='2048'/></hugepages><source type='memfd'/>"
+    edit(guest, "</domain>", f"<memoryBacking>{pages}</memoryBacking></domain>")
+    enable(guest)
+    guest.virsh("start", "--paused")
+    with guest.connect() as vm:
+        vm.begin().fail()
+        with vm.racing(1) as race:
+            assert (page_size(vm), page_size(race.forks[0])) == ("2 MiB", "4 KiB")
 
 
 def test_speculation_is_refused_if_the_host_has_no_room_for_the_copy(launch):
