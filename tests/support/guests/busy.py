@@ -96,10 +96,11 @@ def pc(folder):
 
 
 def old_pc(folder):
-    """No APIC, no HPET, and no DMA for the IDE drives."""
+    """No APIC and so no MSI, no HPET, and no DMA for the IDE drives."""
     devices = [_disk(folder, "ide"), cd(folder, "ide.1"), Desktop("virtio-vga", "ac97")]
+    devices.append(_disk(folder, "nvme"))
     return Plan(
-        "i8259 i8254 ide pckbd ps2kbd virtio-vga ac97",
+        "i8259 i8254 ide pckbd ps2kbd virtio-vga ac97 nvme",
         Machine("pc,hpet=off", devices=devices, files=desktop_files(), kernel_args="nolapic"),
         pokes=("o /b 0xa0 0xb", "o /b 0x43 0x80", "o /b 0x64 0xd3"),
         setup="rmmod ata_piix libata; insmod /modules/*-libata.ko dma=0\n"
