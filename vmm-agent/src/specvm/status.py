@@ -20,6 +20,7 @@ _PER_SECOND = {"_ms": 1e3, "_ns": 1e9}
 # Why a domain that should be protected is not.
 EXPOSURES = {
     "standby-lost": "it has lost its standby",
+    "link-down": "it cannot reach its asynchronous standby",
     "takeover": "it has taken over from its primary",
     "switchover": "it has had no standby since its switchover",
     "restarted": "it has had no standby since it was started",
@@ -229,6 +230,8 @@ class Coverage:
         """What ends an exposure."""
         if self.reason == "syncing":
             return "Wait for the sync."
+        if self.reason == "link-down":
+            return "It connects again by itself. If that standby is gone, use 'specvm unprotect'."
         if self.reason in ("waiting", "primary-lost"):
             return "See the status of both sides, then use 'specvm takeover' or 'unprotect'."
         if self.reason == "shut-off":

@@ -111,8 +111,8 @@ def _reason(record: Record, now: Replication | None) -> str:
         return "waiting"
     if now.state == "standby" and now.link not in ("none", "up"):
         return "primary-lost"
-    if now.state in ("syncing", "standby"):
-        return "syncing"
+    if now.state != "off":
+        return "link-down" if now.state == "trailing" else "syncing"
     if _has_taken_over(now):
         return "switchover" if now.session == record.switchover else "takeover"
     # A QEMU that knows a session only from its file has no address for it.

@@ -81,7 +81,7 @@ class Supervisor:
                 _log.warning("%s", error)
             self._trouble = str(error)
             return _RETRY_INTERVAL
-        is_whole = now.link == "up" and (now.state == "protected" or now.synced)
+        is_whole = now.link == "up" and (now.state in ("protected", "trailing") or now.synced)
         return _QUIET_INTERVAL if is_whole and not self._trouble else _IDLE_INTERVAL
 
     def _report(self) -> None:
