@@ -25,6 +25,8 @@ from lab.network.lines import Lines
 PORT = 7000
 
 _FIRST_NUMBER = 120
+# As virt-install does. QEMU's HPET ticks on after Linux has stopped using it.
+_NO_HPET = ("<clock offset='utc'/>", "<clock><timer name='hpet' present='no'/></clock>")
 # The lab's agent polls its port while nobody is connected, which would be most of a guest's work.
 _LET_IDLE = "for pid in $(pidof agent); do echo 60000000000 >/proc/$pid/timerslack_ns; done"
 
@@ -58,6 +60,7 @@ class Fleet:
 
     def define(self, name: str, host: LibvirtHost | None = None, *options: str) -> Guest:
         guest = define_guest(host or self.hosts[0], name)
+        guest.host.virsh("define", "/dev/stdin", input=guest.xml().replace(*_NO_HPET))
         allow = ("--allow", AGENT_CHANNEL)
         guest.host.specvm("enable", name, *allow, "--journal-size", "32M", *options)
         return guest
