@@ -58,7 +58,8 @@ def _link_bytes(host: LibvirtHost) -> tuple[int, int]:
 
 
 def _idle_costs(sites: Fleet, groups: _Groups, count: int, seconds: float) -> dict[str, object]:
-    """For each VM."""
+    """For each VM, once the work that follows a boot or a sync is done."""
+    time.sleep(seconds / 2)
     started, cpu_before, link_before = (
         time.monotonic(),
         _cpu_of(groups),
@@ -187,4 +188,4 @@ def _total(costs: Any, cost: str) -> float:
 
 
 def run(quick: bool) -> Result:
-    return measure(2, 2) if quick else measure(20, 15)
+    return measure(2, 2) if quick else measure(20, 12)
