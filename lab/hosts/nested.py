@@ -148,6 +148,7 @@ def nested_host(
     cpu: str = CPU,
     cpus: int | None = None,
     apparmor: bool = False,
+    selinux: bool = False,
     huge_pages: bool = True,
     devices: Sequence[Device] = (),
     folder: Path | None = None,
@@ -163,7 +164,8 @@ def nested_host(
             _share(folder, "writable1"),
             _share(built, "writable2"),
         ]
-        security = "lsm=capability,apparmor audit=1 audit_backlog_limit=8192" if apparmor else ""
+        lsm = "apparmor" if apparmor else "selinux" if selinux else None
+        security = f"lsm=capability,{lsm} audit=1 audit_backlog_limit=8192" if lsm else ""
         machine = Machine(
             accelerator="tcg",
             cpu=cpu,

@@ -1,12 +1,16 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
-"""A libvirt host whose real SELinux driver runs on a kernel without SELinux; see stand-in.c."""
+"""SELinux in two halves: libvirt's real driver on a kernel without it (see stand-in.c), and
+Debian's real policy for the nested host's kernel.
+"""
 
+import bz2
 import os
 from pathlib import Path
 
 from lab.cache import cached
 from lab.host import run
 from lab.hosts.libvirt_host import LibvirtHost
+from lab.packages import unpacked
 
 _SOURCE = Path(__file__).with_name("stand-in.c")
 _POLICY = {
@@ -33,6 +37,22 @@ def switch_to_selinux(host: LibvirtHost) -> None:
     settings.write_text(settings.read_text().replace('driver = "none"', 'driver = "selinux"'))
     host.stop_libvirtd()
     host.start_libvirtd("env", f"LD_PRELOAD={library}")
+
+
+def debian_policy() -> Path:
+    """With all its modules, as the kernel loads it."""
+    package, tools = unpacked("selinux-policy-default"), unpacked("semodule-utils") / "usr/bin"
+
+    def build(folder: Path) -> None:
+        for packed in package.glob("usr/share/selinux/default/*.pp.bz2"):
+            (folder / packed.stem).write_bytes(bz2.decompress(packed.read_bytes()))
+        modules = sorted(folder.glob("*.pp"), key=lambda path: (path.stem != "base", path))
+        run(tools / "semodule_link", "-o", folder / "linked", *modules)
+        run(tools / "semodule_expand", "-a", folder / "linked", folder / "policy")
+        for each in (*modules, folder / "linked"):
+            each.unlink()
+
+    return cached("selinux-policy", [package.name], build) / "policy"
 
 
 def label_of(path: Path) -> str | None:

@@ -145,3 +145,17 @@ def test_host_with_selinux_labels_the_standbys_files_at_each_start(sites):
     there.specvm("libvirt-hook", "remove")
     sites.there.virsh("start", "--paused")
     assert {"journal", "journal.replica"} <= wrong_labels(sites.there)
+
+
+def test_fork_has_its_parents_categories(sites):
+    host = sites.here.host
+    host.specvm("libvirt-hook", "add")
+    switch_to_selinux(host)
+    start_firmware(sites)
+    host.specvm("keep", NAME, "clean")
+    fork = host.specvm("fork", NAME, "--from", "clean")
+    path = "seclabel[@model='selinux']/label"
+    parents, forks = (parse(host.virsh("dumpxml", name)).findtext(path) for name in (NAME, fork))
+    assert (forks, ":c" in forks) == (parents, True)
+    (folder,) = host.path(IMAGES).glob("*-fork")
+    assert label_of(folder) == "system_u:object_r:svirt_image_t:s0"

@@ -15,7 +15,7 @@ from lab.machines.vm import qemu_binary
 from specvm.domains import machines
 from specvm.virt.document import child, parse, serialize
 from specvm.virt.settings import Settings, write_settings
-from tests.support.domains import complaint, enable, settled_xml
+from tests.support.domains import assert_rollback_works, complaint, enable, settled_xml
 
 NAME = "judged"
 SYSTEM_QEMU = "/usr/bin/qemu-system-x86_64"
@@ -254,6 +254,16 @@ def test_verdict_holds_for_random_domains(libvirt, tmp_path, seed):
     verdicts = {PASSES if machine in MACHINES[PASSES] else MENDED, *map(VERDICTS.get, names)}
     expected = next(each for each in (REFUSED, MENDED, PASSES) if each in verdicts)
     assert_verdict_holds(libvirt, tmp_path, domain_xml(machine, names), expected)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("machine", ["pc-i440fx-rhel7.3.0", "pc-q35-rhel8.1.0"])
+def test_linux_rolls_back_on_the_old_machines_that_enable_chooses(define, machine):
+    guest = define(machine=machines.nearest(machine))
+    enable(guest)
+    guest.start()
+    for _ in range(5):
+        assert_rollback_works(guest)
 
 
 def test_check_tells_what_enable_would_stop_at(libvirt, monkeypatch):

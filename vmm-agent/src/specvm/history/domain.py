@@ -73,6 +73,10 @@ def _set_identity(root: Element, id: uuid.UUID) -> None:
     root.attrib.pop("id", "")
     for genid in root.iterfind("genid"):
         genid.text = None
+    # It uses files that its parent hands over, which sVirt keeps from other categories.
+    for label in root.iterfind("seclabel[@model='selinux'][@type='dynamic']"):
+        label.set("type", "static")
+        _keep_only(label, {"label"})
     paths = ["metadata", "title", "seclabel[@type='dynamic']", "sysinfo//entry[@name='uuid']"]
     paths += ["devices/lease"]
     for each in [found for path in paths for found in root.findall(path)]:
