@@ -204,6 +204,7 @@ def test_partition_leaves_one_guest_with_all_that_was_released(cluster, servers)
     with only_corosync(servers):
         servers.here.host.unplug("replication")
         (loser,) = wait_for(lambda: cluster.fenced, "a fence")
+        servers.here.host.plug("replication")
     if loser == servers.here.host.name:
         servers.follow()
     servers.count()

@@ -31,6 +31,7 @@ _log = logging.getLogger("specvm")
 # A primary and its standby are as good as each other, and of equals the promoted one stays.
 _FIT = "100"
 _HAS_GUEST = "110"
+_IN_DOUBT = "90"
 # No constraint outweighs it.
 _NEVER = "-INFINITY"
 
@@ -64,7 +65,7 @@ class Instance:
 
     def start(self) -> Code:
         if self._marker is None:
-            self._mark(doubted=self._side.ours.session)
+            self._assume(promoted=False)
         self._score()
         return Code.SUCCESS
 
@@ -74,7 +75,7 @@ class Instance:
             if self._marker is None and not side.is_active():
                 return Code.NOT_RUNNING
             runs = side.ours.kind is Kind.GUEST and not side.is_paused()
-            self._mark(promoted=runs or self._is_promoted, doubted=side.ours.session)
+            self._assume(promoted=runs or self._is_promoted)
         else:
             self._look_after()
         self._score()
@@ -101,7 +102,7 @@ class Instance:
         if side.is_paused():
             side.domain.resume()
         if not self._is_promoted:
-            self._mark(promoted=True, doubted=self._side.ours.session)
+            self._assume(promoted=True)
         self._score()
         self._keep_protected()
         return Code.SUCCESS
@@ -195,11 +196,22 @@ class Instance:
         draft.write_text(json.dumps(asdict(self._marker)))
         draft.replace(self._path)
 
+    def _assume(self, *, promoted: bool) -> None:
+        """A standby's doubt lasts until a later monitor: by then its primary can see it."""
+        is_sure = promoted and self._side.is_confirmed()
+        self._mark(promoted=promoted, doubted=None if is_sure else self._side.ours.session)
+
     def _score(self) -> str | None:
         """Returns the objection, if there is one."""
         objection = self._side.objection(trusted=self._is_trusted)
-        is_ahead = self._side.ours.kind is Kind.GUEST and not self._is_promoted
-        set_score(self._request, _NEVER if objection else _HAS_GUEST if is_ahead else _FIT)
+        kind, score = self._side.ours.kind, _FIT
+        if objection:
+            score = _NEVER
+        elif kind is Kind.GUEST and not self._is_promoted:
+            score = _HAS_GUEST
+        elif kind is Kind.STANDBY and self._is_doubted:
+            score = _IN_DOUBT
+        set_score(self._request, score)
         if self._marker and objection != self._marker.objection:
             _log.info(
                 "%s: %s",
