@@ -89,6 +89,9 @@ def _write(domain: libvirt.virDomain, prefix: str, namespace: str, element: Elem
     flags |= libvirt.VIR_DOMAIN_AFFECT_CONFIG if domain.isPersistent() else 0
     text = None if element is None else serialize(element)
     domain.setMetadata(libvirt.VIR_DOMAIN_METADATA_ELEMENT, text, prefix, namespace, flags)
+    # Autostart may have come in between, with a copy of the old definition.
+    if not flags & libvirt.VIR_DOMAIN_AFFECT_LIVE and domain.isActive():
+        _write(domain, prefix, namespace, element)
 
 
 def read_record(domain: libvirt.virDomain) -> Record | None:
