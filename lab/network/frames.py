@@ -20,6 +20,10 @@ class Frame(IntEnum):
     ACK = 6
     BYE = 8
     TAKEOVER = 9
+    BEGIN = 10
+    COMPARE = 11
+    RESIZE = 12
+    ANSWER = 13
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@
     link.to_standby.corrupt(100)     # the byte after the next 100
     link.to_standby.truncate(Place(Frame.EPOCH_END, -1))
 
-It carries one TCP connection, and passes a close on as it does data.
+It carries one TCP connection, and passes a close on as it does data. A FarLink carries one after
+another.
 """
 
 import math
@@ -170,12 +171,102 @@ class Link:
         except OSError:
             _hang_up(*self._sockets)
             return
-        for each in (near, self._far):
-            each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        back = threading.Thread(target=self.to_primary.carry, args=(self._far, near), daemon=True)
-        back.start()
-        self.to_standby.carry(near, self._far)
-        back.join()
+        _carry_both(near, self._far, self.to_standby, self.to_primary)
+
+
+class FarLink:
+    """A link that comes and goes, on the host `near` or else on loopback.
+
+    The three settings hold from the next connection on.
+    """
+
+    def __init__(self, address: tuple[str, int], near: Host | None = None) -> None:
+        self.round_trip = 0.0
+        self.rate: float | None = None
+        self.budget: int | None = None  # bytes, after which it stands still towards the standby
+        self._new_socket = near.socket if near else socket.socket
+        self._listener = self._new_socket()
+        self._listener.bind((near.link_address if near else "127.0.0.1", 0))
+        self._listener.listen()
+        self.uri = "tcp:{}:{}".format(*self._listener.getsockname())
+        self._lock = threading.Lock()
+        self._is_cut = False
+        self._ways: list[tuple[Direction, Direction, int | None]] = []
+        self._sockets: list[socket.socket] = []
+        self._carriers: list[threading.Thread] = []
+        self._thread = threading.Thread(target=self._serve, args=(address,), daemon=True)
+        self._thread.start()
+
+    def cut(self) -> None:
+        """Silence, for new connections too."""
+        with self._lock:
+            self._is_cut = True
+            for out, back, _ in self._ways:
+                out.cut()
+                back.cut()
+
+    def mend(self) -> None:
+        with self._lock:
+            self._is_cut = False
+            for out, back, budget in self._ways:
+                out.mend() if budget is None else out.cut(max(budget - out.passed, 0))
+                back.mend()
+
+    def drop(self) -> None:
+        """Both sides see their connection close. What a cut held back is lost."""
+        with self._lock:
+            _hang_up(*self._sockets)
+            for out, back, _ in self._ways:
+                out.truncate()
+                back.truncate()
+            for carrier in self._carriers:
+                carrier.join()
+            for connection in self._sockets:
+                connection.close()
+            self._ways, self._sockets, self._carriers = [], [], []
+
+    def close(self) -> None:
+        _hang_up(self._listener)
+        self._thread.join()
+        self._listener.close()
+        self.drop()
+
+    def _serve(self, address: tuple[str, int]) -> None:
+        while True:
+            try:
+                near, _ = self._listener.accept()
+            except OSError:
+                return
+            with self._lock:
+                self._connect(near, address)
+
+    def _connect(self, near: socket.socket, address: tuple[str, int]) -> None:
+        far = self._new_socket()
+        self._sockets += [near, far]
+        if far.connect_ex(address):
+            _hang_up(near)
+            return
+        directions = (Direction(), Direction())
+        if self.budget is not None:
+            directions[0].cut(self.budget)
+        for each in directions:
+            each.delay, each.rate = self.round_trip / 2, self.rate
+            if self._is_cut:
+                each.cut()
+        self._ways.append((*directions, self.budget))
+        self._carriers.append(
+            threading.Thread(target=_carry_both, args=(near, far, *directions), daemon=True)
+        )
+        self._carriers[-1].start()
+
+
+def _carry_both(near: socket.socket, far: socket.socket, out: Direction, back: Direction) -> None:
+    for each in (near, far):
+        each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    returning = threading.Thread(target=back.carry, args=(far, near), daemon=True)
+    returning.start()
+    out.carry(near, far)
+    returning.join()
 
 
 def _hang_up(*sockets: socket.socket) -> None:

@@ -28,6 +28,9 @@ void spec_disk_detaching(BlockBackend *blk);
  */
 bool spec_disk_suspend(const char *action, Error **errp);
 
+/* QEMU exits.  libvirt kills it once the monitors close, which comes next. */
+void speculation_disks_closed(void);
+
 /* An internal snapshot is about to be loaded. */
 void spec_disk_before_revert(void);
 

@@ -23,6 +23,7 @@
 #include "speculation/channels/input.h"
 #include "speculation/channels/net/packets.h"
 #include "speculation/channels/viewer/viewer.h"
+#include "speculation/disk-hooks.h"
 #include "speculation/features/hints/hints.h"
 #include "speculation/features/history/history.h"
 #include "speculation/features/mounts/mounts.h"
@@ -87,6 +88,11 @@ void speculation_shutdown(void)
         spec_history_shutdown();
         spec_output_shutdown();
     }
+}
+
+void speculation_disks_closed(void)
+{
+    spec_replica_disks_closed();
 }
 
 static void spec_object_machine_done(Notifier *notifier, void *data)
@@ -164,6 +170,7 @@ static void spec_object_complete(UserCreatable *uc, Error **errp)
     qemu_add_machine_init_done_notifier(&machine_done);
     spec_tpm_init();
     spec_disk_init();
+    spec_replica_init_ahead_of_disks();
 }
 
 static bool spec_object_can_be_deleted(UserCreatable *uc)

@@ -72,7 +72,8 @@ typedef struct History {
     uint64_t ids[MAX_DEPTH];
     unsigned starts[MAX_DEPTH]; /* in @events */
 
-    bool streaming;
+    DiskQueue *stream;
+    uint64_t stream_first;
     unsigned copied; /* sectors of all disks */
     uint8_t standby[SIM_DISKS][SECTORS * SIM_SECTOR];
 
@@ -397,7 +398,8 @@ static void run_guest(History *h)
 
 static void standby_take(History *h)
 {
-    g_autoptr(GPtrArray) writes = journal_stream_take(h->journal);
+    g_autoptr(GPtrArray) writes =
+ disk_queue_take(h->stream, journal_stream_committed(h->journal));
     unsigned committed = h->depth ? h->starts[0] : h->events->len;
     Stamps found, expected = { 0 };
 
@@ -412,7 +414,7 @@ static void standby_take(History *h)
             memset(target, 0, write->length);
         }
     }
-    g_assert_cmpuint(journal_stream_bytes(h->journal), ==, 0);
+    g_assert_cmpuint(disk_queue_bytes(h->stream, journal_stream_committed(h->journal)), ==, 0);
     if (h->copied < SIM_DISKS * SECTORS) {
         return;
     }
@@ -441,20 +443,22 @@ static void standby_copy(History *h)
     run_guest(h);
     run_workers(h);
     standby_take(h);
-    journal_stream_add_copy(h->journal, &part);
+    disk_queue_add_copy(h->stream, &part);
     h->copied += sectors;
 }
 
 static void run_standby(History *h)
 {
-    if (!h->streaming) {
+    if (!h->stream) {
         memset(h->standby, 0x55, sizeof(h->standby));
-        journal_stream_start(h->journal);
-        h->streaming = true;
-    } else if (h->streaming && pick(h, 2)) {
+        h->stream = disk_queue_new(SIM_DISKS);
+        h->stream_first = journal_status(h->journal).next;
+        disk_queue_set_copying(h->stream, true);
+        journal_stream_start(h->journal, h->stream);
+    } else if (pick(h, 2)) {
         standby_take(h);
-    } else if (h->streaming && h->copied < SIM_DISKS * SECTORS &&
-               journal_stream_may_copy(h->journal)) {
+    } else if (h->copied < SIM_DISKS * SECTORS &&
+               journal_stream_may_copy(h->journal, h->stream_first)) {
         standby_copy(h);
     }
 }
@@ -539,6 +543,7 @@ static void run_history(uint32_t seed, bool lying, Tally *tally)
     }
     drain(&h);
     tally->journalled += journal_status(h.journal).counters.journalled_bytes;
+    g_clear_pointer(&h.stream, disk_queue_free);
 }
 
 static void test_every_cut_recovers(void)

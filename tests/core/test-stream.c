@@ -210,7 +210,7 @@ static bool offer_epoch(World *world)
 static void apply(World *world)
 {
     uint64_t pages;
-    g_autoptr(GPtrArray) writes = epoch_apply(world->receiver, &pages);
+    g_autoptr(GPtrArray) writes = epoch_apply(world->receiver, NULL, &pages);
 
     for (guint i = 0; i < writes->len; i++) {
         apply_write(world->standby.disk, writes->pdata[i]);

@@ -72,6 +72,10 @@ def refusal(call, *arguments, **options):
     return str(refused.value).split(": ", 1)[1]
 
 
+def journal_is_active(vm):
+    return vm.qmp("query-speculation")["journal"]["state"] == "active"
+
+
 def assert_kernel_is_healthy(vm):
     log = vm.agent.run("dmesg")
     for sign in ("BUG:", "Oops", "Kernel panic", "I/O error", "is not a head", "nobody cared"):

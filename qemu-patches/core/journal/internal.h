@@ -160,8 +160,7 @@ struct Journal {
     Resize resize;
     WitnessChoice choice;
 
-    DiskQueue *stream;     /* for a standby, or NULL */
-    uint64_t stream_first; /* sequence number */
+    DiskQueue *stream; /* for a standby, or NULL */
 
     /* The ring holds header.tail up to @head, and then the round. */
     JournalHeader header; /* as both copies have it */

@@ -82,7 +82,6 @@ void journal_free(Journal *j)
     for (unsigned i = 0; i < j->header.disks->len; i++) {
         extent_map_free(j->disks[i].view);
     }
-    g_clear_pointer(&j->stream, disk_queue_free);
     g_ptr_array_unref(j->round.entries);
     g_array_unref(j->round.batches);
     g_array_unref(j->open);

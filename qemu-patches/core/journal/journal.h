@@ -15,6 +15,7 @@
 #ifndef SPECULATION_CORE_JOURNAL_JOURNAL_H
 #define SPECULATION_CORE_JOURNAL_JOURNAL_H
 
+#include "speculation/core/journal/disk-queue.h"
 #include "speculation/core/journal/store/format.h"
 
 typedef struct Journal Journal;
@@ -202,17 +203,15 @@ void journal_image_broken(Journal *journal, uint32_t disk, int result);
  * journalled, and a discard zeroes.
  */
 
-/* No request may be under way. */
-void journal_stream_start(Journal *journal);
+/* No request may be under way at the start.  The caller owns @queue. */
+void journal_stream_start(Journal *journal, DiskQueue *queue);
 void journal_stream_stop(Journal *journal);
 
-/* Whether the images have the writes from before the start.  Hurries them. */
-bool journal_stream_may_copy(Journal *journal);
-void journal_stream_add_copy(Journal *journal, const JournalRequest *part);
+/* The point in the queue up to which no speculation can take writes back. */
+uint64_t journal_stream_committed(Journal *journal);
 
-/* Both stop short of the oldest open speculation. */
-uint64_t journal_stream_bytes(Journal *journal);
-GPtrArray *journal_stream_take(Journal *journal);
+/* Whether the images have the writes below @mark.  Hurries them. */
+bool journal_stream_may_copy(Journal *journal, uint64_t mark);
 
 /* Workers.  Each needs a thread, and returns after journal_stop(). */
 

@@ -2,15 +2,14 @@
 /* The queue for a standby, under the journal's lock and in its order. */
 #include "speculation/core/journal/internal.h"
 
-void journal_stream_start(Journal *j)
+void journal_stream_start(Journal *j, DiskQueue *queue)
 {
     g_mutex_lock(&j->lock);
     g_assert(!j->stream);
-    j->stream = disk_queue_new(j->header.disks->len);
-    j->stream_first = j->next;
-    /* What these have written so far is for the first copy, if they commit. */
+    j->stream = queue;
+    /* What these have written so far is for the copy, if they commit. */
     for (unsigned i = 0; i < j->open->len; i++) {
-        g_array_index(j->open, Speculation, i).streamed = 0;
+        g_array_index(j->open, Speculation, i).streamed = disk_queue_end(queue);
     }
     g_mutex_unlock(&j->lock);
     /* The ring can no longer grow, so it may be full. */
@@ -19,50 +18,28 @@ void journal_stream_start(Journal *j)
 
 void journal_stream_stop(Journal *j)
 {
-    DiskQueue *stream;
+    g_autoptr(GMutexLocker) locked = g_mutex_locker_new(&j->lock);
 
-    g_mutex_lock(&j->lock);
-    stream = g_steal_pointer(&j->stream);
+    j->stream = NULL;
     g_cond_signal(&j->syncer.wake);
-    g_mutex_unlock(&j->lock);
-    disk_queue_free(stream);
 }
 
-bool journal_stream_may_copy(Journal *j)
-{
-    g_autoptr(GMutexLocker) locked = g_mutex_locker_new(&j->lock);
-    Entry *oldest = journal_oldest(j);
-
-    if (!oldest || oldest->record.sequence >= j->stream_first) {
-        return true;
-    }
-    journal_want_write_back(j, j->stream_first);
-    return false;
-}
-
-void journal_stream_add_copy(Journal *j, const JournalRequest *part)
+uint64_t journal_stream_committed(Journal *j)
 {
     g_autoptr(GMutexLocker) locked = g_mutex_locker_new(&j->lock);
 
-    disk_queue_add_copy(j->stream, part);
-}
-
-static uint64_t stream_committed(Journal *j)
-{
     return j->open->len ? g_array_index(j->open, Speculation, 0).streamed
                         : disk_queue_end(j->stream);
 }
 
-uint64_t journal_stream_bytes(Journal *j)
+bool journal_stream_may_copy(Journal *j, uint64_t mark)
 {
     g_autoptr(GMutexLocker) locked = g_mutex_locker_new(&j->lock);
+    Entry *oldest = journal_oldest(j);
 
-    return disk_queue_bytes(j->stream, stream_committed(j));
-}
-
-GPtrArray *journal_stream_take(Journal *j)
-{
-    g_autoptr(GMutexLocker) locked = g_mutex_locker_new(&j->lock);
-
-    return disk_queue_take(j->stream, stream_committed(j));
+    if (!oldest || oldest->record.sequence >= mark) {
+        return true;
+    }
+    journal_want_write_back(j, mark);
+    return false;
 }

@@ -27,6 +27,7 @@ struct EpochReceiver {
 typedef struct Pass {
     const EpochTarget *target;
     GPtrArray *writes; /* NULL while checking */
+    PageStage *stage;
     uint64_t pages;
     bool ended;
     EpochEnd end;
@@ -50,6 +51,38 @@ void epoch_receiver_free(EpochReceiver *receiver)
     g_free(receiver);
 }
 
+PageStage *page_stage_new(void)
+{
+    return g_hash_table_new_full(NULL, NULL, NULL, g_free);
+}
+
+void page_stage_free(PageStage *stage)
+{
+    g_hash_table_unref(stage);
+}
+
+static void page_stage_put(void *host, void *copy, void *unused)
+{
+    memcpy(host, copy, POOL_PAGE_SIZE);
+}
+
+void page_stage_commit(PageStage *stage)
+{
+    g_hash_table_foreach(stage, page_stage_put, NULL);
+    page_stage_free(stage);
+}
+
+static uint8_t *page_stage_get(PageStage *stage, uint8_t *host)
+{
+    uint8_t *copy = g_hash_table_lookup(stage, host);
+
+    if (!copy) {
+        copy = g_memdup2(host, POOL_PAGE_SIZE);
+        g_hash_table_insert(stage, host, copy);
+    }
+    return copy;
+}
+
 static bool parse_page(Pass *pass, ByteReader *reader, bool from_zeroes)
 {
     uint64_t block = bytes_get(reader, 2);
@@ -62,6 +95,7 @@ static bool parse_page(Pass *pass, ByteReader *reader, bool from_zeroes)
     }
     if (pass->writes) {
         host = pass->target->blocks[block].host + page * POOL_PAGE_SIZE;
+        host = pass->stage ? page_stage_get(pass->stage, host) : host;
         if (from_zeroes) {
             memset(host, 0, POOL_PAGE_SIZE);
         }
@@ -172,11 +206,13 @@ bool epoch_receive(EpochReceiver *receiver, const void *payload, size_t length,
     return true;
 }
 
-GPtrArray *epoch_apply(EpochReceiver *receiver, uint64_t *page_count)
+GPtrArray *epoch_apply(EpochReceiver *receiver, PageStage *stage,
+                       uint64_t *page_count)
 {
     Pass pass = {
         .target = &receiver->target,
         .writes = g_ptr_array_new_with_free_func(g_free),
+        .stage = stage,
     };
 
     for (guint i = 0; i < receiver->chunks->len; i++) {

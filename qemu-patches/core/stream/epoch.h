@@ -75,10 +75,21 @@ void epoch_receiver_free(EpochReceiver *receiver);
 bool epoch_receive(EpochReceiver *receiver, const void *payload, size_t length,
                    bool last, EpochEnd *end, GError **error);
 
+/* New contents of pages, kept aside while the blocks must stay as they are. */
+typedef GHashTable PageStage;
+
+PageStage *page_stage_new(void);
+void page_stage_free(PageStage *stage);
+
+/* Writes them to their blocks, and frees @stage. */
+void page_stage_commit(PageStage *stage);
+
 /*
  * Follows the last payload of each epoch, and cannot fail.  Writes the pages to
- * the blocks, and returns an array of DiskWrite that owns them.
+ * @stage, or to the blocks if that is NULL.  Returns an array of DiskWrite that
+ * owns them.
  */
-GPtrArray *epoch_apply(EpochReceiver *receiver, uint64_t *page_count);
+GPtrArray *epoch_apply(EpochReceiver *receiver, PageStage *stage,
+                       uint64_t *page_count);
 
 #endif

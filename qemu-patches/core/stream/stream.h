@@ -29,6 +29,10 @@ typedef enum StreamFrameType {
     STREAM_PING,       /* both */
     STREAM_BYE,        /* primary, and the standby in reply */
     STREAM_TAKEOVER,   /* standby */
+    STREAM_BEGIN,      /* primary: what the sync builds on */
+    STREAM_COMPARE,    /* primary: asks for the hashes of some blocks */
+    STREAM_RESIZE,     /* primary: asks for another size of a disk */
+    STREAM_ANSWER,     /* standby: to the oldest of those two */
 } StreamFrameType;
 
 typedef struct StreamHead {

@@ -70,10 +70,23 @@ static void pause_drain_devices(void)
                          NULL);
 }
 
-static bool pause_has_queued_requests(void)
+/* A block job that ends during the drain gives its device another node. */
+static bool pause_is_drained(void)
 {
     for (BlockBackend *blk = NULL; (blk = blk_all_next(blk));) {
-        if (blk_get_attached_dev(blk) && blk_has_queued_requests(blk)) {
+        if (blk_get_attached_dev(blk) &&
+            (blk_has_queued_requests(blk) ||
+             (blk_bs(blk) && !g_slist_find(drained_nodes, blk_bs(blk))))) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool pause_meets_other_drain(void)
+{
+    for (BlockBackend *blk = NULL; (blk = blk_all_next(blk));) {
+        if (blk_get_attached_dev(blk) && blk_in_drain(blk)) {
             return true;
         }
     }
@@ -91,7 +104,7 @@ void spec_pause_undrain(void)
     }
 }
 
-void spec_pause_drain(void)
+bool spec_pause_try_drain(void)
 {
     assert(speculation_is_paused() && !drained_nodes);
     spec_x86_forget_last_reading();
@@ -101,11 +114,22 @@ void spec_pause_drain(void)
      * A drain parks the next step of a request that has several.  The guest
      * adds no work now, so letting those through comes to an end.
      */
-    while (pause_has_queued_requests()) {
+    while (!pause_is_drained()) {
         spec_pause_undrain();
+        if (pause_meets_other_drain()) {
+            return false;
+        }
         pause_drain_devices();
     }
     SPEC_RUN_STEP(drained);
+    return true;
+}
+
+void spec_pause_drain(void)
+{
+    while (!spec_pause_try_drain()) {
+        aio_poll(qemu_get_aio_context(), false);
+    }
 }
 
 int64_t spec_pause_end(void)

@@ -16,6 +16,9 @@ void spec_pause_begin(void);
  */
 void spec_pause_drain(void);
 
+/* For a VM that may have block jobs.  Fails while one keeps requests back. */
+bool spec_pause_try_drain(void);
+
 /* Lets devices take requests again, ahead of the vCPUs. */
 void spec_pause_undrain(void);
 

@@ -6,7 +6,6 @@ import pytest
 from lab.host import PATIENCE, wait_for
 from lab.hosts.cluster import frozen, replication
 from tests.support.guests.replicated import (
-    MIB,
     Replicated,
     replicated_guest,
     replicated_machine,
@@ -17,15 +16,11 @@ from tests.support.observe import refusal, run_state
 pytestmark = pytest.mark.fresh(guest=replicated_guest)
 
 
-def test_hotplug_migration_and_snapshots_are_refused_on_both_sides(guest, tmp_path):
-    overlay = {"snapshot-node-name": "overlay", "snapshot-file": str(tmp_path / "overlay")}
+def test_hotplug_migration_and_savevm_are_refused_on_both_sides(guest, tmp_path):
     commands = {
         "device_add": {"driver": "virtserialport", "id": "late"},
         "device_del": {"id": "port-port"},
         "migrate": {"uri": f"file:{tmp_path / 'state'}"},
-        "block_resize": {"node-name": "raw", "size": 64 * MIB},
-        "blockdev-snapshot-sync": {"node-name": "raw", **overlay},
-        "blockdev-snapshot-internal-sync": {"device": "qcow2", "name": "first"},
     }
     standby = guest.pair.protect()
     for command, arguments in commands.items():
@@ -39,7 +34,6 @@ def test_hotplug_migration_and_snapshots_are_refused_on_both_sides(guest, tmp_pa
     guest.assert_note("unharmed")
     guest.assert_healthy()
 
-    guest.vm.qmp("blockdev-snapshot-internal-sync", commands["blockdev-snapshot-internal-sync"])
     guest.vm.qmp("device_add", commands["device_add"])
     guest.vm.qmp("device_del", {"id": "late"})
     guest.vm.wait_event("DEVICE_DELETED")

@@ -73,7 +73,7 @@ void coroutine_fn qmp_speculation_replicate(SpeculationReplicateOptions *arg,
 static void replica_confirm(Error **errp)
 {
     if (replica_status.role == SPECULATION_ROLE_STANDBY &&
-        !replica_status.synced) {
+        !replica_status.synced && !replica_status.old_copy) {
         error_setg(errp, "These disks are an incomplete copy: their first sync "
                          "never ended. Use them for a standby again");
     } else if (pair_file_remove(errp)) {
@@ -105,6 +105,7 @@ static void unprotect_bh(void *opaque)
         switch (replica_status.state) {
         case SPECULATION_REPLICATION_STATE_SYNCING:
         case SPECULATION_REPLICATION_STATE_PROTECTED:
+        case SPECULATION_REPLICATION_STATE_TRAILING:
         case SPECULATION_REPLICATION_STATE_LOST:
             primary_leave(waiter_done, waiter);
             return;

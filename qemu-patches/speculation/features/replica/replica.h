@@ -13,10 +13,14 @@
 
 void spec_replica_init(void);
 
+/* Called after the disks' set-up, so that it sees the images before they do. */
+void spec_replica_init_ahead_of_disks(void);
+
 /* Keeps the VM from running if its disks may belong to a run that has moved. */
 bool spec_replica_read_pair_file(Error **errp);
 
 /* QEMU exits: sends the last epoch and a goodbye, while the disks are open. */
 void spec_replica_shutdown(void);
+void spec_replica_disks_closed(void);
 
 #endif

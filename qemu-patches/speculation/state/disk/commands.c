@@ -1,16 +1,25 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /*
  * A monitor command might read an image behind the filter's back, or change the
- * nodes below it.  So each needs whole images, unless it is listed here.
+ * nodes below it.  So each needs whole images, unless it is listed here.  It
+ * may also change a disk behind the standby's back, unless it is known not to.
  */
 #include "qemu/osdep.h"
 
+#include "block/block_int.h"
 #include "qapi/error.h"
 #include "qemu/coroutine.h"
 #include "qemu/main-loop.h"
+#include "qobject/qbool.h"
+#include "qobject/qdict.h"
+#include "qobject/qnum.h"
 #include "speculation/disk-hooks.h"
+#include "speculation/hooks.h"
 #include "speculation/state/disk/commands.h"
 #include "speculation/state/disk/disk.h"
+#include "speculation/state/disk/disks.h"
+#include "speculation/state/disk/stream.h"
+#include "system/block-backend.h"
 
 /* clang-format off */
 static const char *const harmless_qmp[] = {
@@ -77,50 +86,142 @@ static const char *const harmless_hmp[] = {
     "trace-event", "watchdog_action", "wavcapture", "x", "xp",
     NULL
 };
+
+/* These need whole images, and leave what the guest reads as it is. */
+static const char *const preserving_qmp[] = {
+    "block-commit", "block-dirty-bitmap-add", "block-dirty-bitmap-clear",
+    "block-dirty-bitmap-disable", "block-dirty-bitmap-enable",
+    "block-dirty-bitmap-merge", "block-dirty-bitmap-remove", "block-export-add",
+    "block-stream", "blockdev-backup", "blockdev-mirror", "blockdev-reopen",
+    "blockdev-snapshot", "blockdev-snapshot-delete-internal-sync",
+    "blockdev-snapshot-internal-sync", "blockdev-snapshot-sync",
+    "change-backing-file", "drive-backup", "drive-mirror", "nbd-server-add",
+    "transaction",
+    NULL
+};
+
+static const char *const medium_qmp[] = {
+    "blockdev-change-medium", "blockdev-close-tray", "blockdev-insert-medium",
+    "blockdev-open-tray", "blockdev-remove-medium", "eject",
+    NULL
+};
 /* clang-format on */
 
-typedef struct Suspension {
+/* A command, whose arguments nobody has checked yet.  HMP's are not given. */
+typedef struct Call {
     const char *command;
+    const QDict *args;
     Error **errp;
     Coroutine *co;
+    void (*step)(struct Call *call);
     bool ok;
-} Suspension;
+} Call;
 
-static bool commands_suspend_now(const char *command, Error **errp)
+static bool call_has(const Call *call, const char *name, const char *value)
 {
-    g_autofree char *action = g_strconcat("run ", command, NULL);
-
-    return spec_disk_suspend(action, errp);
+    return !g_strcmp0(qdict_get_try_str(call->args, name), value);
 }
 
-static void commands_suspend_bh(void *opaque)
+static bool call_preserves_disks(const Call *call)
 {
-    Suspension *suspension = opaque;
+    QBool *writable = qobject_to(QBool, qdict_get(call->args, "writable"));
 
-    suspension->ok =
-        commands_suspend_now(suspension->command, suspension->errp);
-    aio_co_wake(suspension->co);
+    /* A mirror of nothing but new writes may take the disk's place. */
+    return g_strv_contains(preserving_qmp, call->command) &&
+           !(writable && qbool_get_bool(writable)) &&
+           !(g_str_has_suffix(call->command, "-mirror") &&
+             call_has(call, "sync", "none"));
 }
 
-static bool coroutine_mixed_fn commands_suspend(const char *command,
-                                                Error **errp)
+/* Whether it concerns a CD drive, and leaves nothing writable in it. */
+static bool call_changes_cd(const Call *call)
 {
-    Suspension suspension = { command, errp };
+    const char *id = qdict_get_try_str(call->args, "id");
+    const char *name = qdict_get_try_str(call->args, "device");
+    const char *node = qdict_get_try_str(call->args, "node-name");
+    BlockDriverState *medium = node ? bdrv_find_node(node) : NULL;
+    BlockBackend *blk;
+    Object *device;
 
-    if (!qemu_in_coroutine()) {
-        return commands_suspend_now(command, errp);
+    if (!g_strv_contains(medium_qmp, call->command)) {
+        return false;
     }
-    suspension.co = qemu_coroutine_self();
-    aio_bh_schedule_oneshot(iohandler_get_aio_context(), commands_suspend_bh,
-                            &suspension);
+    blk = id ? blk_by_qdev_id(id, NULL) : name ? blk_by_name(name) : NULL;
+    device = blk ? OBJECT(blk_get_attached_dev(blk)) : NULL;
+    return (object_dynamic_cast(device, "ide-cd") ||
+            object_dynamic_cast(device, "scsi-cd")) &&
+           !blk_supports_write_perm(blk) &&
+           (!medium || bdrv_is_read_only(medium)) &&
+           !call_has(call, "read-only-mode", "read-write");
+}
+
+static bool call_prepare_resize(const Call *call, const char *action)
+{
+    QNum *number = qobject_to(QNum, qdict_get(call->args, "size"));
+    BlockDriverState *bs;
+    int64_t size;
+
+    if (!number || !qnum_get_try_int(number, &size) || size < 0 ||
+        size > BDRV_MAX_LENGTH) {
+        error_setg(call->errp, "Parameter 'size' must be a number of bytes");
+        return false;
+    }
+    bs = bdrv_lookup_bs(qdict_get_try_str(call->args, "device"),
+                        qdict_get_try_str(call->args, "node-name"), call->errp);
+    return bs && speculation_check_idle(action, call->errp) &&
+           spec_disk_stream_prepare_resize(bs, size, call->errp) &&
+           spec_disk_suspend_unchanged(action, call->errp);
+}
+
+static void call_prepare(Call *call)
+{
+    g_autofree char *action = g_strconcat("run ", call->command, NULL);
+    bool replicated = call->args && disks_are_held();
+
+    if (replicated && call_changes_cd(call)) {
+        call->ok = speculation_check_idle(action, call->errp);
+    } else if (replicated && g_str_equal(call->command, "block_resize")) {
+        call->ok = call_prepare_resize(call, action);
+    } else if (call->args &&
+               (call_preserves_disks(call) || call_changes_cd(call))) {
+        call->ok = spec_disk_suspend_unchanged(action, call->errp);
+    } else {
+        call->ok = spec_disk_suspend(action, call->errp);
+    }
+}
+
+static void call_finish(Call *call)
+{
+    spec_disk_stream_finish_resize();
+}
+
+static void call_step_bh(void *opaque)
+{
+    Call *call = opaque;
+
+    call->step(call);
+    aio_co_wake(call->co);
+}
+
+/* Runs @step in the main loop itself. */
+static void coroutine_mixed_fn call_step(Call *call, void (*step)(Call *call))
+{
+    if (!qemu_in_coroutine()) {
+        step(call);
+        return;
+    }
+    call->step = step;
+    call->co = qemu_coroutine_self();
+    aio_bh_schedule_oneshot(iohandler_get_aio_context(), call_step_bh, call);
     qemu_coroutine_yield();
-    return suspension.ok;
 }
 
 void coroutine_mixed_fn spec_disk_run_qmp(const QmpCommand *command,
                                           QDict *args, QObject **ret,
                                           Error **errp)
 {
+    Call call = { command->name, args, errp };
+
     if (g_strv_contains(harmless_qmp, command->name)) {
         command->fn(args, ret, errp);
         return;
@@ -133,9 +234,11 @@ void coroutine_mixed_fn spec_disk_run_qmp(const QmpCommand *command,
         return;
     }
     spec_disk_command_begin();
-    if (commands_suspend(command->name, errp)) {
+    call_step(&call, call_prepare);
+    if (call.ok) {
         command->fn(args, ret, errp);
     }
+    call_step(&call, call_finish);
     spec_disk_command_end();
 }
 
@@ -156,9 +259,13 @@ bool spec_disk_allow_hmp(Monitor *mon, const HMPCommand *command)
 {
     const char *name = commands_hmp_name(command);
     Error *error = NULL;
+    Call call = { name, NULL, &error };
 
-    if (g_strv_contains(harmless_hmp, name) ||
-        commands_suspend_now(name, &error)) {
+    if (g_strv_contains(harmless_hmp, name)) {
+        return true;
+    }
+    call_prepare(&call);
+    if (call.ok) {
         return true;
     }
     /* Not hmp_handle_error(): @mon is not the current monitor yet. */

@@ -25,6 +25,7 @@
 #include "speculation/base/config.h"
 #include "speculation/disk-hooks.h"
 #include "speculation/hooks.h"
+#include "speculation/state/disk/copy/changes.h"
 #include "speculation/state/disk/disk.h"
 #include "speculation/state/disk/disks.h"
 #include "speculation/state/disk/image/check.h"
@@ -34,7 +35,6 @@
 #include "speculation/state/disk/session/recovery.h"
 #include "speculation/state/disk/session/report.h"
 #include "speculation/state/disk/session/session.h"
-#include "speculation/state/disk/stream.h"
 #include "system/block-backend.h"
 #include "system/runstate.h"
 #include "system/system.h"
@@ -52,7 +52,10 @@ static NotifierList disable_notifiers;
 
 static unsigned commands_running; /* that need whole images */
 
-static GPtrArray *held; /* the disks, while replication keeps the session */
+static uint64_t generation;
+
+static GPtrArray *held; /* the disks, during replication */
+static bool held_by_standby;
 
 /* Runs in the main loop proper, so never in the middle of a command. */
 static QEMUTimer resume_timer;
@@ -271,11 +274,8 @@ static void disk_machine_done(Notifier *notifier, void *unused)
 
 /* Hooks */
 
-bool spec_disk_suspend(const char *action, Error **errp)
+static bool disk_suspend(const char *action, bool may_change, Error **errp)
 {
-    if (!spec_config) {
-        return true;
-    }
     if (!speculation_check_idle(action, errp)) {
         return false;
     }
@@ -285,17 +285,36 @@ bool spec_disk_suspend(const char *action, Error **errp)
                    action);
         return false;
     }
-    if (held) {
-        error_setg(errp, "Cannot %s during replication. End that first",
-                   action);
+    if (held && (may_change || held_by_standby)) {
+        error_setg(errp, "Cannot %s during replication. %s", action,
+                   held_by_standby ? "Do it on the primary" : "End that first");
         return false;
     }
     if (!session_close(errp)) {
         error_prepend(errp, "Cannot %s: that needs whole images, and ", action);
         return false;
     }
+    if (may_change) {
+        changes_stop();
+    }
+    generation++;
     disk_resume_in(0);
     return true;
+}
+
+bool spec_disk_suspend(const char *action, Error **errp)
+{
+    return !spec_config || disk_suspend(action, true, errp);
+}
+
+bool spec_disk_suspend_unchanged(const char *action, Error **errp)
+{
+    return disk_suspend(action, false, errp);
+}
+
+uint64_t spec_disk_generation(void)
+{
+    return generation;
 }
 
 void spec_disk_command_begin(void)
@@ -306,6 +325,7 @@ void spec_disk_command_begin(void)
 void spec_disk_command_end(void)
 {
     commands_running--;
+    generation++;
 }
 
 static bool disk_hotplug(Error **errp)
@@ -341,6 +361,9 @@ void spec_disk_detaching(BlockBackend *blk)
 {
     if (spec_config) {
         spec_disk_guard->detach(blk);
+    }
+    if (!held && changes_find_disk(blk) >= 0) {
+        changes_stop();
     }
     if (session_has_backend(blk)) {
         disk_unplugged = true;
@@ -396,18 +419,23 @@ void spec_disk_init(void)
     qemu_add_vm_change_state_handler(disk_vm_state_changed, NULL);
 }
 
+static bool disk_try_session(bool standby, const char **obstacle, Error **errp)
+{
+    if (disabled) {
+        error_setg(errp, "Speculation has been disabled until QEMU exits. "
+                         "Enable it, then shut the VM down and start it");
+        return false;
+    }
+    return disk_resume(standby, obstacle, errp);
+}
+
 /* Fails unless all disks are in a session, so that they can be @purpose. */
 static bool disk_require_session(bool standby, const char *purpose,
                                  Error **errp)
 {
     const char *obstacle;
 
-    if (disabled) {
-        error_setg(errp, "Speculation has been disabled until QEMU exits. "
-                         "Enable it, then shut the VM down and start it");
-        return false;
-    }
-    if (!disk_resume(standby, &obstacle, errp)) {
+    if (!disk_try_session(standby, &obstacle, errp)) {
         return false;
     }
     if (obstacle) {
@@ -421,15 +449,24 @@ static bool disk_require_session(bool standby, const char *purpose,
 
 bool disks_hold(bool standby, Error **errp)
 {
+    const char *obstacle;
+
     if (disk_unplugged) {
         error_setg(errp, "a disk is still being unplugged. Try again");
         return false;
     }
-    if (!disk_require_session(standby, "replicated", errp)) {
+    if (standby ? !disk_require_session(true, "replicated", errp)
+                : !disk_try_session(false, &obstacle, errp)) {
         return false;
     }
-    held = disks_list();
+    held = held ?: disks_list();
+    held_by_standby = standby;
     return true;
+}
+
+bool disks_are_held(void)
+{
+    return held;
 }
 
 void disks_release(void)
@@ -452,12 +489,12 @@ void spec_disk_shutdown(void)
     Error *error = NULL;
 
     started = false;
-    spec_disk_stream_stop();
     spec_disk_abort(0);
     if (!session_close(&error)) {
         error_append_hint(&error, "The next start replays it.\n");
         error_report_err(error);
         session_abandon();
+        changes_stop();
     }
 }
 

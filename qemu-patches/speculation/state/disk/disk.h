@@ -42,6 +42,15 @@ void spec_disk_command_begin(void);
 void spec_disk_command_end(void);
 
 /*
+ * As spec_disk_suspend(), for a command that leaves what the guest reads from
+ * its disks as it is.  So a primary allows it.
+ */
+bool spec_disk_suspend_unchanged(const char *action, Error **errp);
+
+/* Rises with each command that may have changed a medium. */
+uint64_t spec_disk_generation(void);
+
+/*
  * Drains the journal when QEMU exits, after the VM has stopped and before the
  * disks close.  Writes of speculations that are still open are dropped.
  */

@@ -10,10 +10,12 @@
 GPtrArray *disks_list(void);
 
 /*
- * Starts a session if there is none, and keeps it until disks_release().  A
- * @standby has one although its migration is incoming.
+ * Keeps the set of disks as it is until disks_release().  A @standby also keeps
+ * a session, although its migration is incoming.
  */
 bool disks_hold(bool standby, Error **errp);
 void disks_release(void);
+
+bool disks_are_held(void);
 
 #endif

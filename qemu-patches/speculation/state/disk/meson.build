@@ -10,6 +10,7 @@ system_ss.add(files(
   'stream.c',
 ))
 
+subdir('copy')
 subdir('filter')
 subdir('image')
 subdir('session')

@@ -2,6 +2,7 @@
 /* The host's own writes take the way of a guest's. */
 #include "qemu/osdep.h"
 #include "qapi/error.h"
+#include "speculation/state/disk/copy/changes.h"
 #include "speculation/state/disk/filter/flush.h"
 #include "speculation/state/disk/put.h"
 #include "speculation/state/disk/session/report.h"
@@ -47,6 +48,9 @@ bool spec_disk_put(JournalRequest *write, Error **errp)
             write->data = (uint8_t *)write->data + part.length;
         }
         journal_append(journal, &part);
+        if (!changes_are_queued()) {
+            changes_add((BlockRange){ part.disk, part.offset, part.length });
+        }
         write->offset += part.length;
         write->length -= part.length;
     }

@@ -1,15 +1,20 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /*
  * The standby's disks.  What arrives takes the way of a guest's writes, and an
- * epoch is a speculation that commits when all of it is in the journal.
+ * epoch is a speculation that commits when all of it is in the journal.  So is
+ * a whole sync over an old copy.
  */
 #include "qemu/osdep.h"
 
 #include "block/block-io.h"
 #include "block/block_int.h"
+#include "hw/scsi/scsi.h"
 #include "qapi/error.h"
 #include "qemu/units.h"
+#include "speculation/state/disk/copy/changes.h"
+#include "speculation/state/disk/copy/compare.h"
 #include "speculation/state/disk/disks.h"
+#include "speculation/state/disk/filter/park.h"
 #include "speculation/state/disk/session/session.h"
 #include "speculation/state/disk/stream.h"
 #include "system/block-backend.h"
@@ -23,6 +28,28 @@
 static bool receiving;
 static uint64_t flushed_bytes; /* of the journal's count of direct bytes */
 static bool hurried;           /* atomic */
+static bool staged;            /* a sync is open in the journal */
+static void (*give_up_old)(void);
+
+/* The host's flush, as at an exit, would wait for its commit. */
+static void receive_set_staged(bool now)
+{
+    if (staged != now) {
+        staged = now;
+        park_forbid(NO_WAIT_SPECULATION, now);
+    }
+}
+
+static bool receive_hold(Error **errp)
+{
+    if (!disks_hold(true, errp)) {
+        return false;
+    }
+    if (session_io()) {
+        session_io()->keep_holes = true;
+    }
+    return true;
+}
 
 bool spec_disk_receive_start(Error **errp)
 {
@@ -30,7 +57,7 @@ bool spec_disk_receive_start(Error **errp)
 
     qatomic_set(&hurried, false);
     if (receiving) {
-        return true;
+        return receive_hold(errp);
     }
     for (unsigned i = 0; i < backends->len; i++) {
         GRAPH_RDLOCK_GUARD_MAINLOOP();
@@ -41,11 +68,8 @@ bool spec_disk_receive_start(Error **errp)
     }
     /* A standby does not know where the guest flushed. */
     session_need_replay(true);
-    receiving = disks_hold(true, errp);
+    receiving = receive_hold(errp);
     session_need_replay(receiving);
-    if (receiving && session_io()) {
-        session_io()->keep_holes = true;
-    }
     return receiving;
 }
 
@@ -63,6 +87,10 @@ static JournalRoute receive_route(Journal *journal, const JournalRequest *write)
 
         if (status.full) {
             /* It cannot be all or nothing, but it stays in order. */
+            if (staged) {
+                receive_set_staged(false);
+                give_up_old();
+            }
             journal_commit(journal, EPOCH_ID);
             journal_begin(journal, EPOCH_ID);
         }
@@ -114,28 +142,86 @@ static bool receive_write(ImageIO *io, DiskWrite *change)
     return true;
 }
 
-bool spec_disk_receive(const GPtrArray *writes, bool whole, Error **errp)
+bool spec_disk_receive(const GPtrArray *writes, bool whole,
+                       void (*give_up)(void), Error **errp)
 {
     ImageIO *io = session_io();
     bool ok = true;
 
-    if (!writes->len) {
+    if (!writes->len && !staged) {
         return true;
     }
-    if (whole) {
+    if (!io) {
+        return receive_fail(&(JournalStatus){ .fault.error = EIO }, errp);
+    }
+    if (!staged && (whole || give_up)) {
         journal_begin(io->journal, EPOCH_ID);
+        receive_set_staged(!whole);
+        give_up_old = give_up;
+    }
+    if (staged) {
+        /* The primary counts these as sent, and they may yet be undone. */
+        changes_add_writes(writes);
     }
     for (unsigned i = 0; ok && i < writes->len; i++) {
         ok = receive_write(io, writes->pdata[i]);
     }
+    receive_set_staged(staged && ok && !whole);
     if (!ok) {
         JournalStatus status = journal_status(io->journal);
 
         journal_abort(io->journal, EPOCH_ID);
         return receive_fail(&status, errp);
     }
-    journal_commit(io->journal, EPOCH_ID);
+    if (!staged) {
+        journal_commit(io->journal, EPOCH_ID);
+    }
     return true;
+}
+
+bool spec_disk_receive_compare(ByteReader question, uint64_t seed,
+                               GByteArray *hashes, Error **errp)
+{
+    g_autoptr(GPtrArray) backends = disks_list();
+
+    return compare_answer(backends, question, seed, hashes, errp);
+}
+
+static bool receive_truncate(BlockBackend *disk, uint64_t size, Error **errp)
+{
+    BlockDriverState *bs = blk_bs(disk);
+    Object *device = OBJECT(blk_get_attached_dev(disk));
+    BlockBackend *blk =
+        blk_new_with_bs(bs, BLK_PERM_RESIZE, BLK_PERM_ALL, errp);
+    int ret;
+
+    if (!blk) {
+        return false;
+    }
+    ret = blk_truncate(blk, size, true, PREALLOC_MODE_OFF, 0, errp);
+    blk_unref(blk);
+    /* Its saved state lacks the size, which it learns only at a reset. */
+    if (object_dynamic_cast(device, TYPE_SCSI_DEVICE)) {
+        device_cold_reset(DEVICE(device));
+    }
+    return ret >= 0;
+}
+
+bool spec_disk_receive_resize(uint32_t disk, uint64_t size, Error **errp)
+{
+    g_autoptr(GPtrArray) backends = disks_list();
+    bool resized;
+
+    if (disk >= backends->len || size > BDRV_MAX_LENGTH || staged) {
+        error_setg(errp, "the primary has asked for an invalid size");
+        return false;
+    }
+    if (!session_close(errp)) {
+        return false;
+    }
+    resized = receive_truncate(backends->pdata[disk], size, errp);
+    changes_resize(disk, spec_disk_stream_size(disk));
+    return receive_hold(resized ? errp : NULL) && resized;
 }
 
 bool spec_disk_receive_settle(bool durable, int64_t patience_ms, Error **errp)
@@ -151,7 +237,7 @@ bool spec_disk_receive_settle(bool durable, int64_t patience_ms, Error **errp)
     start = journal_status(journal);
     if (durable || start.counters.direct_bytes - flushed_bytes >= FLUSH_BYTES) {
         flushed_bytes = start.counters.direct_bytes;
-        mark = start.next;
+        mark = start.committed;
         journal_hurry(journal, mark);
     }
     for (;; g_usleep(POLL_US)) {
@@ -195,6 +281,8 @@ bool spec_disk_receive_finish(Error **errp)
         if (!session_sync(errp)) {
             return false;
         }
+        journal_abort(session_journal(), EPOCH_ID);
+        receive_set_staged(false);
         session_io()->keep_holes = false;
     }
     receiving = false;

@@ -3,13 +3,13 @@
  * The disk half of replication.  Main loop, outside coroutines, unless noted.
  * Every function works in a VM without writable disks.
  *
- * From a start to its stop, the set of disks is fixed: all that would suspend
- * the journal is refused.
+ * Meanwhile the set of disks is fixed.  A primary allows the commands that
+ * leave their contents as they are, such as backups and snapshots.
  */
 #ifndef SPECULATION_STATE_DISK_STREAM_H
 #define SPECULATION_STATE_DISK_STREAM_H
 
-#include "speculation/core/journal/disk-write.h"
+#include "speculation/state/disk/copy/pass.h"
 
 /*
  * The writable disks, in an order that is the same for the same devices.
@@ -21,22 +21,28 @@ uint64_t spec_disk_stream_size(uint32_t disk);
 char *spec_disk_stream_name(uint32_t disk);
 
 /*
- * The primary's side.  Starts to queue every write of the guest, in a drained
- * pause.  spec_disk_abort() takes writes out again.  The first copy waits for
- * the end of the open speculations that have written.
+ * The primary's side, for a whole session.  @resize has the standby change the
+ * size of a disk, and waits for that.
  */
-bool spec_disk_stream_start(Error **errp);
-void spec_disk_stream_stop(void);
+typedef bool SpecDiskResize(uint32_t disk, uint64_t size, Error **errp);
+
+bool spec_disk_stream_open(SpecDiskResize *resize, Error **errp);
+void spec_disk_stream_close(void);
+
+/* Before a command sets the size of the node @bs, and after it. */
+bool spec_disk_stream_prepare_resize(BlockDriverState *bs, uint64_t size,
+                                     Error **errp);
+void spec_disk_stream_finish_resize(void);
 
 /*
- * Starts to queue the next few MiB of the first copy, holes as zeroing, unless
- * that is under way or complete.  Calls @done from the main context when they
- * are queued, with 0 or a negative errno; never after a stop.
+ * In a drained pause.  Begins a pass over what copy/changes.h has, once the one
+ * before has been taken.  From the @last on, each write of the guest is queued.
+ * spec_disk_abort() takes writes out again.
  */
-void spec_disk_stream_copy(void (*done)(int ret));
+void spec_disk_stream_begin_pass(const PassOptions *options, bool last);
 
-/* Bytes of the disks that the first copy has not queued yet. */
-uint64_t spec_disk_stream_uncopied(void);
+/* The link has ended.  What was not taken counts as changed again. */
+void spec_disk_stream_stop(void);
 
 /* About the memory that spec_disk_stream_take() would return. */
 uint64_t spec_disk_stream_queued(void);
@@ -61,13 +67,25 @@ bool spec_disk_receive_start(Error **errp);
  * memory if it fails.  For one thread without the BQL; needs the main context
  * to be polled.  After a crash, the disks hold all of a call with @whole or
  * none of it, if it fits into the journal.
+ *
+ * With @give_up, a call without @whole stays in the journal, and counts as part
+ * of the next one with it.  A crash, an exit or a takeover before that leaves
+ * the disks as they were.  If the journal gets no more room, @give_up is called
+ * before they change.
  */
-bool spec_disk_receive(const GPtrArray *writes, bool whole, Error **errp);
+bool spec_disk_receive(const GPtrArray *writes, bool whole,
+                       void (*give_up)(void), Error **errp);
+
+/* For the main loop, between those calls.  The first sets @hashes. */
+bool spec_disk_receive_compare(ByteReader question, uint64_t seed,
+                               GByteArray *hashes, Error **errp);
+bool spec_disk_receive_resize(uint32_t disk, uint64_t size, Error **errp);
 
 /*
- * For the same thread, after each call of the above.  Waits until storage works
- * and, with @durable, until all that was received would survive a power cut.
- * Fails if storage does for @patience_ms; what was received is kept even then.
+ * For the same thread, after each spec_disk_receive().  Waits until storage
+ * works and, with @durable, until all that was received would survive a power
+ * cut. Fails if storage does for @patience_ms; what was received is kept even
+ * then.
  */
 bool spec_disk_receive_settle(bool durable, int64_t patience_ms, Error **errp);
 

@@ -162,31 +162,39 @@ static void describe_backend(Describer *describer, Object *obj,
 /* An ISO 9660 volume and most file systems have their identity up here. */
 #define MEDIUM_HEAD_BYTES (256 * KiB)
 
+char *same_vm_describe_medium(BlockBackend *blk)
+{
+    /* Not through @blk, whose tray may be open. */
+    BdrvChild *root = (BdrvChild *)blk_root(blk);
+    g_autofree uint8_t *head = NULL;
+    g_autofree char *sum = NULL;
+    int64_t size, length;
+
+    if (!root || blk_supports_write_perm(blk)) {
+        return NULL;
+    }
+    size = bdrv_getlength(root->bs);
+    length = MIN(MAX(size, 0), MEDIUM_HEAD_BYTES);
+    head = g_malloc(length);
+    if (size < 0 || bdrv_pread(root, 0, length, head, 0) < 0) {
+        return g_strdup("unreadable");
+    }
+    sum = g_compute_checksum_for_data(G_CHECKSUM_SHA256, head, length);
+    return g_strdup_printf("%" PRId64 " bytes (sum %.16s)", size, sum);
+}
+
 /* Nothing copies a medium that is read-only, but for flash, which is RAM. */
 static void describe_medium(Describer *describer, DeviceState *dev,
                             const char *device)
 {
     BlockBackend *blk = blk_by_dev(dev);
-    BdrvChild *root = blk ? (BdrvChild *)blk_root(blk) : NULL;
     g_autofree char *what = g_strdup_printf("the medium in %s", device);
-    g_autofree uint8_t *head = NULL;
-    g_autofree char *sum = NULL;
-    int64_t size, length;
+    g_autofree char *medium = NULL;
 
-    if (!root || blk_supports_write_perm(blk) ||
-        object_dynamic_cast(OBJECT(dev), TYPE_PFLASH_CFI01)) {
-        return;
+    if (blk && !object_dynamic_cast(OBJECT(dev), TYPE_PFLASH_CFI01) &&
+        (medium = same_vm_describe_medium(blk))) {
+        describe(describer, what, "%s", medium);
     }
-    /* Not through @blk, whose tray may be open. */
-    size = bdrv_getlength(root->bs);
-    length = MIN(MAX(size, 0), MEDIUM_HEAD_BYTES);
-    head = g_malloc(length);
-    if (size < 0 || bdrv_pread(root, 0, length, head, 0) < 0) {
-        describe(describer, what, "unreadable");
-        return;
-    }
-    sum = g_compute_checksum_for_data(G_CHECKSUM_SHA256, head, length);
-    describe(describer, what, "%" PRId64 " bytes (sum %.16s)", size, sum);
 }
 
 static void describe_details(Describer *describer, bool second_part)

@@ -14,6 +14,9 @@ typedef enum Successor {
 
 Description *same_vm_describe(Successor successor);
 
+/* NULL unless @blk has a read-only medium. */
+char *same_vm_describe_medium(BlockBackend *blk);
+
 /*
  * Fails and names the differences that would remain if this VM took over what
  * QEMU derived from the host and the media of @primary.

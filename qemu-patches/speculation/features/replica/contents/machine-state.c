@@ -8,6 +8,7 @@
 #include "speculation/core/ram/page-pool.h"
 #include "speculation/features/replica/contents/addresses.h"
 #include "speculation/features/replica/contents/machine-state.h"
+#include "speculation/features/replica/contents/media.h"
 #include "speculation/features/verify/verify.h"
 #include "speculation/state/devices/internal.h"
 #include "speculation/state/x86/catch-up.h"
@@ -18,12 +19,13 @@
 #define AGE_TAG UINT64_C(0x3a736e2d2d656761)      /* "age--ns:" */
 #define JUMP_TAG UINT64_C(0x3a736e2d706d756a)     /* "jump-ns:" */
 #define SENDERS_TAG UINT64_C(0x3a737265646e6573)  /* "senders:" */
+#define MEDIA_TAG UINT64_C(0x3a2d2d616964656d)    /* "media--:" */
 #define MAX_AGE_NS (366 * 24 * 3600 * NANOSECONDS_PER_SECOND)
 
 /* What follows the sections, besides the devices' age. */
 typedef struct Tail {
     bool verified;
-    ByteReader senders; /* empty if there are none */
+    ByteReader senders; /* and the media after them; empty if there are none */
 } Tail;
 
 GByteArray *machine_state_encode(const Checkpoint *checkpoint)
@@ -41,6 +43,8 @@ GByteArray *machine_state_encode(const Checkpoint *checkpoint)
     bytes_append(state, spec_jump_limit_ns(saved->guest_clock_ns), 8);
     bytes_append(state, SENDERS_TAG, 8);
     addresses_encode(state);
+    bytes_append(state, MEDIA_TAG, 8);
+    media_encode(state);
     encoding_pad(state, POOL_PAGE_SIZE);
     return state;
 }
@@ -102,6 +106,9 @@ bool machine_state_take_over(const uint8_t *state, int64_t elapsed_ns,
         return false;
     }
     addresses_decode(&tail.senders);
+    if (bytes_get(&tail.senders, 8) == MEDIA_TAG) {
+        media_eject_others(&tail.senders);
+    }
     if (tail.verified) {
         spec_verify_inherit();
     }

@@ -3,5 +3,6 @@
 system_ss.add(files(
   'addresses.c',
   'machine-state.c',
+  'media.c',
   'ram-stream.c',
 ))

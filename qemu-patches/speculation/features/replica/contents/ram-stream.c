@@ -7,6 +7,7 @@
 #include "qemu/bitmap.h"
 #include "qemu/cutils.h"
 #include "qemu/units.h"
+#include "speculation/base/clock.h"
 #include "speculation/features/replica/contents/ram-stream.h"
 #include "speculation/timeline/explicit.h"
 
@@ -27,12 +28,13 @@ struct StreamPages {
     PageChanges *changes; /* or */
     GArray *put_off;      /* of PutOffPage */
     uint64_t view;        /* 0 if there is none, or no longer */
-    size_t count;         /* of the guest's RAM */
+    GArray *places;       /* of the guest's RAM: page << 16 | block */
     bool whole;
 };
 
 static GPtrArray *streamed; /* of SpecRam */
-static PageCache *cache;
+static PageCache *cache;    /* NULL while the stream rests */
+static QEMUTimer rest_timer;
 static PagePool pool; /* for pages that are put off */
 
 /* How far the first sync has come.  A page behind it waits for the next pass.
@@ -50,16 +52,28 @@ void ram_stream_collect(void)
     }
 }
 
+void ram_stream_resume(void)
+{
+    timer_del(&rest_timer);
+    ram_stream_collect();
+    cache = page_cache_new(CLAMP(current_machine->ram_size / 8, 16 * MiB, GiB) /
+                           POOL_PAGE_SIZE);
+    ram_stream_begin_pass();
+}
+
+static void ram_stream_rest_is_over(void *opaque)
+{
+    ram_stream_stop();
+}
+
 bool ram_stream_start(Error **errp)
 {
     if (spec_ram()->watch && !spec_ram()->watch(errp)) {
         return false;
     }
-    ram_stream_collect();
+    spec_timer_init(&rest_timer, SCALE_MS, ram_stream_rest_is_over, NULL);
+    ram_stream_resume();
     streamed = spec_ram_list();
-    cache = page_cache_new(CLAMP(current_machine->ram_size / 8, 16 * MiB, GiB) /
-                           POOL_PAGE_SIZE);
-    ram_stream_begin_pass();
     pass.is_first = true;
     for (guint i = 0; i < streamed->len; i++) {
         SpecRam *ram = streamed->pdata[i];
@@ -81,8 +95,33 @@ void ram_stream_skip_holes(void)
     }
 }
 
+void ram_stream_rest(void)
+{
+    g_clear_pointer(&cache, page_cache_free);
+    page_pool_trim(&pool, 0);
+}
+
+void ram_stream_stop_in(int64_t ms)
+{
+    if (!ms) {
+        ram_stream_stop();
+    } else if (streamed && !timer_pending(&rest_timer)) {
+        timer_mod(&rest_timer, spec_now_ms() + ms);
+    }
+}
+
+bool ram_stream_is_resting(void)
+{
+    return streamed && !cache;
+}
+
 void ram_stream_stop(void)
 {
+    if (!streamed) {
+        return;
+    }
+    ram_stream_rest();
+    timer_del(&rest_timer);
     for (guint i = 0; i < streamed->len; i++) {
         SpecRam *ram = streamed->pdata[i];
 
@@ -90,8 +129,6 @@ void ram_stream_stop(void)
         ram->unsent = (PageSet){};
     }
     g_clear_pointer(&streamed, g_ptr_array_unref);
-    g_clear_pointer(&cache, page_cache_free);
-    page_pool_trim(&pool, 0);
     if (spec_ram()->unwatch) {
         spec_ram()->unwatch();
     }
@@ -101,7 +138,7 @@ size_t ram_stream_unsent(void)
 {
     size_t pages = 0;
 
-    for (guint i = 0; i < streamed->len; i++) {
+    for (guint i = 0; streamed && i < streamed->len; i++) {
         pages += ((SpecRam *)streamed->pdata[i])->unsent.count;
     }
     return pages;
@@ -117,6 +154,7 @@ static StreamPages *pages_new(bool whole)
     StreamPages *pages = g_new0(StreamPages, 1);
 
     pages->whole = whole;
+    pages->places = g_array_new(false, false, sizeof(uint64_t));
     if (spec_ram()->hold_view) {
         pages->put_off = g_array_new(false, false, sizeof(PutOffPage));
     } else {
@@ -131,8 +169,11 @@ static void pages_add(StreamPages *pages, guint block, size_t page,
                       const void *contents)
 {
     PutOffPage entry = { block, page };
+    uint64_t place = (uint64_t)page << 16 | block;
 
-    pages->count += block < streamed->len;
+    if (block < streamed->len) {
+        g_array_append_val(pages->places, place);
+    }
     if (pages->changes) {
         page_changes_add(pages->changes, block, page, contents, pages->whole);
         return;
@@ -249,7 +290,22 @@ void ram_stream_add_state(StreamPages *pages, const GByteArray *state)
 
 size_t ram_stream_count(const StreamPages *pages)
 {
-    return pages->count;
+    return pages->places->len;
+}
+
+GArray *ram_stream_places(const StreamPages *pages)
+{
+    return g_array_ref(pages->places);
+}
+
+void ram_stream_resend(const GArray *places)
+{
+    for (guint i = 0; i < places->len; i++) {
+        uint64_t place = g_array_index(places, uint64_t, i), page = place >> 16;
+        SpecRam *ram = streamed->pdata[(uint16_t)place];
+
+        page_set_add_word(&ram->unsent, BIT_WORD(page), BIT_MASK(page));
+    }
 }
 
 size_t ram_stream_bytes(const StreamPages *pages)
@@ -323,6 +379,7 @@ void ram_stream_give_back(StreamPages *pages)
     } else {
         pages_free_put_off(pages);
     }
+    g_array_unref(pages->places);
     g_free(pages);
 }
 

@@ -18,8 +18,18 @@ bool ram_stream_start(Error **errp);
 /* Follows the start, once the guest runs again: it takes a while. */
 void ram_stream_skip_holes(void);
 
-/* All that was taken has been given back. */
+/* All that was taken has been given back.  It may be repeated. */
 void ram_stream_stop(void);
+
+/* The same, but keeps track of what is unsent. */
+void ram_stream_rest(void);
+bool ram_stream_is_resting(void);
+
+/* Limits a rest. */
+void ram_stream_stop_in(int64_t ms);
+
+/* In a pause.  Ends the rest, and begins a pass over what is unsent. */
+void ram_stream_resume(void);
 
 /*
  * In a pause: makes what has been written unsent.  While a speculation is open,
@@ -59,6 +69,12 @@ size_t ram_stream_bytes(const StreamPages *pages);
 void ram_stream_encode(StreamPages *pages, EpochEncoder *encoder);
 
 void ram_stream_give_back(StreamPages *pages);
+
+/* Which of the guest's pages it has.  The caller gets a reference. */
+GArray *ram_stream_places(const StreamPages *pages);
+
+/* Makes those unsent again. */
+void ram_stream_resend(const GArray *places);
 
 /* At the oldest checkpoint, @id.  With 0, of the guest's mapping, unlocked. */
 uint64_t ram_stream_hash(const GPtrArray *rams, uint64_t id);

@@ -1,8 +1,10 @@
 /* SPDX-License-Identifier: GPL-2.0-or-later */
 /* Takes epochs out of the primary VM, and puts them on the wire. */
 #include "qemu/osdep.h"
+#include "speculation/base/clock.h"
 #include "speculation/features/replica/contents/machine-state.h"
 #include "speculation/features/replica/primary/capture.h"
+#include "speculation/state/disk/copy/changes.h"
 #include "speculation/state/disk/stream.h"
 
 static Epoch *capture_new(StreamPages *pages)
@@ -10,6 +12,8 @@ static Epoch *capture_new(StreamPages *pages)
     Epoch *epoch = g_new0(Epoch, 1);
 
     epoch->pages = pages;
+    epoch->places = ram_stream_places(pages);
+    epoch->taken_ms = spec_now_ms();
     epoch->writes = spec_disk_stream_take();
     epoch->ram_bytes = ram_stream_count(pages) * POOL_PAGE_SIZE;
     epoch->disk_bytes = disk_writes_data_bytes(epoch->writes);
@@ -51,7 +55,7 @@ Epoch *capture_whole(const Checkpoint *checkpoint, bool with_hashes,
     epoch->end.flags = EPOCH_WHOLE;
     epoch->mark = checkpoint->place;
     if (with_hashes && !capture_hashes(epoch, ram_id, errp)) {
-        g_clear_pointer(&epoch, capture_free);
+        g_clear_pointer(&epoch, capture_take_back);
     }
     return epoch;
 }
@@ -60,7 +64,15 @@ void capture_free(Epoch *epoch)
 {
     g_clear_pointer(&epoch->pages, ram_stream_give_back);
     g_ptr_array_unref(epoch->writes);
+    g_array_unref(epoch->places);
     g_free(epoch);
+}
+
+void capture_take_back(Epoch *epoch)
+{
+    ram_stream_resend(epoch->places);
+    changes_add_writes(epoch->writes);
+    capture_free(epoch);
 }
 
 void capture_encode(Epoch *epoch, EpochEncoder *encoder)

@@ -10,10 +10,12 @@ typedef struct Epoch {
     EpochEnd end;            /* the caller sets the number */
     uint64_t mark;           /* of a whole epoch: the output that it covers */
     StreamPages *pages;      /* NULL once they are given back */
+    GArray *places;          /* of those pages */
     GPtrArray *writes;       /* of DiskWrite */
     uint64_t ram_bytes;      /* of the pages that were dirty */
     uint64_t kept_ram_bytes; /* of their copies or changes */
     uint64_t disk_bytes;
+    int64_t taken_ms;
 } Epoch;
 
 static inline uint64_t epoch_kept_bytes(const Epoch *epoch)
@@ -37,6 +39,9 @@ Epoch *capture_whole(const Checkpoint *checkpoint, bool with_hashes,
                      Error **errp);
 
 void capture_free(Epoch *epoch);
+
+/* Frees one that may not have arrived, and leaves its contents to a resync. */
+void capture_take_back(Epoch *epoch);
 
 /* All but the end record. */
 void capture_encode(Epoch *epoch, EpochEncoder *encoder);

@@ -79,8 +79,7 @@ static Epoch *epochs_capture_present(Error **errp)
     int64_t pause_ns;
 
     spec_pause_begin();
-    spec_pause_drain();
-    checkpoint = checkpoint_take(errp);
+    checkpoint = spec_pause_try_drain() ? checkpoint_take(errp) : NULL;
     if (checkpoint) {
         epoch = capture_whole(checkpoint, epochs.with_hashes, errp);
     }
@@ -117,7 +116,9 @@ uint64_t epochs_demand(void)
 
 static int64_t epochs_next_cut_ns(void)
 {
-    if (!epochs_have_news() || !sender_has_room()) {
+    /* Behind a slow link, an epoch would only grow old. */
+    if (!epochs_have_news() || !sender_has_room() ||
+        (!holding && sender_is_encoding())) {
         return INT64_MAX;
     }
     if (epochs.fixed_ns) {
@@ -144,11 +145,11 @@ int64_t epochs_step(bool measure, Error **errp)
     }
     due_ns = epochs_next_cut_ns();
     if (spec_now_ns() >= due_ns) {
-        epochs_cut(errp);
-        due_ns = epochs_next_cut_ns();
+        due_ns =
+            epochs_cut(errp) ? epochs_next_cut_ns() : spec_now_ns() + SCALE_MS;
     }
     spec_wait_set(SPECULATION_WAIT_REASON_REPLICA_BEHIND,
-                  epochs.backlog >= BACKLOG_TO_WAIT);
+                  holding && epochs.backlog >= BACKLOG_TO_WAIT);
     return due_ns;
 }
 

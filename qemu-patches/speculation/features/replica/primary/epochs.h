@@ -12,9 +12,12 @@
 #define BACKLOG_TO_CUT (32 * MiB)
 #define BACKLOG_TO_WAIT (64 * MiB)
 
+/* No guest waits for a far standby.  This backlog is left to a resync. */
+#define BACKLOG_TO_RESYNC (256 * MiB)
+
 void epochs_init(void);
 
-/* For a new session.  With @fixed_ms, epochs come at that interval alone. */
+/* For a new link.  With @fixed_ms, epochs come at that interval alone. */
 void epochs_reset(int64_t fixed_ms, bool with_hashes);
 
 /* Output waits for the standby from now on.  The next epoch is of a later
@@ -25,7 +28,10 @@ void epochs_stop_holding(void);
 /* Whether a state of the VM that no speculation can undo is in no epoch yet. */
 bool epochs_have_news(void);
 
-/* Sends the newest such state as a whole epoch. */
+/*
+ * Sends the newest such state as a whole epoch.  Fails without an error while a
+ * block job keeps requests back.
+ */
 bool epochs_cut(Error **errp);
 
 /* Asks for an epoch of the present, and returns the mark that it will cover. */

@@ -3,6 +3,8 @@
  * The primary's side of a session, from its start to the ways that it ends.
  *
  *   connecting -> syncing -> armed
+ *        ^           |         |
+ *        +-- away <--+---------+    (only with async)
  *
  * It is armed from the moment that the first whole epoch is cut, because from
  * then on the standby may take over.  A link that ends earlier is only a failed
@@ -20,7 +22,7 @@
 #include "speculation/base/wait.h"
 #include "speculation/channels/events.h"
 #include "speculation/features/replica/session/hello.h"
-#include "speculation/features/replica/link/transport.h"
+#include "speculation/features/replica/primary/dial.h"
 #include "speculation/features/replica/primary/epochs.h"
 #include "speculation/features/replica/primary/first-sync.h"
 #include "speculation/features/replica/primary/primary.h"
@@ -31,9 +33,14 @@
 #include "speculation/gate/output.h"
 #include "speculation/gate/shortcut.h"
 #include "speculation/hooks.h"
+#include "speculation/state/disk/stream.h"
 #include "speculation/timeline/explicit.h"
 
 #define DEFAULT_TIMEOUT_MS 1000
+#define DEFAULT_ASYNC_TIMEOUT_MS 3000
+#define RECONNECT_MS 250
+/* How long after a loss a resync needs only the pages that have changed. */
+#define KEEP_RAM_MS 120000
 /* How long a goodbye waits for a standby that makes no progress. */
 #define GOODBYE_PATIENCE_MS 5000
 /* How long the vCPUs wait for the standby's progress, or its takeover. */
@@ -43,6 +50,7 @@
 
 typedef enum Phase {
     PHASE_NONE,
+    PHASE_AWAY,
     PHASE_CONNECTING,
     PHASE_SYNCING,
     PHASE_ARMED,
@@ -51,11 +59,15 @@ typedef enum Phase {
 static struct {
     Phase phase;
     Hello hello;
-    Transport *transport;
-    bool needs_local_peer; /* it has no TLS, and no leave to do without */
-    PrimaryDone *done;     /* a command that waits */
+    uint64_t bandwidth;
+    int64_t fixed_epoch_ms;
+    bool with_hashes;
+    bool has_met;             /* the standby, on this link or an earlier one */
+    uint64_t earlier_traffic; /* of those */
+    PrimaryDone *done;        /* a command that waits */
     void *done_opaque;
-    Error *failure;      /* ends the link at the next step */
+    Error *failure;      /* ends the session at the next step */
+    Error *link_failure; /* ends the link */
     int64_t leave_by_ms; /* nonzero once the goodbye is on its way */
     uint64_t leave_progress;
     bool parting;  /* with a goodbye that needs no answer */
@@ -81,7 +93,13 @@ void primary_schedule_step(void)
 static void primary_refresh_status(void)
 {
     if (sender_link()) {
-        replica_status.counters.wire_bytes = link_traffic(sender_link());
+        replica_status.counters.wire_bytes =
+            primary.earlier_traffic + link_traffic(sender_link());
+    }
+    /* What an open speculation has done, nobody has seen. */
+    if (primary.phase == PHASE_ARMED && !epochs_have_news() &&
+        sender_is_idle()) {
+        replica_status.standby_ms = spec_now_ms();
     }
     if (sender_link() && primary.phase >= PHASE_SYNCING) {
         replica_status.sync.remaining =
@@ -144,16 +162,48 @@ static Error *primary_tear_down(void)
     Error *error = NULL;
 
     primary_refresh_status();
-    g_clear_pointer(&primary.transport, transport_cancel);
+    primary.earlier_traffic = replica_status.counters.wire_bytes;
+    dial_cancel();
     if (sender_link()) {
         error = sender_close(primary_last_word());
     }
+    error_propagate(&error, g_steal_pointer(&primary.link_failure));
     if (primary.phase >= PHASE_SYNCING) {
         first_sync_stop_streams();
     }
+    replica_status.is_syncing = false;
     timer_del(&step_timer);
     spec_wait_set(SPECULATION_WAIT_REASON_REPLICA_BEHIND, false);
     return error;
+}
+
+/* Whether the end of this link is not that of the session. */
+static bool primary_will_reconnect(void)
+{
+    return primary.hello.terms.is_async && primary.has_met &&
+           !primary.failure && !primary.leave_by_ms &&
+           !sender_report().refused && !sender_report().deposed &&
+           !primary_must_ask();
+}
+
+static void primary_retreat(void)
+{
+    bool was_up = primary.phase >= PHASE_SYNCING;
+    g_autoptr(Error) error = primary_tear_down();
+
+    if (error) {
+        replica_status_set_error(error);
+    }
+    if (error && was_up) {
+        warn_report("speculation: connecting to the standby again: %s",
+                    error_get_pretty(error));
+    }
+    sender_reset();
+    primary.phase = PHASE_AWAY;
+    primary.next_tick_ns = spec_now_ns() + RECONNECT_MS * SCALE_MS;
+    timer_mod_ns(&step_timer, primary.next_tick_ns);
+    replica_status.link = SPECULATION_LINK_STATE_LOST;
+    replica_status_publish();
 }
 
 static void primary_end(void)
@@ -163,12 +213,16 @@ static void primary_end(void)
     SenderReport heard = sender_report();
     /* A standby refuses the first whole epoch at the latest. */
     bool armed = primary.phase == PHASE_ARMED && !heard.refused;
-    bool connecting = primary.phase == PHASE_CONNECTING;
+    bool connecting = !primary.has_met;
     bool lost = armed && !heard.goodbye_confirmed && !primary.parting;
     Error *verdict = NULL;
 
     primary.phase = PHASE_NONE;
     error_propagate(&error, g_steal_pointer(&primary.failure));
+    dial_forget();
+    spec_disk_stream_close();
+    /* The dirty log slows the guest, so it stays on only after an accident. */
+    ram_stream_stop_in(error && !heard.deposed ? KEEP_RAM_MS : 0);
     replica_status.link = lost    ? SPECULATION_LINK_STATE_LOST
                           : armed ? SPECULATION_LINK_STATE_CLOSED
                                   : SPECULATION_LINK_STATE_NONE;
@@ -176,10 +230,13 @@ static void primary_end(void)
         replica_status_set_error(error);
     }
 
-    if (armed && heard.deposed) {
+    if (heard.deposed) {
         replica_status.state = SPECULATION_REPLICATION_STATE_DEPOSED;
         replica_status.link = SPECULATION_LINK_STATE_CLOSED;
         error_setg(&verdict, "The standby has taken over. Quit this QEMU");
+        if (!primary_keeps_pair_file()) {
+            pair_file_write(&error_warn);
+        }
     } else if (lost && primary_must_ask()) {
         replica_status.state = SPECULATION_REPLICATION_STATE_LOST;
         error_setg(&verdict, "The standby did not confirm, and may take over. "
@@ -220,17 +277,85 @@ bool primary_check_standby_can_verify(Error **errp)
     return true;
 }
 
+static bool primary_resize_standby(uint32_t disk, uint64_t size, Error **errp)
+{
+    g_autoptr(GByteArray) question = g_byte_array_new();
+    g_autoptr(GBytes) answer = NULL;
+    g_autofree char *reason = NULL;
+
+    if (primary.phase != PHASE_ARMED || replica_status.is_syncing) {
+        error_setg(errp, "Cannot resize a disk until the standby is in sync. "
+                         "Try again then, or end replication first");
+        return false;
+    }
+    if (sender_offer().left <= 1) {
+        error_setg(errp,
+                   "The standby cannot resize a disk. Upgrade its specvm");
+        return false;
+    }
+    bytes_append(question, disk, 4);
+    bytes_append(question, size, 8);
+    sender_ask(STREAM_RESIZE, question->data, question->len);
+    answer = sender_await_answer();
+    if (answer && !g_bytes_get_size(answer)) {
+        return true;
+    }
+    reason = answer ? g_utf8_make_valid(g_bytes_get_data(answer, NULL),
+                                        MIN(g_bytes_get_size(answer), 1024))
+                    : g_strdup("the link is lost");
+    error_setg(errp,
+               "The standby cannot resize its disk: %s. If that is a block "
+               "device, grow it to the same size first",
+               reason);
+    return false;
+}
+
+/* The disks are fixed from here on. */
+static bool primary_meet(Error **errp)
+{
+    if (!spec_disk_stream_open(primary_resize_standby, errp) ||
+        (primary_keeps_pair_file() && !pair_file_write(errp))) {
+        return false;
+    }
+    replica_status.sync.total = current_machine->ram_size;
+    for (uint32_t disk = 0; disk < spec_disk_stream_count(); disk++) {
+        replica_status.sync.total += spec_disk_stream_size(disk);
+    }
+    return true;
+}
+
 static void primary_start_sync(void)
 {
     if (!primary_check_standby_can_verify(&primary.failure) ||
-        (primary_keeps_pair_file() && !pair_file_write(&primary.failure)) ||
-        !first_sync_start(&primary.failure)) {
+        (!primary.has_met && !primary_meet(&primary.failure)) ||
+        !first_sync_start(primary.bandwidth, &primary.failure)) {
         return;
     }
+    primary.has_met = true;
     primary.phase = PHASE_SYNCING;
+    g_clear_pointer(&replica_status.error, g_free);
+    replica_status.is_syncing = true;
     replica_status.link = SPECULATION_LINK_STATE_UP;
     replica_status_publish();
     primary_answer(NULL);
+}
+
+static void primary_connected(QIOChannel *channel, int fd, Error *error)
+{
+    if (error) {
+        primary.link_failure = error;
+        primary_schedule_step();
+    } else {
+        sender_open(channel, fd, &primary.hello, step_bh);
+    }
+}
+
+static void primary_connect(void)
+{
+    primary.phase = PHASE_CONNECTING;
+    sender_reset();
+    epochs_reset(primary.fixed_epoch_ms, primary.with_hashes);
+    dial_start(primary_connected);
 }
 
 static void primary_renew_patience(void)
@@ -257,7 +382,8 @@ static bool primary_is_over(void)
     if (primary.leave_by_ms) {
         primary_watch_goodbye();
     }
-    return primary.failure || (sender_link() && link_has_ended(sender_link()));
+    return primary.failure || primary.link_failure ||
+           (sender_link() && link_has_ended(sender_link()));
 }
 
 static void primary_watch_hand_over(void)
@@ -285,11 +411,20 @@ static void primary_step(void *opaque)
     sender_reap();
     if (primary_is_over() || primary.leave_by_ms) {
         /* Nothing more is sent. */
+    } else if (primary.phase == PHASE_AWAY) {
+        if (tick) {
+            primary_connect();
+        }
     } else if (primary.phase == PHASE_ARMED) {
         sender_consent();
         next_ns = epochs_step(tick, &primary.failure);
+        if (tick && primary_will_reconnect() &&
+            spec_disk_stream_queued() >= BACKLOG_TO_RESYNC) {
+            error_setg(&primary.link_failure,
+                       "the guest writes faster than the link can follow");
+        }
     } else if (primary.phase == PHASE_SYNCING) {
-        if (first_sync_step(&primary.failure)) {
+        if (first_sync_step(&next_ns, &primary.failure)) {
             primary.phase = PHASE_ARMED;
         }
     } else if (sender_report().accepted) {
@@ -297,7 +432,9 @@ static void primary_step(void *opaque)
         next_ns = 0;
     }
 
-    if (primary_is_over()) {
+    if (primary_is_over() && primary_will_reconnect()) {
+        primary_retreat();
+    } else if (primary_is_over()) {
         primary_end();
     } else {
         replica_status_publish();
@@ -308,24 +445,11 @@ static void primary_step(void *opaque)
 
 /* Commands */
 
-static void primary_connected(QIOChannel *channel, int fd, Error *error)
-{
-    primary.transport = NULL;
-    if (!error && primary.needs_local_peer &&
-        !transport_check_peer_is_local(channel, &error)) {
-        object_unref(channel);
-    }
-    if (error) {
-        primary.failure = error;
-        primary_schedule_step();
-    } else {
-        sender_open(channel, fd, &primary.hello, step_bh);
-    }
-}
-
 static bool primary_check_start(const SpeculationReplicateOptions *options,
                                 Error **errp)
 {
+    bool waits =
+        options->has_on_loss && options->on_loss == SPECULATION_ON_LOSS_WAIT;
     QemuUUID uuid;
 
     if (options->has_timeout_ms &&
@@ -338,17 +462,18 @@ static bool primary_check_start(const SpeculationReplicateOptions *options,
                 options->x_epoch_ms > EPOCH_CEILING_MS)) {
         error_setg(errp, "Parameter 'x-epoch-ms' must be from 1 to %d",
                    EPOCH_CEILING_MS);
-    } else if (options->tls_hostname && !options->tls_creds) {
-        error_setg(errp, "Parameter 'tls-hostname' needs 'tls-creds'");
-    } else if (options->plain_text &&
-               (options->tls_creds || options->tls_key)) {
-        error_setg(errp, "Give 'plain-text' or TLS, not both");
+    } else if (options->has_max_bandwidth &&
+               options->max_bandwidth < SYNC_MIN_BANDWIDTH) {
+        error_setg(errp, "Parameter 'max-bandwidth' must be at least %d",
+                   SYNC_MIN_BANDWIDTH);
+    } else if (options->async && (options->arbiter || waits)) {
+        error_setg(errp, "With 'async' nothing waits and nothing fails over by "
+                         "itself. Leave out 'arbiter' and 'on-loss'");
     } else if (options->arbiter && qemu_uuid_parse(options->arbiter, &uuid)) {
         error_setg(errp, "Parameter 'arbiter' must be a UUID");
-    } else if (options->has_confirm_restart && options->confirm_restart &&
-               !pair_file_has_place()) {
-        error_setg(errp, "A VM without a writable disk has no place for what "
-                         "stops a restart of it. Give it journal=PATH");
+    } else if ((options->confirm_restart || waits) &&
+               !pair_file_check_place(options->confirm_restart, errp)) {
+        return false;
     } else if (!spec_replica_check_off("start replication", errp)) {
         return false;
     } else if (migration_is_running() || migration_in_incoming_postcopy() ||
@@ -365,24 +490,19 @@ static bool primary_check_start(const SpeculationReplicateOptions *options,
 bool primary_start(const SpeculationReplicateOptions *options,
                    PrimaryDone *done, void *opaque, Error **errp)
 {
-    g_autoptr(SocketAddress) address = NULL;
-    const char *hostname = options->tls_hostname;
     ReplicaTerms *terms = &primary.hello.terms;
-    QCryptoTLSCreds *creds = NULL;
+    char *uri;
 
     if (!primary_check_start(options, errp) ||
-        !(address = transport_parse_uri(options->uri, errp)) ||
-        !transport_get_creds(options->tls_creds, options->tls_key,
-                             QCRYPTO_TLS_CREDS_ENDPOINT_CLIENT, &creds, errp)) {
+        !(uri = dial_configure(options, errp))) {
         return false;
-    }
-    if (!hostname && address->type == SOCKET_ADDRESS_TYPE_INET) {
-        hostname = address->u.inet.host;
     }
 
     memset(&primary, 0, sizeof(primary));
-    primary.phase = PHASE_CONNECTING;
-    primary.needs_local_peer = !creds && !options->plain_text;
+    primary.bandwidth = options->max_bandwidth;
+    primary.fixed_epoch_ms = options->x_epoch_ms;
+    primary.with_hashes = options->x_verify;
+    terms->is_async = options->async;
     qemu_uuid_generate(&terms->session);
     terms->on_loss =
         options->has_on_loss ? options->on_loss : SPECULATION_ON_LOSS_CONTINUE;
@@ -391,13 +511,11 @@ bool primary_start(const SpeculationReplicateOptions *options,
     if (options->arbiter) {
         qemu_uuid_parse(options->arbiter, &terms->arbiter);
     }
-    primary.hello.timeout_ms =
-        options->has_timeout_ms ? options->timeout_ms : DEFAULT_TIMEOUT_MS;
+    primary.hello.timeout_ms = options->has_timeout_ms ? options->timeout_ms
+                               : terms->is_async ? DEFAULT_ASYNC_TIMEOUT_MS
+                                                 : DEFAULT_TIMEOUT_MS;
     primary.done = done;
     primary.done_opaque = opaque;
-    sender_reset();
-    epochs_reset(options->has_x_epoch_ms ? options->x_epoch_ms : 0,
-                 options->has_x_verify && options->x_verify);
 
     /* The standby has to learn the addresses that the guest sends from. */
     spec_shortcut_close();
@@ -405,13 +523,10 @@ bool primary_start(const SpeculationReplicateOptions *options,
                          SPECULATION_ROLE_PRIMARY);
     replica_status.refresh = primary_refresh_status;
     replica_status.terms = *terms;
-    replica_status.uri = transport_format_uri(address);
+    replica_status.uri = uri;
     replica_status.sync.total = current_machine->ram_size;
     replica_status.sync.remaining = current_machine->ram_size;
-
-    primary.transport =
-        transport_connect(address, creds, hostname, primary_connected);
-    object_unref(creds);
+    primary_connect();
     return true;
 }
 
@@ -446,8 +561,9 @@ void primary_leave(PrimaryDone *done, void *opaque)
 
 bool primary_hand_over(PrimaryDone *done, void *opaque, Error **errp)
 {
-    if (replica_status.state != SPECULATION_REPLICATION_STATE_PROTECTED) {
-        error_setg(errp, "Only a protected VM can hand over. See its status");
+    if (primary.phase != PHASE_ARMED || replica_status.is_syncing) {
+        error_setg(errp, "Only a protected VM can hand over, or a trailing one "
+                         "whose link is up and in sync. See its status");
         return false;
     }
     if (!spec_open_check_decided("hand over", errp) ||
@@ -459,6 +575,9 @@ bool primary_hand_over(PrimaryDone *done, void *opaque, Error **errp)
     spec_wait_set(SPECULATION_WAIT_REASON_HAND_OVER, true);
     primary.done = done;
     primary.done_opaque = opaque;
+    if (primary.hello.terms.is_async) {
+        epochs_start_holding();
+    }
     primary.catch_up_mark = epochs_demand();
     return true;
 }
@@ -467,6 +586,9 @@ void primary_cancel_hand_over(void)
 {
     timer_del(&hand_over_timer);
     spec_wait_set(SPECULATION_WAIT_REASON_HAND_OVER, false);
+    if (replica_state_is(SPECULATION_REPLICATION_STATE_TRAILING)) {
+        epochs_stop_holding();
+    }
 }
 
 /* No other QMP command runs while this one waits, so it must end. */
@@ -492,10 +614,15 @@ static void primary_hand_over_expired(void *opaque)
 
 void primary_shutdown(void)
 {
-    if (primary.phase == PHASE_ARMED && !primary.leave_by_ms) {
+    bool may_take_over =
+        primary.phase == PHASE_ARMED ||
+        replica_state_is(SPECULATION_REPLICATION_STATE_TRAILING);
+
+    if (may_take_over && !primary.leave_by_ms) {
         primary.exiting = primary.hello.terms.confirm_restart;
         primary.will_ask = primary.exiting && !spec_events_guest_end();
-
+    }
+    if (primary.phase == PHASE_ARMED && !primary.leave_by_ms) {
         /* With it, a takeover goes on from exactly here. */
         if (epochs_have_news() && !primary_is_over()) {
             epochs_cut(&primary.failure);
@@ -506,7 +633,7 @@ void primary_shutdown(void)
     while (primary.phase == PHASE_ARMED && !primary_is_over()) {
         g_usleep(1000);
     }
-    if (primary.phase == PHASE_CONNECTING && !primary.failure) {
+    if (primary.phase != PHASE_NONE && !primary.has_met && !primary.failure) {
         error_setg(&primary.failure, "QEMU is exiting");
     }
     if (primary.phase != PHASE_NONE) {

@@ -4,6 +4,7 @@
  * only encode, and note what they hear.
  */
 #include "qemu/osdep.h"
+#include "block/aio-wait.h"
 #include "qapi/error.h"
 #include "qemu/main-loop.h"
 #include "qemu/timer.h"
@@ -12,6 +13,7 @@
 #include "speculation/core/bytes.h"
 #include "speculation/state/identity/same-vm.h"
 #include "speculation/features/replica/primary/sender.h"
+#include "speculation/features/replica/session/baseline.h"
 #include "speculation/features/replica/session/status.h"
 #include "speculation/gate/output.h"
 #include "speculation/gate/source.h"
@@ -34,10 +36,15 @@ static struct {
     EpochEncoder *encoder;
     uint8_t goodbye;
 
+    GAsyncQueue *messages; /* of GByteArray: a frame's type, and its payload */
+    GAsyncQueue *answers;  /* of GBytes */
+    GBytes *offer;         /* set before @accepted */
+
     /* To the link's threads; atomic */
     bool abandoning;
     bool leaving;
     uint64_t consent; /* the last request that was answered */
+    unsigned unanswered;
 
     /* From the link's threads; atomic */
     uint64_t encoded;
@@ -51,7 +58,7 @@ static struct {
 } sender;
 
 /* The writer's jobs are epochs, and these. */
-static char hello_job, goodbye_job, consent_job;
+static char hello_job, goodbye_job, consent_job, message_job;
 
 static void sender_emit(const void *payload, size_t length, bool last,
                         void *opaque)
@@ -82,6 +89,12 @@ static void sender_work(Link *link, void *job)
                          qatomic_read(&sender.consent));
         return;
     }
+    if (job == &message_job) {
+        g_autoptr(GByteArray) message = g_async_queue_pop(sender.messages);
+
+        link_send(link, message->data[0], message->data + 1, message->len - 1);
+        return;
+    }
     capture_encode(epoch, sender.encoder);
 
     /* From here on it may be acknowledged, and freed. */
@@ -107,7 +120,12 @@ static bool sender_received(Link *link, StreamFrameType type,
         link_establish(link, sender.timeout_ms);
         qatomic_set(&sender.no_rollback,
                     length && *payload & ACCEPT_NO_ROLLBACK);
+        sender.offer = g_bytes_new(payload, length);
         qatomic_store_release(&sender.accepted, true);
+    } else if (type == STREAM_ANSWER && qatomic_read(&sender.unanswered)) {
+        qatomic_dec(&sender.unanswered);
+        g_async_queue_push(sender.answers, g_bytes_new(payload, length));
+        aio_wait_kick();
     } else if (accepted && type == STREAM_ACK &&
                bytes_get(&reader, 8) == sender.acknowledged + 1 &&
                sender.acknowledged < qatomic_load_acquire(&sender.encoded)) {
@@ -149,6 +167,9 @@ void sender_open(QIOChannel *channel, int fd, const Hello *hello,
     sender.on_change = on_change;
     sender.timeout_ms = hello->timeout_ms;
     sender.hello_bytes = hello_encode(hello, description);
+    sender.messages =
+        g_async_queue_new_full((GDestroyNotify)g_byte_array_unref);
+    sender.answers = g_async_queue_new_full((GDestroyNotify)g_bytes_unref);
     sender.link = link_new(channel, fd, &sender_link_ops, on_change);
     link_submit(sender.link, &hello_job);
 }
@@ -164,6 +185,7 @@ SenderReport sender_report(void)
         .accepted = qatomic_load_acquire(&sender.accepted),
         .refused = qatomic_read(&sender.refused),
         .no_rollback = qatomic_read(&sender.no_rollback),
+        .acknowledged = qatomic_read(&sender.acknowledged),
         .goodbye_confirmed = qatomic_read(&sender.goodbye_confirmed),
         .deposed = qatomic_read(&sender.deposed),
         .consented =
@@ -175,6 +197,52 @@ SenderReport sender_report(void)
 uint64_t sender_progress(void)
 {
     return link_work_progress(sender.link) + qatomic_read(&sender.acknowledged);
+}
+
+ByteReader sender_offer(void)
+{
+    return (ByteReader){ g_bytes_get_data(sender.offer, NULL),
+                         g_bytes_get_size(sender.offer) };
+}
+
+void sender_send(StreamFrameType type, const void *payload, size_t length)
+{
+    GByteArray *message = g_byte_array_new();
+
+    bytes_append(message, type, 1);
+    g_async_queue_push(sender.messages,
+                       g_byte_array_append(message, payload, length));
+    link_submit(sender.link, &message_job);
+}
+
+void sender_ask(StreamFrameType type, const void *payload, size_t length)
+{
+    qatomic_inc(&sender.unanswered);
+    sender_send(type, payload, length);
+}
+
+GBytes *sender_next_answer(void)
+{
+    return g_async_queue_try_pop(sender.answers);
+}
+
+GBytes *sender_await_answer(void)
+{
+    GBytes *answer;
+
+    AIO_WAIT_WHILE(NULL, !(answer = sender_next_answer()) &&
+                             !link_has_ended(sender.link));
+    return answer;
+}
+
+bool sender_is_encoding(void)
+{
+    return sender.submitted != qatomic_read(&sender.encoded);
+}
+
+bool sender_is_idle(void)
+{
+    return !sender.in_flight.length;
 }
 
 bool sender_has_room(void)
@@ -222,18 +290,23 @@ void sender_reap(void)
            epoch->end.number <= acknowledged) {
         if (epoch->end.flags & EPOCH_WHOLE) {
             whole = true;
+            replica_status.standby_ms = epoch->taken_ms;
             sender.reaped_mark = epoch->mark;
             spec_source_committed(MARK_REPLICA, epoch->mark);
             spec_output_release();
             replica_status.counters.epochs++;
         }
+        baseline_confirm();
         sender.bytes_in_flight -= epoch_kept_bytes(epoch);
         capture_free(g_queue_pop_head(&sender.in_flight));
     }
     sender_give_back_encoded();
     if (whole) {
         replica_status.last_epoch_ms = spec_now_ms();
-        replica_status.state = SPECULATION_REPLICATION_STATE_PROTECTED;
+        replica_status.is_syncing = false;
+        replica_status.state = replica_status.terms.is_async
+                                   ? SPECULATION_REPLICATION_STATE_TRAILING
+                                   : SPECULATION_REPLICATION_STATE_PROTECTED;
     }
 }
 
@@ -271,7 +344,11 @@ Error *sender_close(StreamFrameType last_word)
     sender.link = NULL;
     g_byte_array_unref(sender.hello_bytes);
     sender_reap();
-    g_queue_clear_full(&sender.in_flight, (GDestroyNotify)capture_free);
+    g_queue_clear_full(&sender.in_flight, (GDestroyNotify)capture_take_back);
+    sender.bytes_in_flight = 0;
+    g_async_queue_unref(sender.messages);
+    g_async_queue_unref(sender.answers);
+    g_clear_pointer(&sender.offer, g_bytes_unref);
     g_clear_pointer(&sender.encoder, epoch_encoder_free);
     return error;
 }

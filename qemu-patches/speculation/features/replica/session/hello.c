@@ -9,7 +9,8 @@ enum {
     HELLO_WAITS = 1,
     HELLO_CONFIRMS_RESTART = 2,
     HELLO_HAS_ARBITER = 4,
-    HELLO_FLAGS = 7,
+    HELLO_IS_ASYNC = 8,
+    HELLO_FLAGS = 15,
 };
 
 GByteArray *hello_encode(const Hello *hello, const Description *description)
@@ -19,6 +20,7 @@ GByteArray *hello_encode(const Hello *hello, const Description *description)
     uint32_t flags =
         (terms->on_loss == SPECULATION_ON_LOSS_WAIT ? HELLO_WAITS : 0) |
         (terms->confirm_restart ? HELLO_CONFIRMS_RESTART : 0) |
+        (terms->is_async ? HELLO_IS_ASYNC : 0) |
         (qemu_uuid_is_null(&terms->arbiter) ? 0 : HELLO_HAS_ARBITER);
 
     g_byte_array_append(bytes, terms->session.data, sizeof(QemuUUID));
@@ -51,6 +53,7 @@ Description *hello_decode(const uint8_t *bytes, size_t length, Hello *hello,
         .terms.on_loss = flags & HELLO_WAITS ? SPECULATION_ON_LOSS_WAIT
                                              : SPECULATION_ON_LOSS_CONTINUE,
         .terms.confirm_restart = flags & HELLO_CONFIRMS_RESTART,
+        .terms.is_async = flags & HELLO_IS_ASYNC,
         .timeout_ms = timeout_ms,
     };
     memcpy(&hello->terms.session, session, sizeof(QemuUUID));

@@ -9,8 +9,12 @@
 #define HELLO_MIN_TIMEOUT_MS 100
 #define HELLO_MAX_TIMEOUT_MS 3600000
 
-/* The payload of an accept from a standby with rollback=off. */
-#define ACCEPT_NO_ROLLBACK 1
+/* The first byte of an accept.  The link's id and a baseline's offer follow. */
+enum {
+    ACCEPT_NO_ROLLBACK = 1,
+    ACCEPT_HAS_RAM = 2, /* of that baseline */
+    ACCEPT_SYNCED = 4,  /* it can take over, and stays so through a resync */
+};
 
 /* The payload of a goodbye, unless it is the first. */
 typedef enum Goodbye {

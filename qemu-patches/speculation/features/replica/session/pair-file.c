@@ -11,8 +11,7 @@
 #define GROUP "specvm"
 #define VERSION 1
 
-/* NULL if the VM has no lasting journal, and names no place for one. */
-static char *pair_file_path(void)
+char *pair_file_path(void)
 {
     g_autoptr(SpeculationJournalInfo) journal = spec_disk_query();
     const char *beside = journal ? journal->path : spec_config->journal;
@@ -37,6 +36,8 @@ static bool pair_file_parse(GKeyFile *file, PairFile *pair)
     pair->terms.on_loss = on_loss_value;
     pair->terms.confirm_restart =
         g_key_file_get_boolean(file, GROUP, "confirm-restart", NULL);
+    pair->terms.is_async = g_key_file_get_boolean(file, GROUP, "async", NULL);
+    pair->old_copy = g_key_file_get_boolean(file, GROUP, "old-copy", NULL);
     pair->synced = g_key_file_get_boolean(file, GROUP, "synced", NULL);
     return g_key_file_get_integer(file, GROUP, "version", NULL) == VERSION &&
            role_value >= 0 && on_loss_value >= 0 && session &&
@@ -76,31 +77,30 @@ static bool pair_file_sync_folder(const char *path, Error **errp)
     return ret >= 0;
 }
 
-bool pair_file_has_place(void)
+bool pair_file_check_place(bool required, Error **errp)
 {
     g_autofree char *path = pair_file_path();
+    g_autofree char *folder = path ? g_path_get_dirname(path) : NULL;
 
-    return path != NULL;
-}
-
-bool pair_file_write(Error **errp)
-{
-    g_autofree char *path = pair_file_path();
-    const ReplicaTerms *terms = &replica_status.terms;
-    g_autofree char *session = qemu_uuid_unparse_strdup(&terms->session);
-    g_autofree char *arbiter = qemu_uuid_unparse_strdup(&terms->arbiter);
-    g_autofree char *text = g_strdup_printf(
-        "[" GROUP "]\nversion=%d\nrole=%s\nsession=%s\non-loss=%s\nsynced=%s\n"
-        "confirm-restart=%s\narbiter=%s\n",
-        VERSION, SpeculationRole_str(replica_status.role), session,
-        SpeculationOnLoss_str(terms->on_loss),
-        replica_status.synced ? "true" : "false",
-        terms->confirm_restart ? "true" : "false", arbiter);
-    g_autoptr(GError) error = NULL;
-
-    if (!path) {
+    if (!path && required) {
+        error_setg(errp, "A VM without a writable disk has no place for what "
+                         "stops a restart of it. Give it journal=PATH");
+    } else if (path && access(folder, R_OK | W_OK)) {
+        error_setg(errp,
+                   "Cannot write in '%s', where a file must stop a restart of "
+                   "the VM: %s. Put the journal in a folder of QEMU's user",
+                   folder, strerror(errno));
+    } else {
         return true;
     }
+    return false;
+}
+
+bool pair_file_save(GKeyFile *file, const char *path, Error **errp)
+{
+    g_autofree char *text = g_key_file_to_data(file, NULL, NULL);
+    g_autoptr(GError) error = NULL;
+
     if (!g_file_set_contents_full(path, text, -1,
                                   G_FILE_SET_CONTENTS_CONSISTENT |
                                       G_FILE_SET_CONTENTS_DURABLE,
@@ -109,6 +109,29 @@ bool pair_file_write(Error **errp)
         return false;
     }
     return pair_file_sync_folder(path, errp);
+}
+
+bool pair_file_write(Error **errp)
+{
+    g_autofree char *path = pair_file_path();
+    const ReplicaTerms *terms = &replica_status.terms;
+    g_autofree char *session = qemu_uuid_unparse_strdup(&terms->session);
+    g_autofree char *arbiter = qemu_uuid_unparse_strdup(&terms->arbiter);
+    g_autoptr(GKeyFile) file = g_key_file_new();
+
+    g_key_file_set_integer(file, GROUP, "version", VERSION);
+    g_key_file_set_string(file, GROUP, "role",
+                          SpeculationRole_str(replica_status.role));
+    g_key_file_set_string(file, GROUP, "session", session);
+    g_key_file_set_string(file, GROUP, "on-loss",
+                          SpeculationOnLoss_str(terms->on_loss));
+    g_key_file_set_boolean(file, GROUP, "synced", replica_status.synced);
+    g_key_file_set_boolean(file, GROUP, "confirm-restart",
+                           terms->confirm_restart);
+    g_key_file_set_string(file, GROUP, "arbiter", arbiter);
+    g_key_file_set_boolean(file, GROUP, "async", terms->is_async);
+    g_key_file_set_boolean(file, GROUP, "old-copy", replica_status.old_copy);
+    return !path || pair_file_save(file, path, errp);
 }
 
 bool pair_file_remove(Error **errp)

@@ -13,12 +13,20 @@ typedef struct PairFile {
     SpeculationRole role;
     ReplicaTerms terms;
     bool synced;
+    bool old_copy;
 } PairFile;
 
 /* Returns false without an error if there is no file. */
 bool pair_file_read(PairFile *pair, Error **errp);
 
-bool pair_file_has_place(void);
+/* NULL if the VM has no lasting journal, and names no place for one. */
+char *pair_file_path(void);
+
+/* Fails if it could not be written there, or is @required and has no place. */
+bool pair_file_check_place(bool required, Error **errp);
+
+/* For those who keep a group of their own in it. */
+bool pair_file_save(GKeyFile *file, const char *path, Error **errp);
 
 /* Stores what replica_status says now. */
 bool pair_file_write(Error **errp);

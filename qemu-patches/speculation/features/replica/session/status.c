@@ -56,7 +56,8 @@ static void terms_query(const ReplicaTerms *terms,
 {
     if (!qemu_uuid_is_null(&terms->session)) {
         info->session = qemu_uuid_unparse_strdup(&terms->session);
-        info->has_on_loss = info->has_confirm_restart = true;
+        info->has_on_loss = info->has_confirm_restart = info->has_async = true;
+        info->async = terms->is_async;
         info->on_loss = terms->on_loss;
         info->confirm_restart = terms->confirm_restart;
     }
@@ -90,12 +91,17 @@ SpeculationReplicationInfo *spec_replica_query(void)
     info->start_pending = replica_start_is_pending;
     info->has_synced = status->role == SPECULATION_ROLE_STANDBY;
     info->synced = status->synced && !status->dismissed;
+    info->has_old_copy = info->has_synced;
+    info->old_copy = status->old_copy && !status->synced;
     info->has_primary_ended =
         replica_state_is(SPECULATION_REPLICATION_STATE_STANDBY);
     info->primary_ended = status->primary_ended;
     info->has_epoch_age_ms = status->last_epoch_ms != 0;
     info->epoch_age_ms = spec_now_ms() - status->last_epoch_ms;
-    if (replica_state_is(SPECULATION_REPLICATION_STATE_SYNCING)) {
+    info->has_lag_ms = replica_state_is(SPECULATION_REPLICATION_STATE_TRAILING);
+    info->lag_ms = spec_now_ms() - status->standby_ms;
+    if (replica_state_is(SPECULATION_REPLICATION_STATE_SYNCING) ||
+        (info->has_lag_ms && status->is_syncing)) {
         info->sync = g_memdup2(&status->sync, sizeof(status->sync));
     }
     info->counters = g_memdup2(&status->counters, sizeof(status->counters));

@@ -11,6 +11,7 @@ typedef struct ReplicaTerms {
     QemuUUID session; /* null until there is one */
     SpeculationOnLoss on_loss;
     bool confirm_restart;
+    bool is_async;
     QemuUUID arbiter; /* null if none was named */
 } ReplicaTerms;
 
@@ -23,9 +24,12 @@ typedef struct ReplicaStatus {
     SpeculationLinkState link;
     char *uri;
     bool synced;
+    bool old_copy;
     bool dismissed; /* a standby whose primary will go on unasked */
     bool primary_ended;
     int64_t last_epoch_ms; /* on the realtime clock; 0 before the first */
+    int64_t standby_ms;    /* when the state that the standby has was ours */
+    bool is_syncing;
     SpeculationSyncProgress sync;
     SpeculationReplicationCounters counters;
     char *error;

@@ -3,4 +3,5 @@
 system_ss.add(files(
   'receiver.c',
   'standby.c',
+  'target.c',
 ))

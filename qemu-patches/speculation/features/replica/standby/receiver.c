@@ -3,31 +3,28 @@
 #include "qemu/osdep.h"
 #include "block/aio.h"
 #include "qapi/error.h"
+#include "qemu/error-report.h"
 #include "qemu/lockable.h"
 #include "qemu/main-loop.h"
 #include "qemu/timer.h"
-#include "qemu/units.h"
 #include "speculation/base/clock.h"
 #include "speculation/base/config.h"
 #include "speculation/core/bytes.h"
 #include "speculation/core/stream/epoch.h"
 #include "speculation/features/replica/contents/machine-state.h"
-#include "speculation/features/replica/contents/ram-stream.h"
+#include "speculation/features/replica/session/baseline.h"
 #include "speculation/state/identity/same-vm.h"
 #include "speculation/features/replica/standby/receiver.h"
-#include "speculation/state/disk/disk.h"
+#include "speculation/features/replica/standby/target.h"
 #include "speculation/state/disk/stream.h"
-
-/* Disk writes beyond the journal's size that one epoch may bring. */
-#define DISK_SLACK (2 * GiB)
 
 /* The reader's own while there is a link. */
 static struct {
-    QEMUBH *on_change;
-    GPtrArray *rams;
-    EpochBlock *blocks; /* the RAM blocks, and then the machine's state */
-    uint64_t *disk_sizes;
+    void (*on_change)(void);
     EpochReceiver *epochs;
+    QemuUUID link_id;
+    bool has_begun; /* its sync */
+    bool is_whole;  /* a whole epoch has come on this link */
     EpochEnd last_whole;
 } receiver;
 
@@ -50,12 +47,18 @@ ReceiverReport receiver_report(void)
     return report;
 }
 
+static void receiver_changed_bh(void *opaque)
+{
+    receiver.on_change();
+}
+
 static void receiver_update(const ReceiverReport *now)
 {
     g_autoptr(GMutexLocker) locker = g_mutex_locker_new(&report_lock);
 
     if (now->accepted != report.accepted || now->synced != report.synced) {
-        qemu_bh_schedule(receiver.on_change);
+        aio_bh_schedule_oneshot(qemu_get_aio_context(), receiver_changed_bh,
+                                NULL);
     }
     report = *now;
 }
@@ -80,6 +83,13 @@ static bool in_main_loop(bool (*function)(const void *, Error **),
     return call.result;
 }
 
+/* What we have is not what the primary takes it for. */
+static bool receiver_disown(const void *unused, Error **errp)
+{
+    baseline_adopt(NULL);
+    return true;
+}
+
 static bool receiver_disks_match(const void *expected, Error **errp)
 {
     uint64_t hash;
@@ -95,10 +105,10 @@ static bool receiver_verify(Error **errp)
     ReceiverReport now = report;
     const char *differing = NULL;
 
-    if (!now.synced || !(end->flags & EPOCH_RAM_HASH)) {
+    if (!now.synced || !receiver.is_whole || !(end->flags & EPOCH_RAM_HASH)) {
         return true;
     }
-    if (ram_stream_hash(receiver.rams, 0) != end->ram_hash) {
+    if (target_hash_ram() != end->ram_hash) {
         differing = "RAM";
     } else if (end->flags & EPOCH_DISK_HASH &&
                !in_main_loop(receiver_disks_match, &end->disk_hash, NULL)) {
@@ -109,6 +119,7 @@ static bool receiver_verify(Error **errp)
                    differing, end->number);
         now.counters.mismatches++;
         now.synced = false;
+        in_main_loop(receiver_disown, NULL, NULL);
     } else {
         now.counters.verified++;
     }
@@ -129,22 +140,142 @@ static bool receiver_refuse(Link *link, const Error *error)
     return false;
 }
 
+static bool receiver_make_offer(const void *offer, Error **errp)
+{
+    GByteArray *bytes = (GByteArray *)offer;
+
+    bytes_append(bytes,
+                 (spec_config->rollback ? 0 : ACCEPT_NO_ROLLBACK) |
+                     (target_has_ram() ? ACCEPT_HAS_RAM : 0) |
+                     (report.synced ? ACCEPT_SYNCED : 0),
+                 1);
+    g_byte_array_append(bytes, receiver.link_id.data, sizeof(QemuUUID));
+    baseline_offer(bytes);
+    return true;
+}
+
 static bool receiver_greet(Link *link, const uint8_t *payload, size_t length,
                            Error **errp)
 {
     ERRP_GUARD();
     ReceiverReport now = report;
+    Hello hello;
     g_autoptr(Description) primary =
-        hello_decode(payload, length, &now.hello, errp);
-    static const uint8_t no_rollback = ACCEPT_NO_ROLLBACK;
+        hello_decode(payload, length, &hello, errp);
+    g_autoptr(GByteArray) offer = g_byte_array_new();
 
-    if (!primary || !in_main_loop(receiver_become, primary, errp)) {
+    if (!primary) {
+        return receiver_refuse(link, *errp);
+    }
+    if (!receiver_awaits_return()) {
+        if (!in_main_loop(receiver_become, primary, errp)) {
+            return receiver_refuse(link, *errp);
+        }
+        now = (ReceiverReport){ .hello = hello, .old_copy = now.old_copy };
+    } else if (!qemu_uuid_is_equal(&hello.terms.session,
+                                   &now.hello.terms.session)) {
+        error_setg(errp, RECEIVER_IS_TAKEN);
         return receiver_refuse(link, *errp);
     }
     now.accepted = true;
     receiver_update(&now);
-    link_send(link, STREAM_ACCEPT, &no_rollback, !spec_config->rollback);
+    in_main_loop(receiver_make_offer, offer, NULL);
+    link_send(link, STREAM_ACCEPT, offer->data, offer->len);
     link_establish(link, now.hello.timeout_ms);
+    return true;
+}
+
+static bool receiver_tell(const void *unused, Error **errp)
+{
+    receiver.on_change();
+    return true;
+}
+
+/* The pair's file has to say so before RAM or the disks change. */
+static void receiver_step_back(bool old_copy)
+{
+    ReceiverReport now = report;
+
+    now.synced = false;
+    now.old_copy = old_copy;
+    receiver_update(&now);
+    in_main_loop(receiver_tell, NULL, NULL);
+}
+
+static void receiver_give_up_old_copy(void)
+{
+    warn_report("speculation: the journal has no room for all that differs, "
+                "so these disks are not whole until the sync ends");
+    receiver_step_back(false);
+}
+
+/* @keeps_ram is NULL for an older release, which knows of no baseline. */
+static bool receiver_prepare_sync(const void *keeps_ram, Error **errp)
+{
+    baseline_adopt(keeps_ram ? &receiver.link_id : NULL);
+    if (!keeps_ram || !*(const bool *)keeps_ram) {
+        target_clear_ram();
+    }
+    return true;
+}
+
+static void receiver_begin_sync(const bool *keeps_ram)
+{
+    if (report.synced && !(keeps_ram && *keeps_ram)) {
+        receiver_step_back(true);
+    }
+    receiver.has_begun = in_main_loop(receiver_prepare_sync, keeps_ram, NULL);
+}
+
+typedef struct Question {
+    ByteReader bytes;
+    GByteArray *answer;
+} Question;
+
+static bool receiver_compare(const void *opaque, Error **errp)
+{
+    const Question *question = opaque;
+
+    return spec_disk_receive_compare(question->bytes,
+                                     bytes_peek(receiver.link_id.data, 8),
+                                     question->answer, errp);
+}
+
+/* The answer is empty, or says why not. */
+static bool receiver_resize(const void *opaque, Error **errp)
+{
+    const Question *question = opaque;
+    ByteReader bytes = question->bytes;
+    uint32_t disk = bytes_get(&bytes, 4);
+    uint64_t size = bytes_get(&bytes, 8);
+    g_autoptr(Error) error = NULL;
+
+    if (bytes.overrun || !receiver.is_whole) {
+        error_setg(errp, "the peer sent an invalid question");
+        return false;
+    }
+    if (!spec_disk_receive_resize(disk, size, &error)) {
+        const char *reason = error_get_pretty(error);
+
+        g_byte_array_append(question->answer, (const uint8_t *)reason,
+                            strlen(reason));
+    }
+    target_measure_disks();
+    return true;
+}
+
+static bool receiver_answer(Link *link, StreamFrameType type, ByteReader bytes,
+                            Error **errp)
+{
+    ERRP_GUARD();
+    g_autoptr(GByteArray) answer = g_byte_array_new();
+
+    if (!in_main_loop(type == STREAM_COMPARE ? receiver_compare
+                                             : receiver_resize,
+                      &(Question){ bytes, answer }, errp)) {
+        return receiver_refuse(link, *errp);
+    }
+    link_send(link, STREAM_ANSWER, answer->data, answer->len);
     return true;
 }
 
@@ -156,6 +287,7 @@ static void receiver_acknowledge(Link *link, const EpochEnd *end,
     if (end->flags & EPOCH_WHOLE) {
         receiver.last_whole = *end;
         now.synced = true;
+        now.old_copy = false;
         now.last_epoch_ns = arrived_ns;
         now.counters.epochs++;
         receiver_update(&now);
@@ -165,12 +297,21 @@ static void receiver_acknowledge(Link *link, const EpochEnd *end,
 
 static bool receiver_apply(bool whole, Error **errp)
 {
-    ReceiverReport now = report;
     uint64_t pages;
-    g_autoptr(GPtrArray) writes = epoch_apply(receiver.epochs, &pages);
-    bool applied = spec_disk_receive(writes, whole, errp);
+    g_autoptr(GPtrArray) writes =
+        target_apply(receiver.epochs, report.synced && !whole, &pages);
+    bool keeps_old = report.synced || report.old_copy;
+    bool applied = spec_disk_receive(
+        writes, whole, keeps_old ? receiver_give_up_old_copy : NULL, errp);
+    ReceiverReport now = report;
 
-    now.synced = now.synced && applied;
+    if (!applied) {
+        in_main_loop(receiver_disown, NULL, NULL);
+        now.synced = false;
+    } else if (whole && !receiver.is_whole) {
+        receiver.is_whole = true;
+        baseline_clear_changes();
+    }
     now.counters.ram_bytes += pages * POOL_PAGE_SIZE;
     now.counters.raw_bytes +=
         pages * POOL_PAGE_SIZE + disk_writes_data_bytes(writes);
@@ -190,8 +331,7 @@ static bool receiver_check_state(Link *link, Error **errp)
     ReceiverReport now = report;
     Error *cause = NULL;
 
-    if (in_main_loop(receiver_load_on_trial, receiver_machine_state(),
-                     &cause)) {
+    if (in_main_loop(receiver_load_on_trial, target_machine_state(), &cause)) {
         return true;
     }
     now.unloadable = true;
@@ -240,7 +380,19 @@ static bool receiver_received(Link *link, StreamFrameType type,
     if (!report.accepted && type == STREAM_HELLO) {
         return receiver_greet(link, payload, length, errp);
     }
+    if (report.accepted && !receiver.has_begun && type == STREAM_BEGIN) {
+        receiver_begin_sync(&(bool){ length && *payload & 1 });
+        return true;
+    }
+    if (receiver.has_begun &&
+        (type == STREAM_COMPARE || type == STREAM_RESIZE)) {
+        return receiver_answer(link, type, (ByteReader){ payload, length },
+                               errp);
+    }
     if (report.accepted && (type == STREAM_EPOCH_PART || last)) {
+        if (!receiver.has_begun) {
+            receiver_begin_sync(NULL);
+        }
         if (!epoch_receive(receiver.epochs, payload, length, last, &end,
                            &error)) {
             return link_blame_peer(error, errp);
@@ -298,63 +450,30 @@ const LinkOps receiver_link_ops = {
     .work = receiver_send_request,
 };
 
-const uint8_t *receiver_machine_state(void)
-{
-    return receiver.blocks[receiver.rams->len].host;
-}
-
 void receiver_free(void)
 {
-    if (receiver.epochs) {
-        epoch_receiver_free(receiver.epochs);
-        g_free(receiver.blocks[receiver.rams->len].host);
-        g_free(receiver.blocks);
-        g_free(receiver.disk_sizes);
-        g_ptr_array_unref(receiver.rams);
-        memset(&receiver, 0, sizeof(receiver));
-    }
+    g_clear_pointer(&receiver.epochs, epoch_receiver_free);
+    target_close();
 }
 
-/* The first sync leaves out what is zero. */
-static EpochBlock receiver_clear_block(SpecRam *ram)
+void receiver_reset(bool old_copy, void (*on_change)(void))
 {
-    size_t size = ram->pages * POOL_PAGE_SIZE;
-
-    if (ram_block_discard_range(ram->block, 0, size)) {
-        memset(ram->host, 0, size);
-    }
-    return (EpochBlock){ ram->host, ram->pages };
-}
-
-void receiver_reset(QEMUBH *on_change)
-{
-    g_autoptr(SpeculationJournalInfo) journal = spec_disk_query();
-    EpochTarget target = { .disk_count = spec_disk_stream_count() };
-
-    receiver_free();
-    report = (ReceiverReport){};
+    report = (ReceiverReport){ .old_copy = old_copy };
     receiver.on_change = on_change;
-    receiver.rams = spec_ram_list();
+    target_open();
+}
 
-    target.block_count = receiver.rams->len + 1;
-    target.blocks = receiver.blocks = g_new(EpochBlock, target.block_count);
-    for (guint i = 0; i < receiver.rams->len; i++) {
-        receiver.blocks[i] = receiver_clear_block(receiver.rams->pdata[i]);
-    }
-    receiver.blocks[receiver.rams->len] = (EpochBlock){
-        .host = g_malloc0(MACHINE_STATE_MAX_BYTES),
-        .pages = MACHINE_STATE_MAX_BYTES / POOL_PAGE_SIZE,
-    };
-    for (size_t i = 0; i < target.block_count; i++) {
-        /* Each page once, with the overhead of its record. */
-        target.max_bytes += receiver.blocks[i].pages * (POOL_PAGE_SIZE + 128);
-    }
+void receiver_begin_link(void)
+{
+    report.accepted = receiver.has_begun = receiver.is_whole = false;
+    qemu_uuid_generate(&receiver.link_id);
+    g_clear_pointer(&receiver.epochs, epoch_receiver_free);
+    receiver.epochs = target_new_receiver();
+}
 
-    target.disk_sizes = receiver.disk_sizes =
-        g_new(uint64_t, target.disk_count);
-    for (uint32_t disk = 0; disk < target.disk_count; disk++) {
-        receiver.disk_sizes[disk] = spec_disk_stream_size(disk);
-    }
-    target.max_bytes += journal ? journal->size + DISK_SLACK : 0;
-    receiver.epochs = epoch_receiver_new(&target);
+bool receiver_awaits_return(void)
+{
+    ReceiverReport now = receiver_report();
+
+    return now.hello.terms.is_async && !now.goodbye && !now.primary_quits;
 }

@@ -11,10 +11,11 @@
 #include "speculation/features/replica/link/link.h"
 
 typedef struct ReceiverReport {
-    bool accepted;
-    Hello hello;  /* once accepted */
-    bool synced;  /* RAM, disks and state are one whole epoch, or about to be */
-    bool goodbye; /* from a primary that may go on unasked */
+    bool accepted; /* on this link */
+    Hello hello;   /* once accepted */
+    bool synced; /* RAM, disks and state are one whole epoch, or about to be */
+    bool old_copy; /* the disks are whole as they were before the sync */
+    bool goodbye;  /* from a primary that may go on unasked */
     bool primary_quits;
     uint64_t consent;      /* the last request that the primary has answered */
     bool unloadable;       /* the devices have been left with half a state */
@@ -25,11 +26,22 @@ typedef struct ReceiverReport {
 extern const LinkOps receiver_link_ops;
 
 /*
- * Main loop, while there is no link.  Clears RAM and the machine's state, and
- * then schedules @on_change whenever a flag in the report has changed.
+ * Main loop, while there is no link.  Gives up any whole epoch, and is open to
+ * any primary.  Calls @on_change from the main context whenever a flag in the
+ * report has changed, and waits for that if the disks are about to.
  */
-void receiver_reset(QEMUBH *on_change);
+void receiver_reset(bool old_copy, void (*on_change)(void));
 void receiver_free(void);
+
+/* Main loop, before each link. */
+void receiver_begin_link(void);
+
+/* Whether only the primary of the last link may come, as with async. */
+bool receiver_awaits_return(void);
+
+#define RECEIVER_IS_TAKEN                                                 \
+    "the standby has, or has had, another primary. To give that up, run " \
+    "speculation-standby on it again"
 
 /*
  * Main loop.  Asks the primary never to go on alone unasked.  Each @request has
@@ -39,8 +51,5 @@ void receiver_ask_consent(Link *link, uint64_t request);
 
 /* Any time. */
 ReceiverReport receiver_report(void);
-
-/* For machine_state_run(), once the link is closed. */
-const uint8_t *receiver_machine_state(void);
 
 #endif

@@ -4,7 +4,8 @@
  *
  * It has at most one link.  A connection that has not been accepted yet gives
  * way to a newer one, so a stray client cannot keep the primary out.  Once
- * there is a whole epoch, nobody gets to overwrite it.
+ * there is a whole epoch, nobody gets to overwrite it.  With async, its primary
+ * may come back at any time, even before we have missed it.
  */
 #include "qemu/osdep.h"
 #include "block/block-global-state.h"
@@ -22,10 +23,12 @@
 #include "speculation/features/replica/contents/addresses.h"
 #include "speculation/features/replica/contents/machine-state.h"
 #include "speculation/features/replica/link/transport.h"
+#include "speculation/features/replica/session/baseline.h"
 #include "speculation/features/replica/session/pair-file.h"
 #include "speculation/features/replica/session/resume.h"
 #include "speculation/features/replica/standby/receiver.h"
 #include "speculation/features/replica/standby/standby.h"
+#include "speculation/features/replica/standby/target.h"
 #include "speculation/state/disk/stream.h"
 
 /* How long a goodbye may be on its way. */
@@ -40,10 +43,11 @@ static struct {
     strList *addresses;
     Transport *transport;
     Link *link;
-    Link *refusal;    /* tells a second primary why not */
-    uint64_t request; /* for consent, while a takeover is under way */
-    bool touched;     /* RAM has changed since receiver_reset() */
-    bool unusable;    /* a load of the devices has failed half way */
+    bool closing;             /* that link */
+    Link *refusal;            /* tells a second primary why not */
+    uint64_t request;         /* for consent, while a takeover is under way */
+    uint64_t earlier_traffic; /* of this session's links */
+    bool unusable;            /* a load of the devices has failed half way */
 } standby;
 
 static QEMUBH *step_bh;
@@ -60,7 +64,8 @@ static void standby_refresh_status(void)
     if (standby.link && report.accepted) {
         replica_status.last_epoch_ms = report.last_epoch_ns / SCALE_MS;
         replica_status.counters = report.counters;
-        replica_status.counters.wire_bytes = link_traffic(standby.link);
+        replica_status.counters.wire_bytes =
+            standby.earlier_traffic + link_traffic(standby.link);
     }
 }
 
@@ -77,15 +82,17 @@ static void standby_remember(void)
 static void standby_follow_receiver(SpeculationLinkState link)
 {
     ReceiverReport report = receiver_report();
-    bool changed = replica_status.synced != report.synced;
+    bool changed = replica_status.synced != report.synced ||
+                   replica_status.old_copy != report.old_copy;
 
     if (report.accepted) {
-        standby.touched = true;
+        replica_status.primary_ended &= link != SPECULATION_LINK_STATE_UP;
         replica_status.link = link;
         replica_status.terms = report.hello.terms;
         replica_status.dismissed =
             report.goodbye && report.hello.terms.confirm_restart;
         replica_status.synced = report.synced;
+        replica_status.old_copy = report.old_copy;
         if (changed) {
             standby_remember();
         }
@@ -94,17 +101,20 @@ static void standby_follow_receiver(SpeculationLinkState link)
 
 static void standby_close_link(StreamFrameType last_word)
 {
-    uint64_t traffic = link_traffic(standby.link);
+    uint64_t traffic = standby.earlier_traffic + link_traffic(standby.link);
     bool hung_up = link_peer_has_hung_up(standby.link);
     ReceiverReport report;
     Error *error;
 
+    standby.closing = true;
     error = link_close(g_steal_pointer(&standby.link), last_word);
+    standby.closing = false;
     report = receiver_report();
     if (report.accepted) {
         replica_status.last_epoch_ms = report.last_epoch_ns / SCALE_MS;
         replica_status.counters = report.counters;
         replica_status.counters.wire_bytes = traffic;
+        standby.earlier_traffic = receiver_awaits_return() ? traffic : 0;
         standby.unusable |= report.unloadable;
         replica_status.primary_ended = hung_up || report.primary_quits;
     }
@@ -121,6 +131,15 @@ static void standby_close_refusal(void)
 {
     if (standby.refusal) {
         error_free(link_close(g_steal_pointer(&standby.refusal), 0));
+    }
+}
+
+/* Also while link_close() waits for the reader. */
+static void standby_receiver_changed(void)
+{
+    if (standby_is_active() && (standby.link || standby.closing)) {
+        standby_follow_receiver(SPECULATION_LINK_STATE_UP);
+        qemu_bh_schedule(step_bh);
     }
 }
 
@@ -143,11 +162,8 @@ static void standby_step(void *opaque)
 static bool standby_refuse(Link *link, StreamFrameType type,
                            const uint8_t *payload, size_t length, Error **errp)
 {
-    static const char reason[] =
-        "the standby has, or has had, another primary. To give that up, run "
-        "speculation-standby on it again";
-
-    link_send(link, STREAM_REFUSE, reason, strlen(reason));
+    link_send(link, STREAM_REFUSE, RECEIVER_IS_TAKEN,
+              strlen(RECEIVER_IS_TAKEN));
     return false;
 }
 
@@ -156,10 +172,12 @@ static void standby_connected(QIOChannel *channel, int fd, Error *error)
     static const LinkOps refusal_ops = { .received = standby_refuse };
 
     standby.transport = NULL;
-    if (standby.link && !receiver_report().accepted) {
+    if (standby.link && (!receiver_report().accepted ||
+                         (channel && receiver_awaits_return()))) {
         standby_close_link(0);
     }
-    if (standby.link || replica_status.synced || standby.unusable) {
+    if (standby.link || standby.unusable ||
+        (replica_status.synced && !receiver_awaits_return())) {
         if (channel) {
             standby_close_refusal();
             standby.refusal = link_new(channel, fd, &refusal_ops, step_bh);
@@ -167,10 +185,7 @@ static void standby_connected(QIOChannel *channel, int fd, Error *error)
     } else if (error) {
         replica_status_set_error(error);
     } else {
-        if (standby.touched) {
-            standby.touched = false;
-            receiver_reset(step_bh);
-        }
+        receiver_begin_link();
         g_clear_pointer(&replica_status.error, g_free);
         standby.link = link_new(channel, fd, &receiver_link_ops, step_bh);
     }
@@ -268,6 +283,7 @@ void standby_start(const SpeculationStandbyOptions *options, Error **errp)
 {
     g_autoptr(SocketAddress) address = NULL;
     QCryptoTLSCreds *creds = NULL;
+    bool old_copy;
     char *bound;
 
     if (!standby_check_start(options, errp) ||
@@ -291,6 +307,12 @@ void standby_start(const SpeculationStandbyOptions *options, Error **errp)
         return;
     }
 
+    if (options->untouched) {
+        baseline_vouch();
+    }
+    old_copy = replica_status.has_role &&
+               (replica_status.role == SPECULATION_ROLE_PRIMARY ||
+                replica_status.synced || replica_status.old_copy);
     resume_become_standby();
     replica_status_reset(SPECULATION_REPLICATION_STATE_STANDBY,
                          SPECULATION_ROLE_STANDBY);
@@ -300,8 +322,9 @@ void standby_start(const SpeculationStandbyOptions *options, Error **errp)
     replica_status.uri = bound;
     replica_status.addresses = standby.addresses;
     replica_status.refresh = standby_refresh_status;
-    standby.touched = false;
-    receiver_reset(step_bh);
+    replica_status.old_copy = old_copy;
+    standby.earlier_traffic = 0;
+    receiver_reset(old_copy, standby_receiver_changed);
     if (!pair_file_write(errp)) {
         standby_stop_listening();
     }
@@ -341,7 +364,7 @@ static bool standby_run(Error **errp)
         return false;
     }
     elapsed_ns = spec_now_ns() - receiver_report().last_epoch_ns;
-    if (!machine_state_take_over(receiver_machine_state(), elapsed_ns, errp)) {
+    if (!machine_state_take_over(target_machine_state(), elapsed_ns, errp)) {
         error_prepend(errp, "The primary's state does not load: ");
         replica_status_set_error(*errp);
         standby.unusable = true;
@@ -364,7 +387,8 @@ void coroutine_fn standby_await_consent(void)
     static uint64_t requests;
     int64_t until_ms = spec_now_ms() + CONSENT_DELAY_MS;
 
-    if (!standby.link || !receiver_report().synced) {
+    if (!standby.link || !receiver_report().synced ||
+        replica_status.terms.is_async) {
         return;
     }
     standby.request = ++requests;
@@ -381,6 +405,13 @@ static bool standby_check_terms(const TakeoverTerms *terms, Error **errp)
     if (terms->only_in_session && goodbye) {
         error_setg(errp, "The primary has ended this session, and may run on "
                          "alone. To take over anyway, name no session");
+    } else if (terms->only_with_consent && replica_status.terms.is_async &&
+               !receiver_report().primary_quits) {
+        error_setg(errp,
+                   "This standby trails its primary, so a takeover loses the "
+                   "guest's last work. Use a switchover if the primary runs. "
+                   "If it is gone, take over with --force (in QMP, without "
+                   "'only-with-consent')");
     } else if (terms->only_with_consent && !replica_status.primary_ended &&
                !standby_has_consent()) {
         error_setg(errp,

@@ -26,6 +26,7 @@ static Session *session;
 static JournalStatus last_status = { .next = 1 };
 static unsigned through_reasons; /* a bit for each SpeculationWriteThrough */
 static bool needs_replay;
+static DiskQueue *stream;
 
 ImageIO *session_io(void)
 {
@@ -144,6 +145,16 @@ void session_need_replay(bool needed)
     session_update_through();
 }
 
+void session_set_stream(DiskQueue *queue)
+{
+    stream = queue;
+    if (session && queue) {
+        journal_stream_start(session->io->journal, queue);
+    } else if (session) {
+        journal_stream_stop(session->io->journal);
+    }
+}
+
 bool session_is_frozen(void)
 {
     return through_reasons & BIT(SPECULATION_WRITE_THROUGH_FROZEN);
@@ -165,6 +176,7 @@ static void session_run(Session *s, const JournalHeader *header)
 
     s->io->journal = journal_new(&options, header);
     session = s;
+    session_set_stream(stream);
     /* With xsync this sets the flags, which the first reply would wait for. */
     s->io->ignore_drain = true;
     journal_sync_step(s->io->journal);
@@ -238,7 +250,7 @@ typedef bool Goal(const JournalStatus *status, const JournalStatus *start);
 static bool session_is_synced(const JournalStatus *status,
                               const JournalStatus *start)
 {
-    return status->durable >= start->next;
+    return status->durable >= start->committed;
 }
 
 static bool session_is_empty(const JournalStatus *status,

@@ -32,12 +32,15 @@ bool session_has_backend(BlockBackend *blk);
 void session_write_through(SpeculationWriteThrough reason, bool holds);
 void session_need_replay(bool needed);
 
+/* This and later sessions add their writes to @queue, unless it is NULL. */
+void session_set_stream(DiskQueue *queue);
+
 bool session_is_frozen(void);
 
 /* If it writes through: waits until the images are whole, or storage fails. */
 void session_await_images(void);
 
-/* Waits until the writes so far are durable. */
+/* Waits until the committed writes so far are durable. */
 bool session_sync(Error **errp);
 
 /*

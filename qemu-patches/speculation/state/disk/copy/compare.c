@@ -1,0 +1,55 @@
+/* SPDX-License-Identifier: GPL-2.0-or-later */
+/* Finds the blocks that a standby has already. */
+#include "qemu/osdep.h"
+
+#include <xxhash.h>
+
+#include "block/block-io.h"
+#include "block/block_int.h"
+#include "qapi/error.h"
+#include "qemu/memalign.h"
+#include "speculation/core/journal/disk-write.h"
+#include "speculation/state/disk/copy/compare.h"
+#include "system/block-backend.h"
+
+void compare_hash(const uint8_t *data, size_t length, uint64_t seed,
+                  GByteArray *hashes)
+{
+    for (size_t at = 0; at < length; at += COPY_BLOCK) {
+        XXH128_hash_t hash = XXH3_128bits_withSeed(
+            data + at, MIN(length - at, COPY_BLOCK), seed);
+
+        bytes_append(hashes, hash.low64, 8);
+        bytes_append(hashes, hash.high64, 8);
+    }
+}
+
+bool compare_answer(GPtrArray *backends, ByteReader question, uint64_t seed,
+                    GByteArray *hashes, Error **errp)
+{
+    QEMU_AUTO_VFREE uint8_t *data =
+        qemu_memalign(qemu_real_host_page_size(), DISK_WRITE_MAX_DATA);
+    uint64_t total = 0;
+
+    while (question.left) {
+        BlockRange range = block_range_decode(&question);
+        int ret;
+
+        total += MAX(range.length, COPY_BLOCK);
+        if (question.overrun || range.disk >= backends->len ||
+            range.length > DISK_WRITE_MAX_DATA || total > COMPARE_MAX_BYTES) {
+            error_setg(errp, "the peer sent an invalid question");
+            return false;
+        }
+        /* Through the journal, which may still have the last epochs. */
+        ret = blk_pread(backends->pdata[range.disk], range.offset, range.length,
+                        data, 0);
+        if (ret < 0) {
+            error_setg_errno(errp, -ret, "the standby cannot read disk %u",
+                             range.disk);
+            return false;
+        }
+        compare_hash(data, range.length, seed, hashes);
+    }
+    return true;
+}
