@@ -52,6 +52,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.domain }} has failed over."
+      - alert: SpecvmStandbyBehind
+        expr: specvm_lag_seconds > 60
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The far standby of {{ $labels.domain }} is more than a minute behind."
       - alert: SpecvmUnsupervised
         expr: specvm_supervised == 0
         for: 2m

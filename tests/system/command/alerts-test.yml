@@ -24,6 +24,8 @@ tests:
       - {series: 'specvm_points_interval_seconds{domain="l"}', values: 60x30}
       - {series: 'specvm_renewal_failing{domain="m"}', values: 1x30}
       - {series: 'specvm_exposed_reason{domain="n", reason="waiting"}', values: 1x30}
+      - {series: 'specvm_lag_seconds{domain="o"}', values: 0+60x30}
+      - {series: 'specvm_lag_seconds{domain="p"}', values: 2x30}
     promql_expr_test:
       - expr: &firing count by (alertname, domain) (ALERTS{alertstate="firing"})
         eval_time: 0m
@@ -45,6 +47,7 @@ tests:
           - {labels: '{alertname="SpecvmPointsLate", domain="l"}', value: 1}
           - {labels: '{alertname="SpecvmRenewalFailing", domain="m"}', value: 1}
           - {labels: '{alertname="SpecvmWaitsForPeer", domain="n"}', value: 1}
+          - {labels: '{alertname="SpecvmStandbyBehind", domain="o"}', value: 1}
 
   - name: ordinary work and a short reboot of the standby's host raise none
     interval: 1m

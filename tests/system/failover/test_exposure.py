@@ -56,7 +56,8 @@ def test_exposure_is_shown_everywhere_and_outlasts_restarts_until_unprotect(site
     scrape = here.specvm("metrics")
     assert parse_metrics(scrape, NAME)["exposed"] == 0
     missing = set(named_series(RULES.read_text() + " specvm_none")) - set(exported_series(scrape))
-    assert missing == {("specvm_none",)}
+    # test_protect_operations.py finds the lag of a far standby.
+    assert missing == {("specvm_none",), ("specvm_lag_seconds",)}
 
     earliest = time.time()
     there.kill_qemu(NAME)

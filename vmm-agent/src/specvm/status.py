@@ -150,13 +150,17 @@ class SyncProgress:
 
 @dataclass(frozen=True)
 class ReplicationCounters:
-    """Totals of one session. `raw_bytes`, of which `ram_bytes` are RAM, became `wire_bytes`."""
+    """Totals of one session. `raw_bytes`, of which `ram_bytes` are RAM, became `wire_bytes`.
+
+    `compared_bytes` of the disks were read to find what differs.
+    """
 
     epochs: int
     raw_bytes: int
     ram_bytes: int
     wire_bytes: int
     pause: float
+    compared_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -175,7 +179,10 @@ class Supervision:
 
 @dataclass(frozen=True)
 class Replication:
-    """The VM's part in replication. In state "off" the rest tells of the last session."""
+    """The VM's part in replication. In state "off" the rest tells of the last session.
+
+    In state "trailing", a takeover would lose the last `lag` seconds.
+    """
 
     state: str
     role: str | None = None
@@ -193,6 +200,9 @@ class Replication:
     addresses: tuple[str, ...] = ()
     start_pending: bool = False
     supervisor: Supervision | None = None
+    asynchronous: bool = False
+    lag: float | None = None
+    old_copy: bool = False
 
 
 @dataclass(frozen=True)
@@ -302,6 +312,7 @@ def parse_status(reply: Mapping[str, Any]) -> Status:
     info["policy"]["rules"] = {
         each["id"]: each["rules"] for each in reply["policy"]["speculations"]
     }
+    info["replication"]["asynchronous"] = info["replication"].get("async", False)
     for speculation in info["open"]:
         speculation["time_left"] = speculation["deadline"]
     for channel in info["channels"]:

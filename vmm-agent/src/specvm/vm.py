@@ -472,13 +472,16 @@ class VM:
         tls_creds: str | None = None,
         tls_hostname: str | None = None,
         plain_text: bool = False,
+        asynchronous: bool = False,
+        max_bandwidth: int | None = None,
         progress: Progress = None,
     ) -> None:
         """Sync the standby that listens at `uri`, and return once the VM is protected.
 
         An address on a network needs TLS, as with the standby's `tls_key_file`, or `plain_text`.
         Neither side will claim anywhere but at `arbiter`, by default that of this VM's
-        supervisor. If this is interrupted, the sync goes on; `unprotect` ends it.
+        supervisor. If this is interrupted, the sync goes on; `unprotect` ends it. `protect`
+        explains the rest.
         """
         from specvm.arbiter import open_arbiter
         from specvm.replication import session
@@ -491,7 +494,16 @@ class VM:
             "plain_text": plain_text or None,
         }
         chosen = None if arbiter is None else open_arbiter(arbiter)
-        session.start(self._monitor, uri, on_loss, link_timeout, chosen, **tls)
+        session.start(
+            self._monitor,
+            uri,
+            on_loss,
+            link_timeout,
+            chosen,
+            asynchronous=asynchronous,
+            max_bandwidth=max_bandwidth,
+            **tls,
+        )
         session.await_protection(self._monitor, progress)
 
     def protect(
@@ -505,20 +517,33 @@ class VM:
         pool: str | None = None,
         own_uri: str | None = None,
         renew: bool | None = None,
+        asynchronous: bool | None = None,
+        max_bandwidth: int | None = None,
         progress: Progress = None,
     ) -> Protection:
         """Give a libvirt domain a standby on the host with the URI `to`, and supervise both.
 
         `address` is the standby's HOST[:PORT] for the link, `pool` the storage pool for its
         volumes, and `own_uri` its way back to this host. With `renew`, the supervisors protect
-        it again whenever it runs alone. What is not given stays as it was the last time.
-        After an error, nothing is left of the attempt.
+        it again whenever it runs alone. An `asynchronous` standby holds no output, and trails the
+        VM by some seconds. A sync sends at most `max_bandwidth` bytes a second, unless that is 0.
+        What is not given stays as it was the last time. After an error, nothing is left of the
+        attempt.
         """
         from specvm.protection import verbs as protection
         from specvm.protection.types import ProtectOptions
 
         options = ProtectOptions(
-            to, arbiter, on_loss, link_timeout, address, pool, own_uri, renew=renew
+            to,
+            arbiter,
+            on_loss,
+            link_timeout,
+            address,
+            pool,
+            own_uri,
+            renew=renew,
+            asynchronous=asynchronous,
+            max_bandwidth=max_bandwidth,
         )
         return protection.protect(self._monitor, options, progress)
 

@@ -11,8 +11,8 @@ from specvm.cli.common import domain_argument, duration, libvirt_uri, open_vm, r
 from specvm.cli.progress import sync_progress
 from specvm.errors import ShutOffError
 from specvm.protection.types import Protection
-from specvm.replication.session import OnLoss, check_link_timeout
-from specvm.units import format_duration
+from specvm.replication.session import OnLoss, check_bandwidth, check_link_timeout
+from specvm.units import format_duration, parse_size
 from specvm.vm import VM
 
 _ARBITER = "etcd://HOST:PORT,..., etcds://... or a folder on shared storage."
@@ -27,8 +27,15 @@ _link_timeout = click.option(
     "--link-timeout",
     type=duration(check_link_timeout),
     metavar="DURATION",
-    help="A link that is silent for this long is lost.  [default: 1s]",
+    help="A link that is silent for this long is lost.  [default: 1s; 3s with --async]",
 )
+_max_bandwidth = click.option(
+    "--max-bandwidth",
+    type=lambda text: check_bandwidth(parse_size(text.strip().removesuffix("/s"))),
+    metavar="SIZE",
+    help="Bytes a second that a sync may send, as in 50M.  [default: 0, no limit]",
+)
+_ASYNC = "For a far standby: hold no output, and let it trail by some seconds."
 
 
 @contextmanager
@@ -45,7 +52,11 @@ def _refuse_usage(message: str) -> click.UsageError:
 
 
 def _describe(domain: str, protection: Protection) -> str:
-    if protection.arbiter:
+    if protection.asynchronous:
+        failover = (
+            "The standby trails by some seconds, which 'specvm takeover --force' there would lose."
+        )
+    elif protection.arbiter:
         failover = f"It fails over by itself, with the arbiter {protection.arbiter}."
     else:
         alone = "waits for 'specvm unprotect'" if protection.on_loss == "wait" else "goes on alone"
@@ -82,6 +93,8 @@ def _describe(domain: str, protection: Protection) -> str:
     default=None,
     help="Protect it again after each failover or restart.  [default: no-renew]",
 )
+@click.option("--async/--sync", "asynchronous", default=None, help=f"{_ASYNC}  [default: sync]")
+@_max_bandwidth
 def protect(
     domain: str,
     to: str | None,
@@ -92,6 +105,8 @@ def protect(
     pool: str | None,
     own_uri: str | None,
     renew: bool | None,
+    asynchronous: bool | None,
+    max_bandwidth: int | None,
 ) -> None:
     """Give a running domain a standby on another libvirt host.
 
@@ -108,6 +123,8 @@ def protect(
             pool=pool,
             own_uri=own_uri,
             renew=renew,
+            asynchronous=asynchronous,
+            max_bandwidth=max_bandwidth,
             progress=progress,
         )
     report(protection, _describe(domain, protection))
@@ -164,6 +181,8 @@ def standby(
 @_tls_creds
 @click.option("--tls-hostname", metavar="NAME", help="The name in the standby's certificate.")
 @_plain_text
+@click.option("--async", "asynchronous", is_flag=True, help=_ASYNC)
+@_max_bandwidth
 def replicate(
     domain: str,
     uri: str,
@@ -174,10 +193,14 @@ def replicate(
     tls_creds: str | None,
     tls_hostname: str | None,
     plain_text: bool,
+    asynchronous: bool,
+    max_bandwidth: int | None,
 ) -> None:
     """Sync the standby at URI, and wait until the VM is protected."""
     if arbiter is not None and on_loss == "continue":
         raise _refuse_usage("--arbiter needs --on-loss wait")
+    if asynchronous and (arbiter is not None or on_loss == "wait"):
+        raise _refuse_usage("With --async nothing waits. Leave out --arbiter and --on-loss")
     with open_vm(domain) as vm, sync_progress() as progress:
         vm.replicate(
             uri,
@@ -188,6 +211,8 @@ def replicate(
             tls_creds=tls_creds,
             tls_hostname=tls_hostname,
             plain_text=plain_text,
+            asynchronous=asynchronous,
+            max_bandwidth=max_bandwidth,
             progress=progress,
         )
 

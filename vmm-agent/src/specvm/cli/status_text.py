@@ -127,6 +127,7 @@ def _replication_rows(now: Replication) -> Iterator[tuple[str, str]]:
     yield "replica", _replication_state(now)
     if now.session:
         on_loss = f", on-loss={now.on_loss}" if now.on_loss else ""
+        on_loss = ", async" if now.asynchronous else on_loss
         yield "session", f"{now.session}, as {now.role}{on_loss}"
     if now.uri or now.error:
         where, why = f", {now.uri}" if now.uri else "", f": {now.error}" if now.error else ""
@@ -148,10 +149,15 @@ def _supervision(supervisor: Supervision | None) -> str:
 
 
 def _replication_state(now: Replication) -> str:
+    if now.lag is not None:
+        progress = f", catching up, {format_progress(now.sync)}" if now.sync else ""
+        return f"{now.state}, {format_duration(now.lag)} behind{progress}"
     if now.sync:
         return f"{now.state}, {format_progress(now.sync)}"
     if now.state == "standby":
-        return "standby, " + ("can take over" if now.synced else "has no whole epoch yet")
+        if now.synced:
+            return "standby, can take over" + (" with --force" if now.asynchronous else "")
+        return "standby, has no whole epoch yet" + (", but its old disks" if now.old_copy else "")
     return now.state + _STATE_NOTES.get(now.state, "")
 
 

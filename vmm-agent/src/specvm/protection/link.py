@@ -46,8 +46,12 @@ def _is_literal(host: str) -> bool:
 
 
 class Link:
-    def __init__(self, standby: Monitor, address: Address) -> None:
-        """Make it a standby, which listens for whoever has the key."""
+    def __init__(self, standby: Monitor, address: Address, *, untouched: bool = False) -> None:
+        """Make it a standby, which listens for whoever has the key.
+
+        `untouched` vouches that nothing has written to its images since its last QEMU ended.
+        """
+        self._untouched = untouched
         self._key = new_key()
         self._address = address
         self._port = self._listen(standby)
@@ -68,6 +72,8 @@ class Link:
                     arbiter,
                     tls_key=self._key,
                     confirm_restart=True,
+                    asynchronous=record.asynchronous,
+                    max_bandwidth=record.max_bandwidth,
                 )
             except CommandError as error:
                 if "Cannot replicate to" not in str(error) or "VMs differ" in str(error):
@@ -91,11 +97,16 @@ class Link:
         # A name, or an address before NAT, may mean something else on that host.
         hosts = [*([named] if named and _is_literal(named) else []), "::", "0.0.0.0"]
         failure = None
+        options = {"tls_key": self._key, "from_paused": True}
+        # A release that does not know the option does not report this either.
+        known = standby.execute("query-speculation", None)["replication"]
+        if self._untouched and "async" in known:
+            options["untouched"] = True
         for port in [self._address.port] if self._address.port else PORTS:
             for host in hosts:
                 try:
                     uri = f"tcp:{bracketed(host)}:{port}"
-                    session.listen(standby, uri, tls_key=self._key, from_paused=True)
+                    session.listen(standby, uri, **options)
                 except CommandError as error:
                     failure = error
                     if "in use" in str(error):

@@ -7,13 +7,14 @@ from dataclasses import replace
 import libvirt
 
 from specvm.arbiter import Arbiter
-from specvm.errors import Error, ReplicationError
+from specvm.errors import CommandError, Error, ReplicationError, SupersededError
 from specvm.protection.alone import go_on_alone
 from specvm.protection.coverage import take_note
 from specvm.protection.hosts import host_of, uri_for_peer
 from specvm.protection.launch import await_supervisors, start_supervisor
 from specvm.protection.link import Link, parse_address
 from specvm.protection.lock import hold_lock
+from specvm.protection.media import follow_media
 from specvm.protection.peer import Peer, open_peer
 from specvm.protection.record import Record, read_record, update_record, write_record
 from specvm.protection.standby import Standby
@@ -34,16 +35,23 @@ def protect(primary: LibvirtMonitor, options: ProtectOptions, progress: Progress
         parse_address(record.address)
         if record.link_timeout:
             session.check_link_timeout(record.link_timeout)
+        session.check_bandwidth(record.max_bandwidth or 0)
         arbiter = record.open_arbiter()
         now = _check_primary(primary)
         take_note(primary)
         with open_peer(primary, options.to or record.peer) as peer:
-            if now.state != "off":
+            if _has_lost_far_standby(peer, now):
+                go_on_alone(primary, record)
+            elif now.state != "off":
                 return _finish_earlier(primary, peer, now, before, record, arbiter, progress)
             if arbiter:
                 arbiter.identity()
             if not record.peer or (options.to and not options.same_peer):
                 record = replace(record, peer=uri_for_peer(peer.connection, primary.connection))
+            if record == before and _resume(primary, peer, now, record, arbiter):
+                return _finish_earlier(
+                    primary, peer, session.query(primary), before, record, arbiter, progress
+                )
             return _Attempt(primary, peer, before, record, arbiter).run(options, progress)
 
 
@@ -60,14 +68,24 @@ def _new_record(name: str, before: Record | None, options: ProtectOptions) -> Re
             f"{name}: a primary with an arbiter waits for it. Leave out --on-loss, or do "
             "without an arbiter: --arbiter ''."
         )
+    asynchronous = last.asynchronous if options.asynchronous is None else options.asynchronous
+    if asynchronous and (arbiter or options.on_loss == "wait"):
+        fix = "Do without an arbiter: --arbiter ''" if arbiter else "Leave out --on-loss"
+        raise ReplicationError(
+            f"{name}: an asynchronous standby never takes over by itself, and nothing waits for "
+            f"it. {fix}, or give --sync."
+        )
+    bandwidth = last.max_bandwidth if options.max_bandwidth is None else options.max_bandwidth
     same_place = options.same_peer or options.to in (None, last.peer)
-    on_loss = options.on_loss or ("continue" if last.arbiter else last.on_loss)
+    on_loss = options.on_loss or ("continue" if last.arbiter or asynchronous else last.on_loss)
     return replace(
         last,
         address=options.address or (last.address if same_place else None),
         arbiter=arbiter,
         on_loss="wait" if arbiter else on_loss,
         link_timeout=options.link_timeout or last.link_timeout,
+        asynchronous=asynchronous,
+        max_bandwidth=bandwidth or None,
         renew=last.renew if options.renew is None else options.renew,
     )
 
@@ -81,10 +99,41 @@ def _check_primary(primary: LibvirtMonitor) -> Replication:
     now = session.query(primary)
     if now.state == "deposed":
         raise failover.superseded(primary, now)
-    if now.state not in ("off", "syncing", "protected"):
+    if now.state not in ("off", *session.LINKED):
         fix = "Protect it where it runs." if now.role == "standby" else "Unprotect it first."
         raise ReplicationError(f"{primary.name}: its state of replication is {now.state}. {fix}")
     return now
+
+
+def _has_lost_far_standby(peer: Peer, now: Replication) -> bool:
+    """QEMU would try for ever to reach one that has restarted, or has been removed."""
+    if now.state not in session.LINKED or now.link != "lost":
+        return False
+    if peer.is_free():
+        raise SupersededError(
+            f"{peer.name} has taken over, so the VM may run twice. End the one that is of no use."
+        )
+    theirs = peer.replication()
+    return not theirs or (theirs.state, theirs.session) != ("standby", now.session)
+
+
+def _resume(
+    primary: LibvirtMonitor, peer: Peer, now: Replication, record: Record, arbiter: Arbiter | None
+) -> bool:
+    """Start a sync with a standby that has lost only its link, and so still has the RAM."""
+    theirs = peer.replication() if (now.role, now.link) == ("primary", "lost") else None
+    if not theirs or theirs.state != "standby" or theirs.link == "up":
+        return False
+    if theirs.session not in (None, now.session):
+        return False
+    with peer.monitor() as standby:
+        _supervise(primary, standby, arbiter)
+        link = Link(standby, parse_address(record.address))
+    try:
+        link.connect(primary, host_of(record.peer or ""), record, arbiter)
+    except CommandError:
+        return False  # the VM has changed since, and a new standby will fit it
+    return True
 
 
 def _finish_earlier(
@@ -107,6 +156,7 @@ def _finish_earlier(
         for side in (standby, primary):
             update_record(side.domain, renew=record.renew, ended=False)
         notes = _supervise(primary, standby, arbiter)
+    follow_media(primary, peer)
     session.await_protection(primary, progress)
     return _result(primary, peer, record, (), notes)
 
@@ -134,6 +184,7 @@ def _result(
         created=files,
         notes=tuple(notes),
         renew=record.renew,
+        asynchronous=record.asynchronous,
     )
 
 
@@ -169,9 +220,10 @@ class _Attempt:
     def _build(self, options: ProtectOptions, progress: Progress) -> list[str]:
         primary, peer, former = self._primary, self._peer, self._standby.former or Record()
         back = options.own_uri or former.peer or uri_for_peer(primary.connection, peer.connection)
+        untouched = options.peer_just_ran or peer.is_running()
         self._standby.start(replace(self._record, peer=back, address=former.address), options.pool)
         with peer.monitor() as standby:
-            link = Link(standby, parse_address(self._record.address))
+            link = Link(standby, parse_address(self._record.address), untouched=untouched)
             self._standby.define()
             # Writing the same again, now or to undo, could overwrite an `unprotect`.
             if self._record != self._before:

@@ -22,7 +22,7 @@ NAMESPACE = "urn:specvm:protection:1"
 _PREFIX = "protection"
 LEDGER_NAMESPACE = "urn:specvm:ledger:1"
 _TEXTS = ("peer", "address", "arbiter", "home", "switchover")
-_FLAGS = ("renew", "ended", "resume", "away")
+_FLAGS = ("asynchronous", "renew", "ended", "resume", "away")
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ class Record:
     own_domain: bool = False
     own_files: tuple[str, ...] = ()
     renew: bool = False
+    asynchronous: bool = False
+    max_bandwidth: int | None = None
     # A person has ended the protection, and kept the record.
     ended: bool = False
     # The other host has left for a reboot: protect it once more when that is back.
@@ -99,9 +101,10 @@ def read_record(domain: libvirt.virDomain) -> Record | None:
         return None
     try:
         link_timeout = float(element.get("link-timeout", 0)) or None
+        max_bandwidth = int(element.get("max-bandwidth", 0)) or None
     except ValueError:
         raise DomainError(
-            f"{domain.name()}: link-timeout in its <metadata> is not a number of seconds. "
+            f"{domain.name()}: link-timeout or max-bandwidth in its <metadata> is no number. "
             "Mend it with 'virsh metadata'."
         ) from None
     plain: dict[str, Any] = {name: element.get(name) for name in _TEXTS}
@@ -109,6 +112,7 @@ def read_record(domain: libvirt.virDomain) -> Record | None:
     return Record(
         on_loss="wait" if element.get("on-loss") == "wait" else "continue",
         link_timeout=link_timeout,
+        max_bandwidth=max_bandwidth,
         own_domain=element.find("own-domain") is not None,
         own_files=tuple(each.get("path", "") for each in element.iterfind("own-file")),
         **plain,
@@ -147,6 +151,8 @@ def _element(record: Record, uuid: str, namespace: str) -> Element:
         if value := getattr(record, name):
             element.set(name, value)
     element.set("on-loss", record.on_loss)
+    if record.max_bandwidth:
+        element.set("max-bandwidth", str(record.max_bandwidth))
     if record.link_timeout:
         element.set("link-timeout", f"{record.link_timeout:g}")
     for name in _FLAGS:

@@ -10,13 +10,14 @@ from dataclasses import replace
 from specvm.errors import Error, ReplicationError
 from specvm.protection.alone import go_on_alone
 from specvm.protection.coverage import switching_to, take_note
+from specvm.protection.media import follow_media
 from specvm.protection.peer import FENCED, Peer, open_peer
 from specvm.protection.protect import protect
 from specvm.protection.record import Record, end_protection, read_record, write_record
 from specvm.protection.standby import remove_standby
 from specvm.protection.types import ProtectOptions, Switchover
 from specvm.replication import failover
-from specvm.replication.session import Progress, query
+from specvm.replication.session import COVERED, Progress, query
 from specvm.status import Replication
 from specvm.virt.connection import explained
 from specvm.virt.monitor import LibvirtMonitor
@@ -77,7 +78,7 @@ def takeover(ours: LibvirtMonitor, record: Record, *, force: bool) -> tuple[str,
         failover.takeover(ours, None)
     elif record.arbiter:
         failover.takeover(ours, record.open_arbiter())
-    elif _primary_is_fenced(ours, record, now):
+    elif (not now.asynchronous or now.link == "closed") and _primary_is_fenced(ours, record, now):
         failover.takeover(ours, None)
     else:
         failover.take_over_with_consent(ours, now)
@@ -100,13 +101,15 @@ def switchover(
     Without, the protection ends, unless that is not `for_good`.
     """
     now = query(ours)
-    if now.state not in ("protected", "standby"):
+    if now.state not in (*COVERED, "standby"):
         raise ReplicationError(
             f"{ours.name}: only a protected VM can switch over, and its state is {now.state}."
         )
     with open_peer(ours, record.peer) as peer, peer.monitor() as theirs:
-        old, new = (ours, theirs) if now.state == "protected" else (theirs, ours)
+        old, new = (ours, theirs) if now.state in COVERED else (theirs, ours)
         old_uri, new_uri = str(old.connection.getURI()), str(new.connection.getURI())
+        with open_peer(old, new_uri) as standby:
+            follow_media(old, standby)
         with switching_to(new, now.session):
             pause = failover.switchover(old, new, record.open_arbiter())
         with open_peer(new, old_uri) as former:
@@ -118,7 +121,9 @@ def switchover(
         if not back:
             return Switchover(new_uri, pause, None)
         try:
-            again = protect(new, ProtectOptions(to=old_uri, same_peer=True), progress)
+            again = protect(
+                new, ProtectOptions(to=old_uri, same_peer=True, peer_just_ran=True), progress
+            )
         except Error as error:
             raise type(error)(
                 f"{ours.name} now runs at {new_uri}, but is not protected: {error}"

@@ -12,10 +12,13 @@ from specvm.arbiter import open_arbiter
 from specvm.errors import Error, MonitorError, ReplicationError, SupersededError
 from specvm.protection.alone import confirm_with_peer
 from specvm.protection.coverage import observe
+from specvm.protection.media import MediaFollower
 from specvm.protection.peer import Side, open_peer
 from specvm.protection.record import Record, read_record, update_record
 from specvm.protection.renewal import Renewal
 from specvm.protection.role_changes import find_record
+from specvm.replication.key_file import new_key
+from specvm.replication.session import LINKED, listen
 from specvm.replication.supervisor import Supervisor
 from specvm.status import Replication
 from specvm.virt.connection import (
@@ -52,6 +55,8 @@ class DomainSupervisor(Supervisor):
         self._record = Record()
         self._next_question = 0.0
         self._renewal = Renewal(monitor)
+        self._media = MediaFollower(monitor)
+        self._has_started = False
         self._noted: object = None
 
     def run(self) -> None:
@@ -66,11 +71,29 @@ class DomainSupervisor(Supervisor):
         if record.arbiter != self._record.arbiter:
             self._use(record.open_arbiter())
         self._record = record
-        self._renewal.step(wanted=record.renews and now.state == "off")
+        # A far standby that has restarted no longer knows the session.
+        is_alone = now.state == "off" or (now.state in LINKED and now.link == "lost")
+        self._renewal.step(wanted=record.renews and is_alone)
+        if not self._has_started and now.state in LINKED:
+            self._media.note_change()
+        self._has_started = True
         try:
             super()._step(now)
         finally:
             self._keep_ledger(now)
+
+    def _notice(self, event: str) -> None:
+        if event == "DEVICE_TRAY_MOVED":
+            self._media.note_change()
+
+    def _stay_after_losing(self, now: Replication) -> bool:
+        """A standby keeps its RAM for the renewal, which then sends only what has changed."""
+        if not self._record.renews or (now.state, now.link) != ("standby", "lost"):
+            return False
+        # Listening anew gives up its epoch, and nobody has this key.
+        listen(self._domain, "tcp:127.0.0.1:0", tls_key=new_key(), from_paused=True)
+        _log.info("%s: the primary goes on, and will sync this side again", self._domain.name)
+        return True
 
     def _keep_ledger(self, now: Replication) -> None:
         """After the step, so that no failover waits for the disk that libvirt writes to."""
@@ -97,7 +120,7 @@ class DomainSupervisor(Supervisor):
             theirs = peer.replication()
         if not theirs or (theirs.state, theirs.session) != ("standby", now.session):
             return
-        if theirs.synced and theirs.link != "closed":
+        if theirs.synced and theirs.link != "closed" and not theirs.asynchronous:
             raise ReplicationError(
                 f"{self._domain.name}: the standby at {self._record.peer} still has the guest. "
                 "Use 'specvm takeover' there, or 'specvm unprotect' here."

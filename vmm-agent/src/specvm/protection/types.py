@@ -20,6 +20,10 @@ class ProtectOptions:
     # `to` is only the caller's way to the peer that the domain knows already.
     same_peer: bool = False
     renew: bool | None = None
+    asynchronous: bool | None = None
+    max_bandwidth: int | None = None
+    # The peer's QEMU had its images until a moment ago.
+    peer_just_ran: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Protection:
     created: tuple[str, ...]
     notes: tuple[str, ...]
     renew: bool = False
+    asynchronous: bool = False
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,9 @@ from specvm.errors import (
     SupersededError,
 )
 from specvm.qemu.monitor import Monitor
-from specvm.replication.session import query
+from specvm.replication.session import COVERED, LINKED, query
 from specvm.status import Replication
 
-_LINKED = ("syncing", "protected")
 _IN_DOUBT = ("lost", "unconfirmed")
 
 
@@ -49,7 +48,7 @@ def unprotect(monitor: Monitor, arbiter: Arbiter | None, peer: Monitor | None) -
         _dismiss(peer, monitor, now)
     elif not arbiter:
         _check_has_no_arbiter(monitor, now)
-        if before.state in _LINKED:
+        if before.state in LINKED:
             raise ReplicationError(
                 f"{monitor.name}: the standby did not confirm the end of replication and may take "
                 "over, so output is held. Make sure that it cannot, then unprotect again."
@@ -128,7 +127,7 @@ def switchover(primary: Monitor, standby: Monitor, arbiter: Arbiter | None) -> f
     If the standby cannot take over, the primary runs on.
     """
     ours, theirs = query(primary), query(standby)
-    if ours.state != "protected":
+    if ours.state not in COVERED:
         raise ReplicationError(
             f"{primary.name}: only a protected VM can switch over, and its state is {ours.state}."
         )
@@ -231,7 +230,7 @@ def _check_has_guest(monitor: Monitor, now: Replication) -> None:
 
 def say_goodbye(monitor: Monitor, before: Replication) -> Replication:
     """With on-loss=wait, a goodbye that the standby does not confirm ends in state lost."""
-    if before.state not in _LINKED:
+    if before.state not in LINKED:
         return before
     try:
         arguments = {"session": before.session, "only-with-goodbye": True}

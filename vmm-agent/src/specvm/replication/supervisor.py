@@ -29,7 +29,7 @@ from specvm.errors import (
 )
 from specvm.qemu.monitor import Monitor
 from specvm.replication import failover
-from specvm.replication.session import query
+from specvm.replication.session import COVERED, query
 from specvm.status import Replication, parse_status
 
 _log = logging.getLogger("specvm")
@@ -70,8 +70,9 @@ class Supervisor:
             now = query(self._monitor)
             self._step(now)
         except SupersededError:
-            failover.stop(self._monitor)
-            raise
+            if not now or not self._stay_after_losing(now):
+                failover.stop(self._monitor)
+                raise
         except DisconnectedError:
             raise
         except Error as error:
@@ -81,8 +82,15 @@ class Supervisor:
                 _log.warning("%s", error)
             self._trouble = str(error)
             return _RETRY_INTERVAL
-        is_whole = now.link == "up" and (now.state in ("protected", "trailing") or now.synced)
+        is_whole = now.link == "up" and (now.state in COVERED or now.synced)
         return _QUIET_INTERVAL if is_whole and not self._trouble else _IDLE_INTERVAL
+
+    def _stay_after_losing(self, now: Replication) -> bool:
+        """Whether the loser has been made harmless without ending it."""
+        return False
+
+    def _notice(self, event: str) -> None:
+        """Of an event that says nothing of replication."""
 
     def _report(self) -> None:
         report = {"arbiter": self._identity, "error": self._trouble}
@@ -204,6 +212,7 @@ class Supervisor:
             while event := self._monitor.next_event(max(deadline - time.monotonic(), 0)):
                 if event.name == "SPECULATION_REPLICATION":
                     return
+                self._notice(event.name)
 
 
 def _is_dismissed(now: Replication) -> bool:

@@ -54,7 +54,8 @@ HELP = {
     "replication_state": "1 for the present state",
     "supervised": "Whether a supervisor reports, and nothing keeps it from working",
     "epoch_age_seconds": "Time since the last epoch was acknowledged",
-    "sync_remaining_bytes": "What the first sync has yet to send",
+    "lag_seconds": "What a takeover of an asynchronous standby would lose",
+    "sync_remaining_bytes": "What the sync has yet to send",
     "epochs_total": "Epochs of this session",
     "replicated_bytes_total": "RAM and disk data of this session",
     "wire_bytes_total": "What that took on the link",
@@ -76,7 +77,7 @@ HELP = {
 }
 
 # Series that exist at 0 too, so that an alert can compare them.
-_STATES = ("off", "syncing", "protected", "lost", "deposed", "unconfirmed", "standby")
+_STATES = ("off", "syncing", "protected", "lost", "deposed", "unconfirmed", "standby", "trailing")
 _REASONS = (
     *("held-limit", "layer-limit", "journal-full", "storage-error"),
     *("power-event", "replica-behind", "fenced", "hand-over"),
@@ -143,6 +144,8 @@ def _replication(now: Replication) -> Iterator[_Point]:
     )
     if now.epoch_age is not None:
         yield "epoch_age_seconds", {}, now.epoch_age
+    if now.lag is not None:
+        yield "lag_seconds", {}, now.lag
     if now.sync:
         yield "sync_remaining_bytes", {}, now.sync.remaining
     if now.counters:
