@@ -159,6 +159,24 @@ def test_shutdown_that_is_called_off_is_undone(sites):
 
 
 @pytest.mark.long
+def test_vm_with_a_far_standby_stays_and_gets_it_back_after_that_hosts_reboot(sites):
+    near, far = sites.hosts
+    sites.start_blank(NAME)
+    sites.protect(NAME, *PATIENT, "--arbiter", "", "--async")
+    status, done = evacuate(near)
+    assert (status, "asynchronous" in done["stayed"][NAME]) == (1, True)
+
+    assert evacuate(far, "--shutdown")[0] == 0
+    far.close()
+    far.boot()
+    far.start_supervisor()
+    wait_for(lambda: sites.states(near) == {NAME: "protected"}, "a new standby")
+    assert " behind" in near.specvm("status", NAME)
+    far.kill_qemu(NAME)
+    wait_for(lambda: sites.states(near) == {NAME: "link-down"}, "the link's loss")
+
+
+@pytest.mark.long
 def test_upgrade_under_running_vms_and_their_move_to_the_new_qemu():
     prefix = "/run/usr"
     with tempfile.TemporaryDirectory() as stage:
