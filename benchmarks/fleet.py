@@ -8,21 +8,24 @@ import os
 import re
 import select
 import socket
+import statistics
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.result import Figures, Result, progress, summarize_ms
+from benchmarks.result import Figures, Result, progress, seconds_for, summarize_ms
 from lab.host import PATIENCE, LabError
 from lab.hosts.fleet import PORT, Fleet, Member, fleet
 from lab.hosts.libvirt_host import LibvirtHost
 from lab.network.lines import Lines
 
 TARGET_SECONDS = 3
+SWITCHOVER_TARGET_SECONDS = 2
 
 _BOOTS_AT_ONCE = 4
 _SYNCS_AT_ONCE = 2
@@ -141,6 +144,14 @@ def _kill_host(sites: Fleet, members: Sequence[Member]) -> list[float]:
     return seconds
 
 
+def _switch_over(sites: Fleet, member: Member) -> list[float]:
+    seconds = []
+    for host in [*sites.hosts, *sites.hosts]:
+        seconds.append(seconds_for(partial(host.specvm, "switchover", member.name)))
+        member.count()
+    return seconds
+
+
 def _check_states(sites: Fleet, host: LibvirtHost, expected: str) -> None:
     if others := {name: now for name, now in sites.states(host).items() if now != expected}:
         raise LabError(f"on {host.name}, these are not {expected}: {others}. Is the machine busy?")
@@ -163,6 +174,9 @@ def measure(count: int, idle_seconds: float, *options: str) -> Result:
         progress("protecting them")
         with ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
             list(pool.map(lambda name: sites.protect(name, *options), names))
+        switchovers = _switch_over(sites, members[0])
+        figures.record("switchover", summarize_ms(switchovers))
+        groups = _processes("primary", first, supervisors[0], names)
         groups |= _processes("standby", second, supervisors[1], names)
         figures.record("protected", _idle_costs(sites, groups, count, idle_seconds))
         _check_states(sites, first, "protected")
@@ -175,6 +189,7 @@ def measure(count: int, idle_seconds: float, *options: str) -> Result:
         _check_states(sites, second, "takeover")
     figures.record("answer", summarize_ms(seconds) | {"min_ms": round(min(seconds) * 1000, 3)})
     ratios = {"target_over_last_answer": TARGET_SECONDS / max(seconds)}
+    ratios["target_over_switchover"] = SWITCHOVER_TARGET_SECONDS / statistics.median(switchovers)
     for cost in ("cpu_percent", "memory_mib"):
         alone, paired = (
             _total(figures.details[each], cost) for each in ("unprotected", "protected")

@@ -52,9 +52,20 @@ _TARGETS: Mapping[str, Sequence[tuple[str, float | None, str]]] = {
         ("identical_reply_vs_colo", None, "a reply on which COLO's two VMs agree"),
         ("dirty_pages_over_wire_bytes", 5, "dirty pages over bytes sent, under pgbench"),
         ("guest_memory_over_standby", 0.87, "the guest's memory over the standby's process"),
+        ("first_sync_vs_mirror", None, "a first sync with RAM, against a mirror of the disk alone"),
+        ("resync_vs_mirror", 2, "a resync after a switchover, against the same"),
+        ("resync_after_crash_vs_mirror", 2, "a resync that compares every block"),
+        ("resync_allowance_over_bytes", 1, "RAM and 2% of the disk, over what either has sent"),
+        ("resync_small_vs_large_disk", 0.8, "after a switchover, with a tenth of the disk"),
+        ("load_in_sync_vs_alone", 0.5, "the guest's disk work during a first sync"),
+        ("load_in_sync_vs_mirror", None, "the same against that during a mirror"),
+        ("far_target_over_lag", 1, "3 s over the longest lag of a far standby"),
+        ("far_reply_vs_unprotected", None, "a reply of its primary"),
+        ("far_catch_up_vs_mirror", 2, "back within 3 s after an outage, against a new mirror"),
     ],
     "fleet": [
         ("target_over_last_answer", 1, "3 s over the time until all answer after their host dies"),
+        ("target_over_switchover", 1, "2 s over a switchover, until the VM is protected again"),
         ("idle_cpu_vs_unprotected", None, "CPU of the idle fleet on one host, over that on both"),
         ("idle_memory_vs_unprotected", None, "the same for memory; 0.5 is a standby's whole cost"),
     ],
@@ -225,6 +236,33 @@ def _takeovers(report: _Report) -> _Rows:
         yield start, f"{_times(report['details'][f'{name}_to_reply'])} ms"
 
 
+def _resyncs(report: _Report) -> _Rows:
+    sizes = report["details"]["resync"]
+    yield "Sync", *(f"Disk of {int(size):,} MiB" for size in sizes)
+    for name, text in (
+        ("mirror", "QEMU's mirror job"),
+        ("first", "the first"),
+        ("switchover", "after a switchover"),
+        ("crash", "after a crash"),
+        ("link", "after a loss of the link"),
+    ):
+        costs = (each[name] for each in sizes.values())
+        yield text, *(f"{_number(c['seconds'])} s, {_number(c['wire_mib'])} MiB" for c in costs)
+
+
+def _far(report: _Report) -> _Rows:
+    yield "The VM", "Reply, ms", "Longest reply, ms", "Writes a second", "Lag, s", "Catching up, s"
+    keys = ("reply_ms", "longest_reply_ms", "writes_per_second", "lag_seconds", "catch_up_seconds")
+    for name, text in (
+        ("alone", "unprotected"),
+        ("trailing", "with a far standby"),
+        ("cut", "the same during the outage"),
+        ("mirror", "with a mirror job"),
+    ):
+        figures = report["details"]["far"][name]
+        yield text, *(_number(figures[key]) if key in figures else "" for key in keys)
+
+
 def _cores(report: _Report) -> _Rows:
     yield "Load", "Unprotected VM", "Primary", "Standby", "Client"
     for name, modes in report["details"].items():
@@ -384,6 +422,8 @@ _TABLES: Mapping[str, Callable[[_Report], _Rows]] = {
         _applications,
         _replies,
         _takeovers,
+        _resyncs,
+        _far,
         _upkeep,
         _answers,
         _cores,

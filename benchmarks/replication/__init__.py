@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from benchmarks.replication import colo, requests, workloads
+from benchmarks.replication import colo, far, requests, resync, workloads
 from benchmarks.replication.modes import FIXED, OURS, UNPROTECTED, Mode, running_in
 from benchmarks.replication.requests import DIFFERING, IDENTICAL, PORT
 from benchmarks.result import Figures, Result, alternating, summarize_ms
@@ -38,10 +38,11 @@ class Plan:
     takeovers: int
     compiled_files: int
     pgbench_seconds: int
+    disk_mib: int
 
 
-FULL = Plan(rounds=3, requests=50, takeovers=5, compiled_files=4, pgbench_seconds=5)
-QUICK = Plan(rounds=1, requests=20, takeovers=1, compiled_files=1, pgbench_seconds=3)
+FULL = Plan(rounds=3, requests=50, takeovers=5, compiled_files=4, pgbench_seconds=5, disk_mib=1000)
+QUICK = Plan(rounds=1, requests=20, takeovers=1, compiled_files=1, pgbench_seconds=3, disk_mib=500)
 
 
 class Comparison(Figures):
@@ -163,9 +164,9 @@ def run(quick: bool) -> Result:
         comparison.latency(pair, client)
         comparison.takeover(pair, client)
     comparison.colo()
-    with (
-        tempfile.TemporaryDirectory(prefix="specvm-bench-") as folder,
-        workloads.workload_cluster(Path(folder)) as pair,
-    ):
-        comparison.workloads(pair)
+    with tempfile.TemporaryDirectory(prefix="specvm-bench-") as folder:
+        with workloads.workload_cluster(Path(folder)) as pair:
+            comparison.workloads(pair)
+        resync.measure(comparison, Path(folder), comparison.plan.disk_mib, comparison.plan.rounds)
+        far.measure(comparison, Path(folder), 2 * comparison.plan.pgbench_seconds)
     return Result(comparison.ratios, comparison.details)
