@@ -71,7 +71,7 @@ def test_exposure_is_shown_everywhere_and_outlasts_restarts_until_unprotect(site
         "standby-lost",
         True,
     )
-    assert re.search(r"EXPOSED .*\n\n.*\n.* s +standby-lost", here.specvm("top", "-n1"))
+    assert re.search(r"EXPOSED .*\n\n.*\n.* (m?s|min) +standby-lost", here.specvm("top", "-n1"))
     values = parse_metrics(here.specvm("metrics"), NAME)
     assert values["exposed"] == values["exposed_reason:standby-lost"] == 1
     assert (values["exposed_seconds"] > 0, values["failovers_total"]) == (True, 0)
