@@ -96,6 +96,9 @@ def test_confined_domain_speculates_and_reaches_only_its_own_files(prefix):
         assert label == f"libvirt-{sh('virsh domuuid web1')} (enforce)"
         sh("virsh qemu-monitor-command web1 speculation-begin; specvm fail web1 1")
         hmp('qemu-io -d /machine/peripheral/virtio-disk0/virtio-backend "write -P 107 0 512"')
+        # Only a driver that has been loaded can miss its options.
+        assert "portal" in hmp("drive_add 0 if=none,driver=iscsi")
+        assert "is missing" in hmp("drive_add 0 if=none,driver=rbd")
         assert denials("libvirt-") == []
 
         sh("specvm keep web1 clean; specvm rewind web1 clean")

@@ -3,6 +3,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,6 +12,8 @@ from lab.hosts.libvirt_guest import AGENT_CHANNEL
 from lab.hosts.libvirt_host import EMULATOR, IMAGES
 from lab.machines.vm import qemu_binary
 from lab.storage.servers import iscsi_disk, rbd_disk
+from specvm import Error
+from specvm.journal.images import checked_place
 from tests.support.domains import (
     complaint,
     edit,
@@ -135,6 +138,15 @@ def test_secret_in_a_file_name_stays_out_of_the_journal(sites, disk):
     )
     assert addresses(host, JOURNAL) == [disk.address]
     assert disk.secret.encode() not in host.path(JOURNAL).read_bytes()
+
+
+def test_only_the_operator_gives_options_to_cephs_library():
+    plain = r"rbd:vms/a\:log_file\=b:id=vm:mon_host=127.0.0.1\:6789"
+    with_option = f"{plain}:log_file=/var/lib/other"
+    for place in (plain, with_option):
+        assert checked_place(SimpleNamespace(index=0, location=plain), place) == place
+    with pytest.raises(Error, match="--disk 0"):
+        checked_place(SimpleNamespace(index=0, location=with_option), with_option)
 
 
 def test_protected_domain_moves_to_a_volume_and_back_to_its_server(sites, disk):
