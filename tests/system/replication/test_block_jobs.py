@@ -100,7 +100,7 @@ def test_full_and_incremental_backups_have_their_moments(pair, tmp_path):
 
 
 @pytest.mark.parametrize("start_job", [start_backup, start_commit, start_copy])
-@pytest.mark.thorough_cases("start_copy")
+@pytest.mark.thorough_cases("start_backup", "start_copy")
 def test_busy_guest_stays_protected_through_a_job(guest, start_job, tmp_path):
     standby = guest.pair.protect()
     with guest.loaded():

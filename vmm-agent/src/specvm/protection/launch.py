@@ -23,13 +23,16 @@ _SYSTEM = "qemu:///system"
 _PATIENCE = 20.0
 # A report from before this may still be about the domain's last arbiter.
 _SETTLING_TIME = 3.0
-_POLL_INTERVAL = 0.1
+_POLL_INTERVAL = 0.02
 
 
-def start_supervisor(side: LibvirtMonitor) -> str | None:
-    """Start one if the domain is on this machine. Returns a remark if it is not systemd's."""
+def start_supervisor(side: LibvirtMonitor, since: float) -> str | None:
+    """Start one if the domain is on this machine. Returns a remark if it is not systemd's.
+
+    Here and below, a supervisor counts if it has reported after the monotonic time `since`.
+    """
     uri = str(side.connection.getURI())
-    if host_of(uri) or _is_supervised(side) or (uri == _SYSTEM and _start_unit()):
+    if host_of(uri) or _is_supervised(side, since) or (uri == _SYSTEM and _start_unit()):
         return None
     uuid = str(side.domain.UUIDString())
     log = _log_folder() / f"supervisor-{uuid}-{hashlib.sha256(uri.encode()).hexdigest()[:8]}.log"
@@ -58,13 +61,14 @@ def start_supervisor(side: LibvirtMonitor) -> str | None:
     )
 
 
-def await_supervisors(sides: Sequence[LibvirtMonitor], arbiter: Arbiter) -> None:
+def await_supervisors(sides: Sequence[LibvirtMonitor], arbiter: Arbiter, since: float) -> None:
     identity, started = arbiter.identity(), time.monotonic()
     for side in sides:
         while True:
             report = query(side).supervisor
             waited = time.monotonic() - started
-            if report and report.age < waited and report.arbiter == identity and not report.error:
+            is_new = report is not None and report.age < time.monotonic() - since
+            if report and is_new and report.arbiter == identity and not report.error:
                 break
             if report and report.age < waited - _SETTLING_TIME and report.error:
                 raise ArbiterError(f"{side.name}: its supervisor says: {report.error}")
@@ -81,11 +85,10 @@ def await_supervisors(sides: Sequence[LibvirtMonitor], arbiter: Arbiter) -> None
             time.sleep(_POLL_INTERVAL)
 
 
-def _is_supervised(side: LibvirtMonitor) -> bool:
+def _is_supervised(side: LibvirtMonitor, since: float) -> bool:
     """Whether one is reporting now. One that has just died has a recent report too."""
-    started = time.monotonic()
     while (report := query(side).supervisor) and report.age < _SETTLING_TIME:
-        if report.age < time.monotonic() - started:
+        if report.age < time.monotonic() - since:
             return True
         time.sleep(_POLL_INTERVAL)
     return False

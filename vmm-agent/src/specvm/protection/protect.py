@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Give a running domain a standby on another host, or leave everything as it was."""
 
+import time
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
@@ -127,7 +128,7 @@ def _resume(
     if theirs.session not in (None, now.session):
         return False
     with peer.monitor() as standby:
-        _supervise(primary, standby, arbiter)
+        _supervise(primary, standby, arbiter, time.monotonic())
         link = Link(standby, parse_address(record.address))
     try:
         link.connect(primary, host_of(record.peer or ""), record, arbiter)
@@ -155,18 +156,18 @@ def _finish_earlier(
     with peer.monitor() as standby:
         for side in (standby, primary):
             update_record(side.domain, renew=record.renew, ended=False)
-        notes = _supervise(primary, standby, arbiter)
+        notes = _supervise(primary, standby, arbiter, time.monotonic())
     follow_media(primary, peer)
     session.await_protection(primary, progress)
     return _result(primary, peer, record, (), notes)
 
 
 def _supervise(
-    primary: LibvirtMonitor, standby: LibvirtMonitor, arbiter: Arbiter | None
+    primary: LibvirtMonitor, standby: LibvirtMonitor, arbiter: Arbiter | None, since: float
 ) -> list[str]:
-    notes = [note for side in (primary, standby) if (note := start_supervisor(side))]
+    notes = [note for side in (primary, standby) if (note := start_supervisor(side, since))]
     if arbiter:
-        await_supervisors([primary, standby], arbiter)
+        await_supervisors([primary, standby], arbiter, since)
     return notes
 
 
@@ -204,6 +205,7 @@ class _Attempt:
         self._arbiter = arbiter
         self._standby = Standby(primary, peer)
         self._recorded = self._connecting = False
+        self._began = time.monotonic()
 
     def run(self, options: ProtectOptions, progress: Progress) -> Protection:
         try:
@@ -229,7 +231,7 @@ class _Attempt:
             if self._record != self._before:
                 self._recorded = True
                 write_record(primary.domain, self._record)
-            notes = _supervise(primary, standby, self._arbiter)
+            notes = _supervise(primary, standby, self._arbiter, self._began)
         if not self._arbiter:
             notes.append(f"Before a takeover, that host asks this one at {back}. Let it log in.")
         self._connecting = True

@@ -83,7 +83,9 @@ static void standby_follow_receiver(SpeculationLinkState link)
 {
     ReceiverReport report = receiver_report();
     bool changed = replica_status.synced != report.synced ||
-                   replica_status.old_copy != report.old_copy;
+                   replica_status.old_copy != report.old_copy ||
+                   !qemu_uuid_is_equal(&replica_status.terms.session,
+                                       &report.hello.terms.session);
 
     if (report.accepted) {
         replica_status.primary_ended &= link != SPECULATION_LINK_STATE_UP;

@@ -8,8 +8,8 @@
 #include "block/block_int.h"
 #include "qapi/error.h"
 #include "qemu/memalign.h"
-#include "speculation/core/journal/disk-write.h"
 #include "speculation/state/disk/copy/compare.h"
+#include "speculation/state/disk/session/session.h"
 #include "system/block-backend.h"
 
 void compare_hash(const uint8_t *data, size_t length, uint64_t seed,
@@ -24,11 +24,36 @@ void compare_hash(const uint8_t *data, size_t length, uint64_t seed,
     }
 }
 
+/* To read it would fill the host's cache with zeroes. */
+static bool compare_is_hole(BlockBackend *blk, BlockRange range)
+{
+    int64_t length;
+    int ret;
+
+    if (!session_journal() || journal_overlaps(session_journal(), range.disk,
+                                               range.offset, range.length)) {
+        return false;
+    }
+    GRAPH_RDLOCK_GUARD_MAINLOOP();
+    ret = bdrv_block_status_above(blk_bs(blk), NULL, range.offset, range.length,
+                                  &length, NULL, NULL);
+    return ret >= 0 && ret & BDRV_BLOCK_ZERO && length == range.length;
+}
+
+static void compare_hash_hole(size_t length, uint64_t seed, GByteArray *hashes)
+{
+    static const uint8_t zeroes[COPY_BLOCK];
+
+    for (size_t at = 0; at < length; at += COPY_BLOCK) {
+        compare_hash(zeroes, MIN(length - at, COPY_BLOCK), seed, hashes);
+    }
+}
+
 bool compare_answer(GPtrArray *backends, ByteReader question, uint64_t seed,
                     GByteArray *hashes, Error **errp)
 {
     QEMU_AUTO_VFREE uint8_t *data =
-        qemu_memalign(qemu_real_host_page_size(), DISK_WRITE_MAX_DATA);
+        qemu_memalign(qemu_real_host_page_size(), COMPARE_MAX_BYTES);
     uint64_t total = 0;
 
     while (question.left) {
@@ -37,9 +62,14 @@ bool compare_answer(GPtrArray *backends, ByteReader question, uint64_t seed,
 
         total += MAX(range.length, COPY_BLOCK);
         if (question.overrun || range.disk >= backends->len ||
-            range.length > DISK_WRITE_MAX_DATA || total > COMPARE_MAX_BYTES) {
+            range.offset > BDRV_MAX_LENGTH ||
+            range.length > COMPARE_MAX_BYTES || total > COMPARE_MAX_BYTES) {
             error_setg(errp, "the peer sent an invalid question");
             return false;
+        }
+        if (compare_is_hole(backends->pdata[range.disk], range)) {
+            compare_hash_hole(range.length, seed, hashes);
+            continue;
         }
         /* Through the journal, which may still have the last epochs. */
         ret = blk_pread(backends->pdata[range.disk], range.offset, range.length,

@@ -73,7 +73,7 @@ static int coroutine_fn GRAPH_RDLOCK step_co_read(Step *step, BdrvChild *child,
             length == part->length ? length : ROUND_DOWN(length, COPY_BLOCK);
         return 0;
     }
-    length = MIN(ROUND_UP(MAX(length, 1), COPY_BLOCK), DISK_WRITE_MAX_DATA);
+    length = ROUND_UP(MAX(length, 1), COPY_BLOCK);
     part->length = MIN(MIN(part->length, length), step->room - step->used);
     part->data = step->buffer + step->used;
     step->used += ROUND_UP(part->length, COPY_BLOCK);
@@ -139,7 +139,8 @@ static void pass_queue_data(const JournalRequest *part, ByteReader *ours,
         if (buffer_is_zero(block.data, block.length)) {
             block.action = JOURNAL_ZERO_UNMAP;
         }
-        if (run.length && run.action == block.action) {
+        if (run.length && run.length < DISK_WRITE_MAX_DATA &&
+            run.action == block.action) {
             run.length += block.length;
         } else {
             pass_queue_run(&run);
