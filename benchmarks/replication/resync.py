@@ -30,8 +30,8 @@ def filled_cluster(folder: Path, disk_mib: int) -> Iterator[Cluster]:
         for _ in range(disk_mib):
             file.write(os.urandom(MIB))
         os.fsync(file.fileno())
-    devices = [LanNic("lan"), Disk(mirror.DISK, image)]
-    with cluster(Machine(memory_mib=MEMORY_MIB, devices=devices)) as pair:
+    machine = Machine(memory_mib=MEMORY_MIB, devices=[LanNic("lan"), Disk(mirror.DISK, image)])
+    with cluster(machine) as pair:
         yield pair
     image.unlink()
 

@@ -399,7 +399,7 @@ static void run_guest(History *h)
 static void standby_take(History *h)
 {
     g_autoptr(GPtrArray) writes =
- disk_queue_take(h->stream, journal_stream_committed(h->journal));
+        disk_queue_take(h->stream, journal_stream_committed(h->journal));
     unsigned committed = h->depth ? h->starts[0] : h->events->len;
     Stamps found, expected = { 0 };
 
@@ -414,7 +414,9 @@ static void standby_take(History *h)
             memset(target, 0, write->length);
         }
     }
-    g_assert_cmpuint(disk_queue_bytes(h->stream, journal_stream_committed(h->journal)), ==, 0);
+    g_assert_cmpuint(
+        disk_queue_bytes(h->stream, journal_stream_committed(h->journal)), ==,
+        0);
     if (h->copied < SIM_DISKS * SECTORS) {
         return;
     }
