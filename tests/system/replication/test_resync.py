@@ -142,6 +142,19 @@ def test_after_a_short_loss_only_changed_pages_are_sent(pair):
     assert pair.end()
 
 
+def test_rewind_while_alone_is_part_of_the_difference(pair):
+    pair.primary.ram.dirty(5)
+    pair.vm.keep("before")
+    pair.primary.write(MIB)
+    pair.primary.ram.dirty(5)
+    pair.protect()
+    pair.lose_link()
+    pair.vm.rewind("before")
+    pair.protect(x_verify=True)
+    assert 0 < disk_bytes(pair.primary) <= pair.primary.counter("compared-bytes") < MIB / 8
+    assert pair.end()
+
+
 def noise(pair, size):
     """Unlike a pattern, this does not shrink on the link."""
     source = pair.primary.image.with_suffix(".noise")

@@ -6,5 +6,6 @@ system_ss.add(files(
   'epochs.c',
   'first-sync.c',
   'primary.c',
+  'resize.c',
   'sender.c',
 ))

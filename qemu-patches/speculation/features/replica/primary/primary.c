@@ -26,6 +26,7 @@
 #include "speculation/features/replica/primary/epochs.h"
 #include "speculation/features/replica/primary/first-sync.h"
 #include "speculation/features/replica/primary/primary.h"
+#include "speculation/features/replica/primary/resize.h"
 #include "speculation/features/replica/primary/sender.h"
 #include "speculation/features/replica/session/pair-file.h"
 #include "speculation/features/replica/session/status.h"
@@ -277,43 +278,10 @@ bool primary_check_standby_can_verify(Error **errp)
     return true;
 }
 
-static bool primary_resize_standby(uint32_t disk, uint64_t size, Error **errp)
-{
-    g_autoptr(GByteArray) question = g_byte_array_new();
-    g_autoptr(GBytes) answer = NULL;
-    g_autofree char *reason = NULL;
-
-    if (primary.phase != PHASE_ARMED || replica_status.is_syncing) {
-        error_setg(errp, "Cannot resize a disk until the standby is in sync. "
-                         "Try again then, or end replication first");
-        return false;
-    }
-    if (sender_offer().left <= 1) {
-        error_setg(errp,
-                   "The standby cannot resize a disk. Upgrade its specvm");
-        return false;
-    }
-    bytes_append(question, disk, 4);
-    bytes_append(question, size, 8);
-    sender_ask(STREAM_RESIZE, question->data, question->len);
-    answer = sender_await_answer();
-    if (answer && !g_bytes_get_size(answer)) {
-        return true;
-    }
-    reason = answer ? g_utf8_make_valid(g_bytes_get_data(answer, NULL),
-                                        MIN(g_bytes_get_size(answer), 1024))
-                    : g_strdup("the link is lost");
-    error_setg(errp,
-               "The standby cannot resize its disk: %s. If that is a block "
-               "device, grow it to the same size first",
-               reason);
-    return false;
-}
-
 /* The disks are fixed from here on. */
 static bool primary_meet(Error **errp)
 {
-    if (!spec_disk_stream_open(primary_resize_standby, errp) ||
+    if (!spec_disk_stream_open(resize_standby_disk, errp) ||
         (primary_keeps_pair_file() && !pair_file_write(errp))) {
         return false;
     }
