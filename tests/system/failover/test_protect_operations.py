@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from lab.guests.qemu_ga import START_QEMU_GA
 from lab.host import wait_for
 from lab.hosts.libvirt_host import IMAGES, SOCKETS
 from tests.support.domains import edit
@@ -19,14 +20,15 @@ CD_DRIVE = "<disk type='file' device='cdrom'><target dev='sda' bus='sata'/><read
 
 
 @pytest.fixture
-def sites(monkeypatch):
+def sites(request, monkeypatch):
+    """Its parameter has the options of `enable`."""
     # The backup tool makes paths of the name.
     monkeypatch.setattr("tests.support.guests.protected.NAME", "web1")
     with two_sites() as sites:
         for host in sites.hosts:
             host.start_supervisor()
         edit(sites.here, "</devices>", f"{CD_DRIVE}</devices>")
-        sites.enable()
+        sites.enable(*getattr(request, "param", ()))
         sites.boot()
         yield sites
 
@@ -52,8 +54,13 @@ def restored_digest(host):
     return host.run("md5sum", f"{IMAGES}/restored/raw").split()[0]
 
 
+@pytest.mark.parametrize("sites", [(), ("--xsync",)], ids=["plain", "xsync"], indirect=True)
+@pytest.mark.thorough_cases("plain")
 def test_nightly_backups_go_on_through_switchovers_and_restore(sites):
     first = sites.here
+    # The tool freezes the guest through it.
+    first.agent.run(START_QEMU_GA)
+    first.wait_qemu_ga()
     fill(sites, 8)
     session = sites.protect()["session"]
     back_up(first, "full")

@@ -42,6 +42,8 @@
 #define MIN_JOURNAL_SIZE (1 * MiB)
 #define POLL_MS 100
 #define RETRY_MS 500
+/* A backup tool goes on to ask qemu-img, which refuses an image with a flag. */
+#define AFTER_EXPORT_MS 10000
 
 static bool recovered;      /* at start-up */
 static bool started;        /* from the end of start-up until shutdown */
@@ -53,6 +55,7 @@ static NotifierList disable_notifiers;
 static unsigned commands_running; /* that need whole images */
 
 static uint64_t generation;
+static int64_t unflagged_until_ms; /* unless a speculation needs the journal */
 
 static GPtrArray *held; /* the disks, during replication */
 static bool held_by_standby;
@@ -121,16 +124,21 @@ static bool disk_recover_at_start(Error **errp)
     return disk_recover(errp);
 }
 
-/* What keeps the journal suspended, or NULL. */
-static const char *disk_find_obstacle(GPtrArray *backends, bool standby)
+static bool disk_is_exported(void)
 {
     g_autoptr(BlockExportInfoList) exports = qmp_query_block_exports(NULL);
 
+    return exports;
+}
+
+/* What keeps the journal suspended, or NULL. */
+static const char *disk_find_obstacle(GPtrArray *backends, bool standby)
+{
     if (migration_is_running() ||
         (runstate_check(RUN_STATE_INMIGRATE) && !standby)) {
         return "a migration is under way";
     }
-    if (exports) {
+    if (disk_is_exported()) {
         return "a disk is exported";
     }
     if (commands_running) {
@@ -234,7 +242,14 @@ static void disk_timer(void *opaque)
     if (disk_unplugged) {
         disk_release_unplugged();
     }
-    disk_resume_or_wait();
+    if (spec_config->xsync && disk_is_exported()) {
+        unflagged_until_ms = spec_now_ms() + AFTER_EXPORT_MS;
+    }
+    if (spec_now_ms() < unflagged_until_ms && !session_journal()) {
+        disk_resume_in(POLL_MS);
+    } else {
+        disk_resume_or_wait();
+    }
 }
 
 static void disk_vm_state_changed(void *opaque, bool running, RunState state)
