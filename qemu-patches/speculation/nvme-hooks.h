@@ -18,6 +18,9 @@ bool speculation_nvme_defer(NvmeCtrl *n);
 /* As blk_flush(), but the BQL is not held until stalled storage comes back. */
 void speculation_nvme_flush(BlockBackend *blk);
 
+/* The same for blk_aio_cancel(), but it ends only one step of the request. */
+void speculation_nvme_cancel(NvmeCtrl *n, BlockAIOCB *request);
+
 /* What the patch makes public. */
 
 void nvme_ctrl_reset(NvmeCtrl *n, NvmeResetType rst);

@@ -17,6 +17,7 @@ from tests.support.guests.historic import Historic
 GET_LOG, IDENTIFY, SET_FEATURE, GET_FEATURE, AWAIT_EVENT, ATTACH, FORMAT = 2, 6, 9, 10, 12, 21, 128
 TEMPERATURE, ERROR_RECOVERY, WRITE_CACHE, EVENTS = 4, 5, 6, 11
 HEALTH_LOG, CHANGES_LOG, KEEP_EVENT = 2, 4, 1 << 15
+DELETE_QUEUE, FLUSH = 0, 0
 TOO_HOT = 0x020101
 EJECT_SLOTS = 0xAE08
 
@@ -207,6 +208,23 @@ def test_monitor_answers_while_a_shutdown_finds_the_storage_stalled(start_guest,
     guest.disks["d"].write(0, b"kept")
     with storage.stalled_syncs():
         guest.disks["d"].shut_down()
+        guest.ports["uart"].say("done")
+        assert_held(guest, "uart")
+    assert guest.ports["uart"].outside.receive() == "done"
+
+
+def test_monitor_answers_while_a_deleted_queue_finds_the_storage_stalled(start_guest, storage):
+    """Linux does so when a flush has timed out."""
+    image = nvme(storage.path)
+    storage.settle()
+    guest = start_guest(bare_guest, image, Serial("uart"), storage, journal_size=1 << 20)
+    disk = guest.disks["d"]
+    disk.write(0, b"kept")
+    with storage.stalled_syncs():
+        flush = disk.io.send(FLUSH, nsid=1)
+        guest.bus.settle()
+        assert not flush.is_done()
+        disk.admin.send(DELETE_QUEUE, [1]).wait()
         guest.ports["uart"].say("done")
         assert_held(guest, "uart")
     assert guest.ports["uart"].outside.receive() == "done"

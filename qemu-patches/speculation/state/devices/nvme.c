@@ -25,6 +25,10 @@
 #include "speculation/nvme-hooks.h"
 #include "speculation/state/devices/nvme.h"
 
+#define FOREACH_NAMESPACE(ns, n)                         \
+    for (int id_ = 1; id_ <= NVME_MAX_NAMESPACES; id_++) \
+        if (((ns) = (n)->subsys->namespaces[id_]))
+
 /* Options */
 
 #define UNSAVED(what, fix) "has " what ", which cannot be rolled back. " fix
@@ -143,6 +147,17 @@ void speculation_nvme_flush(BlockBackend *blk)
     bdrv_drained_begin(bs);
     bdrv_flush(bs);
     bdrv_drained_end(bs);
+}
+
+void speculation_nvme_cancel(NvmeCtrl *n, BlockAIOCB *request)
+{
+    NvmeNamespace *ns;
+
+    blk_aio_cancel_async(request);
+    FOREACH_NAMESPACE(ns, n)
+    {
+        nvme_ns_drain(ns);
+    }
 }
 
 /* Queues.  Each list is of entries that follow a byte of 1, and ends in a 0. */
@@ -351,10 +366,6 @@ static int queues_get(QEMUFile *f, void *opaque, size_t size,
 }
 
 /* Namespaces */
-
-#define FOREACH_NAMESPACE(ns, n)                         \
-    for (int id_ = 1; id_ <= NVME_MAX_NAMESPACES; id_++) \
-        if (((ns) = (n)->subsys->namespaces[id_]))
 
 static const enum BlockAcctType counted[] = { BLOCK_ACCT_READ,
                                               BLOCK_ACCT_WRITE };
