@@ -127,6 +127,20 @@ def test_failovers_and_switchovers_are_counted_apart_and_follow_the_vm(sites):
     assert "ledger" not in second.virsh("dumpxml", NAME)
 
 
+@pytest.mark.thorough
+def test_disable_ends_the_exposure_and_the_renewal(sites):
+    here, there = sites.hosts
+    sites.protect(NAME, *PATIENT, "--renew")
+    there.close()
+    wait_reason(here, "standby-lost")
+    here.specvm("disable", NAME)
+    assert coverage(here) is None
+    here.virsh("destroy", NAME)
+    here.virsh("start", NAME)
+    assert "urn:specvm" not in here.virsh("dumpxml", NAME)
+    assert "protection:" not in here.attempt("specvm", "doctor").stdout
+
+
 @pytest.mark.long
 def test_renewal_that_keeps_failing_says_why_until_it_works(sites):
     here, there = sites.hosts

@@ -19,6 +19,8 @@ from specvm.locations import find_command, find_qemu
 from specvm.ownership import only_root_can_change
 from specvm.virt.connection import explained
 from specvm.virt.document import (
+    LEDGER,
+    PROTECTION,
     Element,
     attribute,
     child,
@@ -27,6 +29,7 @@ from specvm.virt.document import (
     fork_folder,
     parse,
     serialize,
+    write_metadata,
 )
 from specvm.virt.files import is_local
 from specvm.virt.settings import TRUE, Settings, read_settings, runs_speculatively, write_settings
@@ -91,6 +94,10 @@ def disable(domain: libvirt.virDomain, forget: bool, dry_run: bool) -> Change:
         _define(domain, after)
         journal_files.remove_markers(connection, before)
         journal_files.remove_journal(connection, before)
+    # It would count as exposed for good, since `unprotect` needs specvm's QEMU.
+    for namespace in (PROTECTION, LEDGER):
+        if not dry_run and before.find(f"metadata/{{{namespace}}}*") is not None:
+            write_metadata(domain, "", namespace, None)
     # A QEMU that is saved comes back on its old command line, and looks for the folder.
     runs_on = runs_speculatively(domain)
     if not (dry_run or runs_on or domain.hasManagedSaveImage()):

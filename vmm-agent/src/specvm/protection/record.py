@@ -16,11 +16,9 @@ from lxml import etree
 from specvm.arbiter import Arbiter, open_arbiter
 from specvm.errors import DomainError
 from specvm.replication.session import OnLoss
-from specvm.virt.document import Element, child, parse, remove, serialize
+from specvm.virt.document import LEDGER, PROTECTION, Element, child, parse, remove, write_metadata
 
-NAMESPACE = "urn:specvm:protection:1"
 _PREFIX = "protection"
-LEDGER_NAMESPACE = "urn:specvm:ledger:1"
 _TEXTS = ("peer", "address", "arbiter", "home", "switchover")
 _FLAGS = ("asynchronous", "renew", "ended", "resume", "away")
 
@@ -86,18 +84,8 @@ def _read(domain: libvirt.virDomain, namespace: str) -> Element | None:
     return element if element.get("domain") == domain.UUIDString() else None
 
 
-def _write(domain: libvirt.virDomain, prefix: str, namespace: str, element: Element | None) -> None:
-    flags = libvirt.VIR_DOMAIN_AFFECT_LIVE if domain.isActive() else 0
-    flags |= libvirt.VIR_DOMAIN_AFFECT_CONFIG if domain.isPersistent() else 0
-    text = None if element is None else serialize(element)
-    domain.setMetadata(libvirt.VIR_DOMAIN_METADATA_ELEMENT, text, prefix, namespace, flags)
-    # Autostart may have come in between, with a copy of the old definition.
-    if not flags & libvirt.VIR_DOMAIN_AFFECT_LIVE and domain.isActive():
-        _write(domain, prefix, namespace, element)
-
-
 def read_record(domain: libvirt.virDomain) -> Record | None:
-    if (element := _read(domain, NAMESPACE)) is None:
+    if (element := _read(domain, PROTECTION)) is None:
         return None
     try:
         link_timeout = float(element.get("link-timeout", 0)) or None
@@ -121,7 +109,7 @@ def read_record(domain: libvirt.virDomain) -> Record | None:
 
 def write_record(domain: libvirt.virDomain, record: Record | None) -> None:
     element = _element(record, domain.UUIDString(), "") if record else None
-    _write(domain, _PREFIX, NAMESPACE, element)
+    write_metadata(domain, _PREFIX, PROTECTION, element)
     if record is None:
         write_ledger(domain, None)
 
@@ -138,14 +126,14 @@ def end_protection(domain: libvirt.virDomain) -> None:
 
 def put_record(root: Element, record: Record) -> None:
     """The same for a domain that is yet to be created."""
-    for old in root.findall(f"metadata/{{{NAMESPACE}}}*"):
+    for old in root.findall(f"metadata/{{{PROTECTION}}}*"):
         remove(old)
-    element = _element(record, root.findtext("uuid", ""), f"{{{NAMESPACE}}}")
+    element = _element(record, root.findtext("uuid", ""), f"{{{PROTECTION}}}")
     child(root, "metadata").append(element)
 
 
 def _element(record: Record, uuid: str, namespace: str) -> Element:
-    element = etree.Element(f"{namespace}pair", nsmap={_PREFIX: NAMESPACE} if namespace else None)
+    element = etree.Element(f"{namespace}pair", nsmap={_PREFIX: PROTECTION} if namespace else None)
     element.set("domain", uuid)
     for name in _TEXTS:
         if value := getattr(record, name):
@@ -167,7 +155,7 @@ def _element(record: Record, uuid: str, namespace: str) -> Element:
 
 def read_ledger(domain: libvirt.virDomain) -> Ledger:
     """Nothing is decided by it, so a damaged one starts anew."""
-    if (element := _read(domain, LEDGER_NAMESPACE)) is None:
+    if (element := _read(domain, LEDGER)) is None:
         return Ledger()
     try:
         since = float(element.get("since", "nan"))
@@ -185,4 +173,4 @@ def read_ledger(domain: libvirt.virDomain) -> Ledger:
 def write_ledger(domain: libvirt.virDomain, ledger: Ledger | None) -> None:
     values = {name: str(value) for name, value in asdict(ledger or Ledger()).items() if value}
     element = etree.Element("ledger", values, domain=domain.UUIDString()) if values else None
-    _write(domain, "ledger", LEDGER_NAMESPACE, element)
+    write_metadata(domain, "ledger", LEDGER, element)

@@ -15,6 +15,9 @@ Element: TypeAlias = etree._Element
 
 QEMU = "http://libvirt.org/schemas/domain/qemu/1.0"
 SPECVM = "urn:specvm:domain:1"
+# Of what protection/record.py keeps in <metadata>.
+PROTECTION = "urn:specvm:protection:1"
+LEDGER = "urn:specvm:ledger:1"
 
 _COMMAND_LINE = f"{{{QEMU}}}commandline"
 _ARGUMENT = f"{{{QEMU}}}arg"
@@ -39,6 +42,18 @@ def clone(element: Element) -> Element:
 def definition(domain: libvirt.virDomain) -> Element:
     """What the domain's next start will use, passwords included."""
     return parse(domain.XMLDesc(libvirt.VIR_DOMAIN_XML_INACTIVE | libvirt.VIR_DOMAIN_XML_SECURE))
+
+
+def write_metadata(
+    domain: libvirt.virDomain, prefix: str, namespace: str, element: Element | None
+) -> None:
+    flags = libvirt.VIR_DOMAIN_AFFECT_LIVE if domain.isActive() else 0
+    flags |= libvirt.VIR_DOMAIN_AFFECT_CONFIG if domain.isPersistent() else 0
+    text = None if element is None else serialize(element)
+    domain.setMetadata(libvirt.VIR_DOMAIN_METADATA_ELEMENT, text, prefix, namespace, flags)
+    # Autostart may have come in between, with a copy of the old definition.
+    if not flags & libvirt.VIR_DOMAIN_AFFECT_LIVE and domain.isActive():
+        write_metadata(domain, prefix, namespace, element)
 
 
 def child(parent: Element, tag: str) -> Element:
