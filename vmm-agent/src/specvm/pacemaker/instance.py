@@ -247,7 +247,7 @@ class Instance:
 
     def _keep_protected(self) -> None:
         side = self._side
-        if side.ours.kind is not Kind.GUEST or not side.record.peer:
+        if side.ours.kind is not Kind.GUEST or not side.record.peer or side.record.asynchronous:
             return
         # A supervisor would also start a standby where the cluster has stopped the instance.
         if side.record.renew:
@@ -275,8 +275,10 @@ class Instance:
             while self._job.is_running() and self._request.has_time(_SYNC_SHARE):
                 time.sleep(_POLL_INTERVAL)
         self._job.cancel()
-        state = self._look().ours.state
-        if state in ("off", "syncing") or (state == "protected" and is_last):
+        ours = self._look().ours
+        lives_on = ours.state == "protected" and ours.waits and not is_last
+        # One that is lost may have gone on there, and cannot power off here.
+        if ours.kind is Kind.GUEST and ours.state != "lost" and not lives_on:
             self._shut_down()
 
     def _shut_down(self) -> None:
