@@ -58,6 +58,20 @@ def test_fresh_host_is_healthy_and_runs_the_manuals_drill(servers, arbiter):
     assert servers.there.host.virsh("list", "--all", "--name") == ""
 
 
+def test_member_of_the_libvirt_group_needs_no_root(servers):
+    for host in servers.hosts:
+        host.run("useradd", "--create-home", "--groups=libvirt", "joe")
+        host.run("sh", "-ec", "cp -a /root/.ssh /home/joe; chown -R joe: /home/joe/.ssh")
+    script = """
+        export LIBVIRT_DEFAULT_URI=qemu:///system
+        specvm protect web1 --to qemu+ssh://backup/system
+        specvm switchover web1
+    """
+    servers.sh(f"runuser --login joe --command 'set -e; {script}'")
+    servers.follow()
+    servers.wait_protected()
+
+
 def test_guest_outlives_each_host_in_turn_and_is_protected_again(servers, arbiter):
     for host in servers.hosts:
         host.run("systemctl", "enable", "--now", METRICS)
