@@ -105,6 +105,9 @@ def test_an_nbd_export(rig, tmp_path):
         run("qemu-img", "convert", "-f", "raw", f"nbd+unix:///disk1?socket={address}", copy)
         assert_same([read_image(copy, "raw", tmp_path)], history.state()[1:])
         guest.vm.qmp("nbd-server-stop")
+        # As backup tools do next. A speculation ends the time that they have for it.
+        run("qemu-img", "info", "-U", rig.image(1))
+        guest.vm.begin().commit()
         assert_xsync_goes_on(rig, guest, history)
     assert_same(rig.disks_after_restart(), history.state())
 

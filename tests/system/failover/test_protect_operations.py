@@ -2,6 +2,7 @@
 """What a fleet does to a protected domain: backups, snapshots, media, resyncs and far standbys."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -110,6 +111,23 @@ def test_takeover_in_the_middle_of_a_job_loses_nothing(sites, job):
 
 
 @pytest.mark.thorough
+def test_backups_begin_anew_after_a_crash(sites):
+    first, second = sites.here, sites.there
+    sites.protect(automatic=True)
+    back_up(first, "full")
+    kill(first)
+    sites.follow()
+    for verb in ("protect", "switchover"):
+        second.host.specvm(verb, first.name)
+    sites.follow()
+    first.virsh("checkpoint-delete", "--metadata", "virtnbdbackup.0")
+    first.host.run("rm", "-r", f"{IMAGES}/backup")
+    sites.write_note("after")
+    back_up(first, "full")
+    assert restored_digest(first.host) == digest(sites)
+
+
+@pytest.mark.thorough
 def test_snapshot_commit_growth_and_a_new_cd_reach_the_standby(sites):
     first, second = sites.here, sites.there
     session = sites.protect(automatic=True)["session"]
@@ -179,3 +197,54 @@ def test_far_standby_from_protect_to_takeover(sites):
     first.host.specvm("takeover", name, "--force")
     first.attach()
     assert first.agent.run("dd if=/dev/vda count=1 iflag=direct 2>&- | tr -d '\\0'") == "alone"
+
+
+@pytest.mark.thorough
+def test_protect_gives_up_a_far_standby_that_ends_during_the_sync(sites):
+    with ThreadPoolExecutor(1) as pool:
+        protecting = pool.submit(sites.try_protect, "--async", "--max-bandwidth", "1M")
+        wait_replication(sites.here, state="syncing", link="up")
+        sites.there.virsh("destroy")
+        assert_fails(protecting.result(), 1, "has ended during the sync")
+    assert replication(sites.here).state == "off"
+
+
+@pytest.mark.thorough
+def test_vm_is_protected_again_after_a_takeover_has_ejected_its_cd(sites):
+    first, second = sites.here, sites.there
+    for name, size in (("small", "64K"), ("large", "100M")):
+        first.host.run("truncate", "--size", size, f"{IMAGES}/{name}.iso")
+    first.virsh("change-media", "sda", f"{IMAGES}/small.iso", "--insert")
+    sites.protect(automatic=True)
+    first.virsh("change-media", "sda", f"{IMAGES}/large.iso", "--update")
+    sites.count()
+    kill(first)
+    sites.follow()
+    second.host.specvm("protect", second.name)
+    assert ".iso" not in second.virsh("domblklist")
+
+
+@pytest.mark.thorough
+def test_unprotect_removes_a_standby_that_was_once_backed_up(sites):
+    first, second = sites.here, sites.there
+    sites.protect()
+    for host in (first.host, second.host):
+        host.specvm("switchover", first.name)
+        sites.follow()
+        if sites.here is second:
+            back_up(second, "full")
+    first.host.specvm("unprotect", first.name)
+    assert first.name not in second.host.virsh("list", "--all")
+
+
+@pytest.mark.thorough
+def test_disk_that_has_grown_while_the_standby_was_away_grows_there_too(sites):
+    first = sites.here
+    fill(sites, 8)
+    sites.protect()
+    sites.there.virsh("destroy")
+    wait_replication(first, state="off")
+    first.virsh("blockresize", "vda", "96M")
+    assert sites.protect()["created"] == []
+    sent = replication(first).counters
+    assert sent.raw_bytes - sent.ram_bytes < MIB

@@ -2,6 +2,7 @@
 """A far standby holds no output, and has a whole VM whatever its link does."""
 
 import random
+import socket
 from contextlib import closing
 
 import pytest
@@ -134,3 +135,12 @@ def test_only_its_own_primary_may_come_back(pair, start_guest, tmp_path):
     assert "nothing waits" in refusal(lambda: other.replicate(async_=True, on_loss="wait"))
     catch_up(pair.primary.vm)
     assert pair.end()
+
+
+def test_link_that_gives_way_to_a_stray_connection_is_lost_not_closed(pair):
+    pair.protect(async_=True)
+    pair.link.cut()
+    port = int(replication(pair.standby.vm)["uri"].rsplit(":", 1)[1])
+    socket.create_connection(("127.0.0.1", port)).close()
+    wait_link(pair.standby.vm, "lost")
+    assert replication(pair.standby.vm)["synced"]

@@ -151,7 +151,12 @@ def test_commands_that_could_change_a_disk_unseen_are_refused(pair, tmp_path):
     target = add_image(vm, tmp_path / "target", 8)
     vm.qmp("nbd-server-start", {"addr": {"type": "unix", "data": {"path": f"{vm.folder}/nbd"}}})
     export = {"type": "nbd", "id": "export", "node-name": "disk"}
+    larger = {"node": "disk", "overlay": add_image(vm, tmp_path / "larger", 16, backing=None)}
+    used = {"node": "disk", "overlay": add_image(vm, tmp_path / "used", 8, backing=None)}
+    assert vm.hmp('qemu-io used "write -q 1M 4k"') == ""
     commands = {
+        "blockdev-snapshot": larger,
+        "transaction": {"actions": [{"type": "blockdev-snapshot", "data": used}]},
         "block-export-add": {**export, "writable": True},
         "blockdev-mirror": {"job-id": "job", "device": "disk", "target": target, "sync": "none"},
         "block_resize": {"node-name": "disk", "size": MIB},
@@ -180,6 +185,17 @@ def test_disk_grows_on_both_sides(launch_cluster, tmp_path, bus):
     guest.fail_over()
     read = f"dd if=/dev/{device} bs=4k skip=2047 iflag=direct 2>&- | tr -d '\\0'"
     assert guest.vm.agent.run(read) == "beyond"
+
+
+def test_standby_grows_although_a_crash_has_spoilt_its_bitmap(pair):
+    pair.vm.qmp("block-dirty-bitmap-add", {"node": "disk", "name": "since", "persistent": True})
+    pair.switch_over()
+    pair.standby.start().kill()
+    pair.standby.start(incoming=True)
+    pair.protect()
+    pair.vm.qmp("block_resize", {"node-name": "disk", "size": 16 * MIB})
+    pair.primary.write(15 * MIB)
+    assert pair.end()
 
 
 def test_disk_that_one_side_cannot_grow_stays_as_it_is(pair):

@@ -107,6 +107,34 @@ def test_image_that_may_have_changed_is_compared_whole(pair, fate):
     assert pair.end()
 
 
+def written_in_place(side):
+    with side.image.open("r+b") as image:
+        image.write(b"foreign")
+
+
+def renamed_over(side):
+    other = side.image.with_suffix(".other")
+    other.write_bytes(bytes(side.image.stat().st_size))
+    other.replace(side.image)
+
+
+@pytest.mark.parametrize(
+    ("fate", "restarts"),
+    [(written_in_place, False), (written_in_place, True), (renamed_over, True)],
+)
+def test_image_that_changes_under_a_waiting_standby_is_compared_whole(pair, fate, restarts):
+    pair.protect()
+    pair.lose_link()
+    fate(pair.standby)
+    if restarts:
+        pair.standby.vm.quit()
+        pair.standby.start(incoming=True)
+    pair.listen(untouched=True)
+    pair.replicate()
+    pair.wait_synced()
+    assert pair.end()
+
+
 def test_control_an_edit_that_is_vouched_for_goes_unnoticed(pair):
     pair.protect()
     pair.switch_over()

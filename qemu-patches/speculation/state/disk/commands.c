@@ -12,6 +12,7 @@
 #include "qemu/main-loop.h"
 #include "qobject/qbool.h"
 #include "qobject/qdict.h"
+#include "qobject/qlist.h"
 #include "qobject/qnum.h"
 #include "speculation/disk-hooks.h"
 #include "speculation/hooks.h"
@@ -122,10 +123,39 @@ static bool call_has(const Call *call, const char *name, const char *value)
     return !g_strcmp0(qdict_get_try_str(call->args, name), value);
 }
 
+static BlockDriverState *call_find_node(const Call *call, const char *argument)
+{
+    const char *name = qdict_get_try_str(call->args, argument);
+
+    return name ? bdrv_lookup_bs(name, name, NULL) : NULL;
+}
+
+/* For a command, or an action of a transaction. */
 static bool call_preserves_disks(const Call *call)
 {
     QBool *writable = qobject_to(QBool, qdict_get(call->args, "writable"));
+    QList *actions = qobject_to(QList, qdict_get(call->args, "actions"));
+    BlockDriverState *bs, *overlay;
 
+    for (const QListEntry *entry = actions ? qlist_first(actions) : NULL; entry;
+         entry = qlist_next(entry)) {
+        QDict *action = qobject_to(QDict, entry->value);
+        Call part = { action ? qdict_get_try_str(action, "type") : NULL,
+                      action ? qdict_get_qdict(action, "data") : NULL };
+
+        if (part.command && part.args && !call_preserves_disks(&part)) {
+            return false;
+        }
+    }
+    if (g_str_equal(call->command, "blockdev-snapshot")) {
+        bs = call_find_node(call, "node");
+        overlay = call_find_node(call, "overlay");
+        return !bs || !overlay ||
+               spec_disk_stream_is_blank_overlay(bs, overlay);
+    }
+    if (g_str_equal(call->command, "blockdev-snapshot-sync")) {
+        return !call_has(call, "mode", "existing");
+    }
     /* A mirror of nothing but new writes may take the disk's place. */
     return g_strv_contains(preserving_qmp, call->command) &&
            !(writable && qbool_get_bool(writable)) &&

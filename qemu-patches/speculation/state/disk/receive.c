@@ -8,6 +8,7 @@
 
 #include "block/block-io.h"
 #include "block/block_int.h"
+#include "block/dirty-bitmap.h"
 #include "hw/scsi/scsi.h"
 #include "qapi/error.h"
 #include "qemu/units.h"
@@ -30,6 +31,8 @@ static uint64_t flushed_bytes; /* of the journal's count of direct bytes */
 static bool hurried;           /* atomic */
 static bool staged;            /* a sync is open in the journal */
 static void (*give_up_old)(void);
+static bool
+    checking; /* polls the main context, and needs its session to stay */
 
 /* The host's flush, as at an exit, would wait for its commit. */
 static void receive_set_staged(bool now)
@@ -47,6 +50,7 @@ static bool receive_hold(Error **errp)
     }
     if (session_io()) {
         session_io()->keep_holes = true;
+        image_io_watch(session_io());
     }
     return true;
 }
@@ -179,12 +183,32 @@ bool spec_disk_receive(const GPtrArray *writes, bool whole,
     return true;
 }
 
+bool spec_disk_receive_was_touched(void)
+{
+    return receiving && session_io() && image_io_was_touched(session_io());
+}
+
 bool spec_disk_receive_compare(ByteReader question, uint64_t seed,
                                GByteArray *hashes, Error **errp)
 {
     g_autoptr(GPtrArray) backends = disks_list();
 
     return compare_answer(backends, question, seed, hashes, errp);
+}
+
+/* A crash leaves a backup's bitmap useless, and qcow2 then refuses to grow. */
+static void receive_drop_broken_bitmaps(BlockDriverState *bs)
+{
+    BdrvDirtyBitmap *bitmap = bdrv_dirty_bitmap_first(bs), *next;
+
+    for (; bitmap; bitmap = next) {
+        next = bdrv_dirty_bitmap_next(bitmap);
+        if (bdrv_dirty_bitmap_inconsistent(bitmap)) {
+            block_dirty_bitmap_remove(bdrv_get_node_name(bs),
+                                      bdrv_dirty_bitmap_name(bitmap), true,
+                                      NULL, NULL);
+        }
+    }
 }
 
 static bool receive_truncate(BlockBackend *disk, uint64_t size, Error **errp)
@@ -198,6 +222,7 @@ static bool receive_truncate(BlockBackend *disk, uint64_t size, Error **errp)
     if (!blk) {
         return false;
     }
+    receive_drop_broken_bitmaps(bs);
     ret = blk_truncate(blk, size, true, PREALLOC_MODE_OFF, 0, errp);
     blk_unref(blk);
     /* Its saved state lacks the size, which it learns only at a reset. */
@@ -214,6 +239,10 @@ bool spec_disk_receive_resize(uint32_t disk, uint64_t size, Error **errp)
 
     if (disk >= backends->len || size > BDRV_MAX_LENGTH || staged) {
         error_setg(errp, "the primary has asked for an invalid size");
+        return false;
+    }
+    if (checking) {
+        error_setg(errp, "it is taking over");
         return false;
     }
     if (!session_close(errp)) {
@@ -261,11 +290,15 @@ bool spec_disk_receive_settle(bool durable, int64_t patience_ms, Error **errp)
 bool spec_disk_receive_check(Error **errp)
 {
     JournalStatus status;
+    bool synced;
 
     if (!session_journal()) {
         return true;
     }
-    if (!session_sync(errp)) {
+    checking = true;
+    synced = session_sync(errp);
+    checking = false;
+    if (!synced) {
         return false;
     }
     status = journal_status(session_journal());
@@ -283,7 +316,7 @@ bool spec_disk_receive_finish(Error **errp)
         }
         journal_abort(session_journal(), EPOCH_ID);
         receive_set_staged(false);
-        session_io()->keep_holes = false;
+        session_io()->keep_holes = session_io()->is_watched = false;
     }
     receiving = false;
     session_need_replay(false);

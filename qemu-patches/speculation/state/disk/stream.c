@@ -95,6 +95,8 @@ bool spec_disk_stream_prepare_resize(BlockDriverState *bs, uint64_t size,
         resized.disk = disk;
         resized.size = size;
         changes_resize(disk, size);
+        /* On a block device or under LUKS, each side finds its own rubbish. */
+        changes_add((BlockRange){ disk, spec_disk_stream_size(disk), size });
         return true;
     }
     return false;
@@ -109,6 +111,24 @@ void spec_disk_stream_finish_resize(void)
         changes_resize(resized.disk, size);
     }
     resized.size = 0;
+}
+
+bool spec_disk_stream_is_blank_overlay(BlockDriverState *bs,
+                                       BlockDriverState *overlay)
+{
+    int64_t size = bs->total_sectors * BDRV_SECTOR_SIZE, length;
+
+    if (stream_find_disk(bs) < 0) {
+        return true;
+    }
+    GRAPH_RDLOCK_GUARD_MAINLOOP();
+    for (int64_t offset = 0; offset < size; offset += length) {
+        if (bdrv_is_allocated(overlay, offset, size - offset, &length) ||
+            !length) {
+            return false;
+        }
+    }
+    return overlay->total_sectors == bs->total_sectors;
 }
 
 static void stream_end_pass(void)

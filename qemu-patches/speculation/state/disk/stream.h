@@ -34,6 +34,10 @@ bool spec_disk_stream_prepare_resize(BlockDriverState *bs, uint64_t size,
                                      Error **errp);
 void spec_disk_stream_finish_resize(void);
 
+/* Whether the guest would read the same with @overlay on top of @bs. */
+bool spec_disk_stream_is_blank_overlay(BlockDriverState *bs,
+                                       BlockDriverState *overlay);
+
 /*
  * In a drained pause.  Begins a pass over what copy/changes.h has, once the one
  * before has been taken.  From the @last on, each write of the guest is queued.
@@ -75,6 +79,9 @@ bool spec_disk_receive_start(Error **errp);
  */
 bool spec_disk_receive(const GPtrArray *writes, bool whole,
                        void (*give_up)(void), Error **errp);
+
+/* Whether another program has changed an image's file since the last call. */
+bool spec_disk_receive_was_touched(void);
 
 /* For the main loop, between those calls.  The first sets @hashes. */
 bool spec_disk_receive_compare(ByteReader question, uint64_t seed,

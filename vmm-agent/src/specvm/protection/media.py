@@ -19,7 +19,7 @@ from specvm.protection.peer import Peer, Side, open_peer
 from specvm.protection.record import Record, read_record, update_record
 from specvm.replication.session import LINKED, query
 from specvm.virt.connection import explained
-from specvm.virt.document import Element, clone, parse, remove, serialize
+from specvm.virt.document import Element, attribute, clone, parse, remove, serialize
 from specvm.virt.files import qemu_owner
 from specvm.virt.monitor import LibvirtMonitor
 
@@ -53,6 +53,19 @@ def follow_media(primary: LibvirtMonitor, peer: Peer) -> None:
         if _source(drive) != _source(other):
             with explained(f"{peer.name}: cannot change the medium in {target}"):
                 _insert(peer.domain, drive)
+
+
+def note_ejected(domain: LibvirtMonitor) -> None:
+    """Tell libvirt of the media that a takeover has ejected."""
+    drives = _drives(parse(domain.domain.XMLDesc())).values()
+    if full := [drive for drive in drives if _source(drive)]:
+        blocks = domain.execute("query-block", None)
+        empty = {each.get("qdev") for each in blocks if "inserted" not in each}
+        for drive in full:
+            if attribute(drive, "alias", "name") in empty:
+                for source in drive.findall("source"):
+                    remove(source)
+                _insert(domain.domain, drive)
 
 
 def _provide(primary: LibvirtMonitor, peer: Peer, root: Element, path: str, had: list[str]) -> str:

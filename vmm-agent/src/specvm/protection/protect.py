@@ -8,23 +8,25 @@ from dataclasses import replace
 import libvirt
 
 from specvm.arbiter import Arbiter
-from specvm.errors import CommandError, Error, ReplicationError, SupersededError
+from specvm.errors import CommandError, Error, MonitorError, ReplicationError, SupersededError
 from specvm.protection.alone import go_on_alone
 from specvm.protection.coverage import take_note
 from specvm.protection.hosts import host_of, uri_for_peer
 from specvm.protection.launch import await_supervisors, start_supervisor
 from specvm.protection.link import Link, parse_address
 from specvm.protection.lock import hold_lock
-from specvm.protection.media import follow_media
+from specvm.protection.media import follow_media, note_ejected
 from specvm.protection.peer import Peer, open_peer
 from specvm.protection.record import Record, read_record, update_record, write_record
 from specvm.protection.standby import Standby
 from specvm.protection.types import Protection, ProtectOptions
 from specvm.replication import failover, session
 from specvm.replication.session import Progress
-from specvm.status import Replication
+from specvm.status import Replication, SyncProgress
 from specvm.virt.connection import explained
 from specvm.virt.monitor import LibvirtMonitor
+
+_LOOK_INTERVAL = 2.0
 
 
 def protect(primary: LibvirtMonitor, options: ProtectOptions, progress: Progress) -> Protection:
@@ -47,6 +49,7 @@ def protect(primary: LibvirtMonitor, options: ProtectOptions, progress: Progress
                 return _finish_earlier(primary, peer, now, before, record, arbiter, progress)
             if arbiter:
                 arbiter.identity()
+            note_ejected(primary)
             if not record.peer or (options.to and not options.same_peer):
                 record = replace(record, peer=uri_for_peer(peer.connection, primary.connection))
             if record == before and _resume(primary, peer, now, record, arbiter):
@@ -118,6 +121,24 @@ def _has_lost_far_standby(peer: Peer, now: Replication) -> bool:
     return not theirs or (theirs.state, theirs.session) != ("standby", now.session)
 
 
+def _await_protection(primary: LibvirtMonitor, peer: Peer, progress: Progress) -> None:
+    next_look = time.monotonic()
+
+    def watch(sync: SyncProgress) -> None:
+        nonlocal next_look
+        if progress:
+            progress(sync)
+        if time.monotonic() < next_look or (now := session.query(primary)).link != "lost":
+            return
+        # While its host is out of reach too, it may be just the link.
+        with suppress(MonitorError), open_peer(primary, peer.uri) as again:
+            if _has_lost_far_standby(again, now):
+                raise ReplicationError(f"{peer.name} has ended during the sync. Protect it again.")
+        next_look = time.monotonic() + _LOOK_INTERVAL
+
+    session.await_protection(primary, watch)
+
+
 def _resume(
     primary: LibvirtMonitor, peer: Peer, now: Replication, record: Record, arbiter: Arbiter | None
 ) -> bool:
@@ -149,16 +170,19 @@ def _finish_earlier(
     """The same command again only starts what is missing."""
     if not (theirs := peer.replication()) or theirs.session != now.session:
         raise ReplicationError(f"{primary.name}: it has a standby elsewhere. Unprotect it first.")
-    if before is None or replace(record, renew=before.renew) != _afresh(before):
+    live = {"renew": record.renew, "max_bandwidth": record.max_bandwidth}
+    if before is None or record != replace(
+        _afresh(before), renew=record.renew, max_bandwidth=record.max_bandwidth
+    ):
         raise ReplicationError(
             f"{primary.name}: it is protected in another way. Unprotect it first."
         )
     with peer.monitor() as standby:
         for side in (standby, primary):
-            update_record(side.domain, renew=record.renew, ended=False)
+            update_record(side.domain, ended=False, **live)
         notes = _supervise(primary, standby, arbiter, time.monotonic())
     follow_media(primary, peer)
-    session.await_protection(primary, progress)
+    _await_protection(primary, peer, progress)
     return _result(primary, peer, record, (), notes)
 
 
@@ -231,12 +255,12 @@ class _Attempt:
             if self._record != self._before:
                 self._recorded = True
                 write_record(primary.domain, self._record)
-            notes = _supervise(primary, standby, self._arbiter, self._began)
+            notes = self._standby.notes + _supervise(primary, standby, self._arbiter, self._began)
         if not self._arbiter:
             notes.append(f"Before a takeover, that host asks this one at {back}. Let it log in.")
         self._connecting = True
         link.connect(primary, host_of(self._record.peer or ""), self._record, self._arbiter)
-        session.await_protection(primary, progress)
+        _await_protection(primary, peer, progress)
         return notes
 
     def _undo(self) -> str | None:

@@ -44,6 +44,7 @@ class Standby:
         self._autostart = peer.domain is not None and peer.domain.autostart()
         self.former = None if peer.domain is None else read_record(peer.domain)
         self.created: list[str] = []
+        self.notes: list[str] = []
         self._secrets: list[str] = []
         self._started = self._redefined = False
 
@@ -151,14 +152,17 @@ class Standby:
         if self._before is None or self._peer.domain is None:
             return None
         for disk in writable_disks(self._before):
+            if volumes.target_of(disk) != volumes.target_of(ours):
+                continue
+            is_safe = passphrases.secret_of(ours) is None or passphrases.encrypts_writes(disk)
             # Its image may be gone.
             with suppress(libvirt.libvirtError, DomainError):
-                if (
-                    volumes.target_of(disk) == volumes.target_of(ours)
-                    and volumes.can_hold(self._peer.domain, disk, ours, size)
-                    and (passphrases.secret_of(ours) is None or passphrases.encrypts_writes(disk))
-                ):
+                if is_safe and volumes.can_hold(self._peer.domain, disk, ours, size):
                     return disk
+            self.notes.append(
+                f"At {self._peer.uri}, the former image of {volumes.target_of(disk)} does not fit, "
+                f"and is no longer used: {volumes.place_of(disk)}."
+            )
         return None
 
     def _provide_journal(self) -> None:
@@ -218,7 +222,9 @@ def remove_standby(peer: Peer) -> bool:
     paths = [path for path in record.own_files if path in in_use or path.endswith(variables)]
     secrets = passphrases.used_by(peer.connection, definition(peer.domain))
     peer.domain.undefineFlags(
-        libvirt.VIR_DOMAIN_UNDEFINE_KEEP_NVRAM | libvirt.VIR_DOMAIN_UNDEFINE_SNAPSHOTS_METADATA
+        libvirt.VIR_DOMAIN_UNDEFINE_KEEP_NVRAM
+        | libvirt.VIR_DOMAIN_UNDEFINE_SNAPSHOTS_METADATA
+        | libvirt.VIR_DOMAIN_UNDEFINE_CHECKPOINTS_METADATA
     )
     _remove_files(peer.connection, paths)
     passphrases.drop_copies(peer.connection, secrets)

@@ -19,6 +19,7 @@ from specvm.virt.files import Owner, open_folder, remove_file
 _FILE_POOLS = ("dir", "fs", "netfs", "vstorage")
 # The parts of a <disk> that belong to one host.
 _PLACE = ("source", "backingStore", "mirror", "auth", "encryption")
+_NAMES = ("file", "dev", "pool", "volume", "name")
 _LUKS_ATTEMPTS = 20
 
 
@@ -32,6 +33,11 @@ def path_of(connection: libvirt.virConnect, disk: Element) -> str:
         return attribute(disk, "source", "file")
     pool = connection.storagePoolLookupByName(attribute(disk, "source", "pool"))
     return str(pool.storageVolLookupByName(attribute(disk, "source", "volume")).path())
+
+
+def place_of(disk: Element) -> str:
+    """For a person."""
+    return "/".join(filter(None, (attribute(disk, "source", key) for key in _NAMES)))
 
 
 def numbered(name: str) -> Iterator[str]:
@@ -134,8 +140,12 @@ def _encryption(secret: str) -> Element:
 
 
 def can_hold(domain: libvirt.virDomain, disk: Element, ours: Element, size: int) -> bool:
-    """Whether that domain's `disk` will do for the copy of `ours`."""
+    """Whether that domain's `disk` will do for the copy of `ours`. A file grows if it must."""
     if disk.get("type") != "network":
+        if disk.get("type") == "file" and capacity(domain, disk) < size:
+            folder, name = posixpath.split(path_of(domain.connect(), disk))
+            with open_folder(domain.connect(), folder) as pool:
+                pool.storageVolLookupByName(name).resize(size)
         return capacity(domain, disk) == size
     # libvirt cannot tell its size while no QEMU has it open. The standby compares that.
     return _network_place(disk) != _network_place(ours)

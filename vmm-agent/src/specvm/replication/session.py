@@ -25,6 +25,7 @@ _LONG_SPECULATION = 1.0
 _SHORTEST_LINK_TIMEOUT = 0.1
 _LONGEST_LINK_TIMEOUT = 3600
 _LEAST_BANDWIDTH = 64 << 10
+_MOST_BANDWIDTH = 1 << 50
 
 
 def check_link_timeout(seconds: float) -> float:
@@ -39,7 +40,7 @@ def check_bandwidth(bytes_per_second: int) -> int:
         raise ValueError(
             f"a sync needs at least 64K a second, not {bytes_per_second} bytes. Write it like 50M"
         )
-    return bytes_per_second
+    return min(bytes_per_second, _MOST_BANDWIDTH)
 
 
 def query(monitor: Monitor) -> Replication:

@@ -7,6 +7,7 @@
 #include "speculation/state/disk/copy/changes.h"
 #include "speculation/state/disk/copy/stamps.h"
 #include "speculation/state/disk/disks.h"
+#include "speculation/state/disk/stream.h"
 
 #define GROUP "baseline"
 
@@ -31,6 +32,9 @@ static void baseline_track(void)
     if (!changes_are_tracked(backends)) {
         memset(&baseline, 0, sizeof(baseline));
         changes_start(backends);
+    }
+    if (spec_disk_receive_was_touched()) {
+        changes_add_all();
     }
 }
 
@@ -117,6 +121,7 @@ void baseline_list_images(void)
     at_exit.path = pair_file_path();
     at_exit.backends = disks_list();
     if (at_exit.path && !qemu_uuid_is_null(&baseline.id)) {
+        baseline_track();
         at_exit.images = image_files_list(at_exit.backends);
     }
 }

@@ -261,6 +261,7 @@ static bool receiver_resize(const void *opaque, Error **errp)
                             strlen(reason));
     }
     target_measure_disks();
+    receiver.last_whole.flags &= ~EPOCH_DISK_HASH;
     return true;
 }
 

@@ -106,6 +106,7 @@ static void standby_close_link(StreamFrameType last_word)
     uint64_t traffic = standby.earlier_traffic + link_traffic(standby.link);
     bool hung_up = link_peer_has_hung_up(standby.link);
     ReceiverReport report;
+    bool on_purpose;
     Error *error;
 
     standby.closing = true;
@@ -120,9 +121,12 @@ static void standby_close_link(StreamFrameType last_word)
         standby.unusable |= report.unloadable;
         replica_status.primary_ended = hung_up || report.primary_quits;
     }
+    /* A link that we drop for a newer one has had no goodbye. */
+    on_purpose = last_word || report.goodbye || report.primary_quits;
     standby_follow_receiver(!report.last_epoch_ns ? SPECULATION_LINK_STATE_NONE
-                            : error ? SPECULATION_LINK_STATE_LOST
-                                    : SPECULATION_LINK_STATE_CLOSED);
+                            : error || !on_purpose
+                                ? SPECULATION_LINK_STATE_LOST
+                                : SPECULATION_LINK_STATE_CLOSED);
     if (error) {
         replica_status_set_error(error);
         error_free(error);

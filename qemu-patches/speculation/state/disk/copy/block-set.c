@@ -59,6 +59,11 @@ void block_set_resize(BlockSet *set, uint32_t disk, uint64_t size)
     set->disks[disk].size = size;
 }
 
+uint64_t block_set_size(const BlockSet *set, uint32_t disk)
+{
+    return set->disks[disk].size;
+}
+
 void block_set_add(BlockSet *set, BlockRange range)
 {
     uint64_t size = range.disk < set->count ? set->disks[range.disk].size : 0;

@@ -24,6 +24,7 @@ void block_set_free(BlockSet *set);
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(BlockSet, block_set_free)
 
 void block_set_resize(BlockSet *set, uint32_t disk, uint64_t size);
+uint64_t block_set_size(const BlockSet *set, uint32_t disk);
 
 /* Adds each block that @range touches, as far as the disk goes. */
 void block_set_add(BlockSet *set, BlockRange range);

@@ -45,7 +45,12 @@ bool changes_are_tracked(GPtrArray *backends)
     bool same = disks && disks->len == backends->len;
 
     for (guint i = 0; same && i < backends->len; i++) {
-        same = disks->pdata[i] == backends->pdata[i];
+        BlockDriverState *bs = blk_bs(backends->pdata[i]);
+
+        /* At the exit they have closed. */
+        same = disks->pdata[i] == backends->pdata[i] &&
+               (!bs || bs->total_sectors * BDRV_SECTOR_SIZE ==
+                           block_set_size(changed, i));
     }
     return same;
 }

@@ -11,12 +11,30 @@
 /* The kernel's clock for file times ticks at least so often. */
 #define TICK_US 10000
 
+/* The bytes that QEMU locks in an image, for what it does and what it shares.
+ */
+#define LOCKS_START 100
+#define LOCKS_LENGTH 200
+
 struct ImageFiles {
     GPtrArray *paths;
     GString *identity;
-    bool are_temporary;
+    bool are_unknown; /* temporary, or no longer under their names */
     bool have_stamps;
 };
+
+/* A file that has taken the name of an open image has none of its locks. */
+static bool image_is_still_there(const Image *image)
+{
+    int fd = qemu_open_old(image->path, O_RDONLY);
+    bool is_locked = fd >= 0 && qemu_lock_fd_test(fd, LOCKS_START, LOCKS_LENGTH,
+                                                  true) == -EAGAIN;
+
+    if (fd >= 0) {
+        qemu_close(fd);
+    }
+    return is_locked;
+}
 
 static void GRAPH_RDLOCK image_files_add(ImageFiles *files,
                                          BlockDriverState *bs)
@@ -35,7 +53,10 @@ static void GRAPH_RDLOCK image_files_add(ImageFiles *files,
         files->identity, "%s %" PRIu64 "\n", image->path,
         image->kind == JOURNAL_DISK_FILE ? journal_file_stamp(image->path) : 0);
     g_ptr_array_add(files->paths, g_strdup(image->path));
-    files->are_temporary |= image->kind == JOURNAL_DISK_TEMPORARY;
+    files->are_unknown |=
+        image->kind == JOURNAL_DISK_TEMPORARY ||
+        (image->kind == JOURNAL_DISK_FILE && !bdrv_is_inactive(bs) &&
+         !image_is_still_there(image));
     /* A power cut can take unflushed data, and leave the times. */
     files->have_stamps &=
         image->kind == JOURNAL_DISK_FILE && !(bs->open_flags & BDRV_O_NO_FLUSH);
@@ -75,7 +96,7 @@ static char *digest(const GString *text)
 
 char *image_files_identity(const ImageFiles *files)
 {
-    return files->are_temporary ? NULL : digest(files->identity);
+    return files->are_unknown ? NULL : digest(files->identity);
 }
 
 static bool stamp_file(const char *path, GString *stamps)

@@ -196,6 +196,41 @@ void coroutine_fn image_io_co_leave(ImageIO *io, uint32_t disk,
     bdrv_graph_co_rdunlock();
 }
 
+/* Notes the files' times.  Those of requests that have just ended are @ours. */
+static void image_io_look_at_times(ImageIO *io, bool ours)
+{
+    for (unsigned i = 0; io->is_watched && !io->running && i < io->count; i++) {
+        ImageTarget *target = &io->targets[i];
+        struct stat status;
+
+        if (target->flag->fd >= 0 && !fstat(target->flag->fd, &status)) {
+            int64_t ctime = status.st_ctim.tv_sec * NANOSECONDS_PER_SECOND +
+                            status.st_ctim.tv_nsec;
+
+            io->is_touched |= !ours && ctime != target->ctime;
+            target->ctime = ctime;
+        }
+    }
+}
+
+void image_io_watch(ImageIO *io)
+{
+    if (!io->is_watched) {
+        io->is_watched = true;
+        image_io_look_at_times(io, true);
+    }
+}
+
+bool image_io_was_touched(ImageIO *io)
+{
+    bool touched;
+
+    image_io_look_at_times(io, false);
+    touched = io->is_touched;
+    io->is_touched = false;
+    return touched;
+}
+
 static void coroutine_fn image_io_co_entry(void *opaque)
 {
     Run *run = opaque;
@@ -211,6 +246,8 @@ static void coroutine_fn image_io_co_entry(void *opaque)
     image_io_co_leave(run->io, request->disk, home);
 
     if (!--run->left) {
+        run->io->running--;
+        image_io_look_at_times(run->io, true);
         qemu_sem_post(&run->done);
     }
 }
@@ -218,6 +255,9 @@ static void coroutine_fn image_io_co_entry(void *opaque)
 static void image_io_start(void *opaque)
 {
     Run *run = opaque;
+
+    image_io_look_at_times(run->io, false);
+    run->io->running++;
 
     /* @run is gone when the last request ends. */
     for (size_t left = run->count; left; left--) {

@@ -18,6 +18,7 @@ typedef struct ImageTarget {
     CoMutex flush_lock;
     ImageFlag *flag;
     DiskCipher *cipher; /* NULL unless the image is encrypted */
+    int64_t ctime;      /* of its file after our last request, if watched */
 } ImageTarget;
 
 /*
@@ -32,12 +33,23 @@ typedef struct ImageIO {
     bool ignore_drain; /* whoever drains them waits for these requests */
     bool keep_holes;   /* do not zero what reads as zeroes */
     unsigned detached; /* atomic: coroutines that no request waits for */
+
+    /* Main loop only */
+    bool is_watched;  /* all that we write comes through here */
+    unsigned running; /* calls of JournalImages.run */
+    bool is_touched;
 } ImageIO;
 
 /* The caller adds the images, and fills in the children. */
 ImageIO *image_io_new(unsigned disks);
 void image_io_add(ImageIO *io, uint32_t disk, const Image *image);
 void image_io_free(ImageIO *io);
+
+/* From now on, nothing but these requests may change the files. */
+void image_io_watch(ImageIO *io);
+
+/* Whether something else has, since the last call. */
+bool image_io_was_touched(ImageIO *io);
 
 /*
  * Bracket I/O to an image from a coroutine of the main loop.  In between, it
