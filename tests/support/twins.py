@@ -20,13 +20,16 @@ DEVICE = "disk-device/virtio-backend"
 
 
 class Twin:
-    def __init__(self, stack, image, format, devices, properties):
+    def __init__(self, stack, image, format, devices, properties, iothread):
+        self._iothread = iothread
         self._stack, self._devices, self._properties = stack, devices, properties
         self.image, self.format = image, format
         self.journal = image.with_suffix(".journal")
 
     def start(self, *, incoming=False):
-        disk = Disk("disk", self.image, self.format, node={"discard": "unmap"})
+        disk = Disk(
+            "disk", self.image, self.format, iothread=self._iothread, node={"discard": "unmap"}
+        )
         waits = Args(["-incoming", "defer"] if incoming else ["-S"])
         machine = BareMachine(
             accelerator="tcg",
@@ -56,7 +59,7 @@ class Twin:
 class Twins:
     """`primary` has random data, and `standby` a blank image."""
 
-    def __init__(self, stack, folder, format, size_mib, devices, properties):
+    def __init__(self, stack, folder, format, size_mib, devices, properties, iothread):
         self._stack = stack
         self.size = size_mib * MIB
         noise = folder / "noise"
@@ -64,7 +67,7 @@ class Twins:
         run("qemu-img", "convert", "-f", "raw", "-O", format, noise, folder / "a")
         images = [folder / "a", create_image(folder / "b", size_mib, format)]
         self.primary, self.standby = (
-            Twin(stack, image, format, devices, properties) for image in images
+            Twin(stack, image, format, devices, properties, iothread) for image in images
         )
         self.primary.start()
         self.standby.start(incoming=True)
@@ -124,8 +127,8 @@ class Twins:
 
 
 @contextmanager
-def twins(folder, *devices, format="raw", size_mib=16, **properties):
+def twins(folder, *devices, format="raw", size_mib=16, iothread=False, **properties):
     """`properties` are the speculation object's, with _ for -."""
     dashed = {name.replace("_", "-"): value for name, value in properties.items()}
     with ExitStack() as stack:
-        yield Twins(stack, folder, format, size_mib, devices, dashed)
+        yield Twins(stack, folder, format, size_mib, devices, dashed, iothread)

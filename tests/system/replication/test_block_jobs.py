@@ -26,7 +26,7 @@ CRAWL = 1
 
 @pytest.fixture
 def pair(start_guest, tmp_path):
-    pair = start_guest(twins, tmp_path, format="qcow2", size_mib=8)
+    pair = start_guest(twins, tmp_path, format="qcow2", size_mib=8, iothread=True)
     pair.protect(x_verify=True)
     return pair
 
@@ -144,6 +144,12 @@ def test_standby_is_synced_during_a_backup(pair, tmp_path):
     finish_job(pair.primary.vm)
     pair.primary.write(3 * MIB)
     assert pair.end()
+
+
+def test_no_session_starts_during_a_mirror(pair, tmp_path):
+    start_copy(pair.vm, "disk", tmp_path, 8)
+    pair.lose_link()
+    assert "mirror job" in refusal(pair.protect)
 
 
 def test_commands_that_could_change_a_disk_unseen_are_refused(pair, tmp_path):

@@ -264,7 +264,9 @@ def churn(pair, chance):
 def test_any_history_ends_exact(start_guest, tmp_path, seed):
     chance = random.Random(seed)
     format = ("qcow2", "raw")[seed % 2]
-    pair = start_guest(twins, tmp_path, format=format, size_mib=8, xsync=seed % 4 > 1)
+    pair = start_guest(
+        twins, tmp_path, format=format, size_mib=8, xsync=seed % 4 > 1, iothread=seed % 3 == 0
+    )
     for _ in range(8):
         pair.listen()
         pair.link.budget = chance.choice([None, None, chance.randrange(MIB // 4, 2 * MIB)])

@@ -462,12 +462,29 @@ static bool disk_require_session(bool standby, const char *purpose,
     return !obstacle;
 }
 
+/* Nothing tells whether its target, which may take a disk's place, is whole. */
+static bool disk_is_mirrored(void)
+{
+    JOB_LOCK_GUARD();
+    for (Job *job = job_next_locked(NULL); job; job = job_next_locked(job)) {
+        if (job_type(job) == JOB_TYPE_MIRROR && !job_is_completed_locked(job)) {
+            return true;
+        }
+    }
+    return false;
+}
+
 bool disks_hold(bool standby, Error **errp)
 {
     const char *obstacle;
 
     if (disk_unplugged) {
         error_setg(errp, "a disk is still being unplugged. Try again");
+        return false;
+    }
+    if (disk_is_mirrored()) {
+        error_setg(errp,
+                   "a mirror job is running. Try again when it has ended");
         return false;
     }
     if (standby ? !disk_require_session(true, "replicated", errp)

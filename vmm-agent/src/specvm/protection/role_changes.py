@@ -105,6 +105,11 @@ def switchover(
         raise ReplicationError(
             f"{ours.name}: only a protected VM can switch over, and its state is {now.state}."
         )
+    if now.state == "trailing" and now.link != "up":
+        raise ReplicationError(
+            f"{ours.name}: the link to its standby is lost. Wait for it, or if the standby has "
+            "ended, use 'specvm protect'."
+        )
     with open_peer(ours, record.peer) as peer, peer.monitor() as theirs:
         old, new = (ours, theirs) if now.state in COVERED else (theirs, ours)
         old_uri, new_uri = str(old.connection.getURI()), str(new.connection.getURI())

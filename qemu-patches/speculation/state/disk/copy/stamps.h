@@ -11,7 +11,7 @@ ImageFiles *image_files_list(GPtrArray *backends);
 void image_files_free(ImageFiles *files);
 G_DEFINE_AUTOPTR_CLEANUP_FUNC(ImageFiles, image_files_free)
 
-/* A digest of which they are.  NULL if one ends with QEMU. */
+/* A digest of which they are.  NULL if that cannot be told. */
 char *image_files_identity(const ImageFiles *files);
 
 /*
