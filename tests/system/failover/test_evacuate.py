@@ -4,6 +4,7 @@
 import json
 import re
 import shlex
+import sys
 import tempfile
 from pathlib import Path
 
@@ -20,6 +21,19 @@ from tests.support.specvm_command import assert_fails, command
 pytestmark = pytest.mark.root
 
 UNIT = REPOSITORY / "packaging/systemd/specvm-evacuate.service.in"
+# It runs on the host, since only that can reach the other.
+MEDDLE = """
+import sys, specvm
+vm, begun = specvm.connect(sys.argv[1]), []
+
+def meddle(_, remark):
+    if remark == "switching over" and not begun:
+        begun.append(vm.begin())
+    elif remark.startswith("waits"):
+        begun[0].commit()
+
+print(specvm.evacuate(shutdown=True, patience=float(sys.argv[2]), progress=meddle))
+"""
 
 
 @pytest.fixture
@@ -77,6 +91,28 @@ def test_what_can_move_does_and_comes_back_and_the_rest_is_named(sites):
     assert f"{NAME}: stood still for" in back.stderr
     assert sites.states(here) == {"busy": "protected", NAME: "protected"}
     count(members)
+
+
+@pytest.mark.thorough
+def test_speculation_that_begins_at_the_last_moment_is_waited_for(sites):
+    here, there = sites.hosts
+    sites.start_blank(NAME)
+    sites.protect(NAME, *PATIENT)
+    done = here.run(sys.executable, "-c", MEDDLE, NAME, str(PATIENCE))
+    assert done == repr(specvm.Evacuation({NAME: there.peer_uri}, {}, {}))
+    assert specvm.coverage(there.uri)[NAME].switchovers == 1
+
+
+@pytest.mark.thorough
+def test_only_a_shutdown_breaks_off_a_backup(sites):
+    here, there = sites.hosts
+    sites.start_blank(NAME)
+    sites.protect(NAME, *PATIENT)
+    backup = "<domainbackup mode='pull'><server name='127.0.0.1' port='10809'/></domainbackup>"
+    here.virsh("backup-begin", NAME, "/dev/stdin", input=backup)
+    status, done = evacuate(here, "--patience", "0")
+    assert (status, "backup" in done["stayed"].get(NAME, "")) == (1, True)
+    assert evacuate(here, "--shutdown", "--patience", "0")[1]["moved"] == {NAME: there.peer_uri}
 
 
 @pytest.mark.long

@@ -33,7 +33,7 @@ def _tell(name: str, remark: str) -> None:
     default="1m",
     show_default=True,
     metavar="DURATION",
-    help="How long to wait for speculations and syncs to end, in all.",
+    help="How long to wait for speculations, syncs and backups to end, in all.",
 )
 def evacuate(shutdown: bool, back: bool, at_once: int, patience: float) -> None:
     """Switch over every protected VM that runs on the host.

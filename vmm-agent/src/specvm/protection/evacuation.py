@@ -1,12 +1,14 @@
 # SPDX-License-Identifier: GPL-2.0-or-later
 """Move every protected VM off a host, and back. One that fails does not stop the others."""
 
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 import libvirt
 
@@ -31,6 +33,8 @@ DEFAULT_PATIENCE = 60
 
 _POLL_INTERVAL = 0.2
 _TELL_INTERVAL = 10.0
+# In QEMU's refusal of a hand-over.
+_OPEN_SPECULATION = re.compile(r"Cannot hand over while (speculation \d+ is open)")
 
 Tell = Callable[[str, str], object]
 
@@ -59,9 +63,9 @@ def evacuate(
 ) -> Evacuation:
     """Switch over every protected VM that runs on the host, which becomes its standby.
 
-    With `shutdown` it keeps no standby, and gets them again once it has rebooted. Speculations
-    and syncs may take `patience` seconds in all. `progress` gets a name and a remark, from any
-    thread. After `cancel`, no further VM is begun.
+    With `shutdown` it keeps no standby, and gets them again once it has rebooted. Speculations,
+    syncs and backups may take `patience` seconds in all. `progress` gets a name and a remark, from
+    any thread. After `cancel`, no further VM is begun.
     """
     with _open_run(uri, at_once, patience, progress, cancel) as run:
         run.for_each(lambda domain: run.move_out(domain, shutdown))
@@ -149,7 +153,7 @@ class _Run:
         with self._side(domain) as ours:
             if not _has_guest(query(ours)):
                 return
-            self._await_turn(ours, domain.name(), ProtectOptions())
+            self._await_turn(ours, domain.name(), ProtectOptions(), is_urgent=shutdown)
             record = _record_of(domain)
             with open_peer(ours, record.peer) as peer, peer.monitor() as theirs:
                 check_is_staying(peer)
@@ -201,7 +205,7 @@ class _Run:
         with closing(Side(uuid, record.peer, name)) as primary:
             options = ProtectOptions(to=self._uri, same_peer=True)
             if is_ours:
-                self._await_turn(primary, name, options)
+                self._await_turn(primary, name, options, is_urgent=False)
                 with self._side(domain) as ours:
                     self._switch_over(primary, ours, name, back=True)
             else:
@@ -241,20 +245,32 @@ class _Run:
         self._tell(name, "switching over")
         to = str(new.connection.getURI())
         record = replace(_record_of(old.domain), peer=to)
-        try:
-            done = role_changes.switchover(
-                old, record, back=back, progress=lambda sync: self._show(name, sync), for_good=False
-            )
-        except Error:
-            if _has_guest(query(new)):
-                self._moved[name] = to
-            raise
+        show = partial(self._show, name)
+        while True:
+            try:
+                done = role_changes.switchover(
+                    old, record, back=back, progress=show, for_good=False
+                )
+                break
+            except Error as error:
+                if _has_guest(query(new)):
+                    self._moved[name] = to
+                    raise
+                # A guest that asks for predictions may begin one at any moment.
+                if not (refusal := _OPEN_SPECULATION.search(str(error))):
+                    raise
+                self._wait(name, refusal[1])
         self._moved[name] = to
         ending = "and is protected" if back else "without a standby until this host is back"
         self._tell(name, f"stood still for {format_duration(done.pause)}; runs at {to} {ending}")
 
-    def _await_turn(self, primary: Side, name: str, options: ProtectOptions) -> None:
-        """Until it can switch over, or is known not to."""
+    def _await_turn(
+        self, primary: Side, name: str, options: ProtectOptions, *, is_urgent: bool
+    ) -> None:
+        """Until it can switch over, or is known not to.
+
+        If `is_urgent`, a guest that stayed would be shut down, which would end its backup too.
+        """
         while True:
             status = parse_status(primary.execute("query-speculation", None))
             if status.replication.state == "trailing":
@@ -267,6 +283,8 @@ class _Run:
                 self._wait(name, f"speculation {status.open[0].id} is open")
             elif primary.domain.state()[0] != libvirt.VIR_DOMAIN_RUNNING:
                 raise ReplicationError("it is paused, and a switchover would resume it.")
+            elif _is_backing_up(primary.domain) and not (is_urgent and self._is_late()):
+                self._wait(name, "a backup is under way")
             else:
                 return
 
@@ -293,13 +311,13 @@ class _Run:
         if obstacle is None:
             return
         self._check_is_wanted()
-        if time.monotonic() > self._deadline:
+        if self._is_late():
             raise ReplicationError(f"{obstacle}. Try again later, or with more patience.")
         self._tell_now_and_then(name, f"waits, since {obstacle}")
         time.sleep(_POLL_INTERVAL)
 
     def _show(self, name: str, sync: SyncProgress) -> None:
-        if sync.waits_for and time.monotonic() > self._deadline:
+        if sync.waits_for and self._is_late():
             raise ReplicationError(f"its sync waits for {sync.waits_for}.")
         self._tell_now_and_then(name, f"syncing, {format_size(sync.remaining)} to go")
 
@@ -307,6 +325,9 @@ class _Run:
         if time.monotonic() > self._told.get(name, -_TELL_INTERVAL) + _TELL_INTERVAL:
             self._told[name] = time.monotonic()
             self._tell(name, remark)
+
+    def _is_late(self) -> bool:
+        return time.monotonic() > self._deadline
 
     def _check_is_wanted(self) -> None:
         if self._cancel.is_set():
@@ -318,6 +339,10 @@ _UNPROTECTED = "it is not protected. Protect it, migrate it or shut it down."
 
 def _why_unmoved(domain: libvirt.virDomain) -> str:
     return "it has come here meanwhile. Evacuate again." if read_record(domain) else _UNPROTECTED
+
+
+def _is_backing_up(domain: libvirt.virDomain) -> bool:
+    return bool(domain.jobStats().get("operation") == libvirt.VIR_DOMAIN_JOB_OPERATION_BACKUP)
 
 
 def _record_of(domain: libvirt.virDomain) -> Record:
