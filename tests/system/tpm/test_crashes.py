@@ -77,9 +77,18 @@ def test_recover_hands_the_state_to_swtpm_and_the_restore_points_stay(guest, tmp
     assert guest.keys() == ("missing", "missing")
 
 
-def test_discard_keeps_what_swtpm_has(crashed):
-    specvm.journal.discard(crashed.journal)
-    assert crashed.boot().keys() == SPECULATIVE
+@pytest.mark.parametrize("recovered", [True, False])
+def test_discard_keeps_what_swtpm_has_and_what_the_disks_have_recovered(make, recovered):
+    guest = make(xsync=True).boot()
+    guest.write(0, 0, b"paid")
+    guest.guest.disks["qcow2"].flush()
+    change_key_in_a_speculation(guest)
+    guest.crash()
+    if recovered:
+        specvm.journal.recover(guest.journal)
+    specvm.journal.discard(guest.journal)
+    assert guest.boot().keys() == SPECULATIVE
+    assert not recovered or guest.guest.disks["qcow2"].read(0).startswith(b"paid")
 
 
 def test_state_goes_to_no_other_vm(crashed):
