@@ -178,6 +178,23 @@ def test_package_installs_works_and_goes_without_a_trace(start_guest, tmp_path):
     assert guest.has("/bin/sh")
 
 
+_INSTALL_AND_REMOVE = """
+    export HOME=/root
+    make --silent --old-file=all --directory="$1" install PREFIX=/opt/tools
+    /usr/lib/ocf/resource.d/specvm/domain meta-data
+    make --silent --directory="$1" uninstall PREFIX=/opt/tools
+    find /usr/lib/ocf /opt/tools -name '*specvm*' | { ! grep .; }
+"""
+
+
+@pytest.mark.thorough
+def test_agent_of_any_prefix_is_where_pacemaker_looks(tmp_path):
+    script = ["sh", "-ec", _TRY_PACKAGE, "sh", tmp_path, REPOSITORY / "Makefile", REPOSITORY]
+    clean = ["env", "-i", "PATH=/usr/sbin:/usr/bin:/sbin:/bin"]
+    shown = run(*_SUDO, *clean, "unshare", "--mount", *script, _INSTALL_AND_REMOVE)
+    assert '<resource-agent name="domain"' in shown
+
+
 @pytest.mark.downloads
 @pytest.mark.thorough
 def test_python_package_installs_from_a_wheel_and_from_git(start_guest, tmp_path):
