@@ -241,7 +241,7 @@ class Coverage:
         if self.reason == "syncing":
             return "Wait for the sync."
         if self.reason == "link-down":
-            return "It connects again by itself. If that standby is gone, use 'specvm unprotect'."
+            return "It connects again by itself. If that standby is gone, use 'specvm protect'."
         if self.reason in ("waiting", "primary-lost"):
             return "See the status of both sides, then use 'specvm takeover' or 'unprotect'."
         if self.reason == "shut-off":
