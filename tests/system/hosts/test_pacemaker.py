@@ -253,6 +253,8 @@ def test_cold_start_boots_the_newest_disks(cluster, servers, took_over):
 def test_roles_follow_a_takeover_that_an_arbiter_has_allowed(cluster, servers):
     claims = f"{SHARED}/claims"
     cluster.run("pcs", "property", "set", "maintenance-mode=true")
+    # Until its monitors are cancelled, the agent would protect the VM too.
+    cluster.run("crm_resource", "--wait")
     servers.sh(f"mkdir {claims}; specvm unprotect web1 --keep-standby")
     servers.sh(f"specvm protect web1 --arbiter {claims} --renew")
     cluster.run("pcs", "property", "set", "maintenance-mode=false")
