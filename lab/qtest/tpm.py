@@ -118,9 +118,13 @@ class Tpm:
         self._run(_EVICT, request, has_session=True)
         self._run(_FLUSH, handle)
 
-    def remove(self, number: int) -> None:
+    def start_removing(self, number: int) -> None:
         handle = _words(_PERSISTENT + number)
-        self._run(_EVICT, _words(_OWNER) + handle + _authorized() + handle, has_session=True)
+        self.send(0x8002, _EVICT, _words(_OWNER) + handle + _authorized() + handle)
+
+    def remove(self, number: int) -> None:
+        self.start_removing(number)
+        self.receive()
 
     def unseal(self, number: int) -> bytes | str:
         """The key, or "missing", or "locked"."""

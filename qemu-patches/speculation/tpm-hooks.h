@@ -20,6 +20,9 @@ void spec_tpm_prepare(void);
 /* The emulator backend has reached swtpm through @control. */
 void spec_tpm_attach(struct TPMBackend *backend, struct CharBackend *control);
 
+/* Ends the command that is under way, without waiting for the journal. */
+void spec_tpm_finish(void);
+
 /* A reset of the machine is about to switch the TPM off and on. */
 void spec_tpm_restarting(void);
 

@@ -3,6 +3,7 @@
 
 import errno
 import random
+import time
 import uuid
 from contextlib import suppress
 
@@ -120,6 +121,24 @@ def test_output_waits_until_the_key_is_durable(make, storage):
         guest.guest.bus.settle()
         assert uart.outside.is_silent(0)
     assert uart.outside.receive() == "sealed"
+
+
+@pytest.mark.thorough
+def test_monitor_answers_while_a_reset_finds_a_command_waiting_for_storage(make, storage):
+    guest = make(on=storage).boot()
+    guest.tell()
+    with storage.stalled_syncs("*.tpm"):
+        with guest.vm.speculate():
+            guest.tpm.seal(0, KEY)
+            guest.tpm.seal(1, OTHER_KEY)
+        guest.tell()
+        time.sleep(2.5)  # after 2 s without a speculation, a write waits for write-back
+        guest.tpm.start_removing(0)
+        storage.wait_stalled()
+        assert not guest.tpm.has_answered()
+        guest.vm.qmp("system_reset")
+        guest.vm.wait_event("RESET")
+    assert guest.tpm.start_up().unseal(1) == OTHER_KEY
 
 
 @pytest.mark.parametrize("xsync", [False, True])

@@ -235,6 +235,13 @@ bool spec_tpm_submit(ThreadPoolFunc *run, BlockCompletionFunc *done)
     return true;
 }
 
+void spec_tpm_finish(void)
+{
+    if (tpm.backend && tpm.backend->cmd) {
+        blk_drain(tpm.image);
+    }
+}
+
 void spec_tpm_restarting(void)
 {
     if (!tpm.backend) {
