@@ -20,7 +20,7 @@ _PER_SECOND = {"_ms": 1e3, "_ns": 1e9}
 # Why a domain that should be protected is not.
 EXPOSURES = {
     "standby-lost": "it has lost its standby",
-    "link-down": "it cannot reach its asynchronous standby",
+    "link-down": "the link of its asynchronous pair is down",
     "takeover": "it has taken over from its primary",
     "switchover": "it has had no standby since its switchover",
     "restarted": "it has had no standby since it was started",
@@ -241,7 +241,10 @@ class Coverage:
         if self.reason == "syncing":
             return "Wait for the sync."
         if self.reason == "link-down":
-            return "It connects again by itself. If that standby is gone, use 'specvm protect'."
+            return (
+                "It comes back by itself. If the standby is gone, use 'specvm protect'; if the "
+                "primary is, 'specvm takeover --force'."
+            )
         if self.reason in ("waiting", "primary-lost"):
             return "See the status of both sides, then use 'specvm takeover' or 'unprotect'."
         if self.reason == "shut-off":

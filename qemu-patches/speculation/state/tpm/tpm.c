@@ -395,6 +395,7 @@ bool spec_tpm_check_sample(const char *sample, Error **errp)
 /* Nothing tells whether another program has used the TPM since the crash. */
 static void tpm_save_replaced(GBytes *ours)
 {
+    g_autoptr(GError) error = NULL;
     g_autofree char *path = g_strconcat(tpm.path, "-replaced", NULL);
     GBytes *own[SWTPM_PARTS] = {};
     g_autoptr(GBytes) found =
@@ -402,13 +403,19 @@ static void tpm_save_replaced(GBytes *ours)
             ? swtpm_get(tpm.control, SWTPM_PERMANENT, NULL)
             : NULL;
 
-    if (found && !g_bytes_equal(found, ours) &&
-        g_file_set_contents_full(path, g_bytes_get_data(found, NULL),
-                                 g_bytes_get_size(found),
-                                 G_FILE_SET_CONTENTS_CONSISTENT, 0600, NULL)) {
+    if (!found || g_bytes_equal(found, ours)) {
+        return;
+    }
+    if (g_file_set_contents_full(
+            path, g_bytes_get_data(found, NULL), g_bytes_get_size(found),
+            G_FILE_SET_CONTENTS_CONSISTENT, 0600, &error)) {
         info_report("speculation: after a crash, the TPM goes to where the "
                     "disks are. What swtpm had is in '%s'",
                     path);
+    } else {
+        warn_report("speculation: after a crash, the TPM goes to where the "
+                    "disks are. What swtpm had cannot be kept: %s",
+                    error->message);
     }
 }
 

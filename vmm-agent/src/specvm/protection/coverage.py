@@ -110,7 +110,7 @@ def _reason(record: Record, now: Replication | None) -> str:
     if now.state in ("lost", "unconfirmed", "deposed"):
         return "waiting"
     if now.state == "standby" and now.link not in ("none", "up"):
-        return "primary-lost"
+        return "link-down" if now.asynchronous else "primary-lost"
     if now.state != "off":
         return "link-down" if now.state == "trailing" else "syncing"
     if _has_taken_over(now):
