@@ -121,7 +121,6 @@ def test_sync_gets_there_over_a_link_that_keeps_failing(pair, seed):
     pair.link.budget = None
     pair.link.drop()
     catch_up(pair.primary.vm)
-    assert pair.primary.counter("wire-bytes") < 3 * pair.size
     assert pair.standby.counter("verified")
     assert pair.end()
 

@@ -152,6 +152,9 @@ bool spec_disk_receive(const GPtrArray *writes, bool whole,
     ImageIO *io = session_io();
     bool ok = true;
 
+    if (whole) {
+        compare_rest();
+    }
     if (!writes->len && !staged) {
         return true;
     }

@@ -16,6 +16,7 @@
 #include "qapi/error.h"
 #include "speculation/base/clock.h"
 #include "speculation/base/wait.h"
+#include "speculation/features/replica/primary/courtesy.h"
 #include "speculation/features/replica/primary/epochs.h"
 #include "speculation/features/replica/primary/first-sync.h"
 #include "speculation/features/replica/primary/primary.h"
@@ -96,6 +97,7 @@ bool first_sync_start(uint64_t bandwidth, Error **errp)
 {
     memset(&first_sync, 0, sizeof(first_sync));
     first_sync.bandwidth = bandwidth;
+    courtesy_start();
     first_sync.kept_ram = first_sync_take_offer();
     if (!first_sync.kept_ram) {
         return first_sync_start_ram(errp);
@@ -279,6 +281,10 @@ bool first_sync_step(int64_t *next_ns, Error **errp)
     }
     if (!first_sync_take_answers(errp)) {
         return false;
+    }
+    /* From the last pass on, a rest would only pile up the guest's writes. */
+    if (!first_sync.queueing) {
+        due_ns = MAX(due_ns, courtesy_due_ns(sender_is_idle()));
     }
     if (spec_now_ns() < due_ns) {
         *next_ns = due_ns;

@@ -2,6 +2,7 @@
 
 system_ss.add(files(
   'capture.c',
+  'courtesy.c',
   'dial.c',
   'epochs.c',
   'first-sync.c',

@@ -12,6 +12,14 @@
 #include "speculation/state/disk/session/session.h"
 #include "system/block-backend.h"
 
+/* It stays between questions, since a new one costs a fault for each page. */
+static uint8_t *buffer;
+
+void compare_rest(void)
+{
+    g_clear_pointer(&buffer, qemu_vfree);
+}
+
 void compare_hash(const uint8_t *data, size_t length, uint64_t seed,
                   GByteArray *hashes)
 {
@@ -52,10 +60,10 @@ static void compare_hash_hole(size_t length, uint64_t seed, GByteArray *hashes)
 bool compare_answer(GPtrArray *backends, ByteReader question, uint64_t seed,
                     GByteArray *hashes, Error **errp)
 {
-    QEMU_AUTO_VFREE uint8_t *data =
-        qemu_memalign(qemu_real_host_page_size(), COMPARE_MAX_BYTES);
     uint64_t total = 0;
 
+    buffer =
+        buffer ?: qemu_memalign(qemu_real_host_page_size(), COMPARE_MAX_BYTES);
     while (question.left) {
         BlockRange range = block_range_decode(&question);
         int ret;
@@ -73,13 +81,13 @@ bool compare_answer(GPtrArray *backends, ByteReader question, uint64_t seed,
         }
         /* Through the journal, which may still have the last epochs. */
         ret = blk_pread(backends->pdata[range.disk], range.offset, range.length,
-                        data, 0);
+                        buffer, 0);
         if (ret < 0) {
             error_setg_errno(errp, -ret, "the standby cannot read disk %u",
                              range.disk);
             return false;
         }
-        compare_hash(data, range.length, seed, hashes);
+        compare_hash(buffer, range.length, seed, hashes);
     }
     return true;
 }

@@ -23,4 +23,7 @@ void compare_hash(const uint8_t *data, size_t length, uint64_t seed,
 bool compare_answer(GPtrArray *backends, ByteReader question, uint64_t seed,
                     GByteArray *hashes, Error **errp);
 
+/* No more questions are expected.  Any thread, while none is answered. */
+void compare_rest(void);
+
 #endif

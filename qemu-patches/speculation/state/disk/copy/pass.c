@@ -40,6 +40,7 @@ static struct {
     BlockRange last; /* that has been read */
     Step *reading;
     GQueue asked;
+    GSList *spare; /* buffers: new ones would cost a fault for each page */
 } pass;
 
 static void step_free(void *opaque)
@@ -167,8 +168,10 @@ static void pass_queue(Step *step, const uint8_t *answer)
         }
         block_set_remove(pass.blocks, part_range(part));
     }
+    pass.spare = g_slist_prepend(pass.spare, g_steal_pointer(&step->buffer));
     step_free(step);
     if (!pass_remaining()) {
+        g_clear_slist(&pass.spare, qemu_vfree);
         disk_queue_set_copying(pass.queue, false);
     }
 }
@@ -262,7 +265,10 @@ void pass_step(size_t bytes)
     }
     pass.reading = step = g_new0(Step, 1);
     step->room = MIN(ROUND_UP(bytes, COPY_BLOCK), COMPARE_MAX_BYTES);
-    step->buffer = qemu_memalign(qemu_real_host_page_size(), step->room);
+    step->buffer = pass.spare ? pass.spare->data
+                              : qemu_memalign(qemu_real_host_page_size(),
+                                              COMPARE_MAX_BYTES);
+    pass.spare = g_slist_delete_link(pass.spare, pass.spare);
     qemu_coroutine_enter(qemu_coroutine_create(step_co_run, step));
 }
 
@@ -283,6 +289,7 @@ BlockSet *pass_end(void)
     BlockSet *left = pass.blocks;
 
     g_queue_clear_full(&pass.asked, step_free);
+    g_slist_free_full(pass.spare, qemu_vfree);
     g_clear_pointer(&pass.backends, g_ptr_array_unref);
     memset(&pass, 0, sizeof(pass));
     return left;
