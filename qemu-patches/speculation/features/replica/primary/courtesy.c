@@ -61,9 +61,11 @@ static void courtesy_rest(int64_t now_ns)
     int64_t stint_ns = now_ns - courtesy.since_ns;
     double rate = courtesy_turn(now_ns);
     double kept = courtesy.rested_rate ? rate / courtesy.rested_rate : 0;
+    /* The first rest only measures, and a slow link makes stints long. */
+    int64_t most_ns = courtesy.rested_rate ? 5 * STINT_NS : STINT_NS;
 
     courtesy.rest_ends_ns =
-        now_ns + MIN(stint_ns, 5 * STINT_NS) *
+        now_ns + MIN(stint_ns, most_ns) *
                      MAX((GUEST_SHARE - kept) / (1 - GUEST_SHARE), LEAST_REST);
 }
 
