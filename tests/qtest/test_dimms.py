@@ -155,6 +155,6 @@ def test_point_fits_only_the_dimms_that_it_had(tmp_path):
         root.assert_is(two)
         unplug(root.guest, "hot")
         root.vm.qmp("object-del", {"id": "hot-ram"})
-        wait_for(lambda: root.contents().ram.keys() == one.ram.keys(), "QEMU to free its memory")
+        wait_for(lambda: "hot-ram" not in root.vm.hmp("info ramblock"), "QEMU to free its memory")
         root.vm.rewind("one")
         root.assert_is(one)

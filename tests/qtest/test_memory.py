@@ -3,6 +3,7 @@
 
 import pytest
 
+from lab.machines.devices import Args
 from lab.machines.state import capture, differences
 from lab.machines.vm import start
 from lab.qtest.guest import BareGuest, BareMachine, bare_guest
@@ -10,7 +11,9 @@ from lab.qtest.guest import BareGuest, BareMachine, bare_guest
 pytestmark = [pytest.mark.quick, pytest.mark.fresh(guest=bare_guest)]
 
 
-def test_ram_is_shared_again_when_idle_and_keeps_its_content(guest):
+def test_ram_is_shared_again_when_idle_and_keeps_its_content(start_guest):
+    # By the host's clock, the RTC would raise a flag between the two captures.
+    guest = start_guest(bare_guest, Args(["-rtc", "clock=vm"]))
     vm = guest.vm
     with vm.speculate():
         guest.ram.dirty(2000)

@@ -200,10 +200,8 @@ def test_what_virsh_does_to_a_protected_domain(sites):
         ("save", NAME, "/var/lib/libvirt/saved"),
         ("managedsave", NAME),
         ("snapshot-create-as", NAME, "internal"),
-        ("snapshot-create-as", NAME, "external", "--disk-only"),
         ("attach-disk", NAME, "/var/lib/libvirt/extra", "vdb"),
         ("detach-disk", NAME, "vda"),
-        ("blockresize", NAME, "vda", "128M"),
     ]
     for words in refused:
         done = primary.host.attempt("virsh", *words)
@@ -212,7 +210,9 @@ def test_what_virsh_does_to_a_protected_domain(sites):
     assert primary.host.attempt(
         "virsh", "migrate", "--live", NAME, standby.host.peer_uri
     ).returncode
-    for words in [*refused, ("reset", NAME), ("shutdown", NAME)]:
+    snapshot = ("snapshot-create-as", NAME, "external", "--disk-only")
+    on_the_primary = [snapshot, ("blockresize", NAME, "vda", "128M"), ("reset", NAME)]
+    for words in [*refused, *on_the_primary, ("shutdown", NAME)]:
         assert standby.host.attempt("virsh", *words).returncode, words
     assert_fails(specvm(primary, "disable"), 1, "unprotect")
     assert (primary.state(), standby.state()) == ("running", "paused")

@@ -47,8 +47,8 @@ class Host:
     def holding(self, mib, checkpoints):
         """A process in the cgroup has a region, and a whole copy for each checkpoint."""
         self.run(f"""
-            echo $$ >{CGROUP}/cgroup.procs
-            /selftest hold {mib * 256} {checkpoints} >/tmp/held 2>&1 &
+            (echo 0 >{CGROUP}/cgroup.procs; exec /selftest hold {mib * 256} {checkpoints}) \
+                >/tmp/held 2>&1 &
             while test -e /proc/$! && ! test -s /tmp/held; do sleep 0.1; done
         """)
         yield self.run("cat /tmp/held; rm /tmp/held")

@@ -31,6 +31,9 @@ SAMPLES = [
     "hints/test_mounts.py::test_reply_to_a_write_without_fsync_waits_for_the_disk[ext4]",
     "display/test_display.py::test_failed_frame_is_never_seen_and_viewers_stay[VGA]",
     "predict/test_predict.py::test_the_same_call_returns_the_real_answer",
+    "replication/test_async.py::test_guest_runs_on_without_the_link_and_the_standby_catches_up",
+    "replication/test_resync.py::test_after_a_short_loss_only_changed_pages_are_sent",
+    "tpm/test_rollback.py::test_sealed_keys_and_measurements_go_back[tpm-crb]",
     "rules/test_rules.py::test_connection_from_within_is_reset_by_a_rollback_and_outlasts_a_commit",
     "verify/test_verify.py::test_marker_in_memory_is_rolled_back_and_the_evidence_kept",
 ]
