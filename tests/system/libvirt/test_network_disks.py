@@ -129,15 +129,17 @@ def test_xsync_is_recovered_by_the_hook_the_next_start_and_by_hand(sites, disk):
 
 def test_secret_in_a_file_name_stays_out_of_the_journal(sites, disk):
     host = sites.here.host
-    host.path(JOURNAL).touch()
+    # This QEMU is root's, and root reads no journal of its own from a folder of QEMU's user.
+    journal = "/var/lib/libvirt/by-hand.journal"
+    host.path(journal).touch()
     host.run(
         *(EMULATOR, "-nodefaults", "-display", "none", "-S", "-qmp", "stdio"),
-        *("-object", f"speculation,id=spec,xsync=on,journal={JOURNAL},journal-size=1M"),
+        *("-object", f"speculation,id=spec,xsync=on,journal={journal},journal-size=1M"),
         *("-drive", f"if=virtio,format=raw,file={disk.login}"),
         input='{"execute": "qmp_capabilities"} {"execute": "quit"}',
     )
-    assert addresses(host, JOURNAL) == [disk.address]
-    assert disk.secret.encode() not in host.path(JOURNAL).read_bytes()
+    assert addresses(host, journal) == [disk.address]
+    assert disk.secret.encode() not in host.path(journal).read_bytes()
 
 
 def test_only_the_operator_gives_options_to_cephs_library():
