@@ -40,6 +40,7 @@ def cluster(kept_cluster, servers):
     kept_cluster.fenced.clear()
     yield kept_cluster
     print(*(host.logs() for host in servers.hosts))
+    print(kept_cluster.run("crm_mon", "--one-shot", "--inactive", "--operations"))
 
 
 def settle(cluster, servers):
