@@ -145,6 +145,7 @@ def test_point_fits_only_the_dimms_that_it_had(tmp_path):
         fill(root.guest, 1)
         one = root.keep("one")
         root.fork(root, "one").assert_is(one)
+        blocks = root.vm.hmp("info ramblock")
         plug(root.vm, HOT)
         fill(root.guest, 2)
         two = root.keep("two")
@@ -155,6 +156,7 @@ def test_point_fits_only_the_dimms_that_it_had(tmp_path):
         root.assert_is(two)
         unplug(root.guest, "hot")
         root.vm.qmp("object-del", {"id": "hot-ram"})
-        wait_for(lambda: "hot-ram" not in root.vm.hmp("info ramblock"), "QEMU to free its memory")
+        # The block loses its name at once, and is listed until an RCU callback frees it.
+        wait_for(lambda: root.vm.hmp("info ramblock") == blocks, "QEMU to free its memory")
         root.vm.rewind("one")
         root.assert_is(one)
