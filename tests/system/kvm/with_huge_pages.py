@@ -16,6 +16,7 @@ from lab.machines.vm import StartError
 from lab.qtest.guest import BareMachine, bare_guest
 from tests.support.domains import edit, enable
 from tests.support.guests.historic import Historic
+from tests.support.guests.rollback import assert_rollback_works
 from tests.support.observe import assert_kernel_is_healthy, refusal
 
 FILE = "memory-backend-file,mem-path=/dev/hugepages,prealloc=on"
@@ -83,12 +84,7 @@ def test_linux_is_rolled_back_forked_and_taken_over(launch, tmp_path):
     machine = Machine(devices=[huge(FILE, 192)])
     vm, standby = launch(machine), launch(incoming(machine), booted=False)
     vm.agent.call("hold", 16)
-    digest = vm.agent.call("digest")
-    with vm.speculate() as attempt:
-        vm.agent.call("dirty", 3000)
-        assert vm.agent.call("digest") != digest
-        attempt.fail()
-    assert vm.agent.call("digest") == digest
+    assert_rollback_works(vm, 3000)
     with vm.racing(1) as race, closing(LabFork(race.forks[0])) as fork:
         fork.agent.call("dirty", 100)
         digest = fork.agent.call("digest")

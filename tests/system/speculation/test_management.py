@@ -13,6 +13,7 @@ from lab.machines.machine import Machine
 from lab.machines.saved import incoming
 from lab.machines.state import capture, differences
 from lab.machines.vm import qemu_binary
+from tests.support.guests.rollback import assert_rollback_works
 from tests.support.observe import (
     assert_kernel_is_healthy,
     event_names,
@@ -31,15 +32,6 @@ def roll_back_often(vm):
         with vm.speculate() as attempt:
             vm.agent.call("dirty", 50)
             attempt.fail()
-
-
-def assert_rollback_works(vm):
-    memory = vm.agent.call("digest")
-    with vm.speculate() as attempt:
-        vm.agent.call("dirty", 1000)
-        assert vm.agent.call("digest") != memory
-        attempt.fail()
-    assert vm.agent.call("digest") == memory
 
 
 def wait_for_migration(vm, status):

@@ -6,6 +6,7 @@ import pytest
 from lab.host import wait_for
 from lab.machines.devices import Dimm, memory_slots
 from lab.machines.machine import Machine
+from tests.support.guests.rollback import assert_rollback_works
 from tests.support.observe import assert_kernel_is_healthy
 
 
@@ -25,12 +26,7 @@ def test_guest_uses_a_dimm_and_gives_it_back(launch):
     vm.begin().fail()
     wait_for(lambda: total_mib() == small + 256, "the guest to have the DIMM")
     vm.agent.call("hold", 200)
-    digest = vm.agent.call("digest")
-    with vm.speculate() as attempt:
-        vm.agent.call("dirty", 20_000)
-        assert vm.agent.call("digest") != digest
-        attempt.fail()
-    assert vm.agent.call("digest") == digest
+    assert_rollback_works(vm, 20_000)
 
     vm.agent.call("hold", 8)
     digest = vm.agent.call("digest")
